@@ -1,0 +1,51 @@
+"""Measure how language models represent the order of their premises.
+
+The names in `__all__` are public; submodules are internal.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from permsnr_jax.analysis.correlation import partial_spearman
+    from permsnr_jax.analysis.snr import permutation_snr
+    from permsnr_jax.api import Model, Reply, load
+    from permsnr_jax.config import default_config
+    from permsnr_jax.errors import ModelError, UsageError
+    from permsnr_jax.tasks.answers import extract_answer
+
+__version__ = "0.1.0"
+__all__ = [
+    "Model",
+    "ModelError",
+    "Reply",
+    "UsageError",
+    "default_config",
+    "extract_answer",
+    "load",
+    "partial_spearman",
+    "permutation_snr",
+]
+
+# Imported on first use, so that importing the package is instant and starts no JAX backend.
+_HOMES = {
+    "Model": "api",
+    "ModelError": "errors",
+    "Reply": "api",
+    "UsageError": "errors",
+    "default_config": "config",
+    "extract_answer": "tasks.answers",
+    "load": "api",
+    "partial_spearman": "analysis.correlation",
+    "permutation_snr": "analysis.snr",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""SNR and correlations: arrays in, numbers out."""

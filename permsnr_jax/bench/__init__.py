@@ -1,0 +1,1 @@
+"""Throughput, beside transformers where torch is installed."""

@@ -1,0 +1,225 @@
+"""The sampling loop, and the cache that it reads. Runs on one device of a `shard_map`.
+
+Each response in progress owns a slot of the cache. The prefix that all prompts share is held once.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from permsnr_jax.engine.attention import Softmax
+from permsnr_jax.engine.choice import choose, draw
+from permsnr_jax.engine.forward import Prefill
+from permsnr_jax.engine.mesh import DATA_AXIS
+from permsnr_jax.engine.shapes import Shapes, Tiling
+from permsnr_jax.engine.tree import Tree
+from permsnr_jax.models.decoder import MODEL_AXIS, Decoder
+from permsnr_jax.models.sampling import Sampling
+
+NO_TOKEN = -1  # the row was idle at this step
+NOT_FINITE = -2  # the row's logits were not finite
+
+Carry = TypeVar("Carry")
+
+
+class Cache(NamedTuple):
+    prefix: Any  # [layers, 2, kv_heads, prefix, head_width]
+    own: Any  # [layers, slots, 2, kv_heads, capacity, head_width]
+    states: Any  # [slots, width]: what the next token is chosen from
+    seen: Any  # [slots, vocabulary], or None without a repetition penalty
+
+
+class Admissions(NamedTuple):
+    """Prompts of a tree, and the slots that they move into."""
+
+    prompts: Any  # [paths]
+    slots: Any  # [paths]
+    count: Any  # [1]
+
+
+class Rows(NamedTuple):
+    """The responses in progress. Unless tiling is serial, row i must use slot i."""
+
+    slot: Any
+    position: Any  # of the next token
+    step: Any  # tokens chosen so far
+    remaining: Any  # tokens still allowed; 0 for an idle row
+    identity: Any  # [rows, 3]: seed, problem, ordering
+
+
+@jax.named_scope("admit")
+def admit(
+    cache: Cache, prefill: Prefill, tree: Tree, moves: Admissions, prefix: Array, shapes: Shapes
+) -> Cache:
+    """Copies prompts' keys and values from the forward pass into free slots."""
+
+    def along(path: Array, positions: Array) -> Array:
+        nodes = path[jnp.minimum(positions, len(path) - 1)]
+        return jnp.moveaxis(prefill.keys_values[:, nodes], 1, 3)
+
+    def move(index: Array, cache: Cache) -> Cache:
+        prompt, slot = moves.prompts[index], moves.slots[index]
+        path = tree.paths[prompt]
+        suffix = along(path, prefix + jnp.arange(shapes.suffix))
+        seen = cache.seen
+        if seen is not None:  # as in transformers, the penalty covers the prompt
+            # A path is padded with the tree's root, which need not be on it.
+            path = jnp.where(jnp.arange(len(path)) < tree.lengths[prompt], path, path[0])
+            seen = seen.at[slot].set(jnp.zeros_like(seen[0]).at[tree.tokens[path]].set(True))
+        own = lax.dynamic_update_slice(cache.own, suffix[:, None], (0, slot, 0, 0, 0, 0))
+        return Cache(cache.prefix, own, cache.states.at[slot].set(prefill.last_states[prompt]), seen)
+
+    count = moves.count[0]
+    shared = jnp.where(count > 0, along(tree.paths[0], jnp.arange(shapes.prefix)), cache.prefix)
+    return lax.fori_loop(0, count, move, cache._replace(prefix=shared))
+
+
+def advance(
+    decoder: Decoder,
+    cache: Cache,
+    rows: Rows,
+    prefix: Int[Array, ""],
+    stop_tokens: Int[Array, "stops"],
+    shapes: Shapes,
+    sampling: Sampling,
+) -> tuple[Cache, Int[Array, "rows steps"]]:
+    """Samples up to `tiling.steps` tokens for each row."""
+    tiling = shapes.tiling
+    size = min(tiling.rows or shapes.slots, shapes.slots)
+
+    def cut(per_row: Array, tile: Array | int, axis: int = 0) -> Array:
+        return lax.dynamic_slice_in_dim(per_row, tile * size, size, axis)
+
+    def rows_in_use(remaining: Array) -> Array:
+        count = jnp.max(jnp.where(remaining > 0, jnp.arange(shapes.slots) + 1, 0))
+        # Loops that hold collectives must run equally often on every device.
+        return lax.pmax(count, DATA_AXIS) if lax.axis_size(MODEL_AXIS) > 1 else count
+
+    def over_tiles(count: Array, body: Callable[[Any, Carry], Carry], carry: Carry) -> Carry:
+        if size == shapes.slots:
+            return body(0, carry)
+        return lax.fori_loop(0, (count + size - 1) // size, body, carry)
+
+    def step(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        index, count, own, states, seen, remaining, chosen = carry
+        active, position = remaining > 0, rows.position + index
+        uniform = draw(rows.identity, rows.step + index)
+
+        def choose_tile(tile: Array, tokens: Array) -> Array:
+            logits = decoder.logits(states[tile])
+            penalised = None if seen is None else seen[cut(rows.slot, tile)]
+            picked = choose(logits, penalised, cut(uniform, tile), sampling)
+            picked = jnp.where(jnp.isfinite(logits.sum(-1)), picked, NOT_FINITE)
+            return lax.dynamic_update_slice_in_dim(tokens, picked, tile * size, 0)
+
+        tokens = over_tiles(count, choose_tile, jnp.zeros(shapes.slots, jnp.int32))
+        chosen = chosen.at[:, index].set(jnp.where(active, tokens, NO_TOKEN))
+        tokens = jnp.maximum(tokens, 0)
+        if seen is not None:
+            seen = seen.at[rows.slot, tokens].set(True)
+        stops = (tokens[:, None] == stop_tokens[None]).any(-1)
+        remaining = jnp.where(active & ~stops, remaining - 1, 0)
+        count = rows_in_use(remaining)
+        position = jnp.where(remaining > 0, position, prefix)
+        rotations = decoder.rotations(position)
+
+        def run_layer(layer: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            block, rotation, window = decoder.block(layer), rotations(layer), decoder.window(layer)
+
+            def run_tile(tile: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+                states, own = carry
+                x, slots, positions = states[tile], cut(rows.slot, tile), cut(position, tile)
+                queries, new = block.project(x, None if rotation is None else cut(rotation, tile, 2))
+                busy = cut(remaining, tile) > 0
+                own = _store(own, new, layer, slots, positions - prefix)
+                view = _View(cache.prefix[layer], own, layer, prefix, window)
+                attended = _attend(queries, view, slots, positions, busy, tiling)
+                return states.at[tile].set(block.finish(x, attended)), own
+
+            return over_tiles(count, run_tile, carry)
+
+        states = decoder.embed(tokens, position).reshape(-1, len(states), size).swapaxes(0, 1)
+        states, own = lax.fori_loop(0, decoder.arch.layers, run_layer, (states, own))
+        states = jax.vmap(decoder.final_norm)(states)
+        return index + 1, count, own, states, seen, remaining, chosen
+
+    states = cache.states[rows.slot].reshape(shapes.slots // size, size, -1).swapaxes(1, 2)
+    chosen = jnp.full((shapes.slots, tiling.steps), NO_TOKEN, jnp.int32)
+    _, _, own, states, seen, _, chosen = lax.while_loop(
+        lambda carry: (carry[0] < tiling.steps) & (carry[1] > 0),
+        step,
+        (0, rows_in_use(rows.remaining), cache.own, states, cache.seen, rows.remaining, chosen),
+    )
+    states = cache.states.at[rows.slot].set(states.swapaxes(1, 2).reshape(shapes.slots, -1))
+    return Cache(cache.prefix, own, states, seen), chosen
+
+
+class _View(NamedTuple):
+    """One layer of the cache. `own` stays whole: slicing a layer out would copy it."""
+
+    prefix: Float[Array, "2 kv_heads prefix head_width"]
+    own: Array
+    layer: Array
+    prefix_length: Array
+    window: Array
+
+
+@jax.named_scope("store")
+def _store(own: Array, new: Array, layer: Array, slots: Array, offsets: Array) -> Array:
+    """Writes one position a row. Idle rows write to their own slot, which admission overwrites."""
+    _, _, halves, kv_heads, _, _ = own.shape
+    half, head = jnp.arange(halves)[None, :, None], jnp.arange(kv_heads)[None, None]
+    at = own.at[layer, slots[:, None, None], half, head, offsets[:, None, None]]
+    return at.set(jnp.moveaxis(new, -1, 0), unique_indices=True, mode="promise_in_bounds")
+
+
+@jax.named_scope("attention")
+def _attend(
+    queries: Float[Array, "kv_heads group head_width rows"],
+    view: _View,
+    slots: Int[Array, "rows"],
+    positions: Int[Array, "rows"],
+    busy: Bool[Array, "rows"],
+    tiling: Tiling,
+) -> Float[Array, "kv_heads group head_width rows"]:
+    kv_heads, group, head_width, rows = queries.shape
+    queries = jnp.moveaxis(queries, -1, 0)
+
+    # All rows meet the common prefix in one product.
+    together = queries.swapaxes(0, 1).reshape(1, kv_heads, rows * group, head_width)
+    at = jnp.arange(view.prefix.shape[2])[None]
+    visible = (at < view.prefix_length) & (positions[:, None] - at < view.window)
+    softmax = Softmax.start(together).add(
+        together, view.prefix[:1], view.prefix[1:], jnp.repeat(visible, group, axis=0)[None]
+    )
+    softmax = jax.tree.map(lambda x: x.reshape(kv_heads, rows, group, -1).swapaxes(0, 1), softmax)
+
+    def attend_slots(inputs: tuple[Array, Softmax, Array, Array]) -> Array:
+        """Reads neighbouring slots, from the window's start to as far as they are filled."""
+        queries, softmax, slots, filled = inputs
+        extent = (1, len(slots), 1, kv_heads, tiling.keys, head_width)
+
+        def add_block(block: Array, softmax: Softmax) -> Softmax:
+            start = block * tiling.keys
+            keys, values = (
+                lax.dynamic_slice(view.own, (view.layer, slots[0], half, 0, start, 0), extent)
+                for half in range(2)
+            )
+            distance = filled[:, None] - 1 - (start + jnp.arange(tiling.keys))[None]
+            visible = (distance >= 0) & (distance < view.window)
+            return softmax.add(queries, keys[0, :, 0], values[0, :, 0], visible[:, None])
+
+        first = jnp.maximum(filled.min() - view.window, 0) // tiling.keys
+        blocks = (filled.max() + tiling.keys - 1) // tiling.keys
+        return lax.fori_loop(first, blocks, add_block, softmax).result()
+
+    inputs = (queries, softmax, slots, jnp.where(busy, positions - view.prefix_length + 1, 0))
+    if tiling.serial:
+        attended = lax.map(attend_slots, jax.tree.map(lambda x: x[:, None], inputs))[:, 0]
+    else:
+        attended = attend_slots(inputs)
+    return jnp.moveaxis(attended, 0, -1)

@@ -1,0 +1,74 @@
+"""The devices of this host, as a (data, model) mesh."""
+
+import contextlib
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import psutil
+from jax.sharding import AxisType, Mesh
+
+from permsnr_jax.errors import UsageError
+from permsnr_jax.models.decoder import MODEL_AXIS
+
+DATA_AXIS = "data"
+DTYPES = ("auto", "float32", "bfloat16")
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def usable_cores() -> int:
+    """The cores that affinity and a container's quota leave to this process."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    with contextlib.suppress(OSError, ValueError):  # no cgroup, or "max": no quota
+        quota, period = map(int, (_CGROUP / "cpu.max").read_text().split())
+        return min(cores or 1, math.ceil(quota / period))
+    return cores or 1
+
+
+def request_cpu_devices(count: int = 0) -> None:
+    """Asks for `count` CPU devices; 0 is one a core, unless the user told JAX otherwise."""
+    told = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    if not count and (told or jax.config.values["jax_num_cpu_devices"] > 0):
+        return
+    with contextlib.suppress(RuntimeError):  # a backend that is running keeps its devices
+        jax.config.update("jax_num_cpu_devices", count or usable_cores())
+
+
+def make_mesh(devices: Sequence[Any], parts: int) -> Mesh:
+    """`parts` neighbouring devices hold one copy of the weights between them."""
+    check_parts(len(devices), parts)
+    grid = np.array(devices).reshape(-1, parts)
+    return Mesh(grid, (DATA_AXIS, MODEL_AXIS), axis_types=(AxisType.Auto,) * 2)
+
+
+def check_parts(devices: int, parts: int) -> None:
+    if parts and devices % parts:
+        raise UsageError(
+            f"mesh.model is {parts}, which does not divide this host's {devices} devices; "
+            "use a divisor, or 0 to choose automatically"
+        )
+
+
+def resolve_dtype(name: str, platform: str) -> np.dtype:
+    if name not in DTYPES:
+        raise UsageError(f"dtype is {name!r}; use one of {', '.join(DTYPES)}")
+    if name == "auto":
+        name = "float32" if platform == "cpu" else "bfloat16"
+    return jnp.dtype(name)
+
+
+def free_memory(device: Any) -> int:
+    """Bytes at hand: on the device, or for CPU devices in the whole host."""
+    if device.platform != "cpu" and (stats := device.memory_stats()):
+        return stats["bytes_limit"] - stats["bytes_in_use"]
+    available = psutil.virtual_memory().available
+    with contextlib.suppress(OSError, ValueError):
+        limit = int((_CGROUP / "memory.max").read_text())
+        return min(available, limit - psutil.Process().memory_info().rss)
+    return available

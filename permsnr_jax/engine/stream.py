@@ -1,0 +1,211 @@
+"""Feeds prompts through the compiled programs, and hands back each result as it is ready."""
+
+import collections
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from permsnr_jax.engine import programs
+from permsnr_jax.engine.decode import NO_TOKEN, NOT_FINITE, Admissions, Rows
+from permsnr_jax.engine.forward import Prefill
+from permsnr_jax.engine.mesh import DATA_AXIS
+from permsnr_jax.engine.shapes import Shapes, Workload
+from permsnr_jax.engine.tree import Tree, build_tree, deal
+from permsnr_jax.errors import ModelError
+from permsnr_jax.models.decoder import MODEL_AXIS, Decoder
+from permsnr_jax.models.placement import Split
+from permsnr_jax.models.sampling import Sampling
+
+_NOT_FINITE_FIX = "check the checkpoint for NaN or infinite weights, or try dtype=float32"
+
+
+@dataclass
+class Outcome:
+    index: int  # of the prompt
+    pooled: np.ndarray  # [layers + 1, width]
+    tokens: list[int] = field(default_factory=list)  # without the stop token
+    finished: bool = False
+
+
+@dataclass(frozen=True)
+class Generation:
+    sampling: Sampling
+    stop_tokens: tuple[int, ...]
+    identities: np.ndarray  # [prompts, 3]: the seed, problem and ordering that draws depend on
+
+
+@dataclass
+class _Batch:
+    """A forward pass that has been started."""
+
+    indices: list[list[int]]  # per copy of the weights: the prompt on each path of its tree
+    tree: Tree
+    pooled: jax.Array
+    prefill: Prefill | None
+
+    def outcomes(self) -> list[list[Outcome]]:
+        pooled = np.split(np.asarray(self.pooled), len(self.indices))
+        found = [
+            [Outcome(index, states[path].copy()) for path, index in enumerate(indices)]
+            for indices, states in zip(self.indices, pooled, strict=True)
+        ]
+        for indices, states in zip(self.indices, pooled, strict=True):
+            finite = np.isfinite(states[: len(indices)]).all(axis=(0, 2))
+            if not finite.all():
+                raise ModelError(
+                    f"hidden states are not finite at level {finite.argmin()}; {_NOT_FINITE_FIX}"
+                )
+        return found
+
+
+def stream(
+    decoder: Decoder,
+    mesh: Mesh,
+    shapes: Shapes,
+    prompts: Sequence[np.ndarray],
+    generation: Generation | None = None,
+) -> Iterator[Outcome]:
+    """One outcome a prompt, in roughly the prompts' order."""
+    batches = _forward_batches(decoder, mesh, shapes, prompts)
+    if generation is not None:
+        yield from _Sampler(decoder, mesh, shapes, prompts, generation).run(batches)
+        return
+    # The next batch starts before this one is read, so devices never wait for the host.
+    current = next(batches, None)
+    while current is not None:
+        following = next(batches, None)
+        for outcomes in current.outcomes():
+            yield from outcomes
+        current = following
+
+
+def _forward_batches(
+    decoder: Decoder, mesh: Mesh, shapes: Shapes, prompts: Sequence[np.ndarray]
+) -> Iterator[_Batch]:
+    copies = mesh.shape[DATA_AXIS]
+    size = copies * shapes.prompts
+    for start in range(0, len(prompts), size):
+        batch = prompts[start : start + size]
+        runs = deal(batch, copies, shapes.paths, shapes.nodes)
+        trees = [
+            build_tree([batch[index] for index in run], shapes.paths, shapes.nodes, shapes.length)
+            for run in runs
+        ]
+        if mesh.shape[MODEL_AXIS] > 1:  # loops that hold collectives must run equally often
+            most = np.max([tree.used for tree in trees], axis=0)
+            trees = [tree._replace(used=most) for tree in trees]
+        tree = programs.distribute(trees, mesh)
+        indices = [[start + index for index in run] for run in runs]
+        yield _Batch(indices, tree, *programs.forward(decoder, tree, mesh, shapes))
+
+
+class _Sampler:
+    """Keeps the slots full: a finished response hands its slot to the next prompt."""
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        mesh: Mesh,
+        shapes: Shapes,
+        prompts: Sequence[np.ndarray],
+        generation: Generation,
+    ) -> None:
+        self._decoder, self._mesh, self._shapes = decoder, mesh, shapes
+        self._prompts, self._generation = prompts, generation
+        self._prefix = np.int32(Workload.of(prompts, 0).prefix)
+        copies = range(mesh.shape[DATA_AXIS])
+        self._slots: list[list[Outcome | None]] = [[None] * shapes.slots for _ in copies]
+        self._batch: _Batch | None = None
+        self._waiting: list[collections.deque[tuple[int, Outcome]]] = []
+        split = Split(decoder.arch, mesh.shape[MODEL_AXIS])
+        penalised = generation.sampling.repetition_penalty != 1
+        self._cache = programs.empty_cache(split, decoder.dtype, penalised, mesh, shapes)
+
+    def run(self, batches: Iterator[_Batch]) -> Iterator[Outcome]:
+        while True:
+            self._admit()
+            if not any(self._waiting) and any(None in slots for slots in self._slots):
+                self._batch = None  # its keys and values go before the next batch's arrive
+                self._batch = next(batches, None)
+                if self._batch is not None:
+                    outcomes = self._batch.outcomes()
+                    self._waiting = [collections.deque(enumerate(each)) for each in outcomes]
+                    continue
+            if not any(any(slots) for slots in self._slots):
+                return
+            yield from self._advance()
+
+    def _limit(self, outcome: Outcome) -> int:
+        """A response ends at the token limit, or where the model's context does."""
+        room = self._decoder.arch.context - len(self._prompts[outcome.index])
+        return min(self._generation.sampling.max_new_tokens, max(room, 1))
+
+    def _admit(self) -> None:
+        if self._batch is None:
+            return
+        moves = []
+        for slots, waiting in zip(self._slots, self._waiting, strict=True):
+            paths, targets = np.zeros((2, self._shapes.paths), np.int32)
+            free = [slot for slot, outcome in enumerate(slots) if outcome is None][: len(waiting)]
+            for move, slot in enumerate(free):
+                paths[move], slots[slot] = waiting.popleft()
+                targets[move] = slot
+            moves.append(Admissions(paths, targets, np.array([len(free)], np.int32)))
+        if any(move.count[0] for move in moves):
+            self._cache = programs.admit(
+                self._cache,
+                self._batch.prefill,
+                self._batch.tree,
+                programs.distribute(moves, self._mesh),
+                self._prefix,
+                self._mesh,
+                self._shapes,
+            )
+
+    def _rows(self, slots: list[Outcome | None]) -> Rows:
+        order = np.arange(len(slots), dtype=np.int32)
+        if self._shapes.tiling.serial:  # busy rows first, so that tiles of idle rows are skipped
+            order = order[np.argsort([outcome is None for outcome in slots], kind="stable")]
+        rows = idle_rows(len(slots))._replace(slot=order)
+        for row, slot in enumerate(order):
+            if outcome := slots[slot]:
+                step = len(outcome.tokens)
+                rows.position[row] = len(self._prompts[outcome.index]) + step
+                rows.step[row] = step
+                rows.remaining[row] = self._limit(outcome) - step
+                rows.identity[row] = self._generation.identities[outcome.index]
+        return rows
+
+    def _advance(self) -> Iterator[Outcome]:
+        stop_tokens = self._generation.stop_tokens
+        rows = [self._rows(slots) for slots in self._slots]
+        self._cache, chosen = programs.advance(
+            self._decoder,
+            self._cache,
+            programs.distribute(rows, self._mesh),
+            self._prefix,
+            np.array(stop_tokens, np.int32),
+            self._mesh,
+            self._shapes,
+            self._generation.sampling,
+        )
+        chosen = np.asarray(chosen).reshape(len(rows), self._shapes.slots, -1)
+        if (chosen == NOT_FINITE).any():
+            raise ModelError(f"logits are not finite; {_NOT_FINITE_FIX}")
+        for slots, own_rows, own_chosen in zip(self._slots, rows, chosen.tolist(), strict=True):
+            for slot, tokens in zip(own_rows.slot, own_chosen, strict=True):
+                if outcome := slots[slot]:
+                    outcome.tokens += [token for token in tokens if token != NO_TOKEN]
+                    if outcome.tokens[-1] in stop_tokens:
+                        outcome.tokens.pop()
+                        outcome.finished = True
+                    if outcome.finished or len(outcome.tokens) == self._limit(outcome):
+                        slots[slot] = None
+                        yield outcome
+
+
+def idle_rows(count: int) -> Rows:
+    return Rows(*np.zeros((4, count), np.int32), identity=np.zeros((count, 3), np.uint32))

@@ -1,0 +1,174 @@
+"""Messages to tokens and tokens to text, as the checkpoint's tokenizer and template say."""
+
+import datetime
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from numbers import Integral
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from permsnr_jax import storage
+from permsnr_jax.errors import ModelError, UsageError, one_line
+from permsnr_jax.models.checkpoint import Checkpoint
+
+Messages = Sequence[Mapping[str, str]]
+Prompt = Messages | str | Sequence[int] | np.ndarray
+
+# Templates that print today's date get this one, which Llama 3.1 has built in.
+TEMPLATE_DATE = "26 Jul 2024"
+
+_PINNED_DATE = {
+    "date_string": TEMPLATE_DATE,
+    "strftime_now": datetime.datetime.strptime(TEMPLATE_DATE, "%d %b %Y").strftime,
+}
+_PROBE = "Zq7Probe"
+
+
+class Chat:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        self._arch = checkpoint.architecture
+        self._tokenizer = _load_tokenizer(checkpoint)
+
+    @cached_property
+    def style(self) -> str:
+        """How messages become text: "template", "template, system folded" or "no template"."""
+        if not self._tokenizer.chat_template:
+            return "no template"
+        probe = [{"role": "system", "content": _PROBE}, {"role": "user", "content": "Hello"}]
+        try:
+            keeps_system = _PROBE in self._apply_template(probe)
+        except ModelError:
+            keeps_system = False
+        return "template" if keeps_system else "template, system folded"
+
+    def render(self, messages: Messages) -> str:
+        if self.style == "no template":  # paper B.3
+            return "\n".join(message["content"] for message in messages)
+        if self.style != "template" and len(messages) > 1 and messages[0]["role"] == "system":
+            system, first, *rest = messages
+            messages = [{**first, "content": f"{system['content']}\n{first['content']}"}, *rest]
+        return self._apply_template(messages)
+
+    def encode(self, prompts: Sequence[Prompt]) -> list[np.ndarray]:
+        """Token ids for each prompt. Nothing is truncated: a prompt that is too long is refused."""
+        if isinstance(prompts, str | Mapping):
+            raise UsageError("prompts must be a list of prompts; wrap a single one in a list")
+        encoded: dict[int, Any] = {}
+        texts: dict[bool, dict[int, str]] = {True: {}, False: {}}  # by "add special tokens"
+        for index, prompt in enumerate(prompts):
+            if isinstance(prompt, str):
+                texts[not self._starts_with_bos(prompt)][index] = prompt
+            elif _is_conversation(prompt):
+                text = self.render(prompt)  # type: ignore[arg-type]
+                # A template writes BOS itself where the model wants one.
+                texts[self.style == "no template" and not self._starts_with_bos(text)][index] = text
+            elif _is_token_list(prompt):
+                encoded[index] = prompt
+            else:
+                raise UsageError(
+                    f"prompt {index} is not a list of messages (each with a role and content), "
+                    "a string or a list of token ids; pass a list of those"
+                )
+        for special, group in texts.items():
+            if group:
+                batch = self._tokenizer(
+                    list(group.values()), add_special_tokens=special, verbose=False
+                )
+                encoded.update(zip(group, batch["input_ids"], strict=True))
+        return [self._checked(index, encoded[index]) for index in range(len(encoded))]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)
+
+    @cached_property
+    def stop_tokens(self) -> tuple[int, ...]:
+        listed = self._checkpoint.generation_config.get("eos_token_id")
+        tokens = {*(listed if isinstance(listed, list) else [listed])}
+        tokens |= {self._tokenizer.eos_token_id, self.end_of_turn}
+        return tuple(sorted(token for token in tokens if token is not None))
+
+    @cached_property
+    def end_of_turn(self) -> int | None:
+        """The control token that the template writes after an assistant's words."""
+        if self.style == "no template":
+            return None
+        exchange = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _PROBE}]
+        try:
+            ending = self._apply_template(exchange, reply=False).partition(_PROBE)[2].strip()
+        except ModelError:
+            return None
+        tokens = self._tokenizer(ending, add_special_tokens=False)["input_ids"]
+        tokens = [token for token in tokens if self.decode([token]).strip()]
+        return tokens[0] if tokens and tokens[0] in self._tokenizer.added_tokens_decoder else None
+
+    def _apply_template(self, messages: Messages, reply: bool = True) -> str:
+        try:
+            return self._tokenizer.apply_chat_template(
+                list(messages), tokenize=False, add_generation_prompt=reply, **_PINNED_DATE
+            )
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            raise ModelError(
+                f"the chat template fails ({one_line(error)}); correct the template or the messages"
+            ) from error
+
+    def _starts_with_bos(self, text: str) -> bool:
+        return bool(self._tokenizer.bos_token) and text.startswith(self._tokenizer.bos_token)
+
+    def _checked(self, index: int, prompt: Any) -> np.ndarray:
+        tokens = np.asarray(prompt, np.int64)
+        if not len(tokens):
+            raise UsageError(f"prompt {index} is empty; give it at least one token")
+        if len(tokens) > self._arch.context:
+            raise ModelError(
+                f"prompt {index} has {len(tokens)} tokens, past the context length of "
+                f"{self._arch.context}; use shorter prompts or a model with a longer context"
+            )
+        if len(outside := tokens[(tokens < 0) | (tokens >= self._arch.vocabulary)]):
+            raise ModelError(
+                f"prompt {index} has token id {outside[0]}, outside the vocabulary of "
+                f"{self._arch.vocabulary}; use the tokenizer that belongs to these weights"
+            )
+        return tokens.astype(np.int32)
+
+
+def _is_conversation(prompt: Any) -> bool:
+    return (
+        isinstance(prompt, Sequence)
+        and len(prompt) > 0
+        and all(
+            isinstance(message, Mapping)
+            and all(isinstance(message.get(key), str) for key in ("role", "content"))
+            for message in prompt
+        )
+    )
+
+
+def _is_token_list(prompt: Any) -> bool:
+    if hasattr(prompt, "__array__"):
+        array = np.asarray(prompt)
+        return array.ndim == 1 and array.dtype.kind in "iu"
+    return isinstance(prompt, Sequence) and all(isinstance(token, Integral) for token in prompt)
+
+
+def _load_tokenizer(checkpoint: Checkpoint) -> Any:
+    from transformers import AutoTokenizer
+
+    folder = checkpoint.folder
+    # Without these, transformers builds an empty tokenizer instead of failing.
+    if not any((folder / name).exists() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
+        raise ModelError("it has no tokenizer.json; save the tokenizer beside the weights")
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=False, local_files_only=True
+        )
+        # Multimodal checkpoints may keep the template with their processor alone.
+        if not tokenizer.chat_template and (folder / "chat_template.json").exists():
+            tokenizer.chat_template = storage.read_json(folder / "chat_template.json")["chat_template"]
+    except Exception as error:  # the tokenizers library raises plain Exception
+        raise ModelError(
+            f"the tokenizer cannot be loaded ({one_line(error)}); download its files again"
+        ) from error
+    return tokenizer

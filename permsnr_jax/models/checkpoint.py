@@ -1,0 +1,150 @@
+"""A checkpoint, wherever it lives: on the hub, in a folder, or converted to Orbax."""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from permsnr_jax import storage
+from permsnr_jax.errors import ModelError, one_line
+from permsnr_jax.models import converted, hub
+from permsnr_jax.models.architecture import Architecture, read_architecture
+from permsnr_jax.models.placement import Reader
+from permsnr_jax.models.weights import SafetensorsReader, is_text_weight
+
+_HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(?:/[\w.-]+)?)(?:@(?P<revision>\S+))?")
+_PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Everything but the weights is on the local disk already."""
+
+    name: str
+    folder: Path
+    weight_files: tuple[str, ...] = ()
+    repo: str | None = None
+    commit: str | None = None
+    conversion: dict[str, Any] | None = None
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return _read_object(self.folder / "config.json")
+
+    @cached_property
+    def generation_config(self) -> dict[str, Any]:
+        """As in transformers, config.json stands in for a missing generation_config.json."""
+        path = self.folder / "generation_config.json"
+        if path.exists():
+            return _read_object(path)
+        return (self.config.get("text_config") or {}) | self.config
+
+    @cached_property
+    def architecture(self) -> Architecture:
+        return read_architecture(self.config)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes when the weights or their config do."""
+        if self.conversion is not None:
+            return self.conversion["fingerprint"]
+        if self.commit is not None:
+            return self.commit
+        parts = [json.dumps(self.config, sort_keys=True)]
+        parts += [_file_digest(self.folder / name) for name in self.weight_files]
+        return hashlib.sha256("\n".join(parts).encode()).hexdigest()
+
+    def open_weights(self) -> tuple[Architecture, Reader]:
+        """Downloads what is missing. The weights have the last word on whether the head is tied."""
+        if self.conversion is not None:
+            return converted.open_weights(self.name, self.conversion, self.architecture)
+        paths = [self.folder / name for name in self.weight_files]
+        if self.repo and self.commit and not all(path.exists() for path in paths):
+            hub.fetch_weights(self.repo, self.commit, self.weight_files)
+        reader = SafetensorsReader(paths, self.architecture)
+        return reader.arch, reader
+
+
+def hub_id(name: str) -> tuple[str, str | None] | None:
+    """The repository and revision, unless the name is a path."""
+    match = None if os.path.exists(name) else _HUB_ID.fullmatch(name)
+    return (match["repo"], match["revision"]) if match else None
+
+
+def locate(name: str) -> Checkpoint:
+    """Finds a model and fetches its small files. Takes seconds, and downloads no weights."""
+    if repo_and_revision := hub_id(name):
+        repo, revision = repo_and_revision
+        folder, names, online = hub.fetch_description(repo, revision)
+        if not online and not {hub.INDEX, hub.SINGLE} & set(names):
+            raise hub.unreachable("no answer")
+        files = _weight_files(folder, names)
+        if not online and not set(files) <= set(names):
+            raise hub.unreachable("no answer")
+        return Checkpoint(name, folder, files, repo, commit=folder.name)
+    if conversion := converted.read_marker(name):
+        folder = converted.local_description(name, conversion)
+        return Checkpoint(name, folder, commit=conversion["revision"], conversion=conversion)
+    folder = Path(storage.as_path(name))
+    if not folder.is_dir():
+        raise ModelError(
+            "not found: no such folder; give a hub id (org/name) or the folder that holds config.json"
+        )
+    files = _weight_files(folder, os.listdir(folder))
+    for file in files:
+        if not (folder / file).exists():
+            raise ModelError(f"{file} is missing, though the index names it; download it again")
+    return Checkpoint(name, folder, files)
+
+
+def _weight_files(folder: Path, names: Sequence[str]) -> tuple[str, ...]:
+    if "config.json" not in names:
+        raise ModelError("it has no config.json; give a checkpoint in Hugging Face format")
+    if hub.SINGLE in names:  # the same precedence as transformers
+        return (hub.SINGLE,)
+    if hub.INDEX in names:
+        mapping = _read_object(folder / hub.INDEX).get("weight_map")
+        pairs = mapping.items() if isinstance(mapping, dict) else ()
+        files = sorted({str(file) for tensor, file in pairs if is_text_weight(tensor)})
+        if not files or any(Path(file).name != file for file in files):
+            raise ModelError(f"{hub.INDEX} must name files in its own folder; download it again")
+        return tuple(files)
+    if any(name.endswith(_PICKLES) for name in names):
+        raise ModelError(
+            "it has only pickled weights, which are never opened; save it as safetensors first"
+        )
+    if any(name.endswith(".gguf") for name in names):
+        raise ModelError("the checkpoint is quantised (GGUF); use the unquantised original")
+    raise ModelError(f"it has neither {hub.SINGLE} nor {hub.INDEX}; download the weights")
+
+
+def _read_object(path: Path) -> dict[str, Any]:
+    try:
+        value = storage.read_json(path)
+    except (OSError, ValueError) as error:
+        raise ModelError(
+            f"{path.name} cannot be read ({one_line(error)}); correct it or download it again"
+        ) from error
+    if not isinstance(value, dict):
+        raise ModelError(f"{path.name} is not a JSON object; correct it or download it again")
+    return value
+
+
+def _file_digest(path: Path) -> str:
+    """The file's SHA-256, remembered until the file changes: weights take seconds to hash."""
+    status = path.stat()
+    stamp = f"{path.resolve()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    memo = storage.cache_folder() / "digests" / hashlib.sha256(os.fsencode(stamp)).hexdigest()
+    with contextlib.suppress(OSError):
+        return memo.read_text()
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    with contextlib.suppress(OSError):
+        storage.write_file(storage.as_path(memo), digest)
+    return digest

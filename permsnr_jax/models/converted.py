@@ -1,0 +1,109 @@
+"""Converted checkpoints: Flax parameters in Orbax, beside the tokenizer and the configs."""
+
+import hashlib
+import json
+import zlib
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from permsnr_jax import storage
+from permsnr_jax.errors import ModelError, one_line
+from permsnr_jax.models.architecture import Architecture
+from permsnr_jax.models.hub import DESCRIPTION_FILES, VOCABULARY_FILES
+from permsnr_jax.models.placement import Reader, aligned_empty, parameter_shapes
+
+FORMAT_VERSION = 1
+MARKER = "permsnr_checkpoint.json"
+
+
+def read_marker(name: str | epath.Path) -> dict[str, Any] | None:
+    """What a conversion recorded, or None where the folder is not a converted checkpoint."""
+    folder = storage.as_path(name)
+    try:
+        if not (folder / MARKER).exists():
+            if (folder / "params").exists():
+                raise ModelError("its conversion did not finish; run --mode=convert again")
+            return None
+        marker = storage.read_json(folder / MARKER)
+        version = marker["format_version"]
+    except (OSError, ValueError, KeyError, TypeError, ImportError) as error:
+        raise ModelError(
+            f"{MARKER} cannot be read ({one_line(error)}); check the path, or convert it again"
+        ) from error
+    if version != FORMAT_VERSION:
+        raise ModelError(f"it has format version {version}; upgrade permsnr_jax to open it")
+    return marker
+
+
+def write(
+    target: epath.Path,
+    source: Path,
+    arch: Architecture,
+    read: Reader,
+    dtype: np.dtype,
+    origin: dict[str, Any],
+) -> None:
+    """One parameter is in memory at a time. The marker goes last: it says that all is there."""
+    storage.remove(target / MARKER)
+    storage.remove(target / "params")
+    checksums = {}
+    for name, shape in parameter_shapes(arch).items():
+        parameter = read(name, shape, dtype)
+        checksums[name] = zlib.crc32(parameter.view(np.uint8).data)
+        storage.save_arrays(target / "params" / name, {"value": parameter})
+    for name in (*DESCRIPTION_FILES, *VOCABULARY_FILES):
+        if (source / name).exists():
+            storage.write_file(target / name, (source / name).read_bytes())
+    content = json.dumps([origin["source_fingerprint"], checksums], sort_keys=True)
+    storage.write_json(
+        target / MARKER,
+        {
+            "format_version": FORMAT_VERSION,
+            **origin,
+            "fingerprint": hashlib.sha256(content.encode()).hexdigest(),
+            "dtype": dtype.name,
+            "tied": arch.tied,
+            "checksums": checksums,
+        },
+    )
+
+
+def local_description(name: str, marker: dict[str, Any]) -> Path:
+    """A local folder with the tokenizer and configs: transformers cannot read a bucket."""
+    folder = storage.as_path(name)
+    if not storage.is_remote(folder):
+        return Path(folder)
+    key = hashlib.sha256(f"{name} {marker['fingerprint']}".encode()).hexdigest()
+    local = storage.cache_folder() / "converted" / key
+    for file in (*DESCRIPTION_FILES, *VOCABULARY_FILES):
+        if (folder / file).exists():
+            storage.write_file(storage.as_path(local / file), (folder / file).read_bytes())
+    return local
+
+
+def open_weights(
+    name: str, marker: dict[str, Any], arch: Architecture
+) -> tuple[Architecture, Reader]:
+    arch = replace(arch, tied=marker["tied"])
+    fix = "convert the model again"
+    if differing := parameter_shapes(arch).keys() ^ marker["checksums"].keys():
+        raise ModelError(f"config.json and the weights disagree on {min(differing)}; {fix}")
+
+    def read(parameter: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        try:
+            stored = storage.load_array(storage.as_path(name) / "params" / parameter, "value")
+        except Exception as error:  # Orbax raises many types for a damaged checkpoint
+            raise ModelError(f"{parameter} is damaged ({one_line(error)}); {fix}") from error
+        if zlib.crc32(stored.view(np.uint8).data) != marker["checksums"][parameter]:
+            raise ModelError(f"{parameter} is damaged (wrong checksum); {fix}")
+        if stored.shape != shape:
+            raise ModelError(f"misshapen tensor {parameter}: {stored.shape}, not {shape}; {fix}")
+        result = aligned_empty(shape, dtype)
+        result[...] = stored
+        return result
+
+    return arch, read

@@ -1,0 +1,196 @@
+"""The one decoder. Its methods run inside `shard_map`, on one device's part of the weights.
+
+Activations have one column per token: [width, tokens]. Weights are then the left operand of every
+product, as checkpoints store them, and the CPU backend does not repack them on each call.
+Attention is left to the engine, which knows where the keys and values are.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from permsnr_jax.models.architecture import Architecture
+
+MODEL_AXIS = "model"
+
+# Supplies a parameter, given its name and the names of its dimensions.
+Fill = Callable[[str, tuple[str, ...]], Any]
+Columns = Float[Array, "features tokens"]
+
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "silu": jax.nn.silu,
+    "relu": jax.nn.relu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+}
+
+
+def product(subscripts: str, left: Array, right: Array) -> Array:
+    """An einsum accumulated in float32. float32 operands stay float32 on GPU and TPU too."""
+    precision = lax.Precision.HIGHEST if left.dtype == jnp.float32 else lax.Precision.DEFAULT
+    return jnp.einsum(
+        subscripts, left, right, precision=precision, preferred_element_type=jnp.float32
+    )
+
+
+def _sum_parts(partial: Array) -> Array:
+    return lax.psum(partial, MODEL_AXIS) if lax.axis_size(MODEL_AXIS) > 1 else partial
+
+
+def _column(vector: nnx.Param) -> Array:
+    return vector[...].astype(jnp.float32)[:, None]
+
+
+class Linear(nnx.Module):
+    def __init__(self, fill: Fill, name: str, outputs: str, inputs: str, bias: bool) -> None:
+        self.weight = nnx.Param(fill(f"{name}.weight", (outputs, inputs)))
+        self.bias = nnx.Param(fill(f"{name}.bias", (outputs,))) if bias else None
+        self.inputs_are_split = inputs != "width"
+
+    def __call__(self, x: Columns) -> Columns:
+        weight = self.weight[...]
+        y = product("oi,it->ot", weight, x.astype(weight.dtype))
+        if self.inputs_are_split:
+            y = _sum_parts(y)
+        return y if self.bias is None else y + _column(self.bias)
+
+
+class Norm(nnx.Module):
+    def __init__(self, fill: Fill, name: str, arch: Architecture, over: str = "width") -> None:
+        self.gain = nnx.Param(fill(f"{name}.weight", (over,)))
+        self.bias = nnx.Param(fill(f"{name}.bias", (over,))) if arch.centred_norm else None
+        self.epsilon = arch.norm_epsilon
+        self.gain_offset = arch.gain_offset
+
+    def __call__(self, x: Float[Array, "*heads features tokens"]) -> Array:
+        if self.bias is not None:
+            x = x - x.mean(-2, keepdims=True)
+        x = x * lax.rsqrt(jnp.square(x).mean(-2, keepdims=True) + self.epsilon)
+        x = x * jnp.broadcast_to(self.gain_offset + _column(self.gain), x.shape)
+        return x if self.bias is None else x + _column(self.bias)
+
+
+class Block(nnx.Module):
+    """A transformer layer, in two halves: before attention and after it."""
+
+    def __init__(self, fill: Fill, arch: Architecture) -> None:
+        def norm(name: str, present: bool, over: str = "width") -> Norm | None:
+            return Norm(fill, name, arch, over) if present else None
+
+        self.arch = arch
+        self.attention_norm = Norm(fill, "attention_norm", arch)
+        self.query = Linear(fill, "query", "queries", "width", arch.qkv_bias)
+        self.key = Linear(fill, "key", "keys", "width", arch.qkv_bias)
+        self.value = Linear(fill, "value", "keys", "width", arch.qkv_bias)
+        self.query_norm = norm("query_norm", arch.qk_norm, "head_width")
+        self.key_norm = norm("key_norm", arch.qk_norm, "head_width")
+        self.output = Linear(fill, "output", "width", "queries", arch.output_bias)
+        self.attention_output_norm = norm("attention_output_norm", arch.output_norms)
+        self.mlp_norm = Norm(fill, "mlp_norm", arch)
+        self.gate = Linear(fill, "gate", "hidden", "width", arch.mlp_bias) if arch.gated else None
+        self.up = Linear(fill, "up", "hidden", "width", arch.mlp_bias)
+        self.down = Linear(fill, "down", "width", "hidden", arch.mlp_bias)
+        self.mlp_output_norm = norm("mlp_output_norm", arch.output_norms)
+
+    def project(
+        self, x: Columns, rotation: Float[Array, "2 half_head tokens"] | None
+    ) -> tuple[
+        Float[Array, "kv_heads group head_width tokens"],
+        Float[Array, "2 kv_heads head_width tokens"],
+    ]:
+        """Scaled queries, and keys stacked on values, in the weights' dtype."""
+        x = self.attention_norm(x)
+        per_head = (-1, self.arch.head_width, x.shape[-1])
+        queries, keys, values = (
+            linear(x).reshape(per_head) for linear in (self.query, self.key, self.value)
+        )
+        if self.query_norm is not None and self.key_norm is not None:
+            queries, keys = self.query_norm(queries), self.key_norm(keys)
+        if rotation is not None:
+            queries, keys = _rotate(queries, rotation), _rotate(keys, rotation)
+        queries = queries.reshape(len(keys), *per_head) * self.arch.attention_scale
+        dtype = self.key.weight[...].dtype
+        return queries.astype(dtype), jnp.stack([keys, values]).astype(dtype)
+
+    def finish(self, x: Columns, attended: Float[Array, "kv_heads group head tokens"]) -> Columns:
+        update = self.output(attended.reshape(-1, x.shape[-1]))
+        if self.attention_output_norm is not None:
+            update = self.attention_output_norm(update)
+        x = x + update
+        normed = self.mlp_norm(x)
+        activation = _ACTIVATIONS[self.arch.activation]
+        hidden = self.up(normed)
+        hidden = activation(hidden) if self.gate is None else activation(self.gate(normed)) * hidden
+        update = self.down(hidden)
+        return x + (update if self.mlp_output_norm is None else self.mlp_output_norm(update))
+
+
+def _rotate(x: Float[Array, "heads head_width tokens"], rotation: Array) -> Array:
+    cos, sin = rotation[0][None], rotation[1][None]
+    first, second = jnp.split(x, 2, axis=1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=1)
+
+
+class Decoder(nnx.Module):
+    """The residual stream is float32 whatever the weights' dtype."""
+
+    def __init__(self, fill: Fill, arch: Architecture) -> None:
+        def table(name: str, rows: str) -> nnx.Param:
+            return nnx.Param(fill(name, (rows, "width")))
+
+        self.arch = arch
+        self.embedding = table("embedding", "vocabulary")
+        self.head = None if arch.tied else table("head", "vocabulary")
+        self.positions = None if arch.rotaries else table("positions", "context")
+        # Layers are stacked on a leading axis, so that one loop body compiles for all of them.
+        self.blocks = Block(lambda name, dims: fill(f"blocks.{name}", ("layers", *dims)), arch)
+        self.final_norm = Norm(fill, "final_norm", arch)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.embedding.get_value().dtype
+
+    def embed(self, tokens: Int[Array, "tokens"], positions: Int[Array, "tokens"]) -> Columns:
+        table = self.embedding[...]
+        rows = tokens - lax.axis_index(MODEL_AXIS) * len(table)
+        is_here = (rows >= 0) & (rows < len(table))
+        found = jnp.take(table, rows, axis=0, mode="clip").astype(jnp.float32)
+        x = _sum_parts(jnp.where(is_here[:, None], found, 0))
+        # transformers rounds Gemma's scale to the weights' dtype.
+        x = x * float(np.asarray(self.arch.embedding_scale).astype(self.dtype))
+        if self.positions is not None:
+            x = x + jnp.take(self.positions[...], positions, 0, mode="clip").astype(jnp.float32)
+        return x.T
+
+    def block(self, layer: Int[Array, ""]) -> Block:
+        return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, layer, 0, False), self.blocks)
+
+    def window(self, layer: Int[Array, ""]) -> Int[Array, ""]:
+        """How many positions a token sees in this layer, itself included."""
+        return jnp.array([window or self.arch.context for window in self.arch.windows])[layer]
+
+    def rotations(self, positions: Int[Array, "tokens"]) -> Callable[[Array], Array | None]:
+        """Each layer's cosines and sines, computed once for all layers that share them."""
+        kinds = list(dict.fromkeys(self.arch.rotaries))
+        if not kinds:
+            return lambda layer: None
+        frequencies = np.stack([kind.frequencies(self.arch.head_width) for kind in kinds])
+        # Elementwise: as a matrix product, a TPU would round the positions to bfloat16.
+        angles = frequencies[:, :, None] * positions.astype(jnp.float32)[None, None]
+        table = jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=1)
+        kind_of_layer = jnp.array([kinds.index(rotary) for rotary in self.arch.rotaries])
+        return lambda layer: table[kind_of_layer[layer]]
+
+    def logits(self, normed: Columns) -> Float[Array, "tokens vocabulary"]:
+        table = (self.embedding if self.head is None else self.head)[...]
+        logits = product("vi,it->vt", table, normed.astype(table.dtype))
+        if lax.axis_size(MODEL_AXIS) > 1:
+            logits = lax.all_gather(logits, MODEL_AXIS, tiled=True)
+        return logits[: self.arch.vocabulary].T

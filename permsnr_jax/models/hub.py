@@ -1,0 +1,115 @@
+"""Fetching from the Hugging Face hub. Its own client handles tokens, caches and offline mode."""
+
+import contextlib
+import glob
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import httpx2
+from huggingface_hub import HfApi, constants, errors, snapshot_download
+from tqdm import tqdm
+
+from permsnr_jax.errors import ModelError, one_line
+
+INDEX = "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+DESCRIPTION_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+# Read only where there is no tokenizer.json.
+VOCABULARY_FILES = ("vocab.json", "merges.txt", "tokenizer.model")
+
+_PATIENCE_SECONDS = 10
+
+
+class HubUnreachableError(ModelError):
+    """Nothing is known about the model, because the hub did not answer."""
+
+
+class _NoBar(tqdm):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        kwargs.pop("name", None)
+        super().__init__(*args, **kwargs | {"disable": True})
+
+
+def fetch_description(repo: str, revision: str | None) -> tuple[Path, list[str], bool]:
+    """The snapshot folder with the small files in it, all file names, and whether the hub is up."""
+    with _explained(repo, revision):
+        try:
+            info = HfApi().model_info(repo, revision=revision, timeout=_PATIENCE_SECONDS)
+        except (httpx2.TransportError, errors.OfflineModeIsEnabled) as error:
+            return _cached_description(repo, revision, error)
+        except errors.HfHubHTTPError as error:
+            if error.response.status_code < 500 and error.response.status_code != 429:
+                raise
+            return _cached_description(repo, revision, error)
+        names = [file.rfilename for file in info.siblings or ()]
+        wanted = [*DESCRIPTION_FILES, INDEX, *([] if "tokenizer.json" in names else VOCABULARY_FILES)]
+        folder = snapshot_download(repo, revision=revision, allow_patterns=wanted, tqdm_class=_NoBar)
+        return Path(folder), names, True
+
+
+def fetch_weights(repo: str, commit: str, names: Sequence[str]) -> None:
+    with _explained(repo, commit):
+        snapshot_download(repo, revision=commit, allow_patterns=list(map(glob.escape, names)))
+
+
+def _cached_description(
+    repo: str, revision: str | None, cause: Exception
+) -> tuple[Path, list[str], bool]:
+    try:
+        folder = snapshot_download(
+            repo, revision=revision, allow_patterns=[*DESCRIPTION_FILES], local_files_only=True
+        )
+    except errors.LocalEntryNotFoundError as error:
+        raise unreachable(cause) from error
+    return Path(folder), [path.name for path in Path(folder).iterdir()], False
+
+
+def unreachable(cause: Exception | str) -> HubUnreachableError:
+    if constants.is_offline_mode():
+        return HubUnreachableError(
+            "offline mode is on and the model is not in the cache; unset HF_HUB_OFFLINE, "
+            "or point HF_HOME at a cache that holds it"
+        )
+    return HubUnreachableError(
+        f"no network: the hub cannot be reached ({one_line(cause, 100)}) and the model is not in "
+        "the cache; check the connection, or give a local folder"
+    )
+
+
+@contextlib.contextmanager
+def _explained(repo: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise ModelError(
+            f"gated: accept its licence at https://huggingface.co/{repo}, then set HF_TOKEN "
+            "or run `hf auth login`"
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise ModelError(
+            f"revision {revision!r} not found; use a branch, tag or commit of {repo}"
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise ModelError(
+            "not found on the hub or on disk; check the spelling, or set HF_TOKEN if it is private"
+        ) from error
+    except errors.HfHubHTTPError as error:
+        status = error.response.status_code
+        fix = "check the name and HF_TOKEN" if status < 429 else "try again later"
+        raise ModelError(f"the hub refused it (HTTP {status}); {fix}") from error
+    except (httpx2.TransportError, errors.LocalEntryNotFoundError) as error:
+        raise unreachable(error) from error
+    except OSError as error:
+        raise ModelError(
+            f"the download failed ({one_line(error)}); check the space under HF_HOME and try again"
+        ) from error

@@ -1,0 +1,149 @@
+"""How parameters are shaped, split over the model axis, and put on devices."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from permsnr_jax.models.architecture import Architecture
+from permsnr_jax.models.decoder import MODEL_AXIS, Decoder
+
+# Returns a whole parameter on the host, given its name, shape and dtype.
+Reader = Callable[[str, tuple[int, ...], np.dtype], np.ndarray]
+
+_SPLIT_DIMENSIONS = ("queries", "keys", "hidden", "vocabulary")
+_ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class Split:
+    """An architecture divided into equal parts.
+
+    Key-value heads that the parts do not divide are copied, and their query heads are dealt among
+    the copies. Whatever is still uneven is padded with zeros, which add nothing to any output.
+    """
+
+    arch: Architecture
+    parts: int = 1
+
+    @property
+    def kv_copies(self) -> int:
+        return self.parts // math.gcd(self.parts, self.arch.kv_heads)
+
+    @property
+    def kv_heads(self) -> int:
+        return self.arch.kv_heads * self.kv_copies
+
+    @property
+    def group(self) -> int:
+        """Query heads per key-value head."""
+        return math.ceil(self.arch.heads // self.arch.kv_heads / self.kv_copies)
+
+    def shape(self, dimensions: tuple[str, ...]) -> tuple[int, ...]:
+        arch = self.arch
+        sizes = {
+            "layers": arch.layers,
+            "width": arch.width,
+            "head_width": arch.head_width,
+            "context": arch.context,
+            "keys": self.kv_heads * arch.head_width,
+            "queries": self.kv_heads * self.group * arch.head_width,
+            "hidden": math.ceil(arch.hidden_width / self.parts) * self.parts,
+            "vocabulary": math.ceil(arch.vocabulary / self.parts) * self.parts,
+        }
+        return tuple(sizes[dimension] for dimension in dimensions)
+
+    def parameters_per_part(self) -> int:
+        return sum(
+            math.prod(self.shape(dimensions)) // (self.parts if any(_spec(dimensions)) else 1)
+            for dimensions in parameter_dimensions(self.arch).values()
+        )
+
+    def widen(self, whole: np.ndarray, dimensions: tuple[str, ...]) -> np.ndarray:
+        """A parameter as stored, brought to a shape that the parts divide."""
+        shape = self.shape(dimensions)
+        for axis, dimension in enumerate(dimensions):
+            if whole.shape[axis] == shape[axis]:
+                continue
+            runs = self.arch.kv_heads if dimension in ("keys", "queries") else 1
+            by_run = whole.reshape(*whole.shape[:axis], runs, -1, *whole.shape[axis + 1 :])
+            padding = [(0, 0)] * by_run.ndim
+            padding[axis + 1] = (0, (shape[axis] - whole.shape[axis]) // runs)
+            padded = np.pad(by_run, padding, "wrap" if dimension == "keys" else "constant")
+            whole = padded.reshape(shape)
+        return whole
+
+
+@functools.cache
+def parameter_dimensions(arch: Architecture) -> dict[str, tuple[str, ...]]:
+    found: dict[str, tuple[str, ...]] = {}
+    Decoder(found.__setitem__, arch)
+    return found
+
+
+def parameter_shapes(arch: Architecture) -> dict[str, tuple[int, ...]]:
+    return {name: Split(arch).shape(dims) for name, dims in parameter_dimensions(arch).items()}
+
+
+def parameter_count(arch: Architecture) -> int:
+    return Split(arch).parameters_per_part()
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Host memory that CPU devices use in place, so that any number of them share one copy."""
+    size = math.prod(shape) * dtype.itemsize
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def abstract_decoder(arch: Architecture, mesh: Mesh, dtype: np.dtype) -> Decoder:
+    """A decoder of shapes alone, enough to compile against."""
+    split = Split(arch, mesh.shape[MODEL_AXIS])
+
+    def fill(name: str, dimensions: tuple[str, ...]) -> jax.ShapeDtypeStruct:
+        sharding = NamedSharding(mesh, _spec(dimensions))
+        return jax.ShapeDtypeStruct(split.shape(dimensions), dtype, sharding=sharding)
+
+    return Decoder(fill, arch)
+
+
+def place_decoder(read: Reader, arch: Architecture, mesh: Mesh, dtype: np.dtype) -> Decoder:
+    """Reads one parameter at a time, and sends it to its devices before reading the next."""
+    split = Split(arch, mesh.shape[MODEL_AXIS])
+
+    def fill(name: str, dimensions: tuple[str, ...]) -> jax.Array:
+        whole = split.widen(read(name, Split(arch).shape(dimensions), dtype), dimensions)
+        sharding = NamedSharding(mesh, _spec(dimensions))
+        pieces: dict[str, np.ndarray] = {}
+        shards = []
+        for device, index in sharding.addressable_devices_indices_map(whole.shape).items():
+            if str(index) not in pieces:
+                pieces[str(index)] = _aligned(whole[index or ...])
+            shards.append(jax.device_put(pieces[str(index)], device))
+        placed = jax.make_array_from_single_device_arrays(whole.shape, sharding, shards)
+        return placed.block_until_ready()
+
+    return Decoder(fill, arch)
+
+
+def partition_specs(decoder: Decoder, mesh: Mesh) -> Decoder:
+    """The `in_specs` entry for a decoder."""
+    shapes = abstract_decoder(decoder.arch, mesh, decoder.dtype)
+    return jax.tree.map(lambda parameter: parameter.sharding.spec, shapes)
+
+
+def _spec(dimensions: tuple[str, ...]) -> PartitionSpec:
+    return PartitionSpec(*(MODEL_AXIS if d in _SPLIT_DIMENSIONS else None for d in dimensions))
+
+
+def _aligned(array: np.ndarray) -> np.ndarray:
+    if array.flags.c_contiguous and array.ctypes.data % _ALIGNMENT == 0:
+        return array
+    copy = aligned_empty(array.shape, array.dtype)
+    copy[...] = array
+    return copy

@@ -1,0 +1,1 @@
+"""Tables made from a workdir, without a model."""

@@ -1,0 +1,1 @@
+"""Problems, ordering banks, prompt text and answer extraction."""
