@@ -10,21 +10,26 @@ if TYPE_CHECKING:
     from permsnr_jax.analysis.correlation import partial_spearman
     from permsnr_jax.analysis.snr import permutation_snr
     from permsnr_jax.api import Model, Reply, load
-    from permsnr_jax.config import default_config
+    from permsnr_jax.config_dict import default_config
     from permsnr_jax.errors import ModelError, UsageError
+    from permsnr_jax.modes import run
     from permsnr_jax.tasks.answers import extract_answer
+    from permsnr_jax.workdir.results import Results, open_workdir
 
 __version__ = "0.1.0"
 __all__ = [
     "Model",
     "ModelError",
     "Reply",
+    "Results",
     "UsageError",
     "default_config",
     "extract_answer",
     "load",
+    "open_workdir",
     "partial_spearman",
     "permutation_snr",
+    "run",
 ]
 
 # Imported on first use, so that importing the package is instant and starts no JAX backend.
@@ -32,12 +37,15 @@ _HOMES = {
     "Model": "api",
     "ModelError": "errors",
     "Reply": "api",
+    "Results": "workdir.results",
     "UsageError": "errors",
-    "default_config": "config",
+    "default_config": "config_dict",
     "extract_answer": "tasks.answers",
     "load": "api",
+    "open_workdir": "workdir.results",
     "partial_spearman": "analysis.correlation",
     "permutation_snr": "analysis.snr",
+    "run": "modes",
 }
 
 

@@ -6,12 +6,14 @@ Einsum letters: b piece, k key-value head, q query, c key, h head width.
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from permsnr_jax.models.decoder import product
 
 # Finite, so that a block in which a query sees nothing yields no NaN.
 _HIDDEN = -1e30
+_LANES = 8
 
 
 class Softmax(NamedTuple):
@@ -32,8 +34,10 @@ class Softmax(NamedTuple):
         keys: Float[Array, "b k c h"],
         values: Float[Array, "b k c h"],
         visible: Bool[Array, "b #q c"],
+        few_on_cpu: bool = False,
     ) -> "Softmax":
-        scores = jnp.where(visible[:, None], product("bkqh,bkch->bkqc", queries, keys), _HIDDEN)
+        scores = _few_scores(queries, keys) if few_on_cpu else product("bkqh,bkch->bkqc", queries, keys)
+        scores = jnp.where(visible[:, None], scores, _HIDDEN)
         peak = jnp.maximum(self.peak, scores.max(-1, keepdims=True))
         weights, decay = jnp.exp(scores - peak), jnp.exp(self.peak - peak)
         mixed = product("bkqc,bkch->bkqh", weights.astype(values.dtype), values)
@@ -42,3 +46,14 @@ class Softmax(NamedTuple):
 
     def result(self) -> Float[Array, "b k q h"]:
         return self.total / self.mass
+
+
+def _few_scores(queries: Array, keys: Array) -> Float[Array, "b k q c"]:
+    """The CPU backend repacks a product's right operand, so the keys go on the left.
+
+    Queries are padded to a whole vector register; barriers stop the compiler undoing the swap.
+    """
+    count = queries.shape[2]
+    padded = jnp.pad(queries.swapaxes(2, 3), [(0, 0)] * 3 + [(0, -count % _LANES)])
+    scores = product("bkch,bkhq->bkcq", keys, lax.optimization_barrier(padded))
+    return lax.optimization_barrier(scores)[..., :count].swapaxes(2, 3)

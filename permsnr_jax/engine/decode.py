@@ -36,8 +36,8 @@ class Cache(NamedTuple):
 class Admissions(NamedTuple):
     """Prompts of a tree, and the slots that they move into."""
 
-    prompts: Any  # [paths]
-    slots: Any  # [paths]
+    prompts: Any  # [requests]
+    slots: Any  # [requests]
     count: Any  # [1]
 
 
@@ -63,12 +63,11 @@ def admit(
 
     def move(index: Array, cache: Cache) -> Cache:
         prompt, slot = moves.prompts[index], moves.slots[index]
-        path = tree.paths[prompt]
+        path = tree.paths[tree.path_of[prompt]]
         suffix = along(path, prefix + jnp.arange(shapes.suffix))
         seen = cache.seen
         if seen is not None:  # as in transformers, the penalty covers the prompt
-            # A path is padded with the tree's root, which need not be on it.
-            path = jnp.where(jnp.arange(len(path)) < tree.lengths[prompt], path, path[0])
+            path = jnp.where(jnp.arange(len(path)) < tree.spans[prompt, 0, 1], path, path[0])
             seen = seen.at[slot].set(jnp.zeros_like(seen[0]).at[tree.tokens[path]].set(True))
         own = lax.dynamic_update_slice(cache.own, suffix[:, None], (0, slot, 0, 0, 0, 0))
         return Cache(cache.prefix, own, cache.states.at[slot].set(prefill.last_states[prompt]), seen)
@@ -211,7 +210,7 @@ def _attend(
             )
             distance = filled[:, None] - 1 - (start + jnp.arange(tiling.keys))[None]
             visible = (distance >= 0) & (distance < view.window)
-            return softmax.add(queries, keys[0, :, 0], values[0, :, 0], visible[:, None])
+            return softmax.add(queries, keys[0, :, 0], values[0, :, 0], visible[:, None], tiling.serial)
 
         first = jnp.maximum(filled.min() - view.window, 0) // tiling.keys
         blocks = (filled.max() + tiling.keys - 1) // tiling.keys

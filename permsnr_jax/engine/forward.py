@@ -20,17 +20,21 @@ class Prefill(NamedTuple):
     """What sampling starts from."""
 
     keys_values: Any  # [layers, nodes, 2, kv_heads, head_width]
-    last_states: Any  # [prompts, width], after the final norm
+    last_states: Any  # [requests, width], after the final norm
 
 
-def forward(
-    decoder: Decoder, tree: Tree, shapes: Shapes
-) -> tuple[Float[Array, "prompts levels width"], Prefill | None]:
+class Measured(NamedTuple):
+    pooled: Any  # [requests, poolings, levels, width]
+    scores: Any  # [requests, choices]: each continuation's log-likelihood
+
+
+def forward(decoder: Decoder, tree: Tree, shapes: Shapes) -> tuple[Measured, Prefill | None]:
     arch, tiling = decoder.arch, shapes.tiling
     size = tiling.tokens
     tiles = (tree.used[0] + size - 1) // size
     rotations = decoder.rotations(tree.positions)
-    no_sums = jnp.zeros((shapes.paths, arch.width), jnp.float32)
+    no_sums = jnp.zeros((shapes.requests * shapes.poolings, arch.width), jnp.float32)
+    path, starts, stops = tree.path_of[:, None, None], tree.spans[..., :1], tree.spans[..., 1:]
     kv_heads = decoder.blocks.key.weight[...].shape[1] // arch.head_width
 
     def cut(per_node: Array, tile: Array) -> Array:
@@ -38,9 +42,9 @@ def forward(
 
     @jax.named_scope("pool")
     def path_sums(x: Array, tile: Array) -> Array:
-        prompt = jnp.arange(shapes.paths)[:, None]
-        on_path = (cut(tree.first, tile)[None] <= prompt) & (prompt < cut(tree.last, tile)[None])
-        return product("pt,wt->pw", on_path.astype(jnp.float32), x)
+        first, last, at = (cut(a, tile)[None, None] for a in (tree.first, tree.last, tree.positions))
+        counted = (first <= path) & (path < last) & (starts <= at) & (at < stops)
+        return product("pt,wt->pw", counted.reshape(-1, size).astype(jnp.float32), x)
 
     def embed(tile: Array, states: Array) -> Array:
         x = decoder.embed(cut(tree.tokens, tile), cut(tree.positions, tile))
@@ -77,13 +81,34 @@ def forward(
     # Each layer pools its input. As in transformers, the last level follows the final norm.
     states, (sums, keys_values) = lax.scan(run_layer, states, jnp.arange(arch.layers))
     states, last_sums = lax.fori_loop(0, tiles, normalise, (states, no_sums))
-    lengths = jnp.maximum(tree.lengths, 1)
     sums = jnp.concatenate([sums, last_sums[None]]).swapaxes(0, 1)
-    pooled = sums / lengths.astype(jnp.float32)[:, None, None]
+    sums = sums.reshape(shapes.requests, shapes.poolings, -1, arch.width)
+    pooled = sums / jnp.maximum(stops - starts, 1).astype(jnp.float32)[..., None]
+    measured = Measured(pooled, _score(decoder, states, tree, shapes) if shapes.choices else None)
     if keys_values is None:
-        return pooled, None
-    ends = tree.paths[jnp.arange(shapes.paths), lengths - 1]
-    return pooled, Prefill(keys_values, states[ends // size, :, ends % size])
+        return measured, None
+    ends = tree.paths[tree.path_of, stops[:, 0, 0] - 1]
+    return measured, Prefill(keys_values, _states_at(states, ends))
+
+
+def _states_at(states: Float[Array, "tiles width size"], nodes: Array) -> Array:
+    return states[nodes // states.shape[-1], :, nodes % states.shape[-1]]
+
+
+@jax.named_scope("score")
+def _score(decoder: Decoder, states: Array, tree: Tree, shapes: Shapes) -> Array:
+    """Sums log-probabilities along each continuation. A node shared by several is read once."""
+    size = shapes.tiling.queries
+
+    def add_tile(tile: Array, scores: Array) -> Array:
+        nodes = lax.dynamic_slice_in_dim(tree.predicting, tile * size, size)
+        logits = decoder.logits(_states_at(states, nodes).T)
+        row = tree.sources % size
+        found = logits[row, tree.targets] - jax.nn.logsumexp(logits, -1)[row]
+        return scores + jnp.where(tree.sources // size == tile, found, 0).sum(-1)
+
+    scores = jnp.zeros((shapes.requests, shapes.choices), jnp.float32)
+    return lax.fori_loop(0, (tree.used[1] + size - 1) // size, add_tile, scores)
 
 
 def _put(stack: Array, item: Array, index: Array) -> Array:
@@ -110,19 +135,19 @@ def _attend(
     def attend_runs(inputs: tuple[Array, Array]) -> Array:
         queries, starts = inputs
         nodes = starts[:, None] + jnp.arange(run)[None]
-        prompt, position = tree.first[nodes][:, :, None], tree.positions[nodes][:, :, None]
+        path, position = tree.first[nodes][:, :, None], tree.positions[nodes][:, :, None]
         depth = position[:, 0]
 
         def add_block(block: Array, softmax: Softmax) -> Softmax:
             index = (block * tiling.keys + jnp.arange(tiling.keys))[None]
-            above = tree.paths[prompt[:, 0], jnp.minimum(index, tree.paths.shape[1] - 1)]
+            above = tree.paths[path[:, 0], jnp.minimum(index, tree.paths.shape[1] - 1)]
             inside = starts[:, None] + jnp.minimum(index - depth, run - 1)
             key = jnp.where(index < depth, above, inside)
             distance = position - tree.positions[key][:, None]
             visible = (
                 (index < depth + run)[:, None]
-                & (tree.first[key][:, None] <= prompt)
-                & (prompt < tree.last[key][:, None])
+                & (tree.first[key][:, None] <= path)
+                & (path < tree.last[key][:, None])
                 & (distance >= 0)
                 & (distance < window)
             )
@@ -132,6 +157,8 @@ def _attend(
         blocks = (depth.max() + run + tiling.keys - 1) // tiling.keys
         return lax.fori_loop(0, blocks, add_block, Softmax.start(queries)).result()
 
+    # Kept apart from the rotation, which the CPU backend would run inside a scalar transpose.
+    queries = lax.optimization_barrier(queries) if tiling.serial else queries
     runs = queries.reshape(kv_heads, group, head_width, -1, run).transpose(3, 0, 1, 4, 2)
     runs = runs.reshape(-1, kv_heads, group * run, head_width)
     starts = start + jnp.arange(0, tokens, run)

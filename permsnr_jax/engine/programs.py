@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 from permsnr_jax.engine import decode
 from permsnr_jax.engine import forward as forward_pass
 from permsnr_jax.engine.decode import Admissions, Cache, Rows
-from permsnr_jax.engine.forward import Prefill
+from permsnr_jax.engine.forward import Measured, Prefill
 from permsnr_jax.engine.mesh import DATA_AXIS
 from permsnr_jax.engine.shapes import Shapes
 from permsnr_jax.engine.tree import Tree
@@ -44,7 +44,7 @@ def _on_each_device(function: Any, mesh: Mesh, in_specs: Any, out_specs: Any) ->
 @functools.partial(jax.jit, static_argnames=("mesh", "shapes"))
 def forward(
     decoder: Decoder, tree: Tree, mesh: Mesh, shapes: Shapes
-) -> tuple[jax.Array, Prefill | None]:
+) -> tuple[Measured, Prefill | None]:
     body = functools.partial(forward_pass.forward, shapes=shapes)
     in_specs = (partition_specs(decoder, mesh), PER_COPY)
     out_specs = (PER_COPY, PREFILL_SPECS if shapes.slots else None)

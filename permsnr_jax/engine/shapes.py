@@ -1,12 +1,10 @@
 """The static sizes that programs are compiled for, chosen by platform and memory."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from permsnr_jax.engine.tree import common_prefix
 from permsnr_jax.errors import ModelError
 from permsnr_jax.models.architecture import Architecture
 from permsnr_jax.models.placement import Split
@@ -28,7 +26,8 @@ class Tiling:
     usable: float  # share of free memory to plan for
 
 
-CPU_TILING = Tiling(256, 32, 64, rows=16, serial=True, steps=4, slots=128, usable=0.6)
+# 416 is no multiple of 64: transposing rows a power of two apart thrashes the cache.
+CPU_TILING = Tiling(416, 32, 64, rows=16, serial=True, steps=4, slots=128, usable=0.6)
 ACCELERATOR_TILING = Tiling(1024, 128, 128, rows=0, serial=False, steps=16, slots=256, usable=0.85)
 
 # Enough that each batch's own copy of the common prefix, and its last tile, cost a few percent.
@@ -60,11 +59,9 @@ class Workload:
     longest: int
     prefix: int  # tokens that all prompts start with
     new_tokens: int
-
-    @classmethod
-    def of(cls, prompts: Sequence[np.ndarray], new_tokens: int) -> "Workload":
-        prefix = min(common_prefix(prompts[0], prompt) for prompt in prompts)
-        return cls(len(prompts), max(map(len, prompts)), prefix, new_tokens)
+    poolings: int = 1
+    choices: int = 0  # continuations to score after each prompt
+    choice_length: int = 0
 
 
 @dataclass(frozen=True)
@@ -73,29 +70,40 @@ class Shapes:
 
     tiling: Tiling
     prompts: int
-    length: int  # of a prompt
+    length: int  # of a path
     prefix: int  # room for the common prefix
     suffix: int  # room for the rest of a prompt
     slots: int  # 0 without generation
     capacity: int  # positions in a slot: a suffix and its response
+    poolings: int
+    choices: int
+    choice_length: int
 
     @property
-    def paths(self) -> int:
+    def requests(self) -> int:
         """Room for prompts in a tree: balancing nodes gives some trees more than their share."""
         return self.prompts + self.prompts // 4
 
     @property
     def nodes(self) -> int:
-        return round_up(self.prefix + self.prompts * self.suffix, self.tiling.tokens)
+        each = self.suffix + self.choices * self.choice_length
+        return round_up(self.prefix + self.prompts * each, self.tiling.tokens)
+
+    @property
+    def predicting(self) -> int:
+        """Room for the nodes whose logits score a continuation."""
+        return round_up(self.requests * self.choices * self.choice_length, self.tiling.queries)
 
     def working_bytes(self, split: Split, dtype: np.dtype) -> int:
         """An upper estimate of one device's memory beside the weights."""
         arch = split.arch
         kv_token = 2 * split.kv_heads // split.parts * arch.head_width * dtype.itemsize
-        pooled = 4 * self.paths * (arch.layers + 1) * arch.width
+        pooled = 4 * self.requests * self.poolings * (arch.layers + 1) * arch.width
         tile = 4 * self.tiling.tokens * (4 * arch.hidden_width // split.parts + 8 * arch.width)
         layer = split.parameters_per_part() // arch.layers * 4
         total = self.nodes * (8 * arch.width + 3 * kv_token) + 3 * pooled + tile + layer
+        if self.choices:
+            total += 12 * arch.vocabulary * self.tiling.queries
         if self.slots:
             cached = self.nodes + self.slots * self.capacity + self.prefix + 2 * self.suffix
             logits = 4 * arch.vocabulary * (self.tiling.rows or self.slots)
@@ -113,11 +121,14 @@ def make_shapes(
     return Shapes(
         tiling,
         prompts=prompts,
-        length=round_up(work.longest, 64),
+        length=round_up(work.longest + work.choice_length, 64),
         prefix=round_up(max(work.prefix, 1), 32),
         suffix=suffix,
         slots=slots if work.new_tokens else 0,
         capacity=round_up(suffix + response, tiling.keys) if work.new_tokens else 0,
+        poolings=work.poolings,
+        choices=work.choices,
+        choice_length=round_up(work.choice_length, 4),
     )
 
 

@@ -10,10 +10,10 @@ from jax.sharding import Mesh
 
 from permsnr_jax.engine import programs
 from permsnr_jax.engine.decode import NO_TOKEN, NOT_FINITE, Admissions, Rows
-from permsnr_jax.engine.forward import Prefill
+from permsnr_jax.engine.forward import Measured, Prefill
 from permsnr_jax.engine.mesh import DATA_AXIS
-from permsnr_jax.engine.shapes import Shapes, Workload
-from permsnr_jax.engine.tree import Tree, build_tree, deal
+from permsnr_jax.engine.shapes import Shapes
+from permsnr_jax.engine.tree import Request, Tree, build_tree, deal, workload
 from permsnr_jax.errors import ModelError
 from permsnr_jax.models.decoder import MODEL_AXIS, Decoder
 from permsnr_jax.models.placement import Split
@@ -25,7 +25,8 @@ _NOT_FINITE_FIX = "check the checkpoint for NaN or infinite weights, or try dtyp
 @dataclass
 class Outcome:
     index: int  # of the prompt
-    pooled: np.ndarray  # [layers + 1, width]
+    pooled: np.ndarray  # [poolings, layers + 1, width]; the mean over all tokens is first
+    scores: list[float]  # each continuation's log-likelihood
     tokens: list[int] = field(default_factory=list)  # without the stop token
     finished: bool = False
 
@@ -41,57 +42,64 @@ class Generation:
 class _Batch:
     """A forward pass that has been started."""
 
-    indices: list[list[int]]  # per copy of the weights: the prompt on each path of its tree
+    indices: list[list[int]]  # per copy of the weights: the requests in its tree
     tree: Tree
-    pooled: jax.Array
+    measured: Measured
     prefill: Prefill | None
 
-    def outcomes(self) -> list[list[Outcome]]:
-        pooled = np.split(np.asarray(self.pooled), len(self.indices))
-        found = [
-            [Outcome(index, states[path].copy()) for path, index in enumerate(indices)]
-            for indices, states in zip(self.indices, pooled, strict=True)
-        ]
-        for indices, states in zip(self.indices, pooled, strict=True):
-            finite = np.isfinite(states[: len(indices)]).all(axis=(0, 2))
+    def outcomes(self, requests: Sequence[Request]) -> list[list[Outcome]]:
+        pooled, scores = jax.device_get(self.measured)
+        room = len(pooled) // len(self.indices)
+
+        def outcome(row: int, index: int) -> Outcome:
+            choices = len(requests[index].continuations)
+            own_scores = scores[row, :choices].tolist() if choices else []
+            finite = np.isfinite(pooled[row]).all(axis=(0, 2))
             if not finite.all():
                 raise ModelError(
                     f"hidden states are not finite at level {finite.argmin()}; {_NOT_FINITE_FIX}"
                 )
-        return found
+            if not np.isfinite(own_scores).all():
+                raise ModelError(f"logits are not finite; {_NOT_FINITE_FIX}")
+            return Outcome(index, pooled[row].copy(), own_scores)
+
+        return [
+            [outcome(copy * room + row, index) for row, index in enumerate(indices)]
+            for copy, indices in enumerate(self.indices)
+        ]
 
 
 def stream(
     decoder: Decoder,
     mesh: Mesh,
     shapes: Shapes,
-    prompts: Sequence[np.ndarray],
+    requests: Sequence[Request],
     generation: Generation | None = None,
 ) -> Iterator[Outcome]:
     """One outcome a prompt, in roughly the prompts' order."""
-    batches = _forward_batches(decoder, mesh, shapes, prompts)
+    batches = _forward_batches(decoder, mesh, shapes, requests)
     if generation is not None:
-        yield from _Sampler(decoder, mesh, shapes, prompts, generation).run(batches)
+        yield from _Sampler(decoder, mesh, shapes, requests, generation).run(batches)
         return
     # The next batch starts before this one is read, so devices never wait for the host.
     current = next(batches, None)
     while current is not None:
         following = next(batches, None)
-        for outcomes in current.outcomes():
+        for outcomes in current.outcomes(requests):
             yield from outcomes
         current = following
 
 
 def _forward_batches(
-    decoder: Decoder, mesh: Mesh, shapes: Shapes, prompts: Sequence[np.ndarray]
+    decoder: Decoder, mesh: Mesh, shapes: Shapes, requests: Sequence[Request]
 ) -> Iterator[_Batch]:
     copies = mesh.shape[DATA_AXIS]
     size = copies * shapes.prompts
-    for start in range(0, len(prompts), size):
-        batch = prompts[start : start + size]
-        runs = deal(batch, copies, shapes.paths, shapes.nodes)
+    for start in range(0, len(requests), size):
+        batch = requests[start : start + size]
+        runs = deal(batch, copies, shapes)
         trees = [
-            build_tree([batch[index] for index in run], shapes.paths, shapes.nodes, shapes.length)
+            build_tree([batch[index] for index in run], shapes)
             for run in runs
         ]
         if mesh.shape[MODEL_AXIS] > 1:  # loops that hold collectives must run equally often
@@ -110,12 +118,12 @@ class _Sampler:
         decoder: Decoder,
         mesh: Mesh,
         shapes: Shapes,
-        prompts: Sequence[np.ndarray],
+        requests: Sequence[Request],
         generation: Generation,
     ) -> None:
         self._decoder, self._mesh, self._shapes = decoder, mesh, shapes
-        self._prompts, self._generation = prompts, generation
-        self._prefix = np.int32(Workload.of(prompts, 0).prefix)
+        self._requests, self._generation = requests, generation
+        self._prefix = np.int32(workload(requests, 0).prefix)
         copies = range(mesh.shape[DATA_AXIS])
         self._slots: list[list[Outcome | None]] = [[None] * shapes.slots for _ in copies]
         self._batch: _Batch | None = None
@@ -131,7 +139,7 @@ class _Sampler:
                 self._batch = None  # its keys and values go before the next batch's arrive
                 self._batch = next(batches, None)
                 if self._batch is not None:
-                    outcomes = self._batch.outcomes()
+                    outcomes = self._batch.outcomes(self._requests)
                     self._waiting = [collections.deque(enumerate(each)) for each in outcomes]
                     continue
             if not any(any(slots) for slots in self._slots):
@@ -140,7 +148,7 @@ class _Sampler:
 
     def _limit(self, outcome: Outcome) -> int:
         """A response ends at the token limit, or where the model's context does."""
-        room = self._decoder.arch.context - len(self._prompts[outcome.index])
+        room = self._decoder.arch.context - len(self._requests[outcome.index].tokens)
         return min(self._generation.sampling.max_new_tokens, max(room, 1))
 
     def _admit(self) -> None:
@@ -148,12 +156,12 @@ class _Sampler:
             return
         moves = []
         for slots, waiting in zip(self._slots, self._waiting, strict=True):
-            paths, targets = np.zeros((2, self._shapes.paths), np.int32)
+            prompts, targets = np.zeros((2, self._shapes.requests), np.int32)
             free = [slot for slot, outcome in enumerate(slots) if outcome is None][: len(waiting)]
             for move, slot in enumerate(free):
-                paths[move], slots[slot] = waiting.popleft()
+                prompts[move], slots[slot] = waiting.popleft()
                 targets[move] = slot
-            moves.append(Admissions(paths, targets, np.array([len(free)], np.int32)))
+            moves.append(Admissions(prompts, targets, np.array([len(free)], np.int32)))
         if any(move.count[0] for move in moves):
             self._cache = programs.admit(
                 self._cache,
@@ -173,7 +181,7 @@ class _Sampler:
         for row, slot in enumerate(order):
             if outcome := slots[slot]:
                 step = len(outcome.tokens)
-                rows.position[row] = len(self._prompts[outcome.index]) + step
+                rows.position[row] = len(self._requests[outcome.index].tokens) + step
                 rows.step[row] = step
                 rows.remaining[row] = self._limit(outcome) - step
                 rows.identity[row] = self._generation.identities[outcome.index]

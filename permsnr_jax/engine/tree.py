@@ -1,21 +1,42 @@
-"""Prompts as a prefix tree: attention is causal, so tokens with equal prefixes have equal states."""
+"""Prompts as a prefix tree: attention is causal, so equal prefixes have equal states."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from permsnr_jax.engine.shapes import Shapes, Workload
+
+
+@dataclass(frozen=True)
+class Request:
+    """A prompt, and what is wanted of it beside the mean over all its tokens."""
+
+    tokens: np.ndarray
+    spans: tuple[tuple[int, int], ...] = ()  # further ranges of tokens to average over
+    continuations: tuple[np.ndarray, ...] = ()  # token sequences whose likelihood is wanted
+
+    def sequences(self) -> list[np.ndarray]:
+        """Its paths through the tree. A continuation's last token is predicted but never read."""
+        extended = [np.concatenate([self.tokens, more[:-1]]) for more in self.continuations]
+        return extended or [self.tokens]
+
 
 class Tree(NamedTuple):
-    """Nodes in depth-first order, padded to fixed sizes. Prompts are numbered in sorted order."""
+    """Nodes in depth-first order, padded to fixed sizes. Paths are numbered in sorted order."""
 
     tokens: Any  # [nodes]
     positions: Any  # [nodes]
-    first: Any  # [nodes]: the prompts first <= p < last pass through this node
+    first: Any  # [nodes]: the paths first <= p < last pass through this node
     last: Any  # [nodes]
-    paths: Any  # [prompts, length]: the node at each position of each prompt
-    lengths: Any  # [prompts]
-    used: Any  # [1]: the nodes to compute
+    paths: Any  # [paths, length]: the node at each position
+    path_of: Any  # [requests]: a path that starts with the request's prompt
+    spans: Any  # [requests, poolings, 2]: start and stop; the first is the whole prompt
+    predicting: Any  # [predicting]: the nodes whose logits are needed
+    sources: Any  # [requests, choices, choice_length]: an index into `predicting`, or -1
+    targets: Any  # [requests, choices, choice_length]: the token predicted there
+    used: Any  # [2]: how many nodes, and predicting nodes, to compute
 
 
 def common_prefix(a: np.ndarray, b: np.ndarray) -> int:
@@ -24,48 +45,92 @@ def common_prefix(a: np.ndarray, b: np.ndarray) -> int:
     return int(differs[0]) if len(differs) else shorter
 
 
-def _shared_with_previous(prompts: Sequence[np.ndarray]) -> list[int]:
-    return [common_prefix(prompts[i - 1], prompts[i]) if i else 0 for i in range(len(prompts))]
+def workload(requests: Sequence[Request], new_tokens: int) -> Workload:
+    return Workload(
+        prompts=len(requests),
+        longest=max(len(request.tokens) for request in requests),
+        prefix=min(common_prefix(requests[0].tokens, request.tokens) for request in requests),
+        new_tokens=new_tokens,
+        poolings=1 + len(requests[0].spans),
+        choices=max(len(request.continuations) for request in requests),
+        choice_length=max((len(c) for r in requests for c in r.continuations), default=0),
+    )
 
 
-def count_nodes(prompts: Sequence[np.ndarray]) -> int:
-    """How many distinct prefixes the prompts have."""
-    ordered = sorted(prompts, key=np.ndarray.tolist)
-    return sum(map(len, ordered)) - sum(_shared_with_previous(ordered))
+def _sorted_sharing(sequences: Sequence[np.ndarray]) -> tuple[list[int], list[int]]:
+    """The sorted order, and how many tokens each sequence in it shares with the one before."""
+    order = sorted(range(len(sequences)), key=lambda index: sequences[index].tolist())
+    pairs = zip(order, order[1:], strict=False)
+    return order, [0, *(common_prefix(sequences[a], sequences[b]) for a, b in pairs)][: len(order)]
 
 
-def deal(prompts: Sequence[np.ndarray], trees: int, paths: int, nodes: int) -> list[list[int]]:
-    """Sorts prompts and cuts them into runs with equal numbers of nodes, one run a tree."""
-    order = np.array(sorted(range(len(prompts)), key=lambda index: prompts[index].tolist()))
-    ordered = [prompts[index] for index in order]
-    own = np.array(list(map(len, ordered))) - _shared_with_previous(ordered)
+def count_nodes(requests: Sequence[Request]) -> int:
+    """How many distinct prefixes there are."""
+    sequences = [sequence for request in requests for sequence in request.sequences()]
+    return sum(map(len, sequences)) - sum(_sorted_sharing(sequences)[1])
+
+
+def deal(requests: Sequence[Request], trees: int, shapes: Shapes) -> list[list[int]]:
+    """Sorts requests and cuts them into runs with equal numbers of nodes, one run a tree."""
+    order, shared = _sorted_sharing([request.tokens for request in requests])
+    own = np.array([len(requests[index].tokens) for index in order]) - shared
+    own[0] -= min(shared[1:], default=0)  # every tree computes the common prefix
     midpoints = np.cumsum(own) - own / 2
     runs = np.split(order, np.searchsorted(midpoints, own.sum() * np.arange(1, trees) / trees))
-    if any(len(run) > paths or count_nodes([prompts[i] for i in run]) > nodes for run in runs):
-        runs = np.array_split(order, trees)  # equal numbers of prompts always fit
+    for run in runs:
+        if len(run) > shapes.requests or count_nodes([requests[i] for i in run]) > shapes.nodes:
+            runs = np.array_split(order, trees)  # equal numbers of requests always fit
+            break
     return [run.tolist() for run in runs]
 
 
-def build_tree(prompts: Sequence[np.ndarray], paths: int, nodes: int, length: int) -> Tree:
-    """The tree of sorted prompts. Padding nodes lie on no prompt's path."""
+def build_tree(requests: Sequence[Request], shapes: Shapes) -> Tree:
+    """Padding nodes lie on no path, and padding requests pool no token."""
+
+    def zeros(*shape: int) -> np.ndarray:
+        return np.zeros(shape, np.int32)
+
+    scored = (shapes.requests, shapes.choices, shapes.choice_length)
     tree = Tree(
-        *(np.zeros(nodes, np.int32) for _ in range(4)),
-        paths=np.zeros((paths, length), np.int32),
-        lengths=np.zeros(paths, np.int32),
-        used=np.zeros(1, np.int32),
+        *zeros(4, shapes.nodes),
+        paths=zeros(shapes.requests * max(shapes.choices, 1), shapes.length),
+        path_of=zeros(shapes.requests),
+        spans=zeros(shapes.requests, shapes.poolings, 2),
+        predicting=zeros(shapes.predicting),
+        sources=zeros(*scored) - 1,
+        targets=zeros(*scored),
+        used=zeros(2),
     )
+    paths = iter(_add_paths(tree, [s for request in requests for s in request.sequences()]))
+    predicting: dict[int, int] = {}
+    for row, request in enumerate(requests):
+        own_paths = [next(paths) for _ in range(max(len(request.continuations), 1))]
+        tree.path_of[row] = own_paths[0]
+        tree.spans[row] = [(0, len(request.tokens)), *request.spans]
+        for choice, more in enumerate(request.continuations):
+            nodes = tree.paths[own_paths[choice], len(request.tokens) - 1 :][: len(more)].tolist()
+            sources = [predicting.setdefault(node, len(predicting)) for node in nodes]
+            tree.sources[row, choice, : len(more)] = sources
+            tree.targets[row, choice, : len(more)] = more
+    tree.predicting[: len(predicting)] = list(predicting)
+    tree.used[1] = len(predicting)
+    return tree
+
+
+def _add_paths(tree: Tree, sequences: Sequence[np.ndarray]) -> np.ndarray:
+    """Fills in the nodes, and returns each sequence's path number."""
+    order, sharing = _sorted_sharing(sequences)
     used = 0
-    for row, shared in enumerate(_shared_with_previous(prompts)):
-        prompt = prompts[row]
-        new = np.arange(used, used + len(prompt) - shared)
-        tree.tokens[new] = prompt[shared:]
-        tree.positions[new] = np.arange(shared, len(prompt))
-        tree.first[new] = row
-        tree.paths[row, :shared] = tree.paths[row - 1, :shared]
-        tree.paths[row, shared : len(prompt)] = new
-        tree.last[tree.paths[row, : len(prompt)]] = row + 1
-        tree.lengths[row] = len(prompt)
+    for path, (index, shared) in enumerate(zip(order, sharing, strict=True)):
+        sequence = sequences[index]
+        new = np.arange(used, used + len(sequence) - shared)
+        tree.tokens[new] = sequence[shared:]
+        tree.positions[new] = np.arange(shared, len(sequence))
+        tree.first[new] = path
+        tree.paths[path, :shared] = tree.paths[path - 1, :shared]
+        tree.paths[path, shared : len(sequence)] = new
+        tree.last[tree.paths[path, : len(sequence)]] = path + 1
         used += len(new)
     tree.tokens[used:] = tree.tokens[0]  # a token that is in use, so its state is finite
     tree.used[0] = used
-    return tree
+    return np.argsort(order)

@@ -80,6 +80,38 @@ class Chat:
                 encoded.update(zip(group, batch["input_ids"], strict=True))
         return [self._checked(index, encoded[index]) for index in range(len(encoded))]
 
+    def token_spans(
+        self, conversations: Sequence[Messages], parts: Sequence[Sequence[str]]
+    ) -> list[list[tuple[int, int]]]:
+        """For each conversation, the tokens that overlap each given part of its last message."""
+        spans = []
+        for messages, own_parts in zip(conversations, parts, strict=True):
+            text = self.render(messages)
+            special = self.style == "no template" and not self._starts_with_bos(text)
+            encoded = self._tokenizer(
+                text, add_special_tokens=special, return_offsets_mapping=True, verbose=False
+            )
+            starts, stops = np.array(encoded["offset_mapping"]).T
+            message = messages[-1]["content"].strip()  # templates often trim it
+            found = []
+            for part in map(str.strip, own_parts):
+                start = text.rfind(message) + message.rfind(part)
+                inside = np.flatnonzero((stops > start) & (starts < start + len(part)))
+                if message not in text or not len(inside):
+                    raise ModelError(
+                        "the chat template rewrites the user's text, so parts of it cannot be "
+                        "pooled; drop rules and question from controls.poolings"
+                    )
+                found.append((int(inside[0]), int(inside[-1]) + 1))
+            spans.append(found)
+        return spans
+
+    def reply_tokens(self, text: str) -> np.ndarray:
+        """What the model would sample to say `text` and end its turn."""
+        tokens = self._tokenizer(text, add_special_tokens=False)["input_ids"]
+        endings = (self.end_of_turn, self._tokenizer.eos_token_id, *self.stop_tokens)
+        return np.array([*tokens, *[t for t in endings if t is not None][:1]], np.int32)
+
     def decode(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)
 

@@ -2,11 +2,11 @@
 
 import contextlib
 import hashlib
-import json
 import os
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,10 @@ from permsnr_jax.errors import ModelError, one_line
 from permsnr_jax.models import converted, hub
 from permsnr_jax.models.architecture import Architecture, read_architecture
 from permsnr_jax.models.placement import Reader
+from permsnr_jax.models.random_weights import random_reader
 from permsnr_jax.models.weights import SafetensorsReader, is_text_weight
+
+TWIN_PREFIX = "random:"
 
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(?:/[\w.-]+)?)(?:@(?P<revision>\S+))?")
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
@@ -32,6 +35,7 @@ class Checkpoint:
     repo: str | None = None
     commit: str | None = None
     conversion: dict[str, Any] | None = None
+    is_twin: bool = False  # the same architecture and tokenizer, with random weights
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -51,17 +55,20 @@ class Checkpoint:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Changes when the weights or their config do."""
+        """Changes when the weights, the configs or the tokenizer do."""
         if self.conversion is not None:
             return self.conversion["fingerprint"]
         if self.commit is not None:
             return self.commit
-        parts = [json.dumps(self.config, sort_keys=True)]
-        parts += [_file_digest(self.folder / name) for name in self.weight_files]
+        names = (*self.weight_files, *hub.DESCRIPTION_FILES, *hub.VOCABULARY_FILES)
+        parts = [_file_digest(path) for name in names if (path := self.folder / name).exists()]
         return hashlib.sha256("\n".join(parts).encode()).hexdigest()
 
-    def open_weights(self) -> tuple[Architecture, Reader]:
+    def open_weights(self, seed: int = 0) -> tuple[Architecture, Reader]:
         """Downloads what is missing. The weights have the last word on whether the head is tied."""
+        if self.is_twin:
+            spread = (self.config.get("text_config") or self.config).get("initializer_range", 0.02)
+            return self.architecture, random_reader(self.architecture, seed, spread)
         if self.conversion is not None:
             return converted.open_weights(self.name, self.conversion, self.architecture)
         paths = [self.folder / name for name in self.weight_files]
@@ -79,6 +86,8 @@ def hub_id(name: str) -> tuple[str, str | None] | None:
 
 def locate(name: str) -> Checkpoint:
     """Finds a model and fetches its small files. Takes seconds, and downloads no weights."""
+    if name.startswith(TWIN_PREFIX):
+        return replace(locate(name.removeprefix(TWIN_PREFIX)), is_twin=True)
     if repo_and_revision := hub_id(name):
         repo, revision = repo_and_revision
         folder, names, online = hub.fetch_description(repo, revision)
@@ -101,6 +110,12 @@ def locate(name: str) -> Checkpoint:
         if not (folder / file).exists():
             raise ModelError(f"{file} is missing, though the index names it; download it again")
     return Checkpoint(name, folder, files)
+
+
+def locate_all(names: Iterable[str]) -> dict[str, Future[Checkpoint]]:
+    """All at once, so that one slow answer from the hub holds up no other."""
+    with ThreadPoolExecutor(16) as pool:
+        return {name: pool.submit(locate, name) for name in names}
 
 
 def _weight_files(folder: Path, names: Sequence[str]) -> tuple[str, ...]:

@@ -77,6 +77,19 @@ class Norm(nnx.Module):
         return x if self.bias is None else x + _column(self.bias)
 
 
+class Edit(nnx.Module):
+    """Moves a layer's output by `push @ (basis @ x - centre)`. Zeros leave a layer alone."""
+
+    def __init__(self, basis: Any, centre: Any, push: Any) -> None:
+        self.basis = nnx.Param(basis)  # [layers, rank, width]
+        self.centre = nnx.Param(centre)  # [layers, rank]
+        self.push = nnx.Param(push)  # [layers, width, rank]
+
+    def __call__(self, x: Columns) -> Columns:
+        component = product("rw,wt->rt", self.basis[...], x) - _column(self.centre)
+        return x + product("wr,rt->wt", self.push[...], component)
+
+
 class Block(nnx.Module):
     """A transformer layer, in two halves: before attention and after it."""
 
@@ -98,6 +111,7 @@ class Block(nnx.Module):
         self.up = Linear(fill, "up", "hidden", "width", arch.mlp_bias)
         self.down = Linear(fill, "down", "width", "hidden", arch.mlp_bias)
         self.mlp_output_norm = norm("mlp_output_norm", arch.output_norms)
+        self.edit: Edit | None = nnx.data(None)
 
     def project(
         self, x: Columns, rotation: Float[Array, "2 half_head tokens"] | None
@@ -129,7 +143,8 @@ class Block(nnx.Module):
         hidden = self.up(normed)
         hidden = activation(hidden) if self.gate is None else activation(self.gate(normed)) * hidden
         update = self.down(hidden)
-        return x + (update if self.mlp_output_norm is None else self.mlp_output_norm(update))
+        x = x + (update if self.mlp_output_norm is None else self.mlp_output_norm(update))
+        return x if self.edit is None else self.edit(x)
 
 
 def _rotate(x: Float[Array, "heads head_width tokens"], rotation: Array) -> Array:
@@ -156,6 +171,12 @@ class Decoder(nnx.Module):
     @property
     def dtype(self) -> np.dtype:
         return self.embedding.get_value().dtype
+
+    def with_edit(self, edit: Edit | None) -> "Decoder":
+        """A decoder that shares these weights."""
+        edited = jax.tree.map(lambda parameter: parameter, self)
+        edited.blocks.edit = edit
+        return edited
 
     def embed(self, tokens: Int[Array, "tokens"], positions: Int[Array, "tokens"]) -> Columns:
         table = self.embedding[...]

@@ -134,7 +134,8 @@ def place_decoder(read: Reader, arch: Architecture, mesh: Mesh, dtype: np.dtype)
 def partition_specs(decoder: Decoder, mesh: Mesh) -> Decoder:
     """The `in_specs` entry for a decoder."""
     shapes = abstract_decoder(decoder.arch, mesh, decoder.dtype)
-    return jax.tree.map(lambda parameter: parameter.sharding.spec, shapes)
+    specs = jax.tree.map(lambda parameter: parameter.sharding.spec, shapes)
+    return specs.with_edit(jax.tree.map(lambda _: PartitionSpec(), decoder.blocks.edit))
 
 
 def _spec(dimensions: tuple[str, ...]) -> PartitionSpec:

@@ -12,12 +12,13 @@ _NUMBER = re.compile(
     r"(?:/(?P<divisor>\d+))?",
     re.ASCII,
 )
-_MARKER = re.compile(
+MARKER = re.compile(
     r"(?P<heading>^[ \t#>]*(?:final )?answer[ \t]*(?::|$))"
     r"|(?P<label>(?-i:\bAnswer)[ \t]*:|\bfinal answer[ \t]*:)"
     r"|\banswer[ \t]*(?:[:=]|\b(?:is|would be|should be|will be)\b[ \t]*:?)",
     re.IGNORECASE | re.MULTILINE,
 )
+BOX = re.compile(r"\\boxed\s*\{((?:[^{}]|\{[^{}]*\})*)\}")
 _STRICT = re.compile(r"Answer: (-?[0-9]+(?:\.[0-9]+)?)")
 _APPLICATION = re.compile(r"\b[A-Za-z]\d*\([^()]*\)")
 _CONDITION = re.compile(r"\b(?:given|when|if|for|with|at)\s+(?:that\s+)?x\s*=\s*-?\d+,?", re.I)
@@ -36,8 +37,8 @@ def extract_answer(text: str, finished: bool = True) -> Number | None:
     Outside thinking blocks: the last answer marker, else the last boxed value, else the last
     number. `finished=False` marks a response that was cut off, whose last number is no answer.
     """
-    text = _without_markup(_without_thinking(text))
-    for marker in reversed(list(_MARKER.finditer(text))):
+    text = without_markup(without_thinking(text))
+    for marker in reversed(list(MARKER.finditer(text))):
         rest = text[marker.end() :]
         line = rest.lstrip().partition("\n")[0].strip()
         on_marker_line = bool(rest.partition("\n")[0].strip())
@@ -56,19 +57,19 @@ def extract_answer(text: str, finished: bool = True) -> Number | None:
 
 def strict_answer(text: str) -> Number | None:
     """The number on the last line that reads exactly `Answer: X`, outside thinking blocks."""
-    for line in reversed(_without_thinking(text).splitlines()):
+    for line in reversed(without_thinking(text).splitlines()):
         if match := _STRICT.fullmatch(line.strip()):
             return _first_number(match[1])
     return None
 
 
-def _without_thinking(text: str) -> str:
+def without_thinking(text: str) -> str:
     text = re.sub(r"<(think|thinking)>.*?(?:</\1>|\Z)", "\n", text, flags=re.S | re.I)
     # A template can open the block itself, which leaves only its end in the response.
     return re.split(r"</think(?:ing)?>", text, flags=re.I)[-1]
 
 
-def _without_markup(text: str) -> str:
+def without_markup(text: str) -> str:
     text = text.translate(_LOOKALIKES).replace("\r\n", "\n").replace("{,}", ",")
     text = re.sub(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r"\1/\2", text)
     text = re.sub(r"\\(?:text|math)[a-z]*\{([^{}]*)\}", r"\1", text)
@@ -114,7 +115,7 @@ def _unmarked_value(text: str, finished: bool) -> Number | None:
 
 
 def _boxed_value(text: str) -> Number | None:
-    boxes = re.findall(r"\\boxed\s*\{((?:[^{}]|\{[^{}]*\})*)\}", text)
+    boxes = BOX.findall(text)
     return _stated_value(boxes[-1]) if boxes else None
 
 

@@ -1,8 +1,8 @@
 """The paper's function-composition task (2.1, B.2, B.3)."""
 
 from permsnr_jax.errors import UsageError
-from permsnr_jax.tasks.orderings import ordering_bank, shuffled
-from permsnr_jax.tasks.problem import Problem, Setting
+from permsnr_jax.tasks.orderings import shuffled
+from permsnr_jax.tasks.problem import Problem
 
 SYSTEM = (
     "You are solving rule-based reasoning problems. "
@@ -17,25 +17,13 @@ _FUNCTIONS = "FGHIJKLMNOPQRSTUVW"
 _VARIABLES = "xyzuvwabcdepqrst"
 
 
-def setting_name(depth: int, distractors: int) -> str:
-    return f"d{depth}m{distractors}"
-
-
-def make_setting(depth: int, distractors: int, problems: int, orderings: int, seed: int) -> Setting:
-    name = setting_name(depth, distractors)
+def make_problem(depth: int, distractors: int, label: str, question_first: bool = False) -> Problem:
     chains = distractors + 1
     if chains > len(VALUES):
         raise UsageError(
             f"task.settings asks for {chains} chains, but only {len(VALUES)} distinct values "
             f"exist; use at most {len(VALUES) - 1} distractors"
         )
-    label = f"{seed}/{name}"
-    bank = ordering_bank(chains * depth, orderings, label)
-    made = (_problem(depth, chains, f"{label}/problem/{index}") for index in range(problems))
-    return Setting(name, tuple(made), bank)
-
-
-def _problem(depth: int, chains: int, label: str) -> Problem:
     functions = [_symbol(_FUNCTIONS, step) for step in range(depth)]
     variables = [_symbol(_VARIABLES, position) for position in range(depth + 1)]
     values = [
@@ -45,18 +33,24 @@ def _problem(depth: int, chains: int, label: str) -> Problem:
     definitions = ", ".join(
         f"{functions[step]}({variables[step]}) = {variables[step + 1]}" for step in range(depth)
     )
+    heading = f"Below is a set of rules defining {definitions}:"
+    question = (
+        f"Given x = {values[0][0]}, based on these rules, what is the value of {variables[-1]}?"
+    )
     return Problem(
         system=SYSTEM,
-        before=f"Question: Below is a set of rules defining {definitions}:",
+        before=f"Question: {question}\n\n{heading}" if question_first else f"Question: {heading}",
         lines=tuple(
             f"{functions[step]}({values[step][chain]}) = {values[step + 1][chain]}"
             for chain in range(chains)
             for step in range(depth)
         ),
-        after=(
-            f"Given x = {values[0][0]}, based on these rules, what is the value of {variables[-1]}?"
-        ),
+        after="" if question_first else question,
         answer=values[-1][0],
+        choices=tuple(sorted(values[-1])),
+        intermediates=tuple(position[0] for position in values[1:-1]),
+        needed=tuple(range(depth)),
+        question=question if question_first else "",
     )
 
 

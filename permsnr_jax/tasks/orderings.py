@@ -19,10 +19,16 @@ def shuffled(count: int, label: str) -> Ordering:
     )
 
 
-def ordering_bank(lines: int, size: int, label: str) -> tuple[Ordering, ...]:
-    """The reference ordering, then distinct shuffles. A larger bank extends a smaller one."""
-    possible = math.factorial(lines)
-    if size > possible:
+def count_orderings(lines: int, kinds: int = 1) -> int:
+    return math.factorial(lines // kinds) ** kinds
+
+
+def ordering_bank(lines: int, size: int, seed: int, kinds: int = 1) -> tuple[Ordering, ...]:
+    """The reference ordering, then distinct shuffles. A larger bank extends a smaller one.
+
+    Line i is of kind i % kinds, and only ever trades places with lines of its kind.
+    """
+    if size > (possible := count_orderings(lines, kinds)):
         raise UsageError(
             f"task.orderings is {size}, but {lines} rule lines have only {possible} orderings; "
             "lower task.orderings, or raise the depth or the distractors"
@@ -30,5 +36,7 @@ def ordering_bank(lines: int, size: int, label: str) -> tuple[Ordering, ...]:
     bank = {tuple(range(lines)): None}
     attempts = itertools.count()
     while len(bank) < size:
-        bank[shuffled(lines, f"{label}/ordering/{next(attempts)}")] = None
+        label = f"{seed}/ordering/{lines}/{next(attempts)}"
+        moves = [shuffled(lines // kinds, f"{label}/{kind}") for kind in range(kinds)]
+        bank[tuple(moves[i % kinds][i // kinds] * kinds + i % kinds for i in range(lines))] = None
     return tuple(bank)

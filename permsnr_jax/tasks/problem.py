@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 Ordering = tuple[int, ...]
+Answer = int | float | str
 
 
 @dataclass(frozen=True)
@@ -11,17 +12,22 @@ class Problem:
     before: str
     lines: tuple[str, ...]
     after: str
-    answer: int
+    answer: Answer
+    choices: tuple[Answer, ...] = ()  # the answer and its rivals, for forced choice
+    intermediates: tuple[Answer, ...] = ()  # values on the way to the answer
+    needed: tuple[int, ...] = ()  # the lines that lead to the answer, in the order they apply
+    question: str = ""  # where that is not `after`
+
+    def lines_text(self, ordering: Ordering) -> str:
+        return "\n".join(self.lines[index] for index in ordering)
 
     def user_text(self, ordering: Ordering) -> str:
-        lines = "\n".join(self.lines[index] for index in ordering)
-        return "\n\n".join(part for part in (self.before, lines, self.after) if part)
+        parts = (self.before, self.lines_text(ordering), self.after)
+        return "\n\n".join(part for part in parts if part)
 
     def messages(self, ordering: Ordering) -> list[dict[str, str]]:
-        return [
-            {"role": "system", "content": self.system},
-            {"role": "user", "content": self.user_text(ordering)},
-        ]
+        user = {"role": "user", "content": self.user_text(ordering)}
+        return [{"role": "system", "content": self.system}, user] if self.system else [user]
 
 
 @dataclass(frozen=True)

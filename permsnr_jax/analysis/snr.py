@@ -1,0 +1,84 @@
+"""Permutation SNR (paper 2.2)."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from permsnr_jax.errors import UsageError
+
+EPSILON = 1e-8
+
+
+@dataclass(frozen=True)
+class SnrTerms:
+    between: np.ndarray  # [layers]
+    within: np.ndarray
+
+    @property
+    def ratio(self) -> np.ndarray:
+        return self.between / (self.within + EPSILON)
+
+
+def centred(states: Float[Array, "problems orderings width"]) -> Array:
+    """Pooled states share an offset far larger than their spread: it goes before any squaring."""
+    states = states - states[:1, :1]  # exact for nearby values, which a mean is not
+    return states - states.mean((0, 1), keepdims=True)
+
+
+@jax.jit
+def layer_terms(states: Float[Array, "problems orderings width"]) -> tuple[Array, Array]:
+    """The between and within terms. No matrix product, so float32 holds on GPU and TPU."""
+    states = centred(states)
+    centres = states.mean(0, keepdims=True)
+    between = jnp.square(centres - centres.mean(1, keepdims=True)).sum(-1).mean()
+    return between, jnp.square(states - centres).sum(-1).mean()
+
+
+def snr_terms(states: np.ndarray) -> SnrTerms:
+    """One layer is on the device at a time."""
+    terms = []
+    for layer in range(states.shape[2]):
+        one = states[:, :, layer]
+        if one.dtype == np.float64:  # centred first, or the cast would drop the spread's digits
+            one = one - one[0, 0]
+        terms.append(jax.device_get(layer_terms(np.asarray(one, np.float32))))
+        if not np.isfinite(terms[-1]).all():
+            raise UsageError(f"states are not finite at layer {layer}; remove NaN and infinities")
+    between, within = np.array(terms, np.float64).T
+    return SnrTerms(between, within)
+
+
+def permutation_snr(states: Any) -> np.ndarray:
+    """SNR by layer, from NumPy, JAX or CPU torch states [problems, orderings, layers, width].
+
+    The paper's single number is the mean of the result.
+    """
+    array = _as_numpy(states)
+    if array.ndim != 4 or not array.size:
+        hint = (
+            "for model.pool's result use .reshape(problems, orderings, *pooled.shape[1:]), and "
+            "for a single layer use [:, :, None]"
+            if array.ndim == 3
+            else "average over tokens first, and leave no axis empty"
+        )
+        raise UsageError(
+            f"states have shape {array.shape}, not [problems, orderings, layers, width]; {hint}"
+        )
+    return snr_terms(array).ratio
+
+
+def _as_numpy(states: Any) -> np.ndarray:
+    if hasattr(states, "detach"):  # torch, which NumPy refuses with gradients or in bfloat16
+        states = states.detach().cpu()
+        states = states.float() if states.element_size() < 4 else states
+    try:
+        array = np.asarray(states)
+    except ValueError as error:
+        raise UsageError("states are ragged; give every problem the same orderings") from error
+    if not (jnp.issubdtype(array.dtype, jnp.floating) or array.dtype.kind in "iu"):
+        raise UsageError(f"states have dtype {array.dtype}; give real numbers")
+    return array

@@ -1,0 +1,45 @@
+"""What can be said of a model from its name alone. A study itself always reads the real files."""
+
+import functools
+import json
+import re
+from importlib import resources
+from typing import Any
+
+_SIZE = re.compile(r"(?<![\d.x])(\d+(?:\.\d+)?)([BM])(?![A-Za-z0-9])", re.IGNORECASE)
+_ANCESTORS = {
+    r"qwen2\.5|ace(instruct|math)": "Qwen2.5",
+    r"qwen3": "Qwen3",
+    r"qwen2": "Qwen2",
+    r"smollm": "SmolLM",
+    r"llama": "Llama",
+    r"mistral": "Mistral",
+    r"gemma": "Gemma",
+    r"gpt2": "GPT-2",
+}
+
+
+@functools.cache
+def paper_models() -> dict[str, dict[str, Any]]:
+    """The paper's 16, in its order: each one's `config`, and whether it is `gated` or `inferred`."""
+    return json.loads(resources.files(__package__).joinpath("paper_models.json").read_text())
+
+
+def short_name(model: str) -> str:
+    """Without the organisation, the parent folders or the revision."""
+    return re.split(r"[/\\]", model.partition("@")[0].rstrip("/\\"))[-1]
+
+
+def nominal_size(model: str) -> float | None:
+    """The parameter count that the name states, as in Qwen2.5-3B (paper, Appendix C)."""
+    match = _SIZE.search(short_name(model))
+    return float(match[1]) * {"B": 1e9, "M": 1e6}[match[2].upper()] if match else None
+
+
+def ancestry(model: str) -> str:
+    """The family that the name suggests; failing that, the name's first word."""
+    name = short_name(model)
+    for pattern, family in _ANCESTORS.items():
+        if re.search(pattern, name, re.IGNORECASE):
+            return family
+    return re.split(r"[-_ ]", name)[0] or name

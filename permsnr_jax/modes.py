@@ -1,0 +1,98 @@
+"""What each --mode calls. Modes are imported on use, so that each pays only for itself."""
+
+import contextlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+import jax
+from ml_collections import ConfigDict
+
+from permsnr_jax import storage
+from permsnr_jax.config import Study
+from permsnr_jax.config_dict import load_config, to_study
+from permsnr_jax.engine import hosts as distributed
+from permsnr_jax.engine.mesh import request_cpu_devices
+from permsnr_jax.errors import ModelError, StorageError, UsageError
+from permsnr_jax.workdir.results import Results
+
+MODES = ("run", "report", "plan", "convert", "bench", "intervene")
+
+
+class _Stderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(self.format(record), file=sys.stderr)
+
+
+def log_to_stderr(level: int) -> None:
+    logger = logging.getLogger("permsnr_jax")
+    logger.handlers, logger.propagate = [_Stderr()], False
+    logger.setLevel(level)
+
+
+def keep_compiled_programs() -> None:
+    """Turns on JAX's persistent compilation cache, unless the user has placed it already."""
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        with contextlib.suppress(OSError):  # a read-only home only costs time
+            (folder := storage.cache_folder() / "compiled").mkdir(parents=True, exist_ok=True)
+            jax.config.update("jax_compilation_cache_dir", os.fspath(folder))
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def dispatch(mode: str, study: Study, workdirs: Sequence[str], output: str | None) -> dict[str, str]:
+    """Runs a mode and prints its results. Returns the reason for each model that failed."""
+    request_cpu_devices(study.mesh.cpu_devices)
+    if mode == "report":
+        from permsnr_jax.report.build import rebuild_report
+
+        print(rebuild_report(workdirs, study.report, output))
+        return {}
+    if mode in ("run", "intervene"):
+        failures, table = _measure(study, workdirs[0], intervene=mode == "intervene")
+        print(table, end="\n" if table else "")
+        return failures
+    if study.hosts != distributed.HostOptions():
+        raise UsageError(f"--mode={mode} runs on one host; drop the hosts.* fields")
+    if mode == "plan":
+        from permsnr_jax.plan import print_plan
+
+        return print_plan(study)
+    if mode == "convert":
+        from permsnr_jax.convert import convert_models
+
+        return convert_models(study, workdirs[0])
+    from permsnr_jax.bench.run import run_bench
+
+    return run_bench(study, workdirs[0])
+
+
+def run(
+    config: ConfigDict | str, workdir: str | os.PathLike[str], intervene: bool = False
+) -> Results:
+    """Runs or resumes a study, writes its report, and opens its workdir.
+
+    `config` is a ConfigDict, a config file or a bundled name. A model that fails is logged, and
+    listed in the result's `failures`.
+    """
+    study = to_study(load_config(config) if isinstance(config, str) else config)
+    request_cpu_devices(study.mesh.cpu_devices)
+    _measure(study, os.fspath(workdir), intervene)
+    return Results(workdir)
+
+
+def _measure(study: Study, workdir: str, intervene: bool) -> tuple[dict[str, str], str]:
+    from permsnr_jax.intervene import Intervention
+    from permsnr_jax.report.build import write_report
+    from permsnr_jax.study import checked_settings, run_study
+
+    settings = checked_settings(study)
+    measurement = Intervention(study, settings) if intervene else None
+    hosts = distributed.join(study.hosts)
+    try:
+        failures = run_study(study, settings, workdir, hosts, measurement)
+    except (UsageError, ModelError, StorageError):  # every host has been told
+        hosts.leave()
+        raise
+    hosts.leave()
+    return failures, write_report([workdir], study.report) if hosts.is_leader else ""

@@ -1,0 +1,161 @@
+"""Reading a user's problems: JSON Lines or a JSON array, as editors and scripts really save them."""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from permsnr_jax.errors import UsageError
+from permsnr_jax.tasks import composition, deduction
+from permsnr_jax.tasks.problem import Answer, Problem
+from permsnr_jax.tasks.scoring import comparable
+
+MAX_FILE_BYTES = 256 << 20
+MAX_LINES = 1000  # in one problem
+MAX_PROMPT_CHARACTERS = 200_000
+MAX_ANSWER_CHARACTERS = 200
+
+_KEYS = ("before", "lines", "after", "answer", "system", "choices")
+_SEPARATORS = re.compile(r"[\s,\ufeff\x1a]*")
+_PLAIN_NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?", re.ASCII)
+_DRESSED_NUMBER = re.compile(r"[-+($\u20ac\xa3'\s]*\d[\d,.'\s]*[-%$\u20ac\xa3)]?")
+
+
+class _Fault(Exception):
+    """What is wrong with one problem, and the fix."""
+
+
+def read_problems(file: str) -> list[Problem]:
+    problems = []
+    for line, record in _records(file, _read_text(file)):
+        try:
+            problems.append(_problem(record))
+        except _Fault as fault:
+            raise UsageError(f"{file}, line {line}: {fault}") from None
+    if not problems:
+        raise UsageError(f"{file} holds no problems; write one JSON object a line")
+    return problems
+
+
+def _read_text(file: str) -> str:
+    try:
+        path = Path(file).expanduser()
+        with path.open("rb") as stream:
+            too_large = path.stat().st_size > MAX_FILE_BYTES
+            data = b"" if too_large else stream.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"task.file {file}: {error.strerror}; give a readable local file") from error
+    if too_large or len(data) > MAX_FILE_BYTES:
+        raise UsageError(f"{file} is over the limit of {MAX_FILE_BYTES >> 20} MiB; split it")
+    encoding = json.detect_encoding(data)
+    try:
+        return re.sub(r"\r\n?", "\n", data.decode(encoding))
+    except UnicodeDecodeError as error:
+        line = data[: error.start].decode(encoding, "ignore").count("\n") + 1
+        raise UsageError(
+            f"{file}, line {line}: the text is neither UTF-8 nor UTF-16, so its characters "
+            "could be misread; save it as UTF-8"
+        ) from error
+
+
+class _Pairs(list[tuple[str, Any]]):
+    """A JSON object with its repeated keys kept."""
+
+
+def _records(file: str, text: str) -> Iterator[tuple[int, Any]]:
+    """Each value with the line that it starts on, whether or not an array surrounds them."""
+    decoder = json.JSONDecoder(object_pairs_hook=_Pairs)
+    at, line, counted, in_array = 0, 1, 0, False
+    while (at := _SEPARATORS.match(text, at).end()) < len(text):  # type: ignore[union-attr]
+        line, counted = line + text.count("\n", counted, at), at
+        if text[at] == "]["[not in_array]:
+            at, in_array = at + 1, not in_array
+            continue
+        try:
+            record, at = decoder.raw_decode(text, at)
+        except (ValueError, RecursionError) as error:
+            cause = getattr(error, "msg", "a number too long, or nesting too deep")
+            where = f" at line {error.lineno}, column {error.colno}" if hasattr(error, "colno") else ""  # type: ignore[union-attr]
+            raise UsageError(
+                f"{file}, line {line}: not valid JSON ({cause}{where}); "
+                "write one JSON object a line, with straight double quotes"
+            ) from None
+        yield line, record
+    if in_array:
+        raise UsageError(f"{file}, line {line}: the array is never closed; is the file cut short?")
+
+
+def _problem(record: Any) -> Problem:
+    if not isinstance(record, _Pairs):
+        raise _Fault('not a JSON object; write {"lines": [...], "after": "...", "answer": ...}')
+    fields: dict[str, Any] = {}
+    for spelling, value in record:
+        key = spelling.strip().lower()
+        if key in _KEYS and value is not None and fields.setdefault(key, value) != value:
+            raise _Fault(f'"{key}" is given twice, with different values; keep one')
+    for key in ("lines", "after", "answer"):
+        if key not in fields:
+            raise _Fault(f'"{key}" is missing; every problem needs "lines", "after" and "answer"')
+
+    lines = tuple(_text(line, "lines") for line in _list(fields["lines"], "lines"))
+    if not 2 <= len(lines) <= MAX_LINES:
+        raise _Fault(f'"lines" has {len(lines)} entries; give from 2 to {MAX_LINES}')
+    if any(not line or "\n" in line for line in lines):
+        raise _Fault('an entry of "lines" is empty or spans lines; give one line of text each')
+    answer = _answer(fields["answer"], "answer")
+    choices = tuple(_answer(c, "choices") for c in _list(fields.get("choices") or [], "choices"))
+    if any(isinstance(choice, str) for choice in choices):  # such as 1, 2 and "none"
+        answer, choices = str(answer), tuple(map(str, choices))
+    keys = [comparable(choice) for choice in choices]
+    if choices and (comparable(answer) not in keys or len(set(keys)) < len(keys)):
+        raise _Fault('"choices" must hold the answer, and no value twice')
+    default_system = deduction.SYSTEM if isinstance(answer, str) else composition.SYSTEM
+    problem = Problem(
+        system=_text(fields.get("system", default_system), "system"),
+        before=_text(fields.get("before", ""), "before"),
+        lines=lines,
+        after=_text(fields["after"], "after"),
+        answer=answer,
+        choices=choices,
+    )
+    length = sum(map(len, (problem.system, problem.before, problem.after, *lines)))
+    if length > MAX_PROMPT_CHARACTERS:
+        raise _Fault(f"the prompt has {length} characters; the limit is {MAX_PROMPT_CHARACTERS}")
+    return problem
+
+
+def _list(value: Any, key: str) -> list[Any]:
+    if not isinstance(value, list) or isinstance(value, _Pairs):
+        raise _Fault(f'"{key}" is not a list; write it as ["...", "..."]')
+    return value
+
+
+def _text(value: Any, key: str) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise _Fault(f'"{key}" holds something that is neither text nor a number; put it in quotes')
+    if isinstance(value, float) and not math.isfinite(value):  # how pandas saves an empty cell
+        raise _Fault(f'"{key}" is {value}; give a value, or leave the key out')
+    text = re.sub(r"\r\n?", "\n", str(value)).strip()
+    if re.search("[\ud800-\udfff]", text):
+        raise _Fault(f'"{key}" holds half of a Unicode character; retype it')
+    return text
+
+
+def _answer(value: Any, key: str) -> Answer:
+    text = _text(value, key)
+    digits = text.replace("\u2212", "-")
+    if _PLAIN_NUMBER.fullmatch(digits):
+        number = float(digits)
+        if abs(number) >= 2**53:
+            raise _Fault(f'"{key}" is too large to compare exactly; keep it below 2**53')
+        return int(number) if number.is_integer() else number
+    if not comparable(text) or len(text) > MAX_ANSWER_CHARACTERS or "\n" in text:
+        raise _Fault(f'"{key}" must be a number or one line of 1 to {MAX_ANSWER_CHARACTERS} characters')
+    if _DRESSED_NUMBER.fullmatch(digits):
+        raise _Fault(
+            f'"{key}" is {text!r}, which could be read in several ways; '
+            "write a plain number such as 1234.5"
+        )
+    return text

@@ -1,0 +1,96 @@
+"""From a config's task fields to settings."""
+
+import functools
+import logging
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import PurePath
+
+from permsnr_jax.errors import UsageError
+from permsnr_jax.tasks import composition, deduction
+from permsnr_jax.tasks.orderings import count_orderings, ordering_bank
+from permsnr_jax.tasks.problem import Problem, Setting
+from permsnr_jax.tasks.problem_file import read_problems
+
+log = logging.getLogger(__name__)
+
+_MAKERS: dict[str, Callable[[int, int, str], Problem]] = {
+    "composition": composition.make_problem,
+    "question_first": functools.partial(composition.make_problem, question_first=True),
+    "fixed_functions": composition.make_problem,
+    "deduction": deduction.make_problem,
+}
+# Folders that a workdir uses for other things.
+_RESERVED = ("figures", "tables", "converted", "combined", "trace")
+
+
+class Unset(int):
+    """A default that the user did not ask for."""
+
+
+@dataclass(frozen=True)
+class TaskOptions:
+    settings: tuple[tuple[int, int], ...] = ((2, 4),)  # (depth, distractors) pairs
+    problems: int = Unset(100)  # with `file`: all of them, unless this is set
+    orderings: int = 50
+    file: str | None = None  # the user's own problems, in place of `settings` and `kind`
+    kind: str = "composition"  # or question_first, fixed_functions, deduction
+
+    def __post_init__(self) -> None:
+        for name in ("problems", "orderings"):
+            if getattr(self, name) < 1:
+                raise UsageError(f"task.{name} is {getattr(self, name)}; use 1 or more")
+        if self.kind not in _MAKERS:
+            raise UsageError(f"task.kind is {self.kind!r}; use one of {', '.join(_MAKERS)}")
+        if not self.settings and not self.file:
+            raise UsageError("task.settings is empty; give (depth, distractors) pairs")
+        for depth, distractors in self.settings:
+            if depth < 1 or distractors < 0:
+                raise UsageError(
+                    f"task.settings holds ({depth}, {distractors}); "
+                    "use a depth of 1 or more and 0 or more distractors"
+                )
+
+
+def make_settings(task: TaskOptions, seed: int) -> list[Setting]:
+    if task.file:
+        return _from_file(task, task.file, seed)
+    return [_generated(task, *pair, seed) for pair in dict.fromkeys(task.settings)]
+
+
+def _generated(task: TaskOptions, depth: int, distractors: int, seed: int) -> Setting:
+    name = f"d{depth}m{distractors}"
+    # The variants get the same values as the paper's task, so that they pair with it.
+    problems = tuple(
+        _MAKERS[task.kind](depth, distractors, f"{seed}/{name}/problem/{index}")
+        for index in range(task.problems)
+    )
+    kinds = depth if task.kind == "fixed_functions" else 1
+    bank = ordering_bank(len(problems[0].lines), task.orderings, seed, kinds)
+    return Setting(name if task.kind == "composition" else f"{name}-{task.kind}", problems, bank)
+
+
+def _from_file(task: TaskOptions, file: str, seed: int) -> list[Setting]:
+    problems = read_problems(file)
+    if not isinstance(task.problems, Unset):
+        if task.problems > len(problems):
+            log.info("%s holds only %d problems: all are used", file, len(problems))
+        problems = problems[: task.problems]
+    by_length: dict[int, list[Problem]] = {}
+    for problem in problems:
+        by_length.setdefault(len(problem.lines), []).append(problem)
+    stem = re.sub(r'[\\/:*?"<>|\x00-\x1f]', "_", PurePath(file).stem).lstrip(".") or "problems"
+    if stem.lower() in _RESERVED or stem.lower().endswith((".json", ".csv", ".html")):
+        stem += "-problems"
+    settings = []
+    for lines, group in sorted(by_length.items()):
+        name = stem if len(by_length) == 1 else f"{stem}-{lines}lines"
+        size = min(task.orderings, count_orderings(lines))
+        if size < task.orderings:
+            log.info("%s: %d lines have only %d orderings: all are used", name, lines, size)
+        settings.append(Setting(name, tuple(group), ordering_bank(lines, size, seed)))
+    if len(settings) > 1:
+        sizes = ", ".join(f"{s.name} ({len(s.problems)} problems)" for s in settings)
+        log.info("problems with different line counts are separate settings: %s", sizes)
+    return settings
