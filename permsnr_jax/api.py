@@ -35,7 +35,7 @@ class Model:
         self._checkpoint, self._chat, self._runner = checkpoint, chat, runner
 
     def pool(self, prompts: Sequence[Prompt]) -> np.ndarray:
-        """Hidden states averaged over each prompt's tokens: [prompts, layers + 1, width], float32."""
+        """Hidden states, averaged over tokens: [prompts, layers + 1, width], float32."""
         tokens, arch = self._chat.encode(prompts), self._runner.decoder.arch
         pooled = np.empty((len(tokens), arch.layers + 1, arch.width), np.float32)
         for outcome in self._runner.run(list(map(Request, tokens))):
@@ -65,7 +65,9 @@ class Model:
             np.array([(seed, index, 0) for index in range(len(tokens))], np.uint32),
         )
         replies = {
-            outcome.index: Reply(self._chat.decode(outcome.tokens), outcome.tokens, outcome.finished)
+            outcome.index: Reply(
+                self._chat.decode(outcome.tokens), outcome.tokens, outcome.finished
+            )
             for outcome in self._runner.run(list(map(Request, tokens)), generation)
         }
         return [replies[index] for index in range(len(tokens))]

@@ -108,7 +108,7 @@ def _raise_unknown(name: str) -> typing.NoReturn:
 
 
 def _parse(text: str, hint: Any) -> Any:
-    """Command-line text as a Python value. What does not parse stays text, for `build` to refuse."""
+    """Command-line text as a value. What does not parse stays text, for `build` to refuse."""
     text = text.strip()
     if hint is str:
         return text
@@ -147,7 +147,9 @@ def _checked(value: Any, hint: Any) -> Any:
         if not isinstance(value, list | tuple):
             raise TypeError
         if items[-1] is ...:
-            lone_pair = typing.get_origin(items[0]) and value and not isinstance(value[0], list | tuple)
+            lone_pair = (
+                typing.get_origin(items[0]) and value and not isinstance(value[0], list | tuple)
+            )
             return tuple(_checked(item, items[0]) for item in ([value] if lone_pair else value))
         if len(value) == len(items):
             return tuple(map(_checked, value, items))

@@ -37,7 +37,9 @@ def convert_models(study: Study, workdir: str) -> dict[str, str]:
                     "source_fingerprint": checkpoint.fingerprint,
                 }
                 log.info("converting %s to %s", model, dtype.name)
-                converted.write(target, checkpoint.folder, *checkpoint.open_weights(), dtype, origin)
+                converted.write(
+                    target, checkpoint.folder, *checkpoint.open_weights(), dtype, origin
+                )
                 print(os.fspath(target))
             except ModelError as error:
                 failures[model] = str(error)

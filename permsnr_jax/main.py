@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import sys
+import threading
 from collections.abc import Sequence
 from pathlib import PurePath
 from typing import NoReturn
@@ -66,16 +67,32 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2 if isinstance(error, UsageError) else 1
 
 
+def _exit_at_once_on_signals() -> None:
+    """Commits are atomic, so there is nothing to tidy, and a preempted machine will not wait.
+
+    A thread does it, because Python's handlers wait while the main thread is blocked on a device.
+    """
+    receiver, sender = os.pipe()
+    os.set_blocking(sender, False)
+    signal.set_wakeup_fd(sender)
+    stops = (signal.SIGINT, signal.SIGTERM)
+    for number in stops:
+        signal.signal(number, lambda *_: None)
+
+    def wait() -> None:
+        while (number := os.read(receiver, 1)[0]) not in stops:
+            continue
+        try:
+            os.write(2, b"\ninterrupted; run the same command to continue\n")
+        finally:
+            os._exit(128 + number)
+
+    threading.Thread(target=wait, daemon=True).start()
+
+
 def console() -> NoReturn:
     """`main` as a process of its own."""
-
-    def stop(number: int, frame: object) -> NoReturn:
-        # Commits are atomic, so there is nothing to tidy, and a preempted machine will not wait.
-        os.write(2, b"\ninterrupted; run the same command to continue\n")
-        os._exit(128 + number)
-
-    signal.signal(signal.SIGINT, stop)
-    signal.signal(signal.SIGTERM, stop)
+    _exit_at_once_on_signals()
     modes.keep_compiled_programs()
     sys.exit(main())
 

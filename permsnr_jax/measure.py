@@ -86,6 +86,8 @@ def prepare(model: str, checkpoint: Checkpoint, chat: Chat, setting: Setting, st
     details = {
         "model": model,
         "setting": setting.name,
+        # A converted checkpoint has the size and family of the model that it was made from.
+        "source": (checkpoint.conversion or {}).get("source", model),
         "problem_range": [0, len(setting.problems)],
         "orderings": orderings,
         "seed": study.seed,
@@ -182,7 +184,12 @@ def _finished_chunks(
     # In a log file, each refresh would be a line.
     interval = 0.5 if sys.stderr.isatty() else 30
     with tqdm(
-        total=len(indices), desc=label, unit=" prompts", smoothing=0, mininterval=interval, miniters=1
+        total=len(indices),
+        desc=label,
+        unit=" prompts",
+        smoothing=0,
+        mininterval=interval,
+        miniters=1,
     ) as progress:
         for outcome in runner.run([job.requests[index] for index in indices], generation):
             outcome.index = indices[outcome.index]

@@ -1,6 +1,7 @@
-"""What each --mode calls. Modes are imported on use, so that each pays only for itself."""
+"""What each --mode calls."""
 
 import contextlib
+import functools
 import logging
 import os
 import sys
@@ -10,11 +11,17 @@ import jax
 from ml_collections import ConfigDict
 
 from permsnr_jax import storage
+from permsnr_jax.bench.run import run_bench
 from permsnr_jax.config import Study
 from permsnr_jax.config_dict import load_config, to_study
+from permsnr_jax.convert import convert_models
 from permsnr_jax.engine import hosts as distributed
 from permsnr_jax.engine.mesh import request_cpu_devices
 from permsnr_jax.errors import ModelError, StorageError, UsageError
+from permsnr_jax.intervene import Intervention
+from permsnr_jax.plan import print_plan
+from permsnr_jax.report.build import rescore, write_report
+from permsnr_jax.study import checked_settings, run_study
 from permsnr_jax.workdir.results import Results
 
 MODES = ("run", "report", "plan", "convert", "bench", "intervene")
@@ -40,30 +47,27 @@ def keep_compiled_programs() -> None:
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
-def dispatch(mode: str, study: Study, workdirs: Sequence[str], output: str | None) -> dict[str, str]:
+def dispatch(
+    mode: str, study: Study, workdirs: Sequence[str], output: str | None
+) -> dict[str, str]:
     """Runs a mode and prints its results. Returns the reason for each model that failed."""
+    show = functools.partial(print, flush=True)
     request_cpu_devices(study.mesh.cpu_devices)
     if mode == "report":
-        from permsnr_jax.report.build import rebuild_report
-
-        print(rebuild_report(workdirs, study.report, output))
+        rescore(workdirs, study.controls.snr)
+        write_report(workdirs, study.report, output, show)
         return {}
     if mode in ("run", "intervene"):
-        failures, table = _measure(study, workdirs[0], intervene=mode == "intervene")
-        print(table, end="\n" if table else "")
+        failures, leads = _measure(study, workdirs[0], intervene=mode == "intervene")
+        if leads:
+            write_report(workdirs, study.report, show=show)
         return failures
     if study.hosts != distributed.HostOptions():
         raise UsageError(f"--mode={mode} runs on one host; drop the hosts.* fields")
     if mode == "plan":
-        from permsnr_jax.plan import print_plan
-
         return print_plan(study)
     if mode == "convert":
-        from permsnr_jax.convert import convert_models
-
         return convert_models(study, workdirs[0])
-    from permsnr_jax.bench.run import run_bench
-
     return run_bench(study, workdirs[0])
 
 
@@ -77,15 +81,13 @@ def run(
     """
     study = to_study(load_config(config) if isinstance(config, str) else config)
     request_cpu_devices(study.mesh.cpu_devices)
-    _measure(study, os.fspath(workdir), intervene)
+    if _measure(study, os.fspath(workdir), intervene)[1]:
+        write_report([os.fspath(workdir)], study.report)
     return Results(workdir)
 
 
-def _measure(study: Study, workdir: str, intervene: bool) -> tuple[dict[str, str], str]:
-    from permsnr_jax.intervene import Intervention
-    from permsnr_jax.report.build import write_report
-    from permsnr_jax.study import checked_settings, run_study
-
+def _measure(study: Study, workdir: str, intervene: bool) -> tuple[dict[str, str], bool]:
+    """The failures, and whether this host is the one to write the report."""
     settings = checked_settings(study)
     measurement = Intervention(study, settings) if intervene else None
     hosts = distributed.join(study.hosts)
@@ -95,4 +97,4 @@ def _measure(study: Study, workdir: str, intervene: bool) -> tuple[dict[str, str
         hosts.leave()
         raise
     hosts.leave()
-    return failures, write_report([workdir], study.report) if hosts.is_leader else ""
+    return failures, hosts.is_leader

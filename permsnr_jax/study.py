@@ -44,7 +44,9 @@ class Measurement:
     def check(self, job: Job, checkpoint: Checkpoint) -> None:
         """A last chance to refuse a model, before its weights are fetched."""
 
-    def run(self, job: Job, runner: Runner, folder: ResultFolder, study: Study, hosts: Hosts) -> None:
+    def run(
+        self, job: Job, runner: Runner, folder: ResultFolder, study: Study, hosts: Hosts
+    ) -> None:
         measure(job, runner, folder, study, hosts)
 
 
@@ -86,7 +88,6 @@ def run_study(
     measurement: Measurement | None = None,
 ) -> dict[str, str]:
     """Brings the workdir up to date. Returns the reason for each model that failed."""
-    mesh.request_cpu_devices(study.mesh.cpu_devices)
     run = _Run(study, settings, path, hosts, measurement or Measurement())
     with contextlib.ExitStack() as stack:
         hosts.everyone(lambda: mesh.check_parts(jax.local_device_count(), study.mesh.model))
@@ -126,7 +127,10 @@ class _Run:
             # The next model's prompts are tokenised while this one's are on the devices.
             following = start(models[0]) if models else None
             for index, model in enumerate(models):
-                jobs, following = following, start(models[index + 1]) if models[index + 1 :] else None
+                jobs, following = (
+                    following,
+                    start(models[index + 1]) if models[index + 1 :] else None,
+                )
                 assert jobs is not None
                 with self._skipping(model):
                     self._run_model(model, checkpoints[model], jobs.result, workdir)
@@ -147,7 +151,9 @@ class _Run:
         pending: dict[str, list[str]] = {model: [] for model in sources}
         for model in sources:
             for setting in self._settings:
-                folder = workdir.result(setting, model) if model in workdir.manifest["models"] else None
+                folder = (
+                    workdir.result(setting, model) if model in workdir.manifest["models"] else None
+                )
                 if folder is None or not self._measurement.is_done(folder):
                     pending[model].append(setting)
                 elif not study.keep_pooled and (summary := folder.summary()):
@@ -157,7 +163,7 @@ class _Run:
     def _check_shared(self, run_id: str) -> None:
         if Workdir(self._path).manifest.get("run") != run_id:
             raise UsageError(
-                f"host 0's workdir is not visible at {self._path}; use a gs:// path or a shared disk"
+                f"host 0's workdir is not visible at {self._path}; use gs:// or a shared disk"
             )
 
     def _locate(self, pending: dict[str, list[str]]) -> dict[str, Checkpoint]:
@@ -180,7 +186,9 @@ class _Run:
             # A finished model whose folder has gone has not failed.
             with self._skipping(model) if pending[model] else contextlib.suppress(ModelError):
                 if len(set(self._hosts.everyone(lambda: inspect(model)))) > 1:  # noqa: B023
-                    raise ModelError("hosts see different weights; pin a revision, or sync the folder")
+                    raise ModelError(
+                        "hosts see different weights; pin a revision, or sync the folder"
+                    )
                 continue
             checkpoints.pop(model, None)
         return checkpoints
@@ -207,7 +215,9 @@ class _Run:
             work = max((job.work for job in jobs()), key=lambda work: work.longest)
             log.info("loading %s in %s", model, self._dtype.name)
             arch, read = checkpoint.open_weights(study.seed)
-            loaded.append(Runner.place(arch, read, self._dtype, work, study.mesh.model, study.batch))
+            loaded.append(
+                Runner.place(arch, read, self._dtype, work, study.mesh.model, study.batch)
+            )
 
         self._hosts.everyone(load)
         runner = loaded.pop()

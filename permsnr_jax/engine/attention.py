@@ -36,7 +36,9 @@ class Softmax(NamedTuple):
         visible: Bool[Array, "b #q c"],
         few_on_cpu: bool = False,
     ) -> "Softmax":
-        scores = _few_scores(queries, keys) if few_on_cpu else product("bkqh,bkch->bkqc", queries, keys)
+        scores = (
+            _few_scores(queries, keys) if few_on_cpu else product("bkqh,bkch->bkqc", queries, keys)
+        )
         scores = jnp.where(visible[:, None], scores, _HIDDEN)
         peak = jnp.maximum(self.peak, scores.max(-1, keepdims=True))
         weights, decay = jnp.exp(scores - peak), jnp.exp(self.peak - peak)

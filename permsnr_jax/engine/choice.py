@@ -1,4 +1,4 @@
-"""Choosing the next token as transformers does: penalty, temperature, top-k, top-p, in that order."""
+"""Choosing the next token in transformers' order: penalty, temperature, top-k, top-p."""
 
 import jax
 import jax.numpy as jnp

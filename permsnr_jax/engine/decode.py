@@ -70,7 +70,9 @@ def admit(
             path = jnp.where(jnp.arange(len(path)) < tree.spans[prompt, 0, 1], path, path[0])
             seen = seen.at[slot].set(jnp.zeros_like(seen[0]).at[tree.tokens[path]].set(True))
         own = lax.dynamic_update_slice(cache.own, suffix[:, None], (0, slot, 0, 0, 0, 0))
-        return Cache(cache.prefix, own, cache.states.at[slot].set(prefill.last_states[prompt]), seen)
+        return Cache(
+            cache.prefix, own, cache.states.at[slot].set(prefill.last_states[prompt]), seen
+        )
 
     count = moves.count[0]
     shared = jnp.where(count > 0, along(tree.paths[0], jnp.arange(shapes.prefix)), cache.prefix)
@@ -132,7 +134,9 @@ def advance(
             def run_tile(tile: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
                 states, own = carry
                 x, slots, positions = states[tile], cut(rows.slot, tile), cut(position, tile)
-                queries, new = block.project(x, None if rotation is None else cut(rotation, tile, 2))
+                queries, new = block.project(
+                    x, None if rotation is None else cut(rotation, tile, 2)
+                )
                 busy = cut(remaining, tile) > 0
                 own = _store(own, new, layer, slots, positions - prefix)
                 view = _View(cache.prefix[layer], own, layer, prefix, window)
@@ -210,7 +214,9 @@ def _attend(
             )
             distance = filled[:, None] - 1 - (start + jnp.arange(tiling.keys))[None]
             visible = (distance >= 0) & (distance < view.window)
-            return softmax.add(queries, keys[0, :, 0], values[0, :, 0], visible[:, None], tiling.serial)
+            return softmax.add(
+                queries, keys[0, :, 0], values[0, :, 0], visible[:, None], tiling.serial
+            )
 
         first = jnp.maximum(filled.min() - view.window, 0) // tiling.keys
         blocks = (filled.max() + tiling.keys - 1) // tiling.keys

@@ -42,7 +42,9 @@ def forward(decoder: Decoder, tree: Tree, shapes: Shapes) -> tuple[Measured, Pre
 
     @jax.named_scope("pool")
     def path_sums(x: Array, tile: Array) -> Array:
-        first, last, at = (cut(a, tile)[None, None] for a in (tree.first, tree.last, tree.positions))
+        first, last, at = (
+            cut(a, tile)[None, None] for a in (tree.first, tree.last, tree.positions)
+        )
         counted = (first <= path) & (path < last) & (starts <= at) & (at < stops)
         return product("pt,wt->pw", counted.reshape(-1, size).astype(jnp.float32), x)
 

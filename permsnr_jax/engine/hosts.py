@@ -38,7 +38,9 @@ class HostOptions:
         if self.cluster not in (None, "tpu", "slurm"):
             raise UsageError(f"hosts.cluster is {self.cluster!r}; use tpu or slurm")
         if self.cluster and (self.coordinator or self.count != 1 or self.id):
-            raise UsageError("hosts.cluster finds hosts.coordinator, count and id; drop those three")
+            raise UsageError(
+                "hosts.cluster finds hosts.coordinator, count and id; drop those three"
+            )
         if not 0 <= self.id < self.count:
             raise UsageError(f"hosts.id is {self.id}; use 0 to hosts.count - 1 ({self.count - 1})")
         if self.count > 1 and not (self.coordinator or "").rpartition(":")[2].isdigit():
@@ -75,7 +77,9 @@ class Hosts:
             self._client.key_value_set(f"permsnr/failed/{self._round}/{self.index}", "yes")
         self._client.key_value_set(f"permsnr/{self._round}/{self.index}", json.dumps(message))
         messages = [
-            json.loads(self._client.blocking_key_value_get(f"permsnr/{self._round}/{i}", _FOREVER_MS))
+            json.loads(
+                self._client.blocking_key_value_get(f"permsnr/{self._round}/{i}", _FOREVER_MS)
+            )
             for i in range(self.count)
         ]
         for other in messages:
@@ -89,7 +93,9 @@ class Hosts:
 
     def peer_has_failed(self) -> bool:
         """Inside `everyone`: whether carrying on is pointless."""
-        return self.count > 1 and bool(self._client.key_value_dir_get(f"permsnr/failed/{self._round}/"))
+        return self.count > 1 and bool(
+            self._client.key_value_dir_get(f"permsnr/failed/{self._round}/")
+        )
 
     def leave(self) -> None:
         """Ends the run in good order. Every host must call it."""
@@ -119,7 +125,9 @@ def join(options: HostOptions) -> Hosts:
     arguments: dict[str, Any] = {}
     if options.cluster == "slurm":
         if "SLURM_STEP_NODELIST" not in os.environ:
-            raise UsageError("hosts.cluster is slurm, but srun did not start this process; use srun")
+            raise UsageError(
+                "hosts.cluster is slurm, but srun did not start this process; use srun"
+            )
         arguments = {"cluster_detection_method": "slurm"}
         # JAX would give each task one GPU. Ours needs them all, to split a model among them.
         if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):

@@ -60,7 +60,9 @@ def empty_cache(
     def body() -> Cache:
         return Cache(
             jnp.zeros((arch.layers, 2, heads, shapes.prefix, arch.head_width), dtype),
-            jnp.zeros((arch.layers, shapes.slots, 2, heads, shapes.capacity, arch.head_width), dtype),
+            jnp.zeros(
+                (arch.layers, shapes.slots, 2, heads, shapes.capacity, arch.head_width), dtype
+            ),
             jnp.zeros((shapes.slots, arch.width), jnp.float32),
             jnp.zeros((shapes.slots, arch.vocabulary), bool) if penalised else None,
         )

@@ -107,5 +107,5 @@ class Runner:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
             raise ModelError(
-                "a device ran out of memory; lower batch.prompts or batch.slots, or raise mesh.model"
+                "a device is out of memory; lower batch.prompts or batch.slots, or raise mesh.model"
             ) from error

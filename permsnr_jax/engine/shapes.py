@@ -26,8 +26,8 @@ class Tiling:
     usable: float  # share of free memory to plan for
 
 
-# 416 is no multiple of 64: transposing rows a power of two apart thrashes the cache.
-CPU_TILING = Tiling(416, 32, 64, rows=16, serial=True, steps=4, slots=128, usable=0.6)
+# 288 is no multiple of 64: transposing rows a power of two apart thrashes the cache.
+CPU_TILING = Tiling(288, 32, 64, rows=16, serial=True, steps=4, slots=128, usable=0.6)
 ACCELERATOR_TILING = Tiling(1024, 128, 128, rows=0, serial=False, steps=16, slots=256, usable=0.85)
 
 # Enough that each batch's own copy of the common prefix, and its last tile, cost a few percent.

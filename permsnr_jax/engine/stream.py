@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import jax
 import numpy as np
@@ -81,13 +81,13 @@ def stream(
     if generation is not None:
         yield from _Sampler(decoder, mesh, shapes, requests, generation).run(batches)
         return
-    # The next batch starts before this one is read, so devices never wait for the host.
     current = next(batches, None)
     while current is not None:
-        following = next(batches, None)
+        # While devices are busy, the next batch is queued, so that they never wait for the host.
+        following = None if current.measured.pooled.is_ready() else next(batches, None)
         for outcomes in current.outcomes(requests):
             yield from outcomes
-        current = following
+        current = following or next(batches, None)
 
 
 def _forward_batches(
@@ -98,10 +98,7 @@ def _forward_batches(
     for start in range(0, len(requests), size):
         batch = requests[start : start + size]
         runs = deal(batch, copies, shapes)
-        trees = [
-            build_tree([batch[index] for index in run], shapes)
-            for run in runs
-        ]
+        trees = [build_tree([batch[index] for index in run], shapes) for run in runs]
         if mesh.shape[MODEL_AXIS] > 1:  # loops that hold collectives must run equally often
             most = np.max([tree.used for tree in trees], axis=0)
             trees = [tree._replace(used=most) for tree in trees]
@@ -198,7 +195,7 @@ class _Sampler:
             np.array(stop_tokens, np.int32),
             self._mesh,
             self._shapes,
-            self._generation.sampling,
+            replace(self._generation.sampling, max_new_tokens=0),  # the rows carry the limit
         )
         chosen = np.asarray(chosen).reshape(len(rows), self._shapes.slots, -1)
         if (chosen == NOT_FINITE).any():

@@ -1,5 +1,6 @@
 """Prompts as a prefix tree: attention is causal, so equal prefixes have equal states."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -60,7 +61,7 @@ def workload(requests: Sequence[Request], new_tokens: int) -> Workload:
 def _sorted_sharing(sequences: Sequence[np.ndarray]) -> tuple[list[int], list[int]]:
     """The sorted order, and how many tokens each sequence in it shares with the one before."""
     order = sorted(range(len(sequences)), key=lambda index: sequences[index].tolist())
-    pairs = zip(order, order[1:], strict=False)
+    pairs = itertools.pairwise(order)
     return order, [0, *(common_prefix(sequences[a], sequences[b]) for a, b in pairs)][: len(order)]
 
 
@@ -68,6 +69,13 @@ def count_nodes(requests: Sequence[Request]) -> int:
     """How many distinct prefixes there are."""
     sequences = [sequence for request in requests for sequence in request.sequences()]
     return sum(map(len, sequences)) - sum(_sorted_sharing(sequences)[1])
+
+
+def count_computed(requests: Sequence[Request], trees: int, shapes: Shapes) -> int:
+    """How many tokens a run computes: prefixes are shared within a tree, not between trees."""
+    size = trees * shapes.prompts
+    batches = (requests[start : start + size] for start in range(0, len(requests), size))
+    return sum(count_nodes([b[i] for i in run]) for b in batches for run in deal(b, trees, shapes))
 
 
 def deal(requests: Sequence[Request], trees: int, shapes: Shapes) -> list[list[int]]:
@@ -84,14 +92,14 @@ def deal(requests: Sequence[Request], trees: int, shapes: Shapes) -> list[list[i
     return [run.tolist() for run in runs]
 
 
-def build_tree(requests: Sequence[Request], shapes: Shapes) -> Tree:
+def empty_tree(shapes: Shapes) -> Tree:
     """Padding nodes lie on no path, and padding requests pool no token."""
 
     def zeros(*shape: int) -> np.ndarray:
         return np.zeros(shape, np.int32)
 
     scored = (shapes.requests, shapes.choices, shapes.choice_length)
-    tree = Tree(
+    return Tree(
         *zeros(4, shapes.nodes),
         paths=zeros(shapes.requests * max(shapes.choices, 1), shapes.length),
         path_of=zeros(shapes.requests),
@@ -101,6 +109,10 @@ def build_tree(requests: Sequence[Request], shapes: Shapes) -> Tree:
         targets=zeros(*scored),
         used=zeros(2),
     )
+
+
+def build_tree(requests: Sequence[Request], shapes: Shapes) -> Tree:
+    tree = empty_tree(shapes)
     paths = iter(_add_paths(tree, [s for request in requests for s in request.sequences()]))
     predicting: dict[int, int] = {}
     for row, request in enumerate(requests):

@@ -3,8 +3,12 @@
 import functools
 import json
 import re
+import zlib
+from collections.abc import Mapping, Sequence
 from importlib import resources
 from typing import Any
+
+import numpy as np
 
 _SIZE = re.compile(r"(?<![\d.x])(\d+(?:\.\d+)?)([BM])(?![A-Za-z0-9])", re.IGNORECASE)
 _ANCESTORS = {
@@ -21,8 +25,17 @@ _ANCESTORS = {
 
 @functools.cache
 def paper_models() -> dict[str, dict[str, Any]]:
-    """The paper's 16, in its order: each one's `config`, and whether it is `gated` or `inferred`."""
+    """The paper's 16, in its order: each one's `config`, and whether that is partly `inferred`."""
     return json.loads(resources.files(__package__).joinpath("paper_models.json").read_text())
+
+
+def rough_tokens(messages: Sequence[Mapping[str, str]]) -> np.ndarray:
+    """Stands in for a tokenizer that cannot be had: a token a word, digit or mark."""
+    text = (
+        "".join(f"<{message['role']}\n{message['content']}>\n" for message in messages) + "<reply\n"
+    )
+    pieces = re.findall(r" ?[^\W\d]+|\d| ?[^\w\s]+|\s", text)
+    return np.array([zlib.crc32(piece.encode()) % 32_000 for piece in pieces], np.int32)
 
 
 def short_name(model: str) -> str:

@@ -190,7 +190,9 @@ def _load_tokenizer(checkpoint: Checkpoint) -> Any:
 
     folder = checkpoint.folder
     # Without these, transformers builds an empty tokenizer instead of failing.
-    if not any((folder / name).exists() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
+    if not any(
+        (folder / name).exists() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")
+    ):
         raise ModelError("it has no tokenizer.json; save the tokenizer beside the weights")
     try:
         tokenizer = AutoTokenizer.from_pretrained(
@@ -198,7 +200,9 @@ def _load_tokenizer(checkpoint: Checkpoint) -> Any:
         )
         # Multimodal checkpoints may keep the template with their processor alone.
         if not tokenizer.chat_template and (folder / "chat_template.json").exists():
-            tokenizer.chat_template = storage.read_json(folder / "chat_template.json")["chat_template"]
+            tokenizer.chat_template = storage.read_json(folder / "chat_template.json")[
+                "chat_template"
+            ]
     except Exception as error:  # the tokenizers library raises plain Exception
         raise ModelError(
             f"the tokenizer cannot be loaded ({one_line(error)}); download its files again"

@@ -103,7 +103,7 @@ def locate(name: str) -> Checkpoint:
     folder = Path(storage.as_path(name))
     if not folder.is_dir():
         raise ModelError(
-            "not found: no such folder; give a hub id (org/name) or the folder that holds config.json"
+            "not found: no such folder; give a hub id (org/name) or a checkpoint's folder"
         )
     files = _weight_files(folder, os.listdir(folder))
     for file in files:

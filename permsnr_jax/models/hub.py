@@ -52,8 +52,14 @@ def fetch_description(repo: str, revision: str | None) -> tuple[Path, list[str],
                 raise
             return _cached_description(repo, revision, error)
         names = [file.rfilename for file in info.siblings or ()]
-        wanted = [*DESCRIPTION_FILES, INDEX, *([] if "tokenizer.json" in names else VOCABULARY_FILES)]
-        folder = snapshot_download(repo, revision=revision, allow_patterns=wanted, tqdm_class=_NoBar)
+        wanted = [
+            *DESCRIPTION_FILES,
+            INDEX,
+            *([] if "tokenizer.json" in names else VOCABULARY_FILES),
+        ]
+        folder = snapshot_download(
+            repo, revision=revision, allow_patterns=wanted, tqdm_class=_NoBar
+        )
         return Path(folder), names, True
 
 

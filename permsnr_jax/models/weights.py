@@ -70,13 +70,29 @@ class _Stored:
 
 
 @dataclass(frozen=True)
-class _Origin:
+class Origin:
     """Where one layer of a parameter comes from."""
 
     name: str
     shape: tuple[int, ...]
     transposed: bool = False
     third: int | None = None  # of GPT-2's fused query, key and value
+
+
+def origins(arch: Architecture, name: str, shape: tuple[int, ...]) -> Iterator[Origin]:
+    is_gpt2, in_block = arch.family == "gpt2", name.startswith("blocks.")
+    module, _, leaf = name.removeprefix("blocks.").partition(".")
+    names = {"gpt2": _GPT2_NAMES, "gemma3_text": _GEMMA_NAMES}.get(arch.family)
+    pattern = f"{(names or _LLAMA_NAMES)[module]}.{leaf or 'weight'}"
+    if not in_block:
+        yield Origin(pattern, shape)
+        return
+    stored = shape[:0:-1] if is_gpt2 else shape[1:]  # GPT-2 stores [inputs, outputs]
+    third = _GPT2_FUSED.index(module) if is_gpt2 and module in _GPT2_FUSED else None
+    if third is not None:
+        stored = (*stored[:-1], 3 * stored[-1])
+    for layer in range(arch.layers):
+        yield Origin(pattern.format(layer), stored, is_gpt2, third)
 
 
 class SafetensorsReader:
@@ -91,7 +107,7 @@ class SafetensorsReader:
     def __call__(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         parameter = aligned_empty(shape, dtype)
         layers = parameter if name.startswith("blocks.") else parameter[None]
-        for origin, target in zip(self._origins(name, shape), layers, strict=True):
+        for origin, target in zip(origins(self.arch, name, shape), layers, strict=True):
             stored = self._stored[origin.name]
             target = target.T if origin.transposed else target
             rows = max(1, _ELEMENTS_PER_READ // target[0].size) if target.ndim > 1 else 1 << 30
@@ -104,26 +120,11 @@ class SafetensorsReader:
                 target[start : start + rows] = piece
         return parameter
 
-    def _origins(self, name: str, shape: tuple[int, ...]) -> Iterator[_Origin]:
-        is_gpt2, in_block = self.arch.family == "gpt2", name.startswith("blocks.")
-        module, _, leaf = name.removeprefix("blocks.").partition(".")
-        names = {"gpt2": _GPT2_NAMES, "gemma3_text": _GEMMA_NAMES}.get(self.arch.family)
-        pattern = f"{(names or _LLAMA_NAMES)[module]}.{leaf or 'weight'}"
-        if not in_block:
-            yield _Origin(pattern, shape)
-            return
-        stored = shape[:0:-1] if is_gpt2 else shape[1:]  # GPT-2 stores [inputs, outputs]
-        third = _GPT2_FUSED.index(module) if is_gpt2 and module in _GPT2_FUSED else None
-        if third is not None:
-            stored = (*stored[:-1], 3 * stored[-1])
-        for layer in range(self.arch.layers):
-            yield _Origin(pattern.format(layer), stored, is_gpt2, third)
-
     def _check(self) -> None:
         expected = {
             origin.name: origin.shape
             for name, shape in parameter_shapes(self.arch).items()
-            for origin in self._origins(name, shape)
+            for origin in origins(self.arch, name, shape)
         }
         fix = "check that config.json and the weights come from the same checkpoint"
         if missing := expected.keys() - self._stored.keys():
@@ -143,7 +144,9 @@ def _read_headers(files: Sequence[Path]) -> dict[str, _Stored]:
     for path in files:
         try:
             with safe_open(path, "numpy") as file:
-                slices = {name: file.get_slice(name) for name in filter(is_text_weight, file.keys())}
+                slices = {
+                    name: file.get_slice(name) for name in filter(is_text_weight, file.keys())
+                }
                 headers = {name: (s.get_dtype(), s.get_shape()) for name, s in slices.items()}
         except (SafetensorError, OSError) as error:
             raise ModelError(

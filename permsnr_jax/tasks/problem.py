@@ -1,4 +1,4 @@
-"""A problem whose lines can be reordered, and a setting: problems that share a bank of orderings."""
+"""A problem whose lines can be reordered, and a setting: problems that share orderings."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Reading a user's problems: JSON Lines or a JSON array, as editors and scripts really save them."""
+"""Reading a user's problems: JSON Lines or a JSON array, as people really save them."""
 
 import json
 import math
@@ -46,7 +46,9 @@ def _read_text(file: str) -> str:
             too_large = path.stat().st_size > MAX_FILE_BYTES
             data = b"" if too_large else stream.read(MAX_FILE_BYTES + 1)
     except OSError as error:
-        raise UsageError(f"task.file {file}: {error.strerror}; give a readable local file") from error
+        raise UsageError(
+            f"task.file {file}: {error.strerror}; give a readable local file"
+        ) from error
     if too_large or len(data) > MAX_FILE_BYTES:
         raise UsageError(f"{file} is over the limit of {MAX_FILE_BYTES >> 20} MiB; split it")
     encoding = json.detect_encoding(data)
@@ -77,7 +79,9 @@ def _records(file: str, text: str) -> Iterator[tuple[int, Any]]:
             record, at = decoder.raw_decode(text, at)
         except (ValueError, RecursionError) as error:
             cause = getattr(error, "msg", "a number too long, or nesting too deep")
-            where = f" at line {error.lineno}, column {error.colno}" if hasattr(error, "colno") else ""  # type: ignore[union-attr]
+            where = (
+                f" at line {error.lineno}, column {error.colno}" if hasattr(error, "colno") else ""
+            )  # type: ignore[union-attr]
             raise UsageError(
                 f"{file}, line {line}: not valid JSON ({cause}{where}); "
                 "write one JSON object a line, with straight double quotes"
@@ -152,7 +156,9 @@ def _answer(value: Any, key: str) -> Answer:
             raise _Fault(f'"{key}" is too large to compare exactly; keep it below 2**53')
         return int(number) if number.is_integer() else number
     if not comparable(text) or len(text) > MAX_ANSWER_CHARACTERS or "\n" in text:
-        raise _Fault(f'"{key}" must be a number or one line of 1 to {MAX_ANSWER_CHARACTERS} characters')
+        raise _Fault(
+            f'"{key}" must be a number or one line of 1 to {MAX_ANSWER_CHARACTERS} characters'
+        )
     if _DRESSED_NUMBER.fullmatch(digits):
         raise _Fault(
             f'"{key}" is {text!r}, which could be read in several ways; '

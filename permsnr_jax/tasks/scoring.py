@@ -46,7 +46,9 @@ def _outcome(problem: Problem, extracted: Answer | None) -> str:
         "intermediate": problem.intermediates,
     }
     given = comparable(extracted)
-    return next((kind for kind, values in kinds.items() if given in map(comparable, values)), "other")
+    return next(
+        (kind for kind, values in kinds.items() if given in map(comparable, values)), "other"
+    )
 
 
 def _strict_text(text: str) -> str | None:

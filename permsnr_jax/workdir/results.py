@@ -49,7 +49,9 @@ class Results:
         name = _pick("setting", setting, self.settings)
         return storage.read_json_lines(self._workdir.path / name / "prompts.jsonl")
 
-    def responses(self, model: str | None = None, setting: str | None = None) -> list[dict[str, Any]]:
+    def responses(
+        self, model: str | None = None, setting: str | None = None
+    ) -> list[dict[str, Any]]:
         return self._finished(model, setting)[0].responses()
 
     def pooled(
@@ -59,8 +61,13 @@ class Results:
         folder, summary = self._finished(model, setting)
         return folder.states(summary, pooling)
 
-    def _finished(self, model: str | None, setting: str | None) -> tuple[ResultFolder, dict[str, Any]]:
-        model, setting = _pick("model", model, self.models), _pick("setting", setting, self.settings)
+    def _finished(
+        self, model: str | None, setting: str | None
+    ) -> tuple[ResultFolder, dict[str, Any]]:
+        model, setting = (
+            _pick("model", model, self.models),
+            _pick("setting", setting, self.settings),
+        )
         folder = self._workdir.result(setting, model)
         if (summary := folder.summary()) is None:
             raise UsageError(f"{model} is not finished in {setting}; run the study again")

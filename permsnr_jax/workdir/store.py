@@ -130,7 +130,8 @@ class Workdir:
             complete = False
         if not complete:
             raise UsageError(
-                f"{self.path / MANIFEST} is damaged or is not ours; restore it, or use another --workdir"
+                f"{self.path / MANIFEST} is damaged or is not ours; "
+                "restore it, or use another --workdir"
             )
         if version != FORMAT_VERSION:
             raise UsageError(f"{self.path} has format version {version}; upgrade permsnr_jax")

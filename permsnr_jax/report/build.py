@@ -1,0 +1,99 @@
+"""Writes results.csv, tables/, figures/ and report.html."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from etils import epath
+
+from permsnr_jax import storage
+from permsnr_jax.analysis.controls import snr_controls
+from permsnr_jax.config import ReportOptions
+from permsnr_jax.config_dict import build
+from permsnr_jax.report import control_tables, paper_tables
+from permsnr_jax.report.entries import Collection, collect, open_compatible
+from permsnr_jax.workdir.store import Workdir
+
+log = logging.getLogger(__name__)
+
+
+def rescore(paths: Sequence[str], add_controls: bool) -> None:
+    """Marks saved responses by today's rules, and adds SNR controls that a run skipped."""
+    for workdir in open_compatible(paths):
+        settings = {name: workdir.setting(name) for name in workdir.manifest["settings"]}
+        for name, _, folder in workdir.results():
+            if summary := folder.summary():
+                folder.rescore(settings[name], summary)
+                if add_controls and not folder.read("controls.json") and folder.has_states(summary):
+                    states = folder.states(summary)
+                    lengths = [row["prompt_tokens"] for row in folder.measurements()]
+                    controls = snr_controls(
+                        states, np.reshape(lengths, states.shape[:2]), summary["seed"]
+                    )
+                    storage.write_json(folder.path / "controls.json", controls)
+
+
+def write_report(
+    paths: Sequence[str],
+    options: ReportOptions,
+    output: str | None = None,
+    show: Callable[[str], None] = lambda text: None,
+) -> None:
+    """`show` gets the main tables as text, before the figures are drawn."""
+    workdirs = open_compatible(paths)
+    collection = collect(workdirs, _with_recorded(options, workdirs))
+    target = workdirs[0].path / "combined" if len(workdirs) > 1 else workdirs[0].path
+    target = storage.as_path(output) if output else target
+    results = paper_tables.results(collection)
+    storage.write_file(target / "results.csv", results.csv(paper_tables.RESULT_COLUMNS))
+    shown = (
+        paper_tables.headline(collection),
+        paper_tables.table_one(collection),
+        control_tables.intervention_table(collection),
+    )
+    parts = [table.text() for table in shown if table.rows] or ["No result is finished."]
+    show("\n\n".join(filter(None, [*parts, "\n".join(collection.notes)])))
+    _write_files(collection, target)
+    log.info("the report is %s", target / "report.html")
+
+
+def _with_recorded(options: ReportOptions, workdirs: Sequence[Workdir]) -> ReportOptions:
+    """What the runs were configured with holds, unless it is set again."""
+    recorded = [build(ReportOptions, w.manifest["config"]["report"], "report.") for w in workdirs]
+    return dataclasses.replace(
+        options,
+        accuracy=recorded[0].accuracy if options.accuracy == "auto" else options.accuracy,
+        sizes=tuple(pair for each in (*recorded, options) for pair in each.sizes),
+        families=tuple(pair for each in (*recorded, options) for pair in each.families),
+    )
+
+
+def _write_files(collection: Collection, target: epath.Path) -> None:
+    # Imported late: matplotlib takes a second, and the results are shown first.
+    from permsnr_jax.report.figures import draw_all
+    from permsnr_jax.report.page import render_page
+
+    correlations = control_tables.correlation_tables(collection)
+    sections = {
+        "paper": [paper_tables.table_one(collection), paper_tables.headline(collection)],
+        "snr": control_tables.snr_tables(collection),
+        "accuracy": control_tables.accuracy_tables(collection),
+        "invariance": control_tables.invariance_tables(collection),
+        "correlation": correlations,
+        "interventions": [control_tables.intervention_table(collection)],
+    }
+    tables = {key: [table for table in group if table.rows] for key, group in sections.items()}
+    pictures = draw_all(collection, by_depth=correlations[-1])
+    files: dict[str, str | bytes] = {}
+    for table in (table for group in tables.values() for table in group):
+        forms = {"csv": table.csv(), "md": table.markdown(), "tex": table.latex()}
+        files |= {f"tables/{table.name}.{suffix}": text for suffix, text in forms.items()}
+    for picture in (picture for group in pictures.values() for picture in group):
+        files |= {
+            f"figures/{picture.name}.png": picture.png,
+            f"figures/{picture.name}.pdf": picture.pdf,
+        }
+    files["report.html"] = render_page(collection, tables, pictures)
+    for name, content in files.items():
+        storage.write_file(target / name, content)

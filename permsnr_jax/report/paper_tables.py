@@ -1,0 +1,75 @@
+"""The paper's own numbers: each model's result, and its Table 1."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from permsnr_jax.analysis.correlation import UndefinedCorrelationError, partial_spearman, spearman
+from permsnr_jax.models.catalog import paper_models
+from permsnr_jax.report.entries import Collection, Entry
+from permsnr_jax.report.table import Table
+
+RESULT_COLUMNS = [
+    *("model", "setting", "accuracy", "snr", "strict_accuracy", "forced_choice_accuracy"),
+    *("unparsed", "cut_off", "problems", "orderings", "id", "size", "family", "parameters"),
+    *("dtype", "revision"),
+]
+# Spearman, partial Spearman and its p-value.
+PUBLISHED = {
+    "d2m4": (0.862, 0.815, 2.13e-4),
+    "d2m7": (0.729, 0.647, 9.11e-3),
+    "d3m4": (0.621, 0.469, 0.078),
+}
+
+
+def results(collection: Collection, columns: Sequence[str] = RESULT_COLUMNS) -> Table:
+    rows = []
+    for entry in collection.entries:
+        values = entry.summary | {"id": entry.number, "size": entry.size, "family": entry.family}
+        rows.append({name: values[name] for name in columns})
+    return Table("results", "Results", rows)
+
+
+def headline(collection: Collection) -> Table:
+    return results(collection, ["id", *RESULT_COLUMNS[:8]])
+
+
+def or_reason(statistic: Callable[..., Any], *columns: Sequence[float | None]) -> Any:
+    """A statistic across models, or the words that say why there is none."""
+    if any(value is None for column in columns for value in column):
+        return "n/a: not measured"
+    try:
+        return statistic(*columns)
+    except UndefinedCorrelationError as error:
+        return f"n/a: {error}"
+
+
+def column(entries: Sequence[Entry], name: str) -> list[float | None]:
+    return [entry.summary[name] for entry in entries]
+
+
+def table_one(collection: Collection) -> Table:
+    rows = []
+    for name, entries in collection.by_setting().items():
+        accuracy, snr = column(entries, collection.measure), column(entries, "snr")
+        partial = or_reason(partial_spearman, accuracy, snr, [entry.size for entry in entries])
+        rho, p = (partial, None) if isinstance(partial, str) else partial
+        row = {
+            "setting": name,
+            "models": len(entries),
+            "spearman": or_reason(spearman, accuracy, snr),
+        }
+        row |= {"partial_spearman": rho, "partial_p": p}
+        if name in PUBLISHED and _is_papers_study(entries):
+            labels = ("published_spearman", "published_partial", "published_p")
+            row |= dict(zip(labels, PUBLISHED[name], strict=True))
+        rows.append(row)
+    title = f"Correlation of {collection.measure.replace('_', ' ')} with SNR (the paper's Table 1)"
+    return Table(
+        "table1", title, rows, "The partial correlation is given each model's nominal size."
+    )
+
+
+def _is_papers_study(entries: Sequence[Entry]) -> bool:
+    sizes = {(entry.summary["problems"], entry.summary["orderings"]) for entry in entries}
+    names = sorted(entry.source.partition("@")[0] for entry in entries)
+    return names == sorted(paper_models()) and sizes == {(100, 50)}
