@@ -161,7 +161,8 @@ class _Planner:
             compiled = {name: program.lower().compile() for name, program in traced.items()}
         except jax.errors.JaxRuntimeError as error:
             raise ModelError(
-                f"it does not compile ({one_line(error, 150)}); raise mesh.model or lower batch.slots"
+                f"it does not compile ({one_line(error, 150)}); "
+                "raise mesh.model or lower batch.slots"
             ) from error
         sizes = {name: ahead.program_bytes(program) for name, program in compiled.items()}
         memory = {name: program.memory_analysis() for name, program in compiled.items()}

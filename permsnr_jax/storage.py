@@ -10,10 +10,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import fsspec.config
 import numpy as np
 from etils import epath
 
-from permsnr_jax.errors import StorageError, one_line
+from permsnr_jax.errors import StorageError, UsageError, one_line
 
 PARTIAL = ".partial"
 
@@ -26,7 +27,13 @@ def is_remote(path: str | epath.Path) -> bool:
 
 def as_path(path: str | os.PathLike[str]) -> epath.Path:
     text = os.fspath(path)
-    return epath.Path(text if is_remote(text) else os.path.abspath(os.path.expanduser(text)))
+    if not is_remote(text):
+        return epath.Path(os.path.abspath(os.path.expanduser(text)))
+    if not text.startswith("gs://"):
+        raise UsageError(f"cannot use {text}; give a local path or a gs:// one")
+    # A remembered listing would hide what other hosts have written since.
+    fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
+    return epath.Path(text)
 
 
 def cache_folder() -> Path:

@@ -97,6 +97,8 @@ def locate(name: str) -> Checkpoint:
         if not online and not set(files) <= set(names):
             raise hub.unreachable("no answer")
         return Checkpoint(name, folder, files, repo, commit=folder.name)
+    if storage.is_remote(name) and not name.startswith("gs://"):
+        raise ModelError("that is an address; give a hub id (org/name), a folder or a gs:// path")
     if conversion := converted.read_marker(name):
         folder = converted.local_description(name, conversion)
         return Checkpoint(name, folder, commit=conversion["revision"], conversion=conversion)

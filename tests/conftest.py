@@ -1,0 +1,54 @@
+import atexit
+import os
+import shutil
+import tempfile
+
+# Before JAX is imported. Child processes inherit all three, and share compiled programs.
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+if "PERMSNR_TEST_CACHE" not in os.environ:
+    os.environ["PERMSNR_TEST_CACHE"] = tempfile.mkdtemp(prefix="permsnr-tests-")
+    atexit.register(shutil.rmtree, os.environ["PERMSNR_TEST_CACHE"], ignore_errors=True)
+os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
+os.environ["XDG_CACHE_HOME"] = os.environ["PERMSNR_TEST_CACHE"]
+
+import hypothesis
+import jax
+import pytest
+import tiny
+
+from permsnr_jax import main, modes
+from permsnr_jax.report import build
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+modes.keep_compiled_programs()
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=100, database=None
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """A tiny checkpoint that tests must not change."""
+    return tiny.write(tmp_path_factory.mktemp("models") / "tiny-1B", "llama")
+
+
+@pytest.fixture
+def own_llama(llama, tmp_path):
+    return shutil.copytree(llama, tmp_path / "own-llama")
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """Calls the real entry point. Figures are slow, so they are drawn only on request."""
+
+    def call(*arguments, figures=False):
+        capsys.readouterr()
+        with monkeypatch.context() as patch:
+            if not figures:
+                patch.setattr(build, "_write_files", lambda *_: None)
+            status = main.main(list(map(str, arguments)))
+        return status, *capsys.readouterr()
+
+    return call

@@ -1,0 +1,76 @@
+"""A workdir of made-up results, for testing reports."""
+
+import dataclasses
+
+import numpy as np
+
+from permsnr_jax import storage
+from permsnr_jax.analysis.controls import snr_controls
+from permsnr_jax.analysis.snr import snr_terms
+from permsnr_jax.config import Study
+from permsnr_jax.tasks.settings import TaskOptions, make_settings
+from permsnr_jax.workdir.store import Workdir
+
+
+def write_workdir(path, models, pairs=((2, 4),), problems=6, orderings=6, seed=0, preamble=""):
+    settings = make_settings(TaskOptions(pairs, problems, orderings), seed)
+    workdir, rng = Workdir(path), np.random.default_rng(len(models[0]))
+    workdir.claim({"seed": seed}, settings, {"config": dataclasses.asdict(Study())})
+    for model in models:
+        workdir.register(model, None, model)
+        skill = rng.beta(0.7, 0.9)
+        for setting in settings:
+            strength = np.sin(np.linspace(0, 2.6, 9))[:, None] * (
+                0.2 + 0.2 * skill + 0.1 * rng.random()
+            )
+            states = strength * rng.standard_normal((orderings, 9, 16)) + rng.standard_normal(
+                (problems, orderings, 9, 16)
+            )
+            states, rows = states.astype(np.float32), []
+            for index in range(problems * orderings):
+                problem, ordering = divmod(index, orderings)
+                own = setting.problems[problem]
+                value = (
+                    own.answer
+                    if rng.random() < skill
+                    else rng.choice([*own.choices, *own.intermediates, 500])
+                )
+                rows.append(
+                    {"problem": problem, "ordering": ordering, "prompt_tokens": 200, "tokens": 4}
+                    | {"text": f"{preamble}Answer: {value}", "finished": True}
+                    | {
+                        "choice_scores": [
+                            rng.random() + skill * (c == own.answer) for c in own.choices
+                        ]
+                    }
+                )
+            terms, folder = snr_terms(states), workdir.result(setting.name, model)
+            storage.write_json(
+                folder.path / "controls.json", snr_controls(states, np.zeros(states.shape[:2]), 0)
+            )
+            summary = {
+                "model": model,
+                "source": model,
+                "setting": setting.name,
+                "snr": terms.ratio.mean(),
+            }
+            summary |= {
+                "problems": problems,
+                "orderings": orderings,
+                "parameters": 1000,
+                "dtype": "float32",
+            }
+            summary |= {
+                "revision": None,
+                "twin": False,
+                "opens_thinking": False,
+                "pooled_kept": False,
+            }
+            summary |= {"snr_by_layer": terms.ratio.tolist(), "snr_by_pooling": {}}
+            summary |= {
+                "between_by_layer": terms.between.tolist(),
+                "within_by_layer": terms.within.tolist(),
+            }
+            folder.write_final(setting, summary, rows)
+    workdir.save()
+    return path

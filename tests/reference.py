@@ -1,0 +1,44 @@
+"""transformers on torch, one unpadded prompt at a time."""
+
+import numpy as np
+import pytest
+
+torch = pytest.importorskip("torch")
+
+import transformers  # noqa: E402
+
+
+def load(name):
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+
+
+@torch.no_grad()
+def states(model, tokens):
+    """[levels, tokens, width]"""
+    output = model(torch.tensor([list(tokens)]), output_hidden_states=True)
+    return torch.cat(output.hidden_states).numpy()
+
+
+def pooled(model, prompts):
+    return np.stack([states(model, tokens).mean(1, dtype=np.float64) for tokens in prompts])
+
+
+def greedy(model, tokens, count, stops, **options):
+    inputs = torch.tensor([list(tokens)])
+    output = model.generate(
+        inputs,
+        attention_mask=torch.ones_like(inputs),
+        max_new_tokens=count,
+        do_sample=False,
+        eos_token_id=list(stops),
+        pad_token_id=stops[0],
+        **options,
+    )
+    new = output[0, len(tokens) :].tolist()
+    return new[:-1] if new[-1] in stops else new
+
+
+@torch.no_grad()
+def log_likelihood(model, prompt, continuation):
+    logits = model(torch.tensor([[*prompt, *continuation]])).logits[0, len(prompt) - 1 : -1]
+    return logits.log_softmax(-1)[range(len(continuation)), list(continuation)].sum().item()

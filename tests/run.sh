@@ -1,0 +1,8 @@
+#!/usr/bin/env bash
+# Installs the package into a virtual environment and runs the tests. Arguments go to pytest.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+venv=${VENV:-.venv}
+"${PYTHON:-python3}" -m venv "$venv"
+"$venv/bin/pip" install --quiet --editable ".[${EXTRAS:-test}]"
+"$venv/bin/pytest" --numprocesses=2 --dist=worksteal -rs "$@"

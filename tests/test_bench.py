@@ -1,0 +1,57 @@
+"""That the benchmark runs and adds up. No speed is asserted."""
+
+import importlib.util
+import json
+
+import pytest
+import tiny
+
+from permsnr_jax.bench.subject import shaped_subject
+from permsnr_jax.models import catalog
+
+
+def test_the_benchmark_reports_every_part(cli, llama, tmp_path):
+    fields = {
+        "bench__rounds": 1,
+        "bench__peer_batches": "2,8",
+        "bench__devices": 1,
+        "bench__trace": True,
+    }
+    status, output, log = cli(
+        "--mode=bench", *tiny.flags(llama, tmp_path, task__problems=2, **fields)
+    )
+    assert status == 0, log
+    (measured,) = json.loads((tmp_path / "bench.json").read_text())["models"].values()
+    rows = {(row["part"], row["way"]): row for row in measured["table"]}
+    for part in ("extraction", "generation", "study"):
+        ours = rows[part, "ours"]
+        assert ours["prompts/s"] == pytest.approx(8 / ours["seconds"])
+        assert ours["sharing"] > 1
+        assert ours["compile_s"] > 0
+        assert ((part, "paper's method") in rows) == bool(importlib.util.find_spec("torch"))
+    assert ("extraction", "ours, 1 device(s)") in rows
+    assert "of limit" in output
+    assert list(tmp_path.glob("trace/**/*.xplane.pb"))
+
+
+def test_a_shape_and_its_peer_hold_the_same_random_weights(monkeypatch):
+    pytest.importorskip("torch")
+    import numpy as np
+
+    from permsnr_jax.bench import peers
+    from permsnr_jax.config import Study
+    from permsnr_jax.engine.runner import Runner
+    from permsnr_jax.engine.tree import workload
+    from permsnr_jax.tasks.settings import TaskOptions, make_settings
+
+    monkeypatch.setitem(
+        catalog.paper_models(), "small", {"config": tiny.CONFIGS["qwen2"] | {"vocab_size": 32_000}}
+    )
+    dtype, (setting,) = np.dtype("float32"), make_settings(TaskOptions(problems=2, orderings=2), 0)
+    subject = shaped_subject("small", setting, Study(), dtype)
+    runner = Runner.place(subject.arch, subject.read, dtype, workload(subject.requests, 0))
+    ours = [o.pooled[0] for o in sorted(runner.run(subject.requests), key=lambda o: o.index)]
+    theirs = peers.tuned_pool(
+        subject.load_peer(peers), [r.tokens.tolist() for r in subject.requests], 3
+    )
+    assert tiny.relative_error(ours, theirs) < 1e-4

@@ -1,0 +1,266 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import tiny
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import special, stats
+
+import permsnr_jax as ps
+from permsnr_jax.engine import ahead, programs, runner, shapes
+from permsnr_jax.engine.choice import choose, draw
+from permsnr_jax.engine.runner import Hardware, Runner
+from permsnr_jax.engine.shapes import BatchOptions, Workload
+from permsnr_jax.engine.stream import Generation
+from permsnr_jax.engine.tree import Request, build_tree, count_nodes, deal, workload
+from permsnr_jax.models.architecture import read_architecture
+from permsnr_jax.models.catalog import paper_models
+from permsnr_jax.models.checkpoint import locate
+from permsnr_jax.models.sampling import Sampling
+
+FLOAT32, BFLOAT16 = jnp.dtype("float32"), jnp.dtype("bfloat16")
+ARCH = read_architecture(tiny.CONFIGS["llama"])
+_rng = np.random.default_rng(1)
+_STEM = _rng.integers(3, 380, 100)
+REQUESTS = [
+    Request(
+        np.concatenate(
+            [_STEM[: _rng.integers(25, 100)], _rng.integers(3, 380, _rng.integers(0, 60))]
+        )
+    )
+    for _ in range(36)
+]
+REQUESTS += [REQUESTS[0], Request(_STEM[:25])]  # a duplicate, and a prefix of all the others
+STOPS = tuple(range(0, 421, 12))  # so that responses end at many different steps
+
+
+def run(folder, chosen=None, devices=1, parts=1, batch=(0, 0), sampling=None):
+    chosen = list(range(len(REQUESTS))) if chosen is None else chosen
+    requests = [REQUESTS[index] for index in chosen]
+    identities = np.array([(0, index, 0) for index in chosen], np.uint32)
+    generation = Generation(
+        sampling or Sampling(1.0, max_new_tokens=40, repetition_penalty=1.2), STOPS, identities
+    )
+    placed = Runner.place(
+        *locate(str(folder)).open_weights(),
+        FLOAT32,
+        workload(requests, 40),
+        parts,
+        BatchOptions(*batch),
+        Hardware.at_hand(devices),
+    )
+    outcomes = list(placed.run(requests, generation))
+    assert sorted(outcome.index for outcome in outcomes) == list(range(len(chosen)))
+    return {chosen[outcome.index]: outcome for outcome in outcomes}
+
+
+def assert_same(found, expected):
+    for index, outcome in found.items():
+        assert tiny.relative_error(outcome.pooled, expected[index].pooled) < 1e-5
+        assert (outcome.tokens, outcome.finished) == (
+            expected[index].tokens,
+            expected[index].finished,
+        )
+
+
+@pytest.fixture(scope="module")
+def windowed(tmp_path_factory):
+    folder = tiny.write(tmp_path_factory.mktemp("engine"), "gemma3_text", tie_word_embeddings=False)
+    return folder, run(folder)
+
+
+def test_responses_end_at_a_stop_token_or_the_limit(windowed):
+    outcomes = windowed[1].values()
+    assert len({len(outcome.tokens) for outcome in outcomes}) > 8
+    for outcome in outcomes:
+        assert outcome.finished == (len(outcome.tokens) < 40)
+        assert not set(outcome.tokens) & set(STOPS)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"batch": (1, 1)},
+        {"batch": (5, 3)},
+        {"chosen": [30, 7, 2]},
+        {"devices": 4, "batch": (3, 2)},
+        {"devices": 4, "parts": 4},
+    ],
+    ids=["one at a time", "refilled slots", "other neighbours", "4 devices", "split in 4"],
+)
+def test_batching_and_devices_change_nothing(windowed, options):
+    assert_same(run(windowed[0], **options), windowed[1])
+
+
+def test_accelerator_tiling_changes_nothing(windowed, monkeypatch):
+    monkeypatch.setattr(runner, "tiling_for", lambda _: shapes.ACCELERATOR_TILING)
+    assert_same(run(windowed[0], devices=4, parts=2, batch=(16, 5)), windowed[1])
+
+
+def test_a_stream_compiles_one_program_of_each_kind(llama):
+    kinds = (programs.forward, programs.admit, programs.advance)
+    before = [program._cache_size() for program in kinds]
+    run(llama, batch=(7, 6))
+    assert [program._cache_size() for program in kinds] == [count + 1 for count in before]
+
+
+def test_a_response_stops_at_the_context_length(tmp_path):
+    model = ps.load(tiny.write(tmp_path, "gpt2", n_positions=16))
+    replies = model.generate([[5] * 12, [5] * 16], 50, temperature=0.0)
+    assert [(len(reply.tokens), reply.finished) for reply in replies] == [(4, False), (1, False)]
+    with pytest.raises(ps.ModelError, match="17 tokens, past the context length of 16"):
+        model.pool([[5] * 17])
+
+
+def test_cpu_devices_share_one_copy_of_the_weights(llama):
+    for parameter in jax.tree.leaves(ps.load(llama)._runner.decoder):
+        if parameter.sharding.device_set.pop().platform == "cpu":
+            assert (
+                len({shard.data.unsafe_buffer_pointer() for shard in parameter.addressable_shards})
+                == 1
+            )
+
+
+@given(
+    st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=12), min_size=1, max_size=12),
+    st.integers(1, 4),
+)
+def test_each_distinct_prefix_is_one_node(prompts, trees):
+    requests = [Request(np.array(prompt)) for prompt in prompts]
+    sizes = shapes.make_shapes(
+        workload(requests, 0), ARCH, shapes.CPU_TILING, -(-len(prompts) // trees), 0
+    )
+    assert count_nodes(requests) == len(
+        {tuple(p[:n]) for p in prompts for n in range(1, len(p) + 1)}
+    )
+    runs = deal(requests, trees, sizes)
+    assert sorted(index for each in runs for index in each) == list(range(len(prompts)))
+    for each in runs:
+        tree = build_tree([requests[index] for index in each], sizes)
+        assert tree.used[0] == count_nodes([requests[index] for index in each])
+        for path, index in zip(tree.path_of, each, strict=False):
+            nodes = np.flatnonzero((tree.first <= path) & (path < tree.last))
+            assert tree.tokens[nodes].tolist() == prompts[index]
+            assert tree.positions[nodes].tolist() == list(range(len(nodes)))
+
+
+def filtered(logits, seen, sampling):
+    """The distribution to sample from, by sorting, in float64."""
+    penalty = sampling.repetition_penalty
+    logits = np.where(seen, np.where(logits < 0, logits * penalty, logits / penalty), logits)
+    order = np.argsort(-logits)[: sampling.top_k or None]
+    weights = special.softmax(logits[order].astype(np.float64) / sampling.temperature)
+    kept = np.searchsorted(np.cumsum(weights), sampling.top_p) + 1
+    result = np.zeros(len(logits))
+    result[order[:kept]] = weights[:kept] / weights[:kept].sum()
+    return result
+
+
+def assert_drawn_from(tokens, probabilities):
+    counts = np.bincount(tokens, minlength=len(probabilities))
+    assert not counts[probabilities == 0].any()
+    common = probabilities * len(tokens) >= 5
+    assert counts[probabilities * len(tokens) > 20].all()
+    observed = np.append(counts[common], counts[~common].sum())
+    expected = np.append(probabilities[common], probabilities[~common].sum()) * len(tokens)
+    assert stats.chisquare(observed[expected > 0], expected[expected > 0]).pvalue > 1e-3
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        Sampling(),
+        Sampling(1.3, 5, 1.0, 1.4),
+        Sampling(0.9, 0, 0.8),
+        Sampling(1.0, 0, 1.0),
+        Sampling(1.5, 7, 0.6, 1.3),
+    ],
+)
+def test_choices_follow_the_filtered_distribution(sampling):
+    rng, draws = np.random.default_rng(0), 6000
+    logits, seen = rng.normal(0, 2, 2001).astype(np.float32), rng.random(2001) < 0.5
+    identities = np.stack(
+        np.broadcast_arrays(0, np.arange(draws) // 200, np.arange(draws) // 10 % 20), 1
+    )
+    uniform = draw(identities.astype(np.uint32), np.arange(draws) % 10)
+    tiled = (np.tile(row, (draws, 1)) for row in (logits, seen))
+    tokens = jax.jit(choose, static_argnums=3)(*tiled, uniform, sampling)
+    assert_drawn_from(np.asarray(tokens), filtered(logits, seen, sampling))
+
+
+def test_a_models_samples_follow_its_logits(llama):
+    from safetensors.numpy import load_file
+
+    model = ps.load(llama)
+    # Pooled over one token, the last level is the state that the head reads.
+    logits = (
+        load_file(llama / "model.safetensors")["model.embed_tokens.weight"]
+        @ model.pool([[9]])[0, -1]
+    )
+    logits[[tiny.EOS, tiny.END_OF_TURN]] = -np.inf
+    replies = model.generate([[9]] * 1500, 1, temperature=1.5, top_k=12, top_p=0.9)
+    tokens = [reply.tokens[0] for reply in replies]
+    assert_drawn_from(tokens, filtered(logits, False, Sampling(1.5, 12, 0.9)))
+    assert tokens != [r.tokens[0] for r in model.generate([[9]] * 1500, 1, 1.5, 12, 0.9, seed=1)]
+
+
+@pytest.mark.parametrize(
+    ("model", "parts"), [("Qwen/Qwen2.5-3B-Instruct", 1), ("meta-llama/Llama-3.1-8B-Instruct", 2)]
+)
+def test_the_smallest_split_that_fits_is_chosen(model, parts):
+    arch, work = read_architecture(paper_models()[model]["config"]), Workload(5000, 270, 80, 1024)
+    assert (
+        shapes.choose_parts(work, arch, BFLOAT16, shapes.ACCELERATOR_TILING, 4, 16 << 30) == parts
+    )
+    with pytest.raises(ps.ModelError, match="larger devices"):
+        shapes.choose_parts(work, arch, BFLOAT16, shapes.ACCELERATOR_TILING, 4, 1 << 30)
+
+
+def test_batches_shrink_to_the_memory_at_hand():
+    split, work = shapes.Split(ARCH), Workload(5000, 270, 80, 200)
+
+    def chosen(budget, options=(0, 0)):
+        return shapes.choose_shapes(
+            work, split, FLOAT32, shapes.CPU_TILING, 1, budget, BatchOptions(*options)
+        )
+
+    large, small = chosen(1 << 40), chosen(5 << 20)
+    assert small.working_bytes(split, FLOAT32) <= 5 << 20 < large.working_bytes(split, FLOAT32)
+    assert chosen(5 << 20, (64, 0)).prompts == 64
+    with pytest.raises(ps.ModelError, match="one prompt needs"):
+        chosen(1000)
+
+
+@pytest.mark.parametrize("platform", ["tpu", "cuda"])
+def test_lowered_programs_keep_float32_where_it_matters(platform):
+    from permsnr_jax.analysis import controls, snr
+
+    def lowered(traced):
+        return traced.lower(lowering_platforms=(platform,)).as_text().splitlines()
+
+    work = dataclasses.replace(Workload(64, 100, 20, 8), poolings=3)
+    sizes = shapes.make_shapes(work, ARCH, shapes.ACCELERATOR_TILING, 8, 8)
+    mesh = Hardware.at_hand().mesh_for(ARCH, BFLOAT16, work, 0)
+    traced = ahead.trace_programs(ARCH, BFLOAT16, mesh, sizes, Sampling())
+    states = jax.ShapeDtypeStruct((5, 4, 48), FLOAT32)
+    traced["snr"] = snr.layer_terms.trace(states)
+    traced["controls"] = controls._measure_layer.trace(
+        states, np.zeros((5, 4), np.float32), np.zeros((2, 5, 4), np.int32)
+    )
+    lines = {name: lowered(program) for name, program in traced.items()}
+
+    for name, program in lines.items():
+        for line in program:
+            if "dot_general" in line and "xf32>" in line.rpartition("->")[0]:
+                assert "precision = [HIGHEST, HIGHEST]" in line, name
+    pooling = f"-> tensor<{sizes.requests * 3}x48xf32>"
+    products = [line for line in lines["extraction"] if "dot_general" in line and pooling in line]
+    assert products
+    assert not any("bf16" in line for line in products + lines["snr"] + lines["controls"])
+    for name in ("extraction", "sampling"):
+        (cosine,) = [index for index, line in enumerate(lines[name]) if "stablehlo.cosine" in line]
+        assert "stablehlo.multiply" in lines[name][cosine - 1]
+        assert not any("bf16" in line for line in lines[name][cosine - 5 : cosine + 1])

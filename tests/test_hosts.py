@@ -1,0 +1,126 @@
+"""Meshes, and real processes joined over loopback."""
+
+import os
+import socket
+import time
+
+import pytest
+import tiny
+
+import permsnr_jax as ps
+from permsnr_jax.engine.runner import Hardware
+
+
+@pytest.fixture
+def port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@pytest.fixture
+def start_host(port):
+    started = []
+
+    def start(index, models, workdir, cwd=None, **fields):
+        joining = {"hosts__coordinator": f"127.0.0.1:{port}", "hosts__count": 2, "hosts__id": index}
+        started.append(
+            tiny.start(
+                tiny.flags(models, workdir, mesh__cpu_devices=1, **joining, **fields), cwd=cwd
+            )
+        )
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.wait()
+
+
+def finish(processes):
+    outputs = [process.communicate(timeout=400) for process in processes]
+    return [process.returncode for process in processes], outputs
+
+
+def test_every_family_agrees_on_one_device_a_2x2_mesh_and_two_hosts(
+    cli, start_host, tmp_path, monkeypatch
+):
+    models = [tiny.write(tmp_path / family, family) for family in tiny.CONFIGS]
+    fields = {
+        "sampling__temperature": 0,
+        "sampling__repetition_penalty": 1.5,
+        "task__problems": 3,
+        "controls__snr": False,
+    }
+    assert cli(*tiny.flags(models, tmp_path / "mesh", mesh__model=2, **fields))[0] == 0
+    at_hand = Hardware.at_hand
+    monkeypatch.setattr(Hardware, "at_hand", lambda: at_hand(1))
+    assert cli(*tiny.flags(models, tmp_path / "one", **fields))[0] == 0
+    tiny.assert_same_results(tmp_path / "mesh", tmp_path / "one")
+
+    statuses, outputs = finish(
+        [start_host(index, models, tmp_path / "hosts", **fields) for index in range(2)]
+    )
+    assert statuses == [0, 0], outputs
+    assert "8/8" in outputs[0][1]
+    assert "4/4" in outputs[1][1]
+    assert outputs[1][0] == ""
+    tiny.assert_same_results(tmp_path / "hosts", tmp_path / "one")
+
+
+def test_one_problem_and_a_model_that_fails_on_one_host(start_host, llama, tmp_path):
+    tiny.write(tmp_path / "only-here", "llama")
+    (tmp_path / "elsewhere").mkdir()
+    hosts = [
+        start_host(index, ["./only-here", llama], tmp_path / "run", cwd=cwd, task__problems=1)
+        for index, cwd in enumerate([tmp_path, tmp_path / "elsewhere"])
+    ]
+    statuses, outputs = finish(hosts)
+    assert statuses == [1, 1], outputs
+    assert all("skipping ./only-here" in log and "on host 1" in log for _, log in outputs)
+    assert len(ps.open_workdir(tmp_path / "run").responses()) == 4
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_dead_host_ends_the_other_and_the_run_resumes(cli, start_host, llama, tmp_path, victim):
+    fields = {"task__problems": 40, "hosts__silence_seconds": 5}
+    hosts = [start_host(index, llama, tmp_path / "run", **fields) for index in range(2)]
+    while not list(tmp_path.glob("run/*/*/chunks/*.json")):
+        assert hosts[0].poll() is None, hosts[0].stderr.read()
+        time.sleep(0.01)
+    hosts[victim].kill()
+    _, log = hosts[1 - victim].communicate(timeout=60)
+    assert hosts[1 - victim].returncode == 1
+    assert f"error: host {victim}" in log
+    status, _, log = cli(*tiny.flags(llama, tmp_path / "run", **fields))
+    assert status == 0
+    assert "resuming" in log
+    assert cli(*tiny.flags(llama, tmp_path / "unbroken", chunk_prompts=400, **fields))[0] == 0
+    tiny.assert_same_results(tmp_path / "run", tmp_path / "unbroken")
+
+
+def test_a_missing_host_ends_the_wait(start_host, llama, tmp_path):
+    statuses, [(_, log)] = finish([start_host(0, llama, tmp_path, hosts__join_seconds=2)])
+    assert statuses == [1]
+    assert "not all hosts joined within 2 s" in log
+
+
+def test_hosts_find_each_other_under_slurm_and_need_one_workdir(llama, tmp_path, port):
+    job = {
+        "SLURM_JOB_ID": "1",
+        "SLURM_STEP_NODELIST": "127.0.0.1",
+        "SLURM_NTASKS": "2",
+        "SLURM_LOCALID": "0",
+    }
+    job |= {"JAX_COORDINATOR_PORT": str(port), "JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.1:{port}"}
+    statuses, outputs = finish(
+        [
+            tiny.start(
+                tiny.flags(llama, tmp_path / task, hosts__cluster="slurm"),
+                env=os.environ | job | {"SLURM_PROCID": task},
+            )
+            for task in "01"
+        ]
+    )
+    assert statuses == [2, 2], outputs
+    assert all("workdir is not visible" in log for _, log in outputs)

@@ -1,0 +1,228 @@
+"""What a checkpoint can get wrong, and what is then said."""
+
+import datetime
+import json
+
+import ml_dtypes
+import numpy as np
+import pytest
+import tiny
+from safetensors.numpy import load_file, save_file
+
+import permsnr_jax as ps
+from permsnr_jax.models import converted
+from permsnr_jax.models.architecture import read_architecture
+from permsnr_jax.models.catalog import paper_models
+from permsnr_jax.models.chat import Chat
+from permsnr_jax.models.checkpoint import locate
+from permsnr_jax.models.placement import parameter_count
+from permsnr_jax.models.sampling import Sampling
+
+MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What is z?"}]
+NORM = "model.norm.weight"
+
+
+def change_tensors(folder, **changes):
+    tensors = load_file(folder / "model.safetensors") | changes
+    save_file({k: v for k, v in tensors.items() if v is not None}, folder / "model.safetensors")
+
+
+def chat(folder, template=tiny.TEMPLATE):
+    tiny.write_tokenizer(folder, template)
+    return Chat(locate(str(folder)))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({NORM: None}, "missing tensor norm.weight"),
+        ({"model.extra": np.ones(2, np.float32)}, "unknown tensor extra"),
+        ({"norm.weight": np.ones(48, np.float32)}, "repeated tensor"),
+        ({NORM: np.ones(47, np.float32)}, r"misshapen tensor norm.weight.*\(47,\)"),
+        ({NORM: np.ones(48, np.int8)}, "quantised"),
+    ],
+)
+def test_bad_tensors_are_refused(own_llama, changes, message):
+    change_tensors(own_llama, **changes)
+    with pytest.raises(ps.ModelError, match=message):
+        ps.load(own_llama)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "mamba"}, "architecture 'mamba' is not supported"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, "rotary type 'yarn'"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 4.0}}, "rotary type 'dynamic'"),
+        (
+            {
+                "rope_parameters": {
+                    "rope_type": "default",
+                    "rope_theta": 1e4,
+                    "partial_rotary_factor": 0.5,
+                }
+            },
+            "partial_rotary",
+        ),
+        ({"quantization_config": {"quant_method": "gptq"}}, "quantised"),
+        ({"auto_map": {"AutoModel": "code.Model"}}, "remote code"),
+        ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ({"hidden_act": "mish"}, "mish"),
+        ({"sliding_window": 8}, "sliding_window"),
+        ({"hidden_size": "wide"}, "config.json is invalid"),
+        ({"tie_word_embeddings": False}, "missing tensor lm_head"),
+    ],
+)
+def test_what_is_not_implemented_is_refused(own_llama, changes, message):
+    tiny.edit_json(own_llama / "config.json", **changes)
+    with pytest.raises(ps.ModelError, match=message) as caught:
+        ps.load(own_llama)
+    assert "\n" not in str(caught.value)
+
+
+def test_missing_and_damaged_files_are_named(own_llama):
+    weights = own_llama / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    with pytest.raises(ps.ModelError, match=r"model\.safetensors is truncated"):
+        ps.load(own_llama)
+    (own_llama / "tokenizer.json").unlink()
+    with pytest.raises(ps.ModelError, match=r"no tokenizer\.json"):
+        ps.load(own_llama)
+    weights.rename(own_llama / "pytorch_model.bin")
+    with pytest.raises(ps.ModelError, match="only pickled weights"):
+        ps.load(own_llama)
+    tiny.edit_json(own_llama / "model.safetensors.index.json", weight_map={NORM: "../other"})
+    with pytest.raises(ps.ModelError, match="its own folder"):
+        ps.load(own_llama)
+    with pytest.raises(ps.ModelError, match="no such folder"):
+        ps.load(own_llama / "absent")
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16])
+def test_half_precision_files_are_read_exactly(own_llama, dtype, monkeypatch):
+    monkeypatch.setattr("permsnr_jax.models.weights._ELEMENTS_PER_READ", 1000)
+    tensors = {k: v.astype(dtype) for k, v in load_file(own_llama / "model.safetensors").items()}
+    change_tensors(own_llama, **tensors)
+    found = ps.load(own_llama, dtype="float32")._runner.decoder.embedding[...]
+    np.testing.assert_array_equal(found, tensors["model.embed_tokens.weight"].astype(np.float32))
+
+
+def test_defaults_that_configs_leave_unsaid():
+    def arch(name, without=None):
+        return read_architecture(
+            {k: v for k, v in paper_models()[name]["config"].items() if k != without}
+        )
+
+    assert set(arch("mistralai/Mistral-7B-Instruct-v0.3").windows) == {0}
+    assert set(arch("mistralai/Mistral-7B-Instruct-v0.3", "sliding_window").windows) == {4096}
+    qwen, gemma = arch("Qwen/Qwen2.5-Math-1.5B-Instruct"), arch("google/gemma-3-1b-it")
+    assert (qwen.qkv_bias, qwen.output_bias, set(qwen.windows), qwen.rotaries[0].base) == (
+        True,
+        False,
+        {0},
+        1e4,
+    )
+    assert (gemma.tied, gemma.head_width, gemma.windows[:6]) == (True, 256, (512,) * 5 + (0,))
+    assert [rotary.base for rotary in gemma.rotaries[4:6]] == [1e4, 1e6]
+    assert parameter_count(arch("meta-llama/Llama-3.1-8B-Instruct")) == 8_030_261_248
+
+
+def test_bos_is_never_doubled(own_llama):
+    with_template = chat(own_llama)
+    encoded = with_template.encode([MESSAGES, with_template.render(MESSAGES), "plain text"])
+    without = chat(own_llama, None)
+    assert without.render(MESSAGES) == "Be brief.\nWhat is z?"
+    for tokens in (*encoded, *without.encode([MESSAGES])):
+        assert np.flatnonzero(tokens == tiny.BOS).tolist() == [0]
+
+
+@pytest.mark.parametrize("date", ["date_string", "strftime_now('%d %b %Y')"])
+def test_a_templates_date_is_pinned(own_llama, date):
+    text = chat(own_llama, "{{ " + date + " }}" + tiny.TEMPLATE).render(MESSAGES)
+    assert text.startswith("26 Jul 2024")
+    assert str(datetime.date.today().year) not in text
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}"
+        + tiny.TEMPLATE,
+        tiny.TEMPLATE.replace("in messages", "in messages if m.role != 'system'"),
+    ],
+    ids=["raises", "drops it"],
+)
+def test_a_template_without_a_system_role_still_gets_the_system_text(own_llama, template):
+    assert "user\nBe brief.\nWhat is z?<end>" in chat(own_llama, template).render(MESSAGES)
+
+
+def test_a_template_that_adds_words_is_rendered_as_shipped(own_llama):
+    template = tiny.TEMPLATE.replace("<end>", "{% if m.role == 'user' %} Box it.{% endif %}<end>")
+    assert "What is z? Box it.<end>" in chat(own_llama, template).render(MESSAGES)
+
+
+def test_stop_tokens_are_the_union_of_three_sources(own_llama):
+    tiny.edit_json(own_llama / "generation_config.json", eos_token_id=[40, 41])
+    assert chat(own_llama).stop_tokens == (tiny.EOS, tiny.END_OF_TURN, 40, 41)
+    assert chat(own_llama, tiny.TEMPLATE.replace("<end>", " over")).stop_tokens == (
+        tiny.EOS,
+        40,
+        41,
+    )
+
+
+def test_a_tokenizers_own_limit_truncates_nothing(own_llama):
+    whole = chat(own_llama).encode([MESSAGES])[0]
+    tiny.edit_json(own_llama / "tokenizer_config.json", model_max_length=4)
+    tiny.edit_json(
+        own_llama / "tokenizer.json",
+        truncation={"max_length": 4, "stride": 0, "strategy": "LongestFirst", "direction": "Right"},
+    )
+    assert Chat(locate(str(own_llama))).encode([MESSAGES])[0].tolist() == whole.tolist()
+
+
+def test_ids_beyond_the_tokenizer_decode_to_nothing(own_llama):
+    assert chat(own_llama).decode([tiny.VOCABULARY - 1]) == ""
+
+
+@pytest.mark.parametrize("prompts", ["text", MESSAGES, [[]], [[1.5]], [[tiny.VOCABULARY]], [[-1]]])
+def test_bad_prompts_are_refused(llama, prompts):
+    with pytest.raises((ps.UsageError, ps.ModelError), match="prompt"):
+        ps.load(llama).pool(prompts)
+
+
+def test_generation_settings_that_are_not_implemented_are_refused():
+    with pytest.raises(ps.ModelError, match="min_p"):
+        Sampling(preset="checkpoint").resolve({"do_sample": True, "min_p": 0.1})
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gpt2"])
+def test_a_converted_checkpoint_gives_the_same_results_on_any_mesh(cli, tmp_path, family):
+    source = tiny.write(tmp_path / "source", family)
+    prompts = tiny.conversations(1, 2)
+    expected = ps.load(source).pool(prompts)
+    status, output, _ = cli(
+        "--mode=convert", f"--config.models={source}", f"--workdir={tmp_path / 'run'}"
+    )
+    assert status == 0
+    source.rename(tmp_path / "gone")
+    for parts in (1, 4):
+        assert (
+            tiny.relative_error(ps.load(output.strip(), mesh_model=parts).pool(prompts), expected)
+            < 1e-5
+        )
+
+    folder = tmp_path / output.strip()
+    largest = max(
+        (p for p in (folder / "params" / "embedding").rglob("*") if p.is_file()),
+        key=lambda p: p.stat().st_size,
+    )
+    data = bytearray(largest.read_bytes())
+    data[len(data) // 2] ^= 0xFF
+    largest.write_bytes(data)
+    with pytest.raises(ps.ModelError, match="embedding is damaged"):
+        ps.load(folder)
+    assert json.loads((folder / converted.MARKER).read_text())["format_version"] == 1
+    tiny.edit_json(folder / converted.MARKER, format_version=2)
+    with pytest.raises(ps.ModelError, match="upgrade"):
+        ps.load(folder)

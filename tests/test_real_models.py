@@ -1,0 +1,56 @@
+"""Real weights in float32, against the paper's method in transformers."""
+
+import numpy as np
+import pytest
+import reference
+import tiny
+import transformers
+
+import permsnr_jax as ps
+
+pytestmark = pytest.mark.hub
+
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def paper_tokens(tokenizer, messages):
+    if tokenizer.chat_template:
+        return tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    return tokenizer(messages[0]["content"] + "\n" + messages[1]["content"])["input_ids"]
+
+
+@pytest.mark.parametrize(
+    ("name", "problems", "orderings", "new_tokens"),
+    [
+        (SMALL, 3, 4, 24),
+        ("HuggingFaceTB/SmolLM2-360M-Instruct", 2, 2, 10),
+        ("openai-community/gpt2", 2, 2, 16),
+    ],
+)
+def test_matches_transformers(name, problems, orderings, new_tokens):
+    conversations = tiny.conversations(problems, orderings, (2, 4))
+    tokenizer, expected = transformers.AutoTokenizer.from_pretrained(name), reference.load(name)
+    prompts = [paper_tokens(tokenizer, messages) for messages in conversations]
+    model = ps.load(name, dtype="float32")
+
+    pooled, expected_pooled = model.pool(conversations), reference.pooled(expected, prompts)
+    assert pooled.dtype == np.float32
+    assert pooled.shape == expected_pooled.shape
+    assert tiny.relative_error(pooled, expected_pooled) < 1e-4
+
+    shape = (problems, orderings, *pooled.shape[1:])
+    snr, expected_snr = (
+        ps.permutation_snr(pooled.reshape(shape)),
+        tiny.float64_snr(expected_pooled.reshape(shape)),
+    )
+    assert snr[0] < 1e-8, "every ordering has the same bag of tokens"
+    np.testing.assert_allclose(snr[1:], expected_snr[1:], rtol=1e-3)
+
+    for reply, prompt in zip(
+        model.generate(conversations[1:3], new_tokens, 0.0), prompts[1:3], strict=True
+    ):
+        assert reply.tokens == reference.greedy(
+            expected, prompt, new_tokens, [tokenizer.eos_token_id]
+        )
+        assert reply.text == tokenizer.decode(reply.tokens)
+        assert reply.finished == (len(reply.tokens) < new_tokens)

@@ -1,0 +1,167 @@
+import csv
+import dataclasses
+import itertools
+import json
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+from made_up import write_workdir
+from matplotlib.text import Text
+from scipy import stats
+
+import permsnr_jax as ps
+from permsnr_jax.config import ReportOptions
+from permsnr_jax.models.catalog import nominal_size, paper_models
+from permsnr_jax.report import control_tables, figures, paper_tables
+from permsnr_jax.report.build import write_report
+from permsnr_jax.report.entries import collect, open_compatible
+
+HOSTILE = "=cmd|<b>x_1</b> & $\\bad{$ 50%"
+SCRIPT = "</script><script>document.title=1</script><img src=x onerror=document.title=2>\n"
+
+
+def read_csv(path):
+    return list(csv.DictReader(path.read_text().splitlines()))
+
+
+@pytest.fixture(scope="module")
+def sixteen(tmp_path_factory):
+    path = write_workdir(
+        tmp_path_factory.mktemp("paper"), list(paper_models()), ((2, 4), (2, 7), (3, 4))
+    )
+    return collect(open_compatible([path]), ReportOptions())
+
+
+@pytest.fixture(scope="module")
+def hostile(tmp_path_factory):
+    path = write_workdir(
+        tmp_path_factory.mktemp("hostile"), [HOSTILE, "a/b-1B", "a/c-2B", "a/d-3B"], preamble=SCRIPT
+    )
+    write_report([path], ReportOptions())
+    return path
+
+
+def test_table_one_and_the_family_checks_match_scipy(sixteen):
+    def rho(entries):
+        return stats.spearmanr(*([e.summary[key] for e in entries] for key in ("accuracy", "snr")))[
+            0
+        ]
+
+    entries, row = sixteen.by_setting()["d2m7"], paper_tables.table_one(sixteen).rows[1]
+    assert row["spearman"] == pytest.approx(rho(entries))
+    columns = zip(
+        *((e.summary["accuracy"], e.summary["snr"], nominal_size(e.model)) for e in entries),
+        strict=True,
+    )
+    assert (row["partial_spearman"], row["partial_p"]) == ps.partial_spearman(*columns)
+    robustness, variants, _ = control_tables.correlation_tables(sixteen)
+    kept = {r["models_kept"]: r for r in robustness.rows if r["setting"] == "d2m7"}
+    assert (kept["only Qwen2.5"]["models"], kept["without Qwen2.5"]["models"]) == (11, 5)
+    assert kept["without Llama"]["spearman"].value == pytest.approx(
+        rho([e for e in entries if "Llama" not in e.model])
+    )
+    assert (len(variants.rows), len(variants.columns)) == (3 * 4, 2 + 3)
+
+
+def test_published_values_appear_for_the_papers_study_only(sixteen):
+    assert "published_spearman" not in paper_tables.table_one(sixteen).columns
+    full = [
+        dataclasses.replace(e, summary=e.summary | {"problems": 100, "orderings": 50})
+        for e in sixteen.entries
+    ]
+    rows = paper_tables.table_one(dataclasses.replace(sixteen, entries=full[:-1])).rows
+    assert [row.get("published_spearman") for row in rows] == [0.862, 0.729, None]
+
+
+def test_figure_one_has_no_overlapping_labels(sixteen):
+    figure = figures._figure_one(sixteen.by_setting(), "accuracy")
+    figure.draw_without_rendering()
+    assert len(figure.axes) == 3
+    for axes in figure.axes:
+        assert [text.get_text() for text in axes.texts] == [str(n) for n in range(1, 17)]
+        boxes = [Text.get_window_extent(text).padded(-1) for text in axes.texts]
+        assert not any(a.overlaps(b) for a, b in itertools.combinations(boxes, 2))
+
+
+def test_the_answer_tables_count_what_the_responses_hold(hostile):
+    responses = ps.open_workdir(hostile).responses("a/b-1B")
+    errors, invariance = (
+        read_csv(hostile / "tables" / f"{name}.csv") for name in ("errors", "invariance")
+    )
+    assert sum(
+        float(errors[1][k]) for k in ("correct", "other_chain", "intermediate", "other", "unparsed")
+    ) == pytest.approx(1)
+    row = next(r for r in invariance if (r["model"], r["measure"]) == ("a/b-1B", "accuracy"))
+    assert float(row["reference"]) == pytest.approx(
+        sum(r["correct"] for r in responses if not r["ordering"]) / 6
+    )
+    assert float(row["shuffled"]) == pytest.approx(
+        sum(r["correct"] for r in responses if r["ordering"]) / 30
+    )
+
+
+def test_a_models_name_stays_text_in_every_form(hostile):
+    assert read_csv(hostile / "results.csv")[0]["model"] == "'" + HOSTILE
+    latex, markdown = (
+        (hostile / "tables" / f"results.{form}").read_text() for form in ("tex", "md")
+    )
+    assert r"x\_1\textless{}/b\textgreater{} \& \$\textbackslash{}bad\{\$ 50\%" in latex
+    assert r"=cmd\|\<b\>x\_1" in markdown
+    page = (hostile / "report.html").read_text(encoding="utf-8")
+    assert "<b>x_1" not in page
+    assert not re.search(r"""(src|href)=["'](?!data:|#)""", page)
+    assert (hostile / "figures" / "figure1.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_a_response_shows_as_text_in_a_browser(hostile, tmp_path):
+    browser = (
+        shutil.which("chromium")
+        or shutil.which("chromium-browser")
+        or shutil.which("google-chrome")
+    )
+    if not browser:
+        pytest.skip("needs Chromium")
+    command = [
+        browser,
+        "--headless",
+        "--disable-gpu",
+        "--disable-quic",
+        "--no-first-run",
+        "--disable-sync",
+    ]
+    command += [
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--host-resolver-rules=MAP * ~NOTFOUND",
+    ]
+    command += ["--no-sandbox"] if os.geteuid() == 0 else []
+    command += [f"--user-data-dir={tmp_path}", "--dump-dom", (hostile / "report.html").as_uri()]
+    dom = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
+    assert "<title>Permutation SNR report</title>" in dom
+    assert dom.count('<pre class="response">&lt;/script&gt;&lt;script&gt;document.title') == 10
+
+
+def test_a_report_rescores_and_joins_workdirs_finished_or_not(cli, tmp_path):
+    first = write_workdir(tmp_path / "first", ["a/b-1B", "a/c-2B", "a/unsized"])
+    second = write_workdir(tmp_path / "second", ["a/d-3B", "a/e-4B"])
+    (second / "d2m4" / "a--e-4B" / "summary.json").unlink()
+    summary = first / "d2m4" / "a--b-1B" / "summary.json"
+    right = json.loads(summary.read_text())
+    summary.write_text(json.dumps(right | {"accuracy": -1}))
+
+    status, output, _ = cli(
+        "--mode=report", "--workdir", first, "--workdir", second, "--config.report.sizes=a/c-2B=9"
+    )
+    assert status == 0
+    assert "a/e-4B is not finished" in output
+    rows = read_csv(first / "combined" / "results.csv")
+    assert float(rows[0]["accuracy"]) == right["accuracy"]
+    assert [float(row["size"]) for row in rows] == [1e9, 9e9, 1000, 3e9]
+
+    other = write_workdir(tmp_path / "other", ["a/f-1B"], seed=1)
+    status, _, log = cli("--mode=report", "--workdir", first, "--workdir", other)
+    assert status == 2
+    assert "differ in seed" in log

@@ -1,0 +1,216 @@
+"""Nothing is lost, repeated or mixed, however a run ends."""
+
+import errno
+import os
+import random
+import shutil
+import signal
+import threading
+import time
+
+import pytest
+import tiny
+from etils import epath
+
+import permsnr_jax as ps
+from permsnr_jax import storage
+from permsnr_jax.engine.runner import Runner
+from permsnr_jax.workdir import lock
+from permsnr_jax.workdir.chunks import Chunks
+
+KILLS = int(os.environ.get("PERMSNR_KILLS", "3"))
+
+
+@pytest.fixture
+def finished(cli, own_llama, tmp_path):
+    """A finished workdir, an untouched copy of it, and the result's folder."""
+    assert cli(*tiny.flags(own_llama, tmp_path / "run"))[0] == 0
+    (folder,) = (tmp_path / "run" / "d2m1").glob("own-llama-*")
+    return tmp_path / "run", shutil.copytree(tmp_path / "run", tmp_path / "copy"), folder
+
+
+@pytest.fixture
+def commits(monkeypatch):
+    made, commit = [], Chunks.commit
+
+    def recording(self, problems, *rest):
+        commit(self, problems, *rest)
+        made.append((self.folder.parent.name, self.folder.name[:3], *problems))
+
+    monkeypatch.setattr(Chunks, "commit", recording)
+    return made
+
+
+def test_a_finished_run_loads_no_model(cli, own_llama, finished, monkeypatch):
+    monkeypatch.setattr(Runner, "place", None)
+    assert cli(*tiny.flags(own_llama, finished[0]))[0] == 0
+    own_llama.rename(own_llama.with_name("moved"))
+    assert cli(*tiny.flags(own_llama, finished[1]))[0] == 0
+
+
+def test_only_new_models_and_settings_are_computed(cli, llama, own_llama, finished, commits):
+    assert cli(*tiny.flags([own_llama, llama], finished[0], task__settings="d2m1,d1m3"))[0] == 0
+    assert {commit[:2] for commit in commits} == {("d1m3", "own"), ("d1m3", "tin"), ("d2m1", "tin")}
+    assert len(ps.open_workdir(finished[0]).table()) == 4
+
+
+def test_changes_that_would_mix_results_are_refused(cli, own_llama, finished):
+    changes = {
+        "seed": 1,
+        "dtype": "bfloat16",
+        "task__problems": 7,
+        "task__orderings": 3,
+        "sampling__top_k": 3,
+        "sampling__max_new_tokens": 7,
+        "controls__forced_choice": True,
+    }
+    for field, value in changes.items():
+        status, _, log = cli(*tiny.flags(own_llama, finished[0], **{field: value}))
+        assert (status, log.split()[1]) == (2, field.replace("__", "."))
+    tiny.write(own_llama, "llama", seed=5)
+    status, _, log = cli(*tiny.flags(own_llama, finished[0]))
+    assert status == 2
+    assert "the weights" in log
+    tiny.assert_same_results(*finished[:2])
+
+
+def test_a_folder_of_other_results_is_left_alone(cli, llama, tmp_path):
+    (tmp_path / "results.csv").write_text("mine")
+    assert cli(*tiny.flags(llama, tmp_path))[0] == 2
+    assert (tmp_path / "results.csv").read_text() == "mine"
+
+
+def test_damage_is_detected_and_recomputed(cli, own_llama, finished, commits):
+    workdir, copy, folder = finished
+    states = max(
+        (p for p in (folder / "pooled" / "000001").rglob("*") if p.is_file()),
+        key=lambda p: p.stat().st_size,
+    )
+    data = bytearray(states.read_bytes())
+    data[len(data) // 2] ^= 1
+    states.write_bytes(data)
+    with pytest.raises(ps.ModelError, match="damaged"):
+        ps.open_workdir(workdir).pooled()
+    record = folder / "chunks" / "000003.json"
+    record.write_text(record.read_text().replace('"ordering": 1', '"ordering": 2'))
+    (folder / "chunks" / "000004.json").write_text("")
+    shutil.rmtree(folder / "pooled" / "000005")
+    assert cli(*tiny.flags(own_llama, workdir))[0] == 0
+    assert sorted(commit[2] for commit in commits) == [1, 3, 4, 5]
+
+    (folder / "responses.jsonl").write_text("")
+    assert cli(*tiny.flags(own_llama, workdir))[0] == 0
+    assert len(commits) == 4
+    tiny.assert_same_results(workdir, copy)
+
+
+def test_pooled_states_can_be_dropped(cli, own_llama, finished, commits):
+    workdir, copy, folder = finished
+    for keep in (False, True):
+        assert cli(*tiny.flags(own_llama, workdir, keep_pooled=keep))[0] == 0
+    assert not commits
+    assert not (folder / "pooled").exists()
+    assert ps.open_workdir(workdir).summary()["snr"] == ps.open_workdir(copy).summary()["snr"]
+    with pytest.raises(ps.UsageError, match="dropped"):
+        ps.open_workdir(workdir).pooled()
+
+
+def test_a_full_disk_ends_the_run_and_loses_nothing(
+    cli, own_llama, finished, commits, tmp_path, monkeypatch
+):
+    def fsync(_):
+        if len(commits) >= 2:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", fsync)
+        status, _, log = cli(*tiny.flags(own_llama, tmp_path / "full"))
+    assert status == 1
+    assert "the disk is full" in log.splitlines()[-1]
+    assert cli(*tiny.flags(own_llama, tmp_path / "full", chunk_prompts=12))[0] == 0
+    assert sorted(problem for commit in commits for problem in commit[2:]) == list(range(6))
+    tiny.assert_same_results(tmp_path / "full", finished[1])
+
+
+def test_a_workdir_in_use_is_refused(cli, llama, tmp_path):
+    with lock.locked(storage.as_path(tmp_path)):
+        status, _, log = cli(*tiny.flags(llama, tmp_path))
+    assert status == 2
+    assert "in use" in log
+
+
+def test_a_killed_run_resumes_to_the_results_of_an_unbroken_one(cli, llama, tmp_path):
+    """PERMSNR_KILLS sets the number of SIGKILLs."""
+    rng, workdir, size = random.Random(0), tmp_path / "killed", {"task__problems": 12 * (KILLS + 2)}
+
+    def committed():
+        return {path: path.stat().st_mtime_ns for path in workdir.glob("*/*/chunks/*.json")}
+
+    for number in [signal.SIGTERM, signal.SIGINT] + [signal.SIGKILL] * KILLS:
+        before, early = committed(), number == signal.SIGKILL and rng.random() < 0.25
+        process = tiny.start(
+            tiny.flags(llama, workdir, mesh__cpu_devices=rng.choice([1, 2, 4]), **size)
+        )
+        while not early and committed() == before:
+            assert process.poll() is None, process.stderr.read()
+            time.sleep(0.01)
+        time.sleep(rng.uniform(0, 8 if early else 0.25))
+        process.send_signal(number)
+        _, log = process.communicate(timeout=30)
+        assert process.returncode == (-number if number == signal.SIGKILL else 128 + number)
+        assert "Traceback" not in log
+        assert before.items() <= committed().items(), "committed work was redone"
+    assert cli(*tiny.flags(llama, workdir, **size))[0] == 0
+    assert cli(*tiny.flags(llama, tmp_path / "unbroken", **size | {"chunk_prompts": 400}))[0] == 0
+    tiny.assert_same_results(workdir, tmp_path / "unbroken")
+
+
+@pytest.fixture
+def bucket(tmp_path, monkeypatch):
+    """gs:// paths, served from a local folder by a backend that cannot rename."""
+    root, local = str(tmp_path / "buckets") + "/", epath.backend.os_backend
+
+    class Backend:
+        def __getattr__(self, name):
+            assert name not in ("rename", "replace")
+
+            def call(path, *arguments, **options):
+                result = getattr(local, name)(
+                    os.fspath(path).replace("gs://", root), *arguments, **options
+                )
+                return (
+                    [found.replace(root, "gs://") for found in result] if name == "glob" else result
+                )
+
+            return call
+
+    def backend(path):
+        return Backend() if os.fspath(path).startswith("gs://") else local
+
+    monkeypatch.setattr(epath.gpath._GPath, "_backend", property(backend))
+    monkeypatch.setattr(lock, "RENEW_SECONDS", 0.05)
+    monkeypatch.setattr(lock, "STALE_SECONDS", 1.0)
+    return "gs://stand-in"
+
+
+def test_a_bucket_holds_workdirs_and_converted_checkpoints(
+    cli, own_llama, finished, bucket, commits
+):
+    status, output, _ = cli("--mode=convert", f"--config.models={own_llama}", f"--workdir={bucket}")
+    assert (status, output[:5]) == (0, "gs://")
+    for _ in range(2):
+        assert cli(*tiny.flags(output.strip(), f"{bucket}/run"))[0] == 0
+    assert len(commits) == 6
+    tiny.assert_same_results(f"{bucket}/run", finished[0])
+
+
+def test_a_buckets_lease_is_respected_until_it_goes_stale(bucket):
+    folder = storage.as_path(bucket)
+    with lock.locked(folder), pytest.raises(ps.UsageError, match="in use"), lock.locked(folder):
+        pass
+    (folder / lock.LOCK).write_text("a run that was killed")
+    threads = threading.active_count()
+    with lock.locked(folder):
+        assert (folder / lock.LOCK).read_text() != "a run that was killed"
+    assert threading.active_count() == threads
+    assert not (folder / lock.LOCK).exists()
