@@ -7,18 +7,18 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from permsnr_jax.analysis.snr import layer_terms
 from permsnr_jax.config import Study
 from permsnr_jax.engine import ahead
-from permsnr_jax.engine.mesh import DATA_AXIS, check_parts, resolve_dtype
+from permsnr_jax.engine.mesh import DATA_AXIS, check_parts, make_mesh, resolve_dtype
 from permsnr_jax.engine.runner import Hardware
 from permsnr_jax.engine.shapes import GIB, Shapes
 from permsnr_jax.engine.tree import Request, count_computed, workload
 from permsnr_jax.errors import ModelError, one_line
 from permsnr_jax.measure import prepare
-from permsnr_jax.models.architecture import Architecture, read_architecture
+from permsnr_jax.models.architecture import Architecture, Rotary, read_architecture
 from permsnr_jax.models.catalog import paper_models, rough_tokens
 from permsnr_jax.models.chat import Chat
 from permsnr_jax.models.checkpoint import Checkpoint, locate_all
@@ -79,6 +79,15 @@ def print_plan(study: Study) -> dict[str, str]:
     return failures
 
 
+def _same_buffers(arch: Architecture) -> Architecture:
+    """Without the constants that change no buffer, so that models of one shape compile once."""
+    if not arch.rotaries:
+        return arch
+    kinds = list(dict.fromkeys(arch.rotaries))
+    rotaries = tuple(Rotary(1e4 * (1 + kinds.index(rotary))) for rotary in arch.rotaries)
+    return dataclasses.replace(arch, rotaries=rotaries, context=1 << 20)
+
+
 class _Planner:
     def __init__(
         self, study: Study, settings: list[Setting], hardware: Hardware, hosts: int
@@ -136,7 +145,7 @@ class _Planner:
             if study.plan.topology:
                 log.info("compiling %s for %s", model, setting.name)
                 states = (len(setting.problems), len(setting.orderings), arch.width)
-                row |= self._compiled(arch, mesh, shapes, sampling, states)
+                row |= self._compiled(_same_buffers(arch), mesh, shapes, sampling, states)
             rows.append(row)
         return rows
 
@@ -155,7 +164,7 @@ class _Planner:
     ) -> dict[str, str]:
         """Each program's figure; the peak adds what the others keep on the device meanwhile."""
         traced = ahead.trace_programs(arch, self.dtype, mesh, shapes, sampling)
-        first = SingleDeviceSharding(self._hardware.devices[0])
+        first = NamedSharding(make_mesh(self._hardware.devices[:1], 1), PartitionSpec())
         traced["snr"] = layer_terms.trace(jax.ShapeDtypeStruct(states, np.float32, sharding=first))
         try:
             compiled = {name: program.lower().compile() for name, program in traced.items()}

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scipy import special, stats
 
 import permsnr_jax as ps
-from permsnr_jax.engine import ahead, programs, runner, shapes
+from permsnr_jax.engine import ahead, runner, shapes
 from permsnr_jax.engine.choice import choose, draw
 from permsnr_jax.engine.runner import Hardware, Runner
 from permsnr_jax.engine.shapes import BatchOptions, Workload
@@ -101,10 +101,16 @@ def test_accelerator_tiling_changes_nothing(windowed, monkeypatch):
 
 
 def test_a_stream_compiles_one_program_of_each_kind(llama):
-    kinds = (programs.forward, programs.admit, programs.advance)
-    before = [program._cache_size() for program in kinds]
-    run(llama, batch=(7, 6))
-    assert [program._cache_size() for program in kinds] == [count + 1 for count in before]
+    compiled = []
+
+    def listen(event, _, fun_name=None, **__):
+        if event.endswith("backend_compile_duration"):
+            compiled.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    run(llama, batch=(7, 6), devices=2)
+    jax.monitoring.unregister_event_duration_listener(listen)
+    assert sorted(compiled) == ["jit(admit)", "jit(advance)", "jit(empty_cache)", "jit(forward)"]
 
 
 def test_a_response_stops_at_the_context_length(tmp_path):
@@ -117,7 +123,7 @@ def test_a_response_stops_at_the_context_length(tmp_path):
 
 def test_cpu_devices_share_one_copy_of_the_weights(llama):
     for parameter in jax.tree.leaves(ps.load(llama)._runner.decoder):
-        if parameter.sharding.device_set.pop().platform == "cpu":
+        if jax.default_backend() == "cpu":
             assert (
                 len({shard.data.unsafe_buffer_pointer() for shard in parameter.addressable_shards})
                 == 1

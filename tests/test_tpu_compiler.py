@@ -9,7 +9,7 @@ import pytest
 
 # Fails if a loop's body copies something as large as a layer's weights or its cache.
 COPIES = r"""
-import math, re, sys
+import re, sys
 import jax.numpy as jnp
 from permsnr_jax.engine import ahead
 from permsnr_jax.engine.shapes import BatchOptions, Workload
@@ -34,6 +34,8 @@ for name, traced in ahead.trace_programs(arch, dtype, mesh, shapes, Sampling()).
         for match in re.finditer(pattern, computation):
             dims = list(map(int, match[1].split(",")))
             in_place = "scatter" in match[0] or "dynamic_update_slice" in match[0]
+            if "S(1)" in match[0].split()[1]:  # a read into on-chip memory, not a copy in HBM
+                continue
             assert not {hidden, arch.width} <= set(dims), (name, match[0])
             assert in_place or not {shapes.slots, shapes.capacity} <= set(dims), (name, match[0])
 """

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 from jaxtyping import Array, Bool, Float
 
 from permsnr_jax.models.decoder import product
@@ -14,6 +15,11 @@ from permsnr_jax.models.decoder import product
 # Finite, so that a block in which a query sees nothing yields no NaN.
 _HIDDEN = -1e30
 _LANES = 8
+
+
+def row_major(x: Array) -> Array:
+    """Left to choose, the TPU compiler lays a cache out two ways and copies it between them."""
+    return with_layout_constraint(x, Layout(tuple(range(x.ndim))))
 
 
 class Softmax(NamedTuple):

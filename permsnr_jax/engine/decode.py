@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from permsnr_jax.engine.attention import Softmax
+from permsnr_jax.engine.attention import Softmax, row_major
 from permsnr_jax.engine.choice import choose, draw
 from permsnr_jax.engine.forward import Prefill
 from permsnr_jax.engine.mesh import DATA_AXIS
@@ -28,7 +28,8 @@ Carry = TypeVar("Carry")
 
 class Cache(NamedTuple):
     prefix: Any  # [layers, 2, kv_heads, prefix, head_width]
-    own: Any  # [layers, slots, 2, kv_heads, capacity, head_width]
+    # A key lies beside its value: alone, a narrow head would leave half a TPU's lanes empty.
+    own: Any  # [layers, slots, kv_heads, capacity, 2 * head_width]
     states: Any  # [slots, width]: what the next token is chosen from
     seen: Any  # [slots, vocabulary], or None without a repetition penalty
 
@@ -59,7 +60,9 @@ def admit(
 
     def along(path: Array, positions: Array) -> Array:
         nodes = path[jnp.minimum(positions, len(path) - 1)]
-        return jnp.moveaxis(prefill.keys_values[:, nodes], 1, 3)
+        layers, _, kv_heads, _, head_width = cache.prefix.shape
+        rows = row_major(prefill.keys_values[jnp.arange(layers)[:, None], nodes[None]])
+        return jnp.moveaxis(rows.reshape(layers, -1, 2, kv_heads, head_width), 1, 3)
 
     def move(index: Array, cache: Cache) -> Cache:
         prompt, slot = moves.prompts[index], moves.slots[index]
@@ -69,7 +72,8 @@ def admit(
         if seen is not None:  # as in transformers, the penalty covers the prompt
             path = jnp.where(jnp.arange(len(path)) < tree.spans[prompt, 0, 1], path, path[0])
             seen = seen.at[slot].set(jnp.zeros_like(seen[0]).at[tree.tokens[path]].set(True))
-        own = lax.dynamic_update_slice(cache.own, suffix[:, None], (0, slot, 0, 0, 0, 0))
+        paired = jnp.concatenate([suffix[:, :1], suffix[:, 1:]], -1)
+        own = lax.dynamic_update_slice(cache.own, paired, (0, slot, 0, 0, 0))
         return Cache(
             cache.prefix, own, cache.states.at[slot].set(prefill.last_states[prompt]), seen
         )
@@ -174,10 +178,9 @@ class _View(NamedTuple):
 @jax.named_scope("store")
 def _store(own: Array, new: Array, layer: Array, slots: Array, offsets: Array) -> Array:
     """Writes one position a row. Idle rows write to their own slot, which admission overwrites."""
-    _, _, halves, kv_heads, _, _ = own.shape
-    half, head = jnp.arange(halves)[None, :, None], jnp.arange(kv_heads)[None, None]
-    at = own.at[layer, slots[:, None, None], half, head, offsets[:, None, None]]
-    return at.set(jnp.moveaxis(new, -1, 0), unique_indices=True, mode="promise_in_bounds")
+    rows = new.transpose(3, 1, 0, 2).reshape(len(slots), own.shape[2], -1)
+    at = own.at[layer, slots[:, None], jnp.arange(own.shape[2])[None], offsets[:, None]]
+    return at.set(rows, unique_indices=True, mode="promise_in_bounds")
 
 
 @jax.named_scope("attention")
@@ -201,26 +204,30 @@ def _attend(
     )
     softmax = jax.tree.map(lambda x: x.reshape(kv_heads, rows, group, -1).swapaxes(0, 1), softmax)
 
+    # Splitting a TPU's 128 lanes would copy the block. Zeros in the query skip the values instead.
+    unsplit = not tiling.serial and head_width < 128
+    if unsplit:
+        queries = jnp.concatenate([queries, jnp.zeros_like(queries)], -1)
+        softmax = softmax._replace(total=jnp.tile(softmax.total, (1, 1, 1, 2)))
+
     def attend_slots(inputs: tuple[Array, Softmax, Array, Array]) -> Array:
         """Reads neighbouring slots, from the window's start to as far as they are filled."""
         queries, softmax, slots, filled = inputs
-        extent = (1, len(slots), 1, kv_heads, tiling.keys, head_width)
+        extent = (1, len(slots), kv_heads, tiling.keys, 2 * head_width)
 
         def add_block(block: Array, softmax: Softmax) -> Softmax:
             start = block * tiling.keys
-            keys, values = (
-                lax.dynamic_slice(view.own, (view.layer, slots[0], half, 0, start, 0), extent)
-                for half in range(2)
-            )
+            paired = lax.dynamic_slice(view.own, (view.layer, slots[0], 0, start, 0), extent)
+            keys, values = (paired[0],) * 2 if unsplit else jnp.split(paired[0], 2, axis=-1)
             distance = filled[:, None] - 1 - (start + jnp.arange(tiling.keys))[None]
             visible = (distance >= 0) & (distance < view.window)
             return softmax.add(
-                queries, keys[0, :, 0], values[0, :, 0], visible[:, None], tiling.serial
+                queries, keys, values, visible[:, None], tiling.serial
             )
 
         first = jnp.maximum(filled.min() - view.window, 0) // tiling.keys
         blocks = (filled.max() + tiling.keys - 1) // tiling.keys
-        return lax.fori_loop(first, blocks, add_block, softmax).result()
+        return lax.fori_loop(first, blocks, add_block, softmax).result()[..., -head_width:]
 
     inputs = (queries, softmax, slots, jnp.where(busy, positions - view.prefix_length + 1, 0))
     if tiling.serial:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from permsnr_jax.engine.attention import Softmax
+from permsnr_jax.engine.attention import Softmax, row_major
 from permsnr_jax.engine.shapes import Shapes, Tiling
 from permsnr_jax.engine.tree import Tree
 from permsnr_jax.models.decoder import Decoder, product
@@ -19,7 +19,7 @@ from permsnr_jax.models.decoder import Decoder, product
 class Prefill(NamedTuple):
     """What sampling starts from."""
 
-    keys_values: Any  # [layers, nodes, 2, kv_heads, head_width]
+    keys_values: Any  # [layers, nodes, 2 * kv_heads * head_width]: flat rows gather cheaply
     last_states: Any  # [requests, width], after the final norm
 
 
@@ -58,18 +58,18 @@ def forward(decoder: Decoder, tree: Tree, shapes: Shapes) -> tuple[Measured, Pre
 
         def run_tile(tile: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             states, keys_values, sums = carry
-            block = decoder.block(layer) if copied is None else copied
+            # Tied to the tile, or the compiler would hoist the slices out and so copy them.
+            block = copied or decoder.block(lax.optimization_barrier((layer, tile))[0])
             x = states[tile]
             queries, new = block.project(x, None if rotation is None else cut(rotation, tile))
-            keys_values = lax.dynamic_update_slice_in_dim(
-                keys_values, jnp.moveaxis(new, -1, 0), tile * size, 0
-            )
+            rows = row_major(new.reshape(-1, size).T)
+            keys_values = lax.dynamic_update_slice_in_dim(keys_values, rows, tile * size, 0)
             window = decoder.window(layer)
             attended = _attend(queries, keys_values, tree, tile * size, window, tiling)
             states = _put(states, block.finish(x, attended), tile)
             return states, keys_values, sums + path_sums(x, tile)
 
-        empty = jnp.zeros((shapes.nodes, 2, kv_heads, arch.head_width), decoder.dtype)
+        empty = jnp.zeros((shapes.nodes, 2 * kv_heads * arch.head_width), decoder.dtype)
         states, keys_values, sums = lax.fori_loop(0, tiles, run_tile, (states, empty, no_sums))
         return states, (sums, keys_values if shapes.slots else None)
 
@@ -120,7 +120,7 @@ def _put(stack: Array, item: Array, index: Array) -> Array:
 @jax.named_scope("attention")
 def _attend(
     queries: Float[Array, "kv_heads group head_width tokens"],
-    keys_values: Float[Array, "nodes 2 kv_heads head_width"],
+    keys_values: Float[Array, "nodes features"],
     tree: Tree,
     start: Int[Array, ""],
     window: Int[Array, ""],
@@ -153,7 +153,8 @@ def _attend(
                 & (distance >= 0)
                 & (distance < window)
             )
-            keys, values = (keys_values[key, half].swapaxes(1, 2) for half in range(2))
+            found = keys_values[key].reshape(*key.shape, 2, kv_heads, head_width)
+            keys, values = found.transpose(2, 0, 3, 1, 4)
             return softmax.add(queries, keys, values, jnp.tile(visible, (1, group, 1)))
 
         blocks = (depth.max() + run + tiling.keys - 1) // tiling.keys

@@ -24,9 +24,9 @@ from permsnr_jax.models.sampling import Sampling
 Arrays = TypeVar("Arrays")
 
 PER_COPY = P(DATA_AXIS)
-_HEADS_FOURTH = P(DATA_AXIS, None, None, MODEL_AXIS)
-PREFILL_SPECS = Prefill(_HEADS_FOURTH, PER_COPY)
-CACHE_SPECS = Cache(P(DATA_AXIS, None, MODEL_AXIS), _HEADS_FOURTH, PER_COPY, PER_COPY)
+_THIRD_IS_SPLIT = P(DATA_AXIS, None, MODEL_AXIS)
+PREFILL_SPECS = Prefill(_THIRD_IS_SPLIT, PER_COPY)
+CACHE_SPECS = Cache(_THIRD_IS_SPLIT, _THIRD_IS_SPLIT, PER_COPY, PER_COPY)
 
 
 def distribute(per_copy: Sequence[Arrays], mesh: Mesh) -> Arrays:
@@ -61,7 +61,7 @@ def empty_cache(
         return Cache(
             jnp.zeros((arch.layers, 2, heads, shapes.prefix, arch.head_width), dtype),
             jnp.zeros(
-                (arch.layers, shapes.slots, 2, heads, shapes.capacity, arch.head_width), dtype
+                (arch.layers, shapes.slots, heads, shapes.capacity, 2 * arch.head_width), dtype
             ),
             jnp.zeros((shapes.slots, arch.width), jnp.float32),
             jnp.zeros((shapes.slots, arch.vocabulary), bool) if penalised else None,

@@ -1,6 +1,7 @@
 """Messages to tokens and tokens to text, as the checkpoint's tokenizer and template say."""
 
 import datetime
+import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from numbers import Integral
@@ -19,11 +20,9 @@ Prompt = Messages | str | Sequence[int] | np.ndarray
 # Templates that print today's date get this one, which Llama 3.1 has built in.
 TEMPLATE_DATE = "26 Jul 2024"
 
-_PINNED_DATE = {
-    "date_string": TEMPLATE_DATE,
-    "strftime_now": datetime.datetime.strptime(TEMPLATE_DATE, "%d %b %Y").strftime,
-}
+_CLOCK_CALL = re.compile(r"""strftime_now\(\s*(["'])([^"']*)\1\s*\)""")
 _PROBE = "Zq7Probe"
+_TEXTS_AT_ONCE = 256  # the tokenizer keeps over 100 bytes a token until a call returns
 
 
 class Chat:
@@ -73,11 +72,11 @@ class Chat:
                     "a string or a list of token ids; pass a list of those"
                 )
         for special, group in texts.items():
-            if group:
-                batch = self._tokenizer(
-                    list(group.values()), add_special_tokens=special, verbose=False
-                )
-                encoded.update(zip(group, batch["input_ids"], strict=True))
+            indices = list(group)
+            for start in range(0, len(indices), _TEXTS_AT_ONCE):
+                some = indices[start : start + _TEXTS_AT_ONCE]
+                batch = self._tokenizer([group[i] for i in some], add_special_tokens=special, verbose=False)
+                encoded.update(zip(some, map(np.array, batch["input_ids"]), strict=True))
         return [self._checked(index, encoded[index]) for index in range(len(encoded))]
 
     def token_spans(
@@ -136,10 +135,23 @@ class Chat:
         tokens = [token for token in tokens if self.decode([token]).strip()]
         return tokens[0] if tokens and tokens[0] in self._tokenizer.added_tokens_decoder else None
 
+    @cached_property
+    def _template(self) -> str:
+        """The shipped template, with each look at the clock replaced by the pinned date."""
+        day = datetime.datetime.strptime(TEMPLATE_DATE, "%d %b %Y")
+        shipped = self._tokenizer.get_chat_template()
+        template = _CLOCK_CALL.sub(lambda call: repr(day.strftime(call[2])), shipped)
+        if "strftime_now(" in template:
+            raise ModelError(
+                "the chat template reads the clock in a way that cannot be pinned; "
+                "give strftime_now a literal format"
+            )
+        return template
+
     def _apply_template(self, messages: Messages, reply: bool = True) -> str:
         try:
             return self._tokenizer.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=reply, **_PINNED_DATE
+                list(messages), tokenize=False, add_generation_prompt=reply, chat_template=self._template, date_string=TEMPLATE_DATE
             )
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise ModelError(

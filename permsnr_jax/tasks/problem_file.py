@@ -97,7 +97,7 @@ def _problem(record: Any) -> Problem:
     fields: dict[str, Any] = {}
     for spelling, value in record:
         key = spelling.strip().lower()
-        if key in _KEYS and value is not None and fields.setdefault(key, value) != value:
+        if key in _KEYS and value is not None and fields.setdefault(key, value) not in [value]:
             raise _Fault(f'"{key}" is given twice, with different values; keep one')
     for key in ("lines", "after", "answer"):
         if key not in fields:
