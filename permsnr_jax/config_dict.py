@@ -92,7 +92,7 @@ _EXAMPLES: dict[Any, str] = {
 
 
 def _field_types(kind: Any = Study, prefix: str = "") -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for name, hint in typing.get_type_hints(kind).items():
         nested = dataclasses.is_dataclass(hint)
         found |= _field_types(hint, f"{prefix}{name}.") if nested else {prefix + name: hint}

@@ -144,10 +144,12 @@ def corrected_snr(effects: np.ndarray, means: np.ndarray, orderings: int) -> dic
     noise *= scale / within[:, :, None]
     noise = np.concatenate([noise, noise.mean(0, keepdims=True)])
     pairwise = 2 * np.square(noise).sum((1, 2)) / (problems**2 * (problems - 1) * (problems - 3))
-    variance = np.maximum(pseudo.var(-1, ddof=1) / problems - pairwise, pairwise)
+    per_problem = np.maximum(pseudo.var(-1, ddof=1) / problems - 2 * pairwise, 0)
 
     corrected = pseudo.mean(-1)
-    margin = stats.t.ppf(0.975, problems - 1) * np.sqrt(variance)
+    # Each part of the variance gets the quantile for its own degrees of freedom.
+    quantiles = [stats.t.ppf(0.975, df) for df in (problems - 1, problems * (problems - 3) // 2)]
+    margin = np.sqrt(quantiles[0] ** 2 * per_problem + quantiles[1] ** 2 * pairwise)
     return {
         "corrected": corrected,
         "corrected_low": corrected - margin,

@@ -23,7 +23,7 @@ from permsnr_jax.tasks.problem import Setting
 
 PAPER, TUNED, CONTINUOUS = "paper's method", "tuned transformers", "continuous batching"
 
-_PEER_BATCHES = {
+_PEER_BATCHES: dict[str, dict[str, tuple[int, ...]]] = {
     "cpu": {"extraction": (1, 4, 16), "generation": (16, 32, 64)},
     "cuda": {"extraction": (16, 64, 256), "generation": (64, 256)},
 }

@@ -97,7 +97,7 @@ def _repeated(cache: Any, rows: int) -> Any:
 
 @torch.inference_mode()
 def paper_pool(model: Any, prompts: Prompts, size: int) -> np.ndarray:
-    pooled = {}
+    pooled: dict[int, np.ndarray] = {}
     for batch in _batches(prompts, size):
         tokens, mask = _padded([prompts[index] for index in batch], "right")
         output = model(tokens, attention_mask=mask, output_hidden_states=True, use_cache=False)
@@ -111,7 +111,7 @@ def tuned_pool(model: Any, prompts: Prompts, size: int) -> np.ndarray:
     """No output head, and the common prefix computed once."""
     length, shared = _prefix(model, prompts)
     shared_sums = _sums(shared.hidden_states, torch.ones(1, length, device=DEVICE))
-    pooled = {}
+    pooled: dict[int, np.ndarray] = {}
     for batch in _batches(prompts, size):
         # Padding follows every real token, so causal attention needs no mask for it.
         tokens, mask = _padded([prompts[index][length:] for index in batch], "right")
@@ -149,7 +149,7 @@ def generate(
 ) -> list[list[int]]:
     torch.manual_seed(0)
     length, shared = _prefix(model, prompts) if cache_prefix else (0, None)
-    replies = {}
+    replies: dict[int, list[int]] = {}
     for batch in _batches(prompts, size):
         tokens, mask = _padded([prompts[index][length:] for index in batch], "left")
         cache = {}

@@ -66,7 +66,7 @@ def shaped_subject(model: str, setting: Setting, study: Study, dtype: np.dtype) 
     generation = Generation(study.sampling.resolve({}), (0,), identities)
 
     def load_peer(peers: Any) -> Any:
-        arrays = {}
+        arrays: dict[str, np.ndarray] = {}
         for name, shape in parameter_shapes(arch).items():
             whole = read(name, shape, dtype)
             layers = whole if name.startswith("blocks.") else whole[None]

@@ -42,7 +42,7 @@ def time_study(model: str, study: Study, measured: dict[str, Any]) -> None:
 
 
 def _ours(model: str, study: Study) -> dict[str, Any]:
-    values = dataclasses.asdict(study) | {"models": [model]}
+    values: dict[str, Any] = dataclasses.asdict(study) | {"models": [model]}
     values["task"]["settings"] = study.task.settings[:1]
     if isinstance(study.task.problems, Unset):
         del values["task"]["problems"]

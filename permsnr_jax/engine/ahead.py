@@ -46,7 +46,7 @@ def tpu_hardware(topology: str) -> tuple[Hardware, int]:
     os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
     jax.config.update("jax_platforms", "cpu")
     try:
-        devices = topologies.get_topology_desc(topology, "tpu").devices
+        devices: list[Any] = topologies.get_topology_desc(topology, "tpu").devices
     except Exception as error:  # a missing libtpu and a bad shape raise unrelated types
         raise UsageError(
             f"cannot compile for {topology} ({one_line(error, 150)}); check the shape, "
@@ -78,9 +78,8 @@ def trace_programs(
         cache = programs.empty_cache.eval_shape(split, dtype, penalised, mesh, shapes)
         cache = placed(cache, programs.CACHE_SPECS)
         prefill = placed(traced["extraction"].out_info[1], programs.PREFILL_SPECS)
-        moves = per_copy(
-            Admissions(*np.zeros((2, shapes.requests), np.int32), np.zeros(1, np.int32))
-        )
+        none = np.zeros(shapes.requests, np.int32)
+        moves = per_copy(Admissions(none, none, none[:1]))
         prefix, stops = placed((np.int32(0), np.zeros(3, np.int32)), PartitionSpec())
         rows = per_copy(idle_rows(shapes.slots))
         traced["admission"] = programs.admit.trace(

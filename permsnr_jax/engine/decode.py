@@ -221,9 +221,7 @@ def _attend(
             keys, values = (paired[0],) * 2 if unsplit else jnp.split(paired[0], 2, axis=-1)
             distance = filled[:, None] - 1 - (start + jnp.arange(tiling.keys))[None]
             visible = (distance >= 0) & (distance < view.window)
-            return softmax.add(
-                queries, keys, values, visible[:, None], tiling.serial
-            )
+            return softmax.add(queries, keys, values, visible[:, None], tiling.serial)
 
         first = jnp.maximum(filled.min() - view.window, 0) // tiling.keys
         blocks = (filled.max() + tiling.keys - 1) // tiling.keys

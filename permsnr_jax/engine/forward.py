@@ -52,7 +52,7 @@ def forward(decoder: Decoder, tree: Tree, shapes: Shapes) -> tuple[Measured, Pre
         x = decoder.embed(cut(tree.tokens, tile), cut(tree.positions, tile))
         return _put(states, x, tile)
 
-    def run_layer(states: Array, layer: Array) -> tuple[Array, tuple[Array, Array | None]]:
+    def run_layer(states: Array, layer: Array) -> tuple[Array, Any]:
         copied = decoder.block(layer) if tiling.serial else None
         rotation = rotations(layer)
 

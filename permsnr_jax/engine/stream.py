@@ -213,4 +213,5 @@ class _Sampler:
 
 
 def idle_rows(count: int) -> Rows:
-    return Rows(*np.zeros((4, count), np.int32), identity=np.zeros((count, 3), np.uint32))
+    slot, position, step, remaining = np.zeros((4, count), np.int32)
+    return Rows(slot, position, step, remaining, identity=np.zeros((count, 3), np.uint32))

@@ -100,7 +100,10 @@ def empty_tree(shapes: Shapes) -> Tree:
 
     scored = (shapes.requests, shapes.choices, shapes.choice_length)
     return Tree(
-        *zeros(4, shapes.nodes),
+        tokens=zeros(shapes.nodes),
+        positions=zeros(shapes.nodes),
+        first=zeros(shapes.nodes),
+        last=zeros(shapes.nodes),
         paths=zeros(shapes.requests * max(shapes.choices, 1), shapes.length),
         path_of=zeros(shapes.requests),
         spans=zeros(shapes.requests, shapes.poolings, 2),

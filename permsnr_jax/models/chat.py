@@ -75,7 +75,9 @@ class Chat:
             indices = list(group)
             for start in range(0, len(indices), _TEXTS_AT_ONCE):
                 some = indices[start : start + _TEXTS_AT_ONCE]
-                batch = self._tokenizer([group[i] for i in some], add_special_tokens=special, verbose=False)
+                batch = self._tokenizer(
+                    [group[i] for i in some], add_special_tokens=special, verbose=False
+                )
                 encoded.update(zip(some, map(np.array, batch["input_ids"]), strict=True))
         return [self._checked(index, encoded[index]) for index in range(len(encoded))]
 
@@ -151,7 +153,11 @@ class Chat:
     def _apply_template(self, messages: Messages, reply: bool = True) -> str:
         try:
             return self._tokenizer.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=reply, chat_template=self._template, date_string=TEMPLATE_DATE
+                list(messages),
+                tokenize=False,
+                add_generation_prompt=reply,
+                chat_template=self._template,
+                date_string=TEMPLATE_DATE,
             )
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise ModelError(

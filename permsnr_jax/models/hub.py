@@ -8,7 +8,7 @@ from typing import Any
 
 import httpx2
 from huggingface_hub import HfApi, constants, errors, snapshot_download
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
 from permsnr_jax.errors import ModelError, one_line
 
@@ -36,8 +36,8 @@ class HubUnreachableError(ModelError):
 
 class _NoBar(tqdm):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        kwargs.pop("name", None)
-        super().__init__(*args, **kwargs | {"disable": True})
+        kwargs["disable"] = True
+        super().__init__(*args, **kwargs)
 
 
 def fetch_description(repo: str, revision: str | None) -> tuple[Path, list[str], bool]:

@@ -11,7 +11,7 @@ from permsnr_jax.errors import ModelError, UsageError
 PRESETS = ("uniform", "checkpoint")
 
 # Generation settings that we lack, with the value at which each does nothing.
-_UNIMPLEMENTED = {
+_UNIMPLEMENTED: dict[str, object] = {
     "bad_words_ids": [],
     "begin_suppress_tokens": [],
     "dola_layers": None,

@@ -156,7 +156,7 @@ def _projection(axes: Axes, entry: Entry) -> None:
     projection = entry.controls["projection"]
     for ordering, points in enumerate(np.swapaxes(projection["points"], 0, 1)):
         label = f"ordering {ordering}" if ordering else "reference"
-        axes.scatter(*points.T, s=9, linewidths=0, label=label, **_look(ordering))
+        axes.scatter(points[:, 0], points[:, 1], s=9, linewidths=0, label=label, **_look(ordering))
     axes.set(xticks=[], yticks=[], xlabel=f"layer {projection['layer']}")
 
 

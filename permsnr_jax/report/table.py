@@ -54,7 +54,7 @@ class Table:
         suffixes = {name: ("", "_low", "_high") if name in ranged else ("",) for name in columns}
         writer.writerow(name + suffix for name in columns for suffix in suffixes[name])
         for row in self.rows:
-            values = []
+            values: list[Any] = []
             for name in columns:
                 value = row.get(name)
                 parts = list(value) if isinstance(value, Estimate) else [value, None, None]

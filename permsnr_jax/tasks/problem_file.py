@@ -78,12 +78,11 @@ def _records(file: str, text: str) -> Iterator[tuple[int, Any]]:
         try:
             record, at = decoder.raw_decode(text, at)
         except (ValueError, RecursionError) as error:
-            cause = getattr(error, "msg", "a number too long, or nesting too deep")
-            where = (
-                f" at line {error.lineno}, column {error.colno}" if hasattr(error, "colno") else ""
-            )  # type: ignore[union-attr]
+            cause = "a number too long, or nesting too deep"
+            if isinstance(error, json.JSONDecodeError):
+                cause = f"{error.msg}: line {error.lineno}, column {error.colno}"
             raise UsageError(
-                f"{file}, line {line}: not valid JSON ({cause}{where}); "
+                f"{file}, line {line}: not valid JSON ({cause}); "
                 "write one JSON object a line, with straight double quotes"
             ) from None
         yield line, record

@@ -38,7 +38,7 @@ class Chunks:
         """`states` has an array [problems, orderings, levels, width] for each pooling."""
         name = f"{problems[0]:06d}"
         storage.save_arrays(self.folder / "pooled" / name, states)
-        record = {
+        record: Record = {
             "name": name,
             "problems": list(problems),
             "rows": rows,

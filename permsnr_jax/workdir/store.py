@@ -107,7 +107,7 @@ class Workdir:
     def setting(self, name: str) -> Setting:
         try:
             problems = tuple(
-                Problem(**{k: tuple(v) if isinstance(v, list) else v for k, v in row.items()})
+                _problem(row)
                 for row in storage.read_json_lines(self.path / name / "problems.jsonl")
             )
             orderings = storage.read_json_lines(self.path / name / "orderings.jsonl")
@@ -175,6 +175,11 @@ def folder_name(model: str) -> str:
         return model.replace("/", "--")
     readable = re.sub(r"[^\w.@-]+", "_", model.rstrip("/").rpartition("/")[2], flags=re.ASCII)
     return f"{readable.lstrip('.-')[:60]}-{_digest(model)[:8]}"
+
+
+def _problem(row: dict[str, Any]) -> Problem:
+    fields: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in row.items()}
+    return Problem(**fields)
 
 
 def _digest(text: str) -> str:
