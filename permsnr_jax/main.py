@@ -1,6 +1,7 @@
 """The command line: flags, then one call."""
 
 import argparse
+import io
 import logging
 import os
 import signal
@@ -93,6 +94,8 @@ def _exit_at_once_on_signals() -> None:
 def console() -> NoReturn:
     """`main` as a process of its own."""
     _exit_at_once_on_signals()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the locale cannot spell is no crash
+        sys.stdout.reconfigure(errors="backslashreplace")
     modes.keep_compiled_programs()
     sys.exit(main())
 

@@ -2,7 +2,9 @@
 
 import contextlib
 import errno
+import functools
 import json
+import math
 import os
 import tempfile
 import uuid
@@ -11,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import fsspec.config
+import jax
 import numpy as np
 from etils import epath
 
@@ -19,6 +22,7 @@ from permsnr_jax.errors import StorageError, UsageError, one_line
 PARTIAL = ".partial"
 
 _COPY_BYTES = 1 << 24
+_FILE_BYTES = 1 << 27  # an array is stored in pieces of about this size
 
 
 def is_remote(path: str | epath.Path) -> bool:
@@ -146,11 +150,41 @@ def load_array(folder: epath.Path, name: str) -> np.ndarray:
 
 
 def _checkpointer() -> Any:
-    import jax
     import orbax.checkpoint as ocp
 
     # By default every host takes part in every save; ours each keep their own pace.
     here = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=here, active_processes={here})
-    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone, use_compression=False)
+    handler = ocp.PyTreeCheckpointHandler(
+        use_ocdbt=False,
+        use_compression=False,
+        multiprocessing_options=alone,
+        type_handler_registry=_array_handlers(),
+    )
     return ocp.Checkpointer(handler, multiprocessing_options=alone)
+
+
+@functools.cache
+def _array_handlers() -> Any:
+    import orbax.checkpoint as ocp
+    import tensorstore
+
+    class AnyHostHandler(ocp.type_handlers.NumpyHandler):
+        """Orbax's own writes NumPy arrays on host 0 only, and silently nothing on the others."""
+
+        async def serialize(self, values: Any, infos: Any, args: Any = None) -> list[Any]:
+            for array, info in zip(values, infos, strict=True):
+                rows = math.ceil(len(array) / math.ceil(array.nbytes / _FILE_BYTES))
+                spec = {
+                    "driver": "zarr",
+                    "kvstore": {"driver": "file", "path": os.fspath(info.parent_dir / info.name)},
+                    "metadata": {"chunks": [rows, *array.shape[1:]], "compressor": None},
+                    "store_data_equal_to_fill_value": True,
+                }
+                store = await tensorstore.open(
+                    spec, create=True, dtype=array.dtype, shape=array.shape
+                )
+                await store.write(array)
+            return []
+
+    return ocp.type_handlers.create_type_handler_registry((np.ndarray, AnyHostHandler()))

@@ -121,6 +121,22 @@ def test_a_response_stops_at_the_context_length(tmp_path):
         model.pool([[5] * 17])
 
 
+def test_bfloat16_stays_close_and_never_widens_all_its_weights(tmp_path):
+    from permsnr_jax.engine import programs
+
+    folder = tiny.write(tmp_path, "llama", num_hidden_layers=24, intermediate_size=2048)
+    prompts = [request.tokens for request in REQUESTS[:2]]
+    half = ps.load(folder, dtype="bfloat16")
+    assert 1e-4 < tiny.relative_error(half.pool(prompts), ps.load(folder).pool(prompts)) < 0.05
+    placed = half._runner
+    sizes = placed.shapes_for(workload(REQUESTS[:2], 0))
+    tree = programs.distribute([build_tree([], sizes)] * placed.mesh.shape["data"], placed.mesh)
+    memory = programs.forward.lower(placed.decoder, tree, placed.mesh, sizes).compile()
+    weights = sum(parameter.nbytes for parameter in jax.tree.leaves(placed.decoder))
+    assert memory.memory_analysis().temp_size_in_bytes < weights
+    assert len(half.generate(prompts[:1], 3)[0].tokens) == 3
+
+
 def test_cpu_devices_share_one_copy_of_the_weights(llama):
     for parameter in jax.tree.leaves(ps.load(llama)._runner.decoder):
         if jax.default_backend() == "cpu":

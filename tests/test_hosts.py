@@ -90,8 +90,12 @@ def test_a_dead_host_ends_the_other_and_the_run_resumes(cli, start_host, llama, 
         time.sleep(0.01)
     hosts[victim].kill()
     _, log = hosts[1 - victim].communicate(timeout=60)
-    assert hosts[1 - victim].returncode == 1
-    assert f"error: host {victim}" in log
+    if victim == 0:  # JAX's client aborts at once when the service in host 0 goes
+        assert hosts[1].returncode != 0
+        assert "another task died" in log or "error: host 0" in log, log
+    else:
+        assert hosts[0].returncode == 1
+        assert "error: host 1 has been silent for 5 s" in log
     status, _, log = cli(*tiny.flags(llama, tmp_path / "run", **fields))
     assert status == 0
     assert "resuming" in log

@@ -94,6 +94,13 @@ def test_faults_are_refused_with_the_line(read, second, cause):
         read(lines(RECORDS[:1]) + "\n" + second)
 
 
+def test_doubtful_content_is_kept_with_a_warning(read, monkeypatch):
+    warnings = []
+    monkeypatch.setattr(problem_file.log, "warning", lambda _, *parts: warnings.append(parts[1:]))
+    assert read(lines([RECORDS[0] | {"after": "C\xa0?"}, RECORDS[1]]))[0].after == "C\xa0?"
+    assert [(line, text.split()[0]) for line, text in warnings] == [(1, "invisible"), (2, "some")]
+
+
 def test_faults_of_the_whole_file(read, monkeypatch):
     with pytest.raises(ps.UsageError, match=r"line 1: .*save it as UTF-8"):
         read(lines(RECORDS).encode("cp1252"))

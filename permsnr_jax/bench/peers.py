@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from transformers.initialization import no_init_weights
 
 Prompts = Sequence[Sequence[int]]
 
@@ -30,7 +31,7 @@ def load(folder: str, dtype: str) -> Any:
 def from_arrays(config: Mapping[str, Any], arrays: Mapping[str, np.ndarray], dtype: str) -> Any:
     """A model over the given host arrays, which it does not copy."""
     kind = getattr(torch, dtype)
-    with transformers.initialization.no_init_weights():
+    with no_init_weights():
         model = transformers.AutoModelForCausalLM.from_config(
             transformers.AutoConfig.for_model(**copy.deepcopy(dict(config))), dtype=kind
         )

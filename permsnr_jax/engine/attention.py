@@ -42,6 +42,7 @@ class Softmax(NamedTuple):
         visible: Bool[Array, "b #q c"],
         few_on_cpu: bool = False,
     ) -> "Softmax":
+        keys, values = keys.astype(queries.dtype), values.astype(queries.dtype)
         scores = (
             _few_scores(queries, keys) if few_on_cpu else product("bkqh,bkch->bkqc", queries, keys)
         )

@@ -180,7 +180,7 @@ def _store(own: Array, new: Array, layer: Array, slots: Array, offsets: Array) -
     """Writes one position a row. Idle rows write to their own slot, which admission overwrites."""
     rows = new.transpose(3, 1, 0, 2).reshape(len(slots), own.shape[2], -1)
     at = own.at[layer, slots[:, None], jnp.arange(own.shape[2])[None], offsets[:, None]]
-    return at.set(rows, unique_indices=True, mode="promise_in_bounds")
+    return at.set(rows.astype(own.dtype), unique_indices=True, mode="promise_in_bounds")
 
 
 @jax.named_scope("attention")

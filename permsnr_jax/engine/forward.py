@@ -62,14 +62,14 @@ def forward(decoder: Decoder, tree: Tree, shapes: Shapes) -> tuple[Measured, Pre
             block = copied or decoder.block(lax.optimization_barrier((layer, tile))[0])
             x = states[tile]
             queries, new = block.project(x, None if rotation is None else cut(rotation, tile))
-            rows = row_major(new.reshape(-1, size).T)
+            rows = row_major(new.reshape(-1, size).T).astype(keys_values.dtype)
             keys_values = lax.dynamic_update_slice_in_dim(keys_values, rows, tile * size, 0)
             window = decoder.window(layer)
             attended = _attend(queries, keys_values, tree, tile * size, window, tiling)
             states = _put(states, block.finish(x, attended), tile)
             return states, keys_values, sums + path_sums(x, tile)
 
-        empty = jnp.zeros((shapes.nodes, 2 * kv_heads * arch.head_width), decoder.dtype)
+        empty = jnp.zeros((shapes.nodes, 2 * kv_heads * arch.head_width), decoder.cache_dtype)
         states, keys_values, sums = lax.fori_loop(0, tiles, run_tile, (states, empty, no_sums))
         return states, (sums, keys_values if shapes.slots else None)
 

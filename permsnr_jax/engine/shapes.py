@@ -97,7 +97,8 @@ class Shapes:
     def working_bytes(self, split: Split, dtype: np.dtype) -> int:
         """An upper estimate of one device's memory beside the weights."""
         arch = split.arch
-        kv_token = 2 * split.kv_heads // split.parts * arch.head_width * dtype.itemsize
+        itemsize = 4 if self.tiling.serial else dtype.itemsize  # see Decoder.cache_dtype
+        kv_token = 2 * split.kv_heads // split.parts * arch.head_width * itemsize
         pooled = 4 * self.requests * self.poolings * (arch.layers + 1) * arch.width
         tile = 4 * self.tiling.tokens * (4 * arch.hidden_width // split.parts + 8 * arch.width)
         layer = split.parameters_per_part() // arch.layers * 4

@@ -127,7 +127,7 @@ class _Sampler:
         self._waiting: list[collections.deque[tuple[int, Outcome]]] = []
         split = Split(decoder.arch, mesh.shape[MODEL_AXIS])
         penalised = generation.sampling.repetition_penalty != 1
-        self._cache = programs.empty_cache(split, decoder.dtype, penalised, mesh, shapes)
+        self._cache = programs.empty_cache(split, decoder.cache_dtype, penalised, mesh, shapes)
 
     def run(self, batches: Iterator[_Batch]) -> Iterator[Outcome]:
         while True:

@@ -44,8 +44,17 @@ def _sum_parts(partial: Array) -> Array:
     return lax.psum(partial, MODEL_AXIS) if lax.axis_size(MODEL_AXIS) > 1 else partial
 
 
+def _unpacked(x: Array) -> Array:
+    """On CPU, bfloat16 weights are held as their bits: it would widen whole stacks otherwise."""
+    return lax.bitcast_convert_type(x, jnp.bfloat16) if x.dtype == jnp.uint16 else x
+
+
+def _rows(table: nnx.Param, indices: Array) -> Array:
+    return _unpacked(jnp.take(table[...], indices, axis=0, mode="clip")).astype(jnp.float32)
+
+
 def _column(vector: nnx.Param) -> Array:
-    return vector[...].astype(jnp.float32)[:, None]
+    return _unpacked(vector[...]).astype(jnp.float32)[:, None]
 
 
 class Linear(nnx.Module):
@@ -170,7 +179,14 @@ class Decoder(nnx.Module):
 
     @property
     def dtype(self) -> np.dtype:
-        return self.embedding.get_value().dtype
+        held = self.embedding.get_value().dtype
+        return jnp.dtype(jnp.bfloat16) if held == jnp.uint16 else held
+
+    @property
+    def cache_dtype(self) -> np.dtype:
+        """Where weights are held as bits, bfloat16 keys and values are kept in float32 arrays."""
+        held = self.embedding.get_value().dtype
+        return jnp.dtype(jnp.float32) if held == jnp.uint16 else held
 
     def with_edit(self, edit: Edit | None) -> "Decoder":
         """A decoder that shares these weights."""
@@ -182,16 +198,17 @@ class Decoder(nnx.Module):
         table = self.embedding[...]
         rows = tokens - lax.axis_index(MODEL_AXIS) * len(table)
         is_here = (rows >= 0) & (rows < len(table))
-        found = jnp.take(table, rows, axis=0, mode="clip").astype(jnp.float32)
-        x = _sum_parts(jnp.where(is_here[:, None], found, 0))
+        x = _sum_parts(jnp.where(is_here[:, None], _rows(self.embedding, rows), 0))
         # transformers rounds Gemma's scale to the weights' dtype.
         x = x * float(np.asarray(self.arch.embedding_scale).astype(self.dtype))
         if self.positions is not None:
-            x = x + jnp.take(self.positions[...], positions, 0, mode="clip").astype(jnp.float32)
+            x = x + _rows(self.positions, positions)
         return x.T
 
     def block(self, layer: Int[Array, ""]) -> Block:
-        return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, layer, 0, False), self.blocks)
+        return jax.tree.map(
+            lambda x: _unpacked(lax.dynamic_index_in_dim(x, layer, 0, False)), self.blocks
+        )
 
     def window(self, layer: Int[Array, ""]) -> Int[Array, ""]:
         """How many positions a token sees in this layer, itself included."""
@@ -210,8 +227,9 @@ class Decoder(nnx.Module):
         return lambda layer: table[kind_of_layer[layer]]
 
     def logits(self, normed: Columns) -> Float[Array, "tokens vocabulary"]:
-        table = (self.embedding if self.head is None else self.head)[...]
+        table = _unpacked((self.embedding if self.head is None else self.head)[...])
         logits = product("vi,it->vt", table, normed.astype(table.dtype))
         if lax.axis_size(MODEL_AXIS) > 1:
             logits = lax.all_gather(logits, MODEL_AXIS, tiled=True)
-        return logits[: self.arch.vocabulary].T
+        # Without the barrier the transpose is folded into the product, and the table repacked.
+        return lax.optimization_barrier(logits)[: self.arch.vocabulary].T

@@ -118,6 +118,8 @@ def place_decoder(read: Reader, arch: Architecture, mesh: Mesh, dtype: np.dtype)
 
     def fill(name: str, dimensions: tuple[str, ...]) -> jax.Array:
         whole = split.widen(read(name, Split(arch).shape(dimensions), dtype), dimensions)
+        if dtype.itemsize == 2 and mesh.devices.flat[0].platform == "cpu":
+            whole = whole.view(np.uint16)  # the decoder unpacks one layer at a time
         sharding = NamedSharding(mesh, _spec(dimensions))
         pieces: dict[str, np.ndarray] = {}
         shards = []

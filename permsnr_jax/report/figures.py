@@ -156,7 +156,7 @@ def _projection(axes: Axes, entry: Entry) -> None:
     projection = entry.controls["projection"]
     for ordering, points in enumerate(np.swapaxes(projection["points"], 0, 1)):
         label = f"ordering {ordering}" if ordering else "reference"
-        axes.scatter(points[:, 0], points[:, 1], s=9, linewidths=0, label=label, **_look(ordering))
+        axes.scatter(points[:, 0], points[:, 1], s=16, linewidths=0, label=label, **_look(ordering))
     axes.set(xticks=[], yticks=[], xlabel=f"layer {projection['layer']}")
 
 
@@ -264,7 +264,7 @@ def _number_points(axes: Axes, points: np.ndarray, numbers: Sequence[int]) -> No
         r * np.array([np.cos(a), np.sin(a)]) for r in (10, 13, *range(18, 150, 6)) for a in angles
     ]
     for point, place, number in zip(points, places, numbers, strict=True):
-        half = np.array([2.7 * len(str(number)) + 0.5, 4.5])
+        half = np.array([2.7 * len(str(number)) + 1.5, 4.5])
         clear = (
             offset
             for offset in offsets
@@ -286,6 +286,6 @@ def _number_points(axes: Axes, points: np.ndarray, numbers: Sequence[int]) -> No
             ha="center",
             va="center",
             fontsize=8,
-            bbox={"pad": 0, "facecolor": "none", "edgecolor": "none"},
+            bbox={"pad": 0, "facecolor": "white", "edgecolor": "none"},
             arrowprops=leader if crowded or np.linalg.norm(offset) > 14 else None,
         )

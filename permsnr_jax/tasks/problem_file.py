@@ -1,6 +1,7 @@
 """Reading a user's problems: JSON Lines or a JSON array, as people really save them."""
 
 import json
+import logging
 import math
 import re
 from collections.abc import Iterator
@@ -12,6 +13,8 @@ from permsnr_jax.tasks import composition, deduction
 from permsnr_jax.tasks.problem import Answer, Problem
 from permsnr_jax.tasks.scoring import comparable
 
+log = logging.getLogger(__name__)
+
 MAX_FILE_BYTES = 256 << 20
 MAX_LINES = 1000  # in one problem
 MAX_PROMPT_CHARACTERS = 200_000
@@ -19,6 +22,7 @@ MAX_ANSWER_CHARACTERS = 200
 
 _KEYS = ("before", "lines", "after", "answer", "system", "choices")
 _SEPARATORS = re.compile(r"[\s,\ufeff\x1a]*")
+_INVISIBLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\xa0\xad\u200b\u202f\ufeff]")
 _PLAIN_NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?", re.ASCII)
 _DRESSED_NUMBER = re.compile(r"[-+($\u20ac\xa3'\s]*\d[\d,.'\s]*[-%$\u20ac\xa3)]?")
 
@@ -29,11 +33,19 @@ class _Fault(Exception):
 
 def read_problems(file: str) -> list[Problem]:
     problems = []
+    doubts: dict[str, int] = {}  # with the first line that raises each
     for line, record in _records(file, _read_text(file)):
         try:
             problems.append(_problem(record))
         except _Fault as fault:
             raise UsageError(f"{file}, line {line}: {fault}") from None
+        first, latest = problems[0], problems[-1]
+        if _INVISIBLE.search("".join((latest.system, latest.before, *latest.lines, latest.after))):
+            doubts.setdefault("invisible characters reach the model as they are", line)
+        if isinstance(first.answer, str) != isinstance(latest.answer, str):
+            doubts.setdefault("some answers are numbers and some are text", line)
+    for doubt, line in doubts.items():
+        log.warning("%s, line %d: %s", file, line, doubt)
     if not problems:
         raise UsageError(f"{file} holds no problems; write one JSON object a line")
     return problems

@@ -9,13 +9,15 @@ from permsnr_jax.tasks.problem import Answer, Problem
 
 OUTCOMES = ("correct", "other_chain", "intermediate", "other", "unparsed")
 
+_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
+
 
 def comparable(answer: Answer) -> Answer:
     """Text without its case, spacing, markup and enclosing punctuation."""
     if not isinstance(answer, str):
         return answer
-    text = answers.without_markup(unicodedata.normalize("NFKC", answer))
-    return " ".join(text.casefold().split()).rstrip(" .,;:!\"'\u201d").lstrip("\"'\u201c")
+    text = answers.without_markup(unicodedata.normalize("NFKC", answer).translate(_QUOTES))
+    return " ".join(text.casefold().split()).rstrip(" .,;:!\"'").lstrip("\"'")
 
 
 def mark(problem: Problem, text: str, finished: bool) -> dict[str, Any]:
