@@ -12,8 +12,8 @@ def get_config() -> ConfigDict:
     config = default_config()
     config.models = ("HuggingFaceTB/SmolLM2-360M-Instruct",)
     config.task.kind = "deduction"
-    config.task.problems = 20
-    config.task.orderings = 8
+    config.task.problems = 16
+    config.task.orderings = 6
     config.sampling.max_new_tokens = 32
     config.controls.forced_choice = True
     return config

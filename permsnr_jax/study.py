@@ -168,11 +168,13 @@ class _Run:
 
     def _locate(self, pending: dict[str, list[str]]) -> dict[str, Checkpoint]:
         """Finished hub models need no network. Finished folders are checked for changes."""
-        wanted = {
-            model: source
-            for model, source in self._sources.items()
-            if pending[model] or not hub_id(source.removeprefix(TWIN_PREFIX))
-        }
+        wanted = self._hosts.leader(  # hosts may disagree on which names are folders
+            lambda: {
+                model: source
+                for model, source in self._sources.items()
+                if pending[model] or not hub_id(source.removeprefix(TWIN_PREFIX))
+            }
+        )
         located, checkpoints = locate_all(wanted.values()), {}
 
         def inspect(model: str) -> str:

@@ -15,14 +15,15 @@ _NUMBER = re.compile(
 MARKER = re.compile(
     r"(?P<heading>^[ \t#>]*(?:final )?answer[ \t]*(?::|$))"
     r"|(?P<label>(?-i:\bAnswer)[ \t]*:|\bfinal answer[ \t]*:)"
-    r"|\banswer[ \t]*(?:[:=]|\b(?:is|would be|should be|will be)\b[ \t]*:?)",
+    r"|\banswer[ \t]*(?:[:=]|\b(?:is|would be|should be|will be)\b(?: therefore| thus)?[ \t]*:?)",
     re.IGNORECASE | re.MULTILINE,
 )
 BOX = re.compile(r"\\boxed\s*\{((?:[^{}]|\{[^{}]*\})*)\}")
 _STRICT = re.compile(r"Answer: (-?[0-9]+(?:\.[0-9]+)?)")
 _APPLICATION = re.compile(r"\b[A-Za-z]\d*\([^()]*\)")
 _CONDITION = re.compile(r"\b(?:given|when|if|for|with|at)\s+(?:that\s+)?x\s*=\s*-?\d+,?", re.I)
-_CLAUSE_END = re.compile(r"[,;.]\s|(?<=\d)\s+\(|\s(?:since|because|as|which|from|using)\b", re.I)
+_REASON = re.compile(r"\.\s|(?<=\d)\s+\(|\s(?:since|because|as|from|using|where|given)\b", re.I)
+_CONCLUSION = re.compile(r"\bvalue of \w+ (?:is|=) [-+]?\d")
 _EQUALS = re.compile(r"=|\bis\b|\bequals\b|->|\u2192")
 _BARE_VALUE = re.compile(r"[\s(\[{\"']*(?:[A-Za-z]\d*\s*=\s*)*[-+]?\.?\d")
 _LIST_ITEM = re.compile(r"\s*(?:\d+[.)]|step \d+\W?)\s+\S", re.I)
@@ -42,9 +43,14 @@ def extract_answer(text: str, finished: bool = True) -> Number | None:
         rest = text[marker.end() :]
         line = rest.lstrip().partition("\n")[0].strip()
         on_marker_line = bool(rest.partition("\n")[0].strip())
-        if line.rstrip(".\"'") == "X":  # the system prompt's placeholder, echoed
+        if re.match(r"X\b(?!\s*(?:=|is\b))", line):  # the system prompt's placeholder, echoed
             continue
-        if _is_bare_value(line) and (on_marker_line or not _LIST_ITEM.match(line)):
+        is_first_step = _LIST_ITEM.match(line) or (
+            _APPLICATION.match(line) and rest.count("=") > line.count("=")
+        )
+        if (_is_bare_value(line) or _CONCLUSION.search(line)) and (
+            on_marker_line or not is_first_step
+        ):
             return _stated_value(line)
         if not (marker["heading"] or marker["label"]):  # "the answer is correct" marks nothing
             continue
@@ -96,15 +102,17 @@ def _without_arguments(text: str) -> str:
 
 
 def _stated_value(line: str) -> Number | None:
-    """What the first clause with a number in it comes to."""
-    line = _without_arguments(_CONDITION.sub("", line))
-    clauses = _CLAUSE_END.split(line)
-    if len(clauses[0].split()) == 1 and clauses[0].lower() in ("so", "thus", "therefore", "hence"):
-        clauses = clauses[1:] or [""]
-    for side in reversed(_EQUALS.split(clauses[0])):
-        if (value := _first_number(side)) is not None:
-            return value
-    return None
+    """What a line comes to, before any reasons that it gives."""
+    statement = _REASON.split(_without_arguments(_CONDITION.sub("", line)))[0]
+    value = None
+    for clause in re.split(r"[,;]\s|\sand\s", statement):
+        if value is not None and "=" not in clause:  # only a chain of equations goes on
+            break
+        numbers = map(_first_number, reversed(_EQUALS.split(clause)))
+        value = next((number for number in numbers if number is not None), value)
+        if value is not None and "=" not in clause:
+            break
+    return value
 
 
 def _unmarked_value(text: str, finished: bool) -> Number | None:
