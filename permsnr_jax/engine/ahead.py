@@ -45,8 +45,11 @@ def tpu_hardware(topology: str) -> tuple[Hardware, int]:
     os.environ.setdefault("TPU_ACCELERATOR_TYPE", accelerator)
     os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
     jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_enable_compilation_cache", False)  # such programs cannot be read back
+    # Cloud TPU joins these chips' two cores into one device, with all of the chip's memory.
+    cores = {"chip_config_name": "megacore"} if match[1] in ("v4", "v5p") else {}
     try:
-        devices: list[Any] = topologies.get_topology_desc(topology, "tpu").devices
+        devices: list[Any] = topologies.get_topology_desc(topology, "tpu", **cores).devices
     except Exception as error:  # a missing libtpu and a bad shape raise unrelated types
         raise UsageError(
             f"cannot compile for {topology} ({one_line(error, 150)}); check the shape, "
