@@ -201,7 +201,8 @@ def test_import_starts_no_backend_and_cpu_devices_follow_cores(variables, expect
         "import jax; from permsnr_jax.engine.mesh import *\n"
         "assert not jax._src.xla_bridge.backends_are_initialized()\n"
         "assert 'torch' not in sys.modules\n"
-        f"request_cpu_devices(); cores = usable_cores(); assert len(jax.devices('cpu')) == {expected}"
+        f"request_cpu_devices(); cores = usable_cores()\n"
+        f"assert len(jax.devices('cpu')) == {expected}"
     )
     done = subprocess.run(
         [sys.executable, "-c", code], env=os.environ | variables, capture_output=True, text=True
