@@ -120,20 +120,16 @@ class _Run:
         workdir = Workdir.open(self._path)
         models = [model for model in checkpoints if pending[model]]
         with ThreadPoolExecutor(1) as tokeniser:
-
-            def start(model: str) -> Future[list[Job]]:
-                return tokeniser.submit(self._jobs, model, checkpoints[model], pending[model])
-
-            # The next model's prompts are tokenised while this one's are on the devices.
-            following = start(models[0]) if models else None
+            jobs: dict[str, Future[list[Job]]] = {}
             for index, model in enumerate(models):
-                jobs, following = (
-                    following,
-                    start(models[index + 1]) if models[index + 1 :] else None,
-                )
-                assert jobs is not None
+                # The next model's prompts are tokenised while this one's are on the devices.
+                for name in models[index : index + 2]:
+                    if name not in jobs:
+                        jobs[name] = tokeniser.submit(
+                            self._jobs, name, checkpoints[name], pending[name]
+                        )
                 with self._skipping(model):
-                    self._run_model(model, checkpoints[model], jobs.result, workdir)
+                    self._run_model(model, checkpoints[model], jobs.pop(model).result, workdir)
                 gc.collect()  # this model's weights go before the next one's come
         self._hosts.leader(self._record_failures)
 

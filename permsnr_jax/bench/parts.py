@@ -53,36 +53,13 @@ class Bench:
 
     def measure(self) -> dict[str, Any]:
         subject, options = self._subject, self._options
-        generations = {"extraction": None} | (
-            {"generation": subject.generation} if subject.generation else {}
-        )
-        generations = {part: each for part, each in generations.items() if part in options.parts}
-        runner, limit = self._place(None), Limit(self._dtype, self._peers)
-        shapes = runner.shapes_for(workload(subject.requests, 0))
-        computed = count_computed(subject.requests, runner.mesh.shape[DATA_AXIS], shapes)
-        model = (
-            subject.load_peer(self._peers)
-            if subject.load_peer and self._peers and generations
-            else None
-        )
-        parts: dict[str, list[Contender]] = {}
-        for part, generation in generations.items():
-            parts[part] = [self._ours(OURS, runner, generation)]
-            for size in options.batches:
-                swept = dataclasses.replace(runner, batch=BatchOptions(size, size))
-                parts[part].append(self._ours(f"{OURS}, batch {size}", swept, generation))
-            if model is not None:
-                parts[part] += (
-                    self._generators(model, runner) if generation else self._extractors(model)
-                )
-            take_turns(parts[part], options.rounds, limit.measure)
-            if options.trace:
-                with jax.profiler.trace(self._trace_folder):
-                    parts[part][0].run()
-        limit.measure()
-        self._compare_pooled(parts.get("extraction", []))
-        results = {part: [contender.record() for contender in each] for part, each in parts.items()}
-        runner = swept = model = parts = None  # type: ignore[assignment]  # the sweep needs their memory
+        generations: dict[str, Generation | None] = {}
+        if "extraction" in options.parts:
+            generations["extraction"] = None
+        if "generation" in options.parts and subject.generation:
+            generations["generation"] = subject.generation
+        limit = Limit(self._dtype, self._peers)
+        results, computed = self._on_all_devices(generations, limit)
         for count in options.devices:
             for part, generation in generations.items():
                 results[part].append(self._on_devices(count, generation))
@@ -98,6 +75,35 @@ class Bench:
             "notes": self._notes,
             **environment(),
         }
+
+    def _on_all_devices(
+        self, generations: dict[str, Generation | None], limit: Limit
+    ) -> tuple[dict[str, list[dict[str, Any]]], int]:
+        """Each part's timings, and how many tokens a forward pass over the prompts computes."""
+        subject, options, runner = self._subject, self._options, self._place(None)
+        model = None
+        if subject.load_peer and self._peers and generations:
+            model = subject.load_peer(self._peers)
+        results = {}
+        for part, generation in generations.items():
+            contenders = [self._ours(OURS, runner, generation)]
+            for size in options.batches:
+                swept = dataclasses.replace(runner, batch=BatchOptions(size, size))
+                contenders.append(self._ours(f"{OURS}, batch {size}", swept, generation))
+            if model is not None:
+                contenders += (
+                    self._generators(model, runner) if generation else self._extractors(model)
+                )
+            take_turns(contenders, options.rounds, limit.measure)
+            if not generation:
+                self._compare_pooled(contenders)
+            if options.trace:
+                with jax.profiler.trace(self._trace_folder):
+                    contenders[0].run()
+            results[part] = [contender.record() for contender in contenders]
+        limit.measure()
+        shapes = runner.shapes_for(workload(subject.requests, 0))
+        return results, count_computed(subject.requests, runner.mesh.shape[DATA_AXIS], shapes)
 
     def _place(self, devices: int | None) -> Runner:
         subject, study = self._subject, self._study
