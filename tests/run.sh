@@ -4,5 +4,5 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 venv=${VENV:-.venv}
 "${PYTHON:-python3}" -m venv "$venv"
-"$venv/bin/pip" install --quiet --editable ".[${EXTRAS:-test}]"
+"$venv/bin/pip" install --quiet --no-compile --editable ".[${EXTRAS:-test}]"
 "$venv/bin/pytest" --numprocesses=2 --dist=worksteal -rs "$@"
