@@ -4,6 +4,7 @@ import contextlib
 import errno
 import functools
 import json
+import logging
 import math
 import os
 import tempfile
@@ -168,6 +169,12 @@ def _checkpointer() -> Any:
 def _array_handlers() -> Any:
     import orbax.checkpoint as ocp
     import tensorstore
+
+    # Orbax warns at every call that two features which we do not use are off.
+    harmless = ("No jax.Array in TypeHandlerRegistry", "Skipping merge of OCDBT")
+    logging.getLogger("absl").addFilter(
+        lambda record: not any(text in record.getMessage() for text in harmless)
+    )
 
     class AnyHostHandler(ocp.type_handlers.NumpyHandler):
         """Orbax's own writes NumPy arrays on host 0 only, and silently nothing on the others."""

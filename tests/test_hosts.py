@@ -62,6 +62,7 @@ def test_every_family_agrees_on_one_device_a_2x2_mesh_and_two_hosts(
         [start_host(index, models, tmp_path / "hosts", **fields) for index in range(2)]
     )
     assert statuses == [0, 0], outputs
+    assert "WARNING:absl" not in outputs[0][1] + outputs[1][1]
     assert "8/8" in outputs[0][1]
     assert "4/4" in outputs[1][1]
     assert outputs[1][0] == ""
