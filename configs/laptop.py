@@ -16,9 +16,9 @@ def get_config() -> ConfigDict:
         "openai-community/gpt2",
         "distilbert/distilgpt2",
     )
-    config.task.problems = 16
+    config.task.problems = 12
     config.task.orderings = 8
-    config.sampling.max_new_tokens = 256
+    config.sampling.max_new_tokens = 192
     config.controls.forced_choice = True
     config.controls.poolings = ("without_first", "rules", "question", "last_token")
     return config

@@ -1,4 +1,4 @@
-"""Two small models on a few prompts: about three minutes on 2 cores, after a 1 GB download.
+"""Two small models on a few prompts: three to four minutes on 2 cores, after a 1 GB download.
 
 python -m permsnr_jax.main --config configs/quick.py
 """

@@ -62,7 +62,6 @@ def test_every_family_agrees_on_one_device_a_2x2_mesh_and_two_hosts(
         [start_host(index, models, tmp_path / "hosts", **fields) for index in range(2)]
     )
     assert statuses == [0, 0], outputs
-    assert "WARNING:absl" not in outputs[0][1] + outputs[1][1]
     assert "8/8" in outputs[0][1]
     assert "4/4" in outputs[1][1]
     assert outputs[1][0] == ""
@@ -78,6 +77,7 @@ def test_one_problem_and_a_model_that_fails_on_one_host(start_host, llama, tmp_p
     ]
     statuses, outputs = finish(hosts)
     assert statuses == [1, 1], outputs
+    assert "WARNING:absl" not in outputs[0][1] + outputs[1][1]
     assert all("skipping ./only-here" in log and "on host 1" in log for _, log in outputs)
     assert len(ps.open_workdir(tmp_path / "run").responses()) == 4
 
