@@ -49,6 +49,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
             return self.reply(404, X_Error_Code="RepoNotFound")
         if commit is None:
             return self.reply(404, X_Error_Code="RevisionNotFound")
+        if verb == "tree" and commit == hub.stale:
+            return self.reply(404)
         if verb == "tree":
             tree = [
                 {"type": "file", "path": n, "size": len(b), "oid": hashlib.sha1(b).hexdigest()}
@@ -58,7 +60,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if verb != "resolve":
             info = {
                 "id": f"org/{name}",
-                "sha": commit,
+                "sha": hub.stale or commit,
                 "siblings": [{"rfilename": n} for n in hub.files],
             }
             return self.reply(200, json.dumps(info).encode())
@@ -89,7 +91,7 @@ def point_at(monkeypatch, port):
 @pytest.fixture
 def hub(llama, tmp_path, monkeypatch):
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.main, server.fetched = FIRST, set()
+    server.main, server.stale, server.fetched = FIRST, None, set()
     server.files = {path.name: path.read_bytes() for path in llama.iterdir()}
     server.files["part-1.safetensors"] = server.files.pop("model.safetensors")
     server.files["model.safetensors.index.json"] = b'{"weight_map": {"any": "part-1.safetensors"}}'
@@ -120,6 +122,14 @@ def test_only_the_needed_files_are_fetched(hub):
     assert "part-1.safetensors" not in hub.fetched
     ps.load("org/open")
     assert hub.fetched == hub.needed
+
+
+def test_a_mirror_with_a_stale_listing_serves_one_whole_commit(hub):
+    hub.main, hub.stale = SECOND, FIRST
+    ps.load("org/open")
+    checkpoint = locate("org/open")
+    assert checkpoint.commit == SECOND
+    assert set(os.listdir(checkpoint.folder)) == hub.needed
 
 
 @pytest.mark.parametrize(

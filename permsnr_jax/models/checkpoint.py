@@ -122,7 +122,7 @@ def locate_all(names: Iterable[str]) -> dict[str, Future[Checkpoint]]:
 
 def _weight_files(folder: Path, names: Sequence[str]) -> tuple[str, ...]:
     if "config.json" not in names:
-        raise ModelError("it has no config.json; give a checkpoint in Hugging Face format")
+        raise ModelError(hub.NO_CONFIG)
     if hub.SINGLE in names:  # the same precedence as transformers
         return (hub.SINGLE,)
     if hub.INDEX in names:

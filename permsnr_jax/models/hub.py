@@ -1,19 +1,23 @@
 """Fetching from the Hugging Face hub. Its own client handles tokens, caches and offline mode."""
 
 import contextlib
-import glob
+import functools
+import sys
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import httpx2
-from huggingface_hub import HfApi, constants, errors, snapshot_download
+from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_download
+from huggingface_hub.utils.tqdm import are_progress_bars_disabled
 from tqdm.auto import tqdm
 
 from permsnr_jax.errors import ModelError, one_line
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
+NO_CONFIG = "it has no config.json; give a checkpoint in Hugging Face format"
 DESCRIPTION_FILES = (
     "config.json",
     "generation_config.json",
@@ -28,10 +32,19 @@ DESCRIPTION_FILES = (
 VOCABULARY_FILES = ("vocab.json", "merges.txt", "tokenizer.model")
 
 _PATIENCE_SECONDS = 10
+_PARALLEL_DOWNLOADS = 8
 
 
 class HubUnreachableError(ModelError):
     """Nothing is known about the model, because the hub did not answer."""
+
+
+class _Bar(tqdm):
+    """The hub's own bar is hidden in a log file, where a long download would look like a hang."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        kwargs["mininterval"] = 0.5 if sys.stderr.isatty() else 30
+        super().__init__(*args, **kwargs)
 
 
 class _NoBar(tqdm):
@@ -52,20 +65,28 @@ def fetch_description(repo: str, revision: str | None) -> tuple[Path, list[str],
                 raise
             return _cached_description(repo, revision, error)
         names = [file.rfilename for file in info.siblings or ()]
-        wanted = [
-            *DESCRIPTION_FILES,
-            INDEX,
-            *([] if "tokenizer.json" in names else VOCABULARY_FILES),
-        ]
-        folder = snapshot_download(
-            repo, revision=revision, allow_patterns=wanted, tqdm_class=_NoBar
-        )
-        return Path(folder), names, True
+        if "config.json" not in names:
+            raise ModelError(NO_CONFIG)
+        # As in transformers, the config's commit is the one that every other file comes from.
+        config = hf_hub_download(repo, "config.json", revision=revision, tqdm_class=_NoBar)
+        folder = Path(config).parent
+        if folder.name != info.sha:  # the branch has just moved, or a mirror's listing is stale
+            names = HfApi().list_repo_files(repo, revision=folder.name)
+        wanted = {*DESCRIPTION_FILES, INDEX}
+        wanted.update(() if "tokenizer.json" in names else VOCABULARY_FILES)
+        _download(repo, folder.name, sorted(wanted.intersection(names)), _NoBar)
+        return folder, names, True
 
 
 def fetch_weights(repo: str, commit: str, names: Sequence[str]) -> None:
     with _explained(repo, commit):
-        snapshot_download(repo, revision=commit, allow_patterns=list(map(glob.escape, names)))
+        _download(repo, commit, names, _NoBar if are_progress_bars_disabled() else _Bar)
+
+
+def _download(repo: str, commit: str, names: Sequence[str], bar: type[tqdm]) -> None:
+    fetch = functools.partial(hf_hub_download, repo, revision=commit, tqdm_class=bar)
+    with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
+        list(pool.map(fetch, names))
 
 
 def _cached_description(
