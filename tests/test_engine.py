@@ -85,11 +85,19 @@ def test_responses_end_at_a_stop_token_or_the_limit(windowed):
     [
         {"batch": (1, 1)},
         {"batch": (5, 3)},
+        {"batch": (38, 16)},
         {"chosen": [30, 7, 2]},
         {"devices": 4, "batch": (3, 2)},
         {"devices": 4, "parts": 4},
     ],
-    ids=["one at a time", "refilled slots", "other neighbours", "4 devices", "split in 4"],
+    ids=[
+        "one at a time",
+        "refilled slots",
+        "narrow tiles only",
+        "other neighbours",
+        "4 devices",
+        "split in 4",
+    ],
 )
 def test_batching_and_devices_change_nothing(windowed, options):
     assert_same(run(windowed[0], **options), windowed[1])

@@ -6,7 +6,6 @@ Einsum letters: b piece, k key-value head, q query, c key, h head width.
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
 from jaxtyping import Array, Bool, Float
 
@@ -14,7 +13,6 @@ from permsnr_jax.models.decoder import product
 
 # Finite, so that a block in which a query sees nothing yields no NaN.
 _HIDDEN = -1e30
-_LANES = 8
 
 
 def row_major(x: Array) -> Array:
@@ -40,12 +38,9 @@ class Softmax(NamedTuple):
         keys: Float[Array, "b k c h"],
         values: Float[Array, "b k c h"],
         visible: Bool[Array, "b #q c"],
-        few_on_cpu: bool = False,
     ) -> "Softmax":
         keys, values = keys.astype(queries.dtype), values.astype(queries.dtype)
-        scores = (
-            _few_scores(queries, keys) if few_on_cpu else product("bkqh,bkch->bkqc", queries, keys)
-        )
+        scores = product("bkqh,bkch->bkqc", queries, keys)
         scores = jnp.where(visible[:, None], scores, _HIDDEN)
         peak = jnp.maximum(self.peak, scores.max(-1, keepdims=True))
         weights, decay = jnp.exp(scores - peak), jnp.exp(self.peak - peak)
@@ -55,14 +50,3 @@ class Softmax(NamedTuple):
 
     def result(self) -> Float[Array, "b k q h"]:
         return self.total / self.mass
-
-
-def _few_scores(queries: Array, keys: Array) -> Float[Array, "b k q c"]:
-    """The CPU backend repacks a product's right operand, so the keys go on the left.
-
-    Queries are padded to a whole vector register; barriers stop the compiler undoing the swap.
-    """
-    count = queries.shape[2]
-    padded = jnp.pad(queries.swapaxes(2, 3), [(0, 0)] * 3 + [(0, -count % _LANES)])
-    scores = product("bkch,bkhq->bkcq", keys, lax.optimization_barrier(padded))
-    return lax.optimization_barrier(scores)[..., :count].swapaxes(2, 3)

@@ -94,34 +94,25 @@ def advance(
 ) -> tuple[Cache, Int[Array, "rows steps"]]:
     """Samples up to `tiling.steps` tokens for each row."""
     tiling = shapes.tiling
-    size = min(tiling.rows or shapes.slots, shapes.slots)
-
-    def cut(per_row: Array, tile: Array | int, axis: int = 0) -> Array:
-        return lax.dynamic_slice_in_dim(per_row, tile * size, size, axis)
 
     def rows_in_use(remaining: Array) -> Array:
         count = jnp.max(jnp.where(remaining > 0, jnp.arange(shapes.slots) + 1, 0))
         # Loops that hold collectives must run equally often on every device.
         return lax.pmax(count, DATA_AXIS) if lax.axis_size(MODEL_AXIS) > 1 else count
 
-    def over_tiles(count: Array, body: Callable[[Any, Carry], Carry], carry: Carry) -> Carry:
-        if size == shapes.slots:
-            return body(0, carry)
-        return lax.fori_loop(0, (count + size - 1) // size, body, carry)
-
     def step(carry: tuple[Any, ...]) -> tuple[Any, ...]:
         index, count, own, states, seen, remaining, chosen = carry
         active, position = remaining > 0, rows.position + index
         uniform = draw(rows.identity, rows.step + index)
 
-        def choose_tile(tile: Array, tokens: Array) -> Array:
-            logits = decoder.logits(states[tile])
-            penalised = None if seen is None else seen[cut(rows.slot, tile)]
-            picked = choose(logits, penalised, cut(uniform, tile), sampling)
+        def choose_tile(tile: _Tile, tokens: Array) -> Array:
+            logits = decoder.logits(tile.of(states))
+            penalised = None if seen is None else seen[tile.of(rows.slot)]
+            picked = choose(logits, penalised, tile.of(uniform), sampling)
             picked = jnp.where(jnp.isfinite(logits.sum(-1)), picked, NOT_FINITE)
-            return lax.dynamic_update_slice_in_dim(tokens, picked, tile * size, 0)
+            return tile.put(tokens, picked)
 
-        tokens = over_tiles(count, choose_tile, jnp.zeros(shapes.slots, jnp.int32))
+        tokens = _over_tiles(shapes, count, choose_tile, jnp.zeros(shapes.slots, jnp.int32))
         chosen = chosen.at[:, index].set(jnp.where(active, tokens, NO_TOKEN))
         tokens = jnp.maximum(tokens, 0)
         if seen is not None:
@@ -135,34 +126,66 @@ def advance(
         def run_layer(layer: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
             block, rotation, window = decoder.block(layer), rotations(layer), decoder.window(layer)
 
-            def run_tile(tile: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            def run_tile(tile: _Tile, carry: tuple[Array, Array]) -> tuple[Array, Array]:
                 states, own = carry
-                x, slots, positions = states[tile], cut(rows.slot, tile), cut(position, tile)
-                queries, new = block.project(
-                    x, None if rotation is None else cut(rotation, tile, 2)
-                )
-                busy = cut(remaining, tile) > 0
+                x, slots, positions = tile.of(states), tile.of(rows.slot), tile.of(position)
+                queries, new = block.project(x, None if rotation is None else tile.of(rotation))
+                busy = tile.of(remaining) > 0
                 own = _store(own, new, layer, slots, positions - prefix)
                 view = _View(cache.prefix[layer], own, layer, prefix, window)
                 attended = _attend(queries, view, slots, positions, busy, tiling)
-                return states.at[tile].set(block.finish(x, attended)), own
+                return tile.put(states, block.finish(x, attended)), own
 
-            return over_tiles(count, run_tile, carry)
+            return _over_tiles(shapes, count, run_tile, carry)
 
-        states = decoder.embed(tokens, position).reshape(-1, len(states), size).swapaxes(0, 1)
+        states = decoder.embed(tokens, position)
         states, own = lax.fori_loop(0, decoder.arch.layers, run_layer, (states, own))
-        states = jax.vmap(decoder.final_norm)(states)
-        return index + 1, count, own, states, seen, remaining, chosen
+        return index + 1, count, own, decoder.final_norm(states), seen, remaining, chosen
 
-    states = cache.states[rows.slot].reshape(shapes.slots // size, size, -1).swapaxes(1, 2)
+    states = cache.states[rows.slot].T
     chosen = jnp.full((shapes.slots, tiling.steps), NO_TOKEN, jnp.int32)
     _, _, own, states, seen, _, chosen = lax.while_loop(
         lambda carry: (carry[0] < tiling.steps) & (carry[1] > 0),
         step,
         (0, rows_in_use(rows.remaining), cache.own, states, cache.seen, rows.remaining, chosen),
     )
-    states = cache.states.at[rows.slot].set(states.swapaxes(1, 2).reshape(shapes.slots, -1))
+    states = cache.states.at[rows.slot].set(states.T)
     return Cache(cache.prefix, own, states, seen), chosen
+
+
+class _Tile(NamedTuple):
+    """Neighbouring rows, which lie along an array's last axis."""
+
+    start: Array | int
+    size: int
+
+    def of(self, whole: Array) -> Array:
+        return lax.dynamic_slice_in_dim(whole, self.start, self.size, whole.ndim - 1)
+
+    def put(self, whole: Array, part: Array) -> Array:
+        return lax.dynamic_update_slice_in_dim(whole, part, self.start, whole.ndim - 1)
+
+
+def _over_tiles(
+    shapes: Shapes, count: Array, body: Callable[[_Tile, Carry], Carry], carry: Carry
+) -> Carry:
+    """Covers the first `count` rows. Wide tiles multiply faster, and narrow ones pad less."""
+    narrowest = shapes.row_tiles[-1]
+    if narrowest == shapes.slots:
+        return body(_Tile(0, narrowest), carry)
+    stop = (count + narrowest - 1) // narrowest * narrowest
+
+    def cover(start: Array, size: int, carry: Carry) -> tuple[Array, Carry]:
+        return lax.while_loop(
+            lambda at: at[0] + size <= stop,
+            lambda at: (at[0] + size, body(_Tile(at[0], size), at[1])),
+            (start, carry),
+        )
+
+    start = jnp.int32(0)
+    for size in shapes.row_tiles:
+        start, carry = cover(start, size, carry)
+    return carry
 
 
 class _View(NamedTuple):
@@ -204,8 +227,8 @@ def _attend(
     )
     softmax = jax.tree.map(lambda x: x.reshape(kv_heads, rows, group, -1).swapaxes(0, 1), softmax)
 
-    # Splitting a TPU's 128 lanes would copy the block. Zeros in the query skip the values instead.
-    unsplit = not tiling.serial and head_width < 128
+    # Parting narrow keys from their values costs more than skipping these with zeros in the query.
+    unsplit = head_width < 128
     if unsplit:
         queries = jnp.concatenate([queries, jnp.zeros_like(queries)], -1)
         softmax = softmax._replace(total=jnp.tile(softmax.total, (1, 1, 1, 2)))
@@ -221,7 +244,7 @@ def _attend(
             keys, values = (paired[0],) * 2 if unsplit else jnp.split(paired[0], 2, axis=-1)
             distance = filled[:, None] - 1 - (start + jnp.arange(tiling.keys))[None]
             visible = (distance >= 0) & (distance < view.window)
-            return softmax.add(queries, keys, values, visible[:, None], tiling.serial)
+            return softmax.add(queries, keys, values, visible[:, None])
 
         first = jnp.maximum(filled.min() - view.window, 0) // tiling.keys
         blocks = (filled.max() + tiling.keys - 1) // tiling.keys

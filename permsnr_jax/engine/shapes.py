@@ -20,6 +20,7 @@ class Tiling:
     queries: int  # tree nodes that share one list of keys
     keys: int  # keys per step of the running softmax
     rows: int  # decoded rows per product with the weights; 0 is all of them
+    wide_rows: int  # a multiple of `rows`, used instead while that many are left
     serial: bool  # attend one piece at a time, and copy a layer's weights once for all its tiles
     steps: int  # tokens decoded between visits to the host
     slots: int  # most rows decoded at once
@@ -27,8 +28,10 @@ class Tiling:
 
 
 # 288 is no multiple of 64: transposing rows a power of two apart thrashes the cache.
-CPU_TILING = Tiling(288, 32, 64, rows=16, serial=True, steps=4, slots=128, usable=0.6)
-ACCELERATOR_TILING = Tiling(1024, 128, 128, rows=0, serial=False, steps=16, slots=256, usable=0.85)
+CPU_TILING = Tiling(288, 32, 64, rows=16, wide_rows=32, serial=True, steps=4, slots=128, usable=0.6)
+ACCELERATOR_TILING = Tiling(
+    1024, 128, 128, rows=0, wide_rows=0, serial=False, steps=16, slots=256, usable=0.85
+)
 
 # Enough that each batch's own copy of the common prefix, and its last tile, cost a few percent.
 _PROMPTS = 50
@@ -94,6 +97,12 @@ class Shapes:
         """Room for the nodes whose logits score a continuation."""
         return round_up(self.requests * self.choices * self.choice_length, self.tiling.queries)
 
+    @property
+    def row_tiles(self) -> list[int]:
+        """The numbers of rows that a sampling step takes at a time, widest first."""
+        sizes = {self.tiling.wide_rows, self.tiling.rows}
+        return sorted((s for s in sizes if 0 < s <= self.slots), reverse=True) or [self.slots]
+
     def working_bytes(self, split: Split, dtype: np.dtype) -> int:
         """An upper estimate of one device's memory beside the weights."""
         arch = split.arch
@@ -107,7 +116,7 @@ class Shapes:
             total += 12 * arch.vocabulary * self.tiling.queries
         if self.slots:
             cached = self.nodes + self.slots * self.capacity + self.prefix + 2 * self.suffix
-            logits = 4 * arch.vocabulary * (self.tiling.rows or self.slots)
+            logits = 4 * arch.vocabulary * self.row_tiles[0]
             total += cached * arch.layers * kv_token + 4 * logits + self.slots * arch.vocabulary
         return total
 
