@@ -48,6 +48,7 @@ class BenchOptions:
     shape: bool = False  # random weights in the built-in shape of each of `models`
     rounds: int = 3
     peers: bool = True  # also time transformers, where torch is installed
+    peer_ways: tuple[str, ...] = ("paper", "tuned", "continuous")  # which peers to time
     peer_batches: tuple[int, ...] = ()  # batch sizes that peers try; empty is a range per part
     batches: tuple[int, ...] = ()  # a sweep of batch.prompts and batch.slots
     devices: tuple[int, ...] = ()  # a sweep of device counts
@@ -105,6 +106,7 @@ class Study:
             "controls.poolings": (POOLINGS, self.controls.poolings),
             "report.accuracy": (ACCURACY_MEASURES, [self.report.accuracy]),
             "bench.parts": (BenchOptions.parts, self.bench.parts),
+            "bench.peer_ways": (BenchOptions.peer_ways, self.bench.peer_ways),
         }
         for name, (allowed, words) in one_of.items():
             if unknown := [word for word in words if word not in allowed]:

@@ -23,8 +23,9 @@ from permsnr_jax.tasks.problem import Setting
 
 PAPER, TUNED, CONTINUOUS = "paper's method", "tuned transformers", "continuous batching"
 
+_WAYS = {"paper": PAPER, "tuned": TUNED, "continuous": CONTINUOUS}
 _PEER_BATCHES: dict[str, dict[str, tuple[int, ...]]] = {
-    "cpu": {"extraction": (1, 4, 16), "generation": (16, 32, 64)},
+    "cpu": {"extraction": (1, 4, 16, 32), "generation": (8, 32, 128)},
     "cuda": {"extraction": (16, 64, 256), "generation": (64, 256)},
 }
 _AGREEMENT = {"float32": 1e-3, "bfloat16": 0.1}  # the largest relative difference that passes
@@ -43,6 +44,7 @@ class Bench:
         self._subject = make(model, setting, study, self._dtype)
         self._prompts = [request.tokens.tolist() for request in self._subject.requests]
         self._peers: Any = None
+        self._ways = {_WAYS[way] for way in study.bench.peer_ways}
         self._notes: list[str] = []
         if study.bench.peers and self._subject.load_peer and importlib.util.find_spec("torch"):
             from permsnr_jax.bench import peers
@@ -71,7 +73,7 @@ class Bench:
             "computed_tokens": computed,
             **useful_flops(subject),
             "limit_readings": limit.readings,
-            "paper_job": subject.paper_job if self._peers else None,
+            "paper_job": subject.paper_job if self._peers and PAPER in self._ways else None,
             "notes": self._notes,
             **environment(),
         }
@@ -166,6 +168,7 @@ class Bench:
         return [
             self._fastest(name, "extraction", functools.partial(counted, pool))
             for name, pool in ways.items()
+            if name in self._ways
         ]
 
     def _generators(self, model: Any, runner: Runner) -> list[Contender]:
@@ -193,6 +196,8 @@ class Bench:
         ]
         contenders = []
         for name, way in ways.items():
+            if name not in self._ways:
+                continue
             try:
                 agrees = (
                     replies(way, self._prompts[:_GREEDY_PROMPTS], _GREEDY_PROMPTS, greedy)

@@ -6,6 +6,7 @@ As a program it runs the paper's method for a whole study: python -m permsnr_jax
 import copy
 import json
 import sys
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -194,10 +195,14 @@ def _paper_study(job: Mapping[str, Any]) -> dict[str, float]:
     pooled = paper_pool(model, prompts, job["extraction_batch"]).astype(np.float64)
     states = pooled.reshape(-1, job["orderings"], *pooled.shape[1:])
     snr = states.mean(0).var(0).sum(-1) / (states.var(0).mean(0).sum(-1) + 1e-8)
-    replies = []
+    replies, start = [], time.perf_counter()
     if job["sampling"]["max_new_tokens"]:
         replies = generate(model, prompts, job["generation_batch"], job["sampling"], job["stops"])
-    return {"snr": float(snr.mean()), "tokens": sum(map(len, replies))}
+    return {
+        "snr": float(snr.mean()),
+        "tokens": sum(map(len, replies)),
+        "generate_seconds": time.perf_counter() - start,
+    }
 
 
 if __name__ == "__main__":

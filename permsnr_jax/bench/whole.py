@@ -20,7 +20,7 @@ from permsnr_jax.workdir.results import Results
 _COMPILED = re.compile(
     r"Finished (?:XLA compilation|jaxpr to MLIR module conversion) .* in ([\d.]+) sec"
 )
-_USUAL_BATCH = {"extraction": 4, "generation": 32}
+_USUAL_BATCH = {"extraction": 16, "generation": 64}
 
 
 def time_study(model: str, study: Study, measured: dict[str, Any]) -> None:
