@@ -117,8 +117,8 @@ def tuned_pool(model: Any, prompts: Prompts, size: int) -> np.ndarray:
     for batch in _batches(prompts, size):
         # Padding follows every real token, so causal attention needs no mask for it.
         tokens, mask = _padded([prompts[index][length:] for index in batch], "right")
-        cache = _repeated(shared.past_key_values, len(batch))
-        output = model.base_model(tokens, past_key_values=cache, output_hidden_states=True)
+        cache = _repeated(shared.cache, len(batch))
+        output = model.base_model(tokens, cache=cache, output_hidden_states=True)
         means = (shared_sums + _sums(output.hidden_states, mask)) / (length + mask.sum(1))[
             :, None, None
         ]
@@ -161,7 +161,7 @@ def generate(
                 torch.cat([prefix, tokens], 1),
                 torch.cat([torch.ones_like(prefix), mask], 1),
             )
-            cache = {"past_key_values": _repeated(shared.past_key_values, len(batch))}
+            cache = {"cache": _repeated(shared.cache, len(batch))}
         config = _generation_config(sampling, stops)
         output = model.generate(tokens, attention_mask=mask, generation_config=config, **cache)
         replies.update(zip(batch, output[:, tokens.shape[1] :].tolist(), strict=True))
