@@ -18,7 +18,8 @@ from permsnr_jax.config import Study
 from permsnr_jax.engine.hosts import Hosts
 from permsnr_jax.engine.runner import Runner
 from permsnr_jax.errors import ModelError, UsageError
-from permsnr_jax.measure import Job, measure
+from permsnr_jax.job import Job
+from permsnr_jax.measure import measure
 from permsnr_jax.models.architecture import Architecture
 from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.models.decoder import Edit

@@ -17,7 +17,7 @@ from permsnr_jax.engine.runner import Hardware
 from permsnr_jax.engine.shapes import GIB, Shapes
 from permsnr_jax.engine.tree import Request, count_computed, workload
 from permsnr_jax.errors import ModelError, one_line
-from permsnr_jax.measure import prepare
+from permsnr_jax.job import prepare
 from permsnr_jax.models.architecture import Architecture, Rotary, read_architecture
 from permsnr_jax.models.catalog import paper_models, rough_tokens
 from permsnr_jax.models.chat import Chat

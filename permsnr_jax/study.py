@@ -20,7 +20,8 @@ from permsnr_jax.engine import mesh
 from permsnr_jax.engine.hosts import Hosts
 from permsnr_jax.engine.runner import Runner
 from permsnr_jax.errors import ModelError, StorageError, UsageError, one_line
-from permsnr_jax.measure import Job, measure, prepare
+from permsnr_jax.job import Job, prepare
+from permsnr_jax.measure import measure
 from permsnr_jax.models.chat import Chat
 from permsnr_jax.models.checkpoint import TWIN_PREFIX, Checkpoint, hub_id, locate_all
 from permsnr_jax.models.placement import parameter_count

@@ -15,6 +15,7 @@ import tiny
 from safetensors.numpy import load_file, save_file
 
 import permsnr_jax as ps
+from permsnr_jax import finalise
 from permsnr_jax.config_dict import load_config, to_study
 from permsnr_jax.engine.runner import Runner
 from permsnr_jax.models.catalog import paper_models
@@ -52,6 +53,17 @@ def test_a_run_writes_the_promised_files(cli, llama, tmp_path):
     assert (folder / "prompt.txt").read_text().endswith(f"{prompts[0]['user']}<end>\nassistant\n")
     manifest = json.loads((tmp_path / "manifest.json").read_text())
     assert (manifest["format_version"], manifest["versions"]["jax"]) == (1, jax.__version__)
+
+
+def test_states_reduced_in_parts_give_the_same_result(cli, llama, tmp_path, monkeypatch):
+    def written(workdir):
+        assert cli(*tiny.flags(llama, workdir))[0] == 0
+        (controls,) = workdir.glob("*/*/controls.json")
+        return ps.open_workdir(workdir).summary(), json.loads(controls.read_text())
+
+    whole = written(tmp_path / "whole")
+    monkeypatch.setattr(finalise, "_PART_BYTES", 1)
+    assert written(tmp_path / "parts") == whole
 
 
 def test_failed_models_are_skipped_and_memory_is_freed(

@@ -24,14 +24,38 @@ def snr_controls(states: np.ndarray, lengths: np.ndarray, seed: int) -> dict[str
 
     Each entry has a value `by_layer` and for the `average` over layers.
     """
-    problems, orderings, layers, _ = states.shape
-    labels = np.broadcast_to(np.arange(orderings, dtype=np.int32), (SHUFFLES, problems, orderings))
-    shuffles = jax.device_put(np.random.default_rng(seed).permuted(labels, axis=-1))
-    lengths = (lengths - lengths.mean()).astype(np.float32)
-    measured = [
-        jax.device_get(_measure_layer(states[:, :, layer], lengths, shuffles))
-        for layer in range(layers)
-    ]
+    controls = SnrControls(lengths, seed)
+    controls.add(states)
+    return controls.result()
+
+
+class SnrControls:
+    """`snr_controls`, for states that arrive some layers at a time."""
+
+    def __init__(self, lengths: np.ndarray, seed: int) -> None:
+        orderings = np.arange(lengths.shape[1], dtype=np.int32)
+        labels = np.broadcast_to(orderings, (SHUFFLES, *lengths.shape))
+        self._shuffles = jax.device_put(np.random.default_rng(seed).permuted(labels, axis=-1))
+        self._lengths = (lengths - lengths.mean()).astype(np.float32)
+        self._measured: list[dict[str, np.ndarray]] = []
+        self._projection: dict[str, Any] = {}
+
+    def add(self, states: np.ndarray) -> None:
+        first = len(self._measured)
+        for layer in range(states.shape[2]):
+            found = _measure_layer(states[:, :, layer], self._lengths, self._shuffles)
+            self._measured.append(jax.device_get(found))
+        peak = int(np.argmax([found["snr"] for found in self._measured]))
+        if peak >= first:
+            points = _projection(states[:, :, peak - first])
+            self._projection = {"layer": peak, "points": points.tolist()}
+
+    def result(self) -> dict[str, Any]:
+        values = _values(self._measured, *self._lengths.shape)
+        return {"shuffles": SHUFFLES, "values": values, "projection": self._projection}
+
+
+def _values(measured: list[dict[str, np.ndarray]], problems: int, orderings: int) -> dict[str, Any]:
     found = {key: np.array([m[key] for m in measured], np.float64) for key in measured[0]}
     snr, total = found["snr"], found["problem"] + found["ordering"] + found["interaction"]
 
@@ -52,14 +76,9 @@ def snr_controls(states: np.ndarray, lengths: np.ndarray, seed: int) -> dict[str
         columns[f"{part}_share"] = with_average(found[part] / np.maximum(total, 1e-300))
     if problems >= FEWEST_PROBLEMS and orderings > 1:
         columns |= corrected_snr(found["effects"], found["means"], orderings)
-    peak = int(snr.argmax())
     return {
-        "shuffles": SHUFFLES,
-        "values": {
-            name: {"by_layer": column[:-1].tolist(), "average": float(column[-1])}
-            for name, column in columns.items()
-        },
-        "projection": {"layer": peak, "points": _projection(states[:, :, peak]).tolist()},
+        name: {"by_layer": column[:-1].tolist(), "average": float(column[-1])}
+        for name, column in columns.items()
     }
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from permsnr_jax.config import Study
 from permsnr_jax.engine.stream import Generation
 from permsnr_jax.engine.tree import Request, count_nodes
-from permsnr_jax.measure import prepare
+from permsnr_jax.job import prepare
 from permsnr_jax.models.architecture import Architecture, read_architecture
 from permsnr_jax.models.catalog import paper_models, rough_tokens
 from permsnr_jax.models.chat import Chat

@@ -79,11 +79,11 @@ class Chunks:
                     storage.remove(path)
         return done
 
-    def states(self, pooling: str, problems: range) -> np.ndarray:
+    def states(self, pooling: str, problems: range, levels: slice = slice(None)) -> np.ndarray:
         """[problems, orderings, levels, width], filled in place a chunk at a time."""
         whole, missing = None, set(problems)
         for record in self.records():
-            part = self._read(record, pooling)
+            part = self._read(record, pooling)[:, :, levels]
             if whole is None:
                 whole = np.empty((len(problems), *part.shape[1:]), np.float32)
             whole[np.array(record["problems"]) - problems.start] = part
