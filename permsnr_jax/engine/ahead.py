@@ -10,7 +10,7 @@ from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from permsnr_jax.engine import programs
-from permsnr_jax.engine.decode import Admissions
+from permsnr_jax.engine.cache import Admissions
 from permsnr_jax.engine.mesh import DATA_AXIS
 from permsnr_jax.engine.runner import Hardware
 from permsnr_jax.engine.shapes import GIB, Shapes

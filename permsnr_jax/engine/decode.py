@@ -1,22 +1,16 @@
-"""The sampling loop, and the cache that it reads. Runs on one device of a `shard_map`.
-
-Each response in progress owns a slot of the cache. The prefix that all prompts share is held once.
-"""
+"""The sampling loop. Runs on one device of a `shard_map`."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Int
 
-from permsnr_jax.engine.attention import Softmax, row_major
+from permsnr_jax.engine.cache import Cache, View, attend, store
 from permsnr_jax.engine.choice import choose, draw
-from permsnr_jax.engine.forward import Prefill
 from permsnr_jax.engine.mesh import DATA_AXIS
-from permsnr_jax.engine.shapes import Shapes, Tiling
-from permsnr_jax.engine.tree import Tree
+from permsnr_jax.engine.shapes import Shapes
 from permsnr_jax.models.decoder import MODEL_AXIS, Decoder
 from permsnr_jax.models.sampling import Sampling
 
@@ -24,22 +18,6 @@ NO_TOKEN = -1  # the row was idle at this step
 NOT_FINITE = -2  # the row's logits were not finite
 
 Carry = TypeVar("Carry")
-
-
-class Cache(NamedTuple):
-    prefix: Any  # [layers, 2, kv_heads, prefix, head_width]
-    # A key lies beside its value: alone, a narrow head would leave half a TPU's lanes empty.
-    own: Any  # [layers, slots, kv_heads, capacity, 2 * head_width]
-    states: Any  # [slots, width]: what the next token is chosen from
-    seen: Any  # [slots, vocabulary], or None without a repetition penalty
-
-
-class Admissions(NamedTuple):
-    """Prompts of a tree, and the slots that they move into."""
-
-    prompts: Any  # [requests]
-    slots: Any  # [requests]
-    count: Any  # [1]
 
 
 class Rows(NamedTuple):
@@ -50,37 +28,6 @@ class Rows(NamedTuple):
     step: Any  # tokens chosen so far
     remaining: Any  # tokens still allowed; 0 for an idle row
     identity: Any  # [rows, 3]: seed, problem, ordering
-
-
-@jax.named_scope("admit")
-def admit(
-    cache: Cache, prefill: Prefill, tree: Tree, moves: Admissions, prefix: Array, shapes: Shapes
-) -> Cache:
-    """Copies prompts' keys and values from the forward pass into free slots."""
-
-    def along(path: Array, positions: Array) -> Array:
-        nodes = path[jnp.minimum(positions, len(path) - 1)]
-        layers, _, kv_heads, _, head_width = cache.prefix.shape
-        rows = row_major(prefill.keys_values[jnp.arange(layers)[:, None], nodes[None]])
-        return jnp.moveaxis(rows.reshape(layers, -1, 2, kv_heads, head_width), 1, 3)
-
-    def move(index: Array, cache: Cache) -> Cache:
-        prompt, slot = moves.prompts[index], moves.slots[index]
-        path = tree.paths[tree.path_of[prompt]]
-        suffix = along(path, prefix + jnp.arange(shapes.suffix))
-        seen = cache.seen
-        if seen is not None:  # as in transformers, the penalty covers the prompt
-            path = jnp.where(jnp.arange(len(path)) < tree.spans[prompt, 0, 1], path, path[0])
-            seen = seen.at[slot].set(jnp.zeros_like(seen[0]).at[tree.tokens[path]].set(True))
-        paired = jnp.concatenate([suffix[:, :1], suffix[:, 1:]], -1)
-        own = lax.dynamic_update_slice(cache.own, paired, (0, slot, 0, 0, 0))
-        return Cache(
-            cache.prefix, own, cache.states.at[slot].set(prefill.last_states[prompt]), seen
-        )
-
-    count = moves.count[0]
-    shared = jnp.where(count > 0, along(tree.paths[0], jnp.arange(shapes.prefix)), cache.prefix)
-    return lax.fori_loop(0, count, move, cache._replace(prefix=shared))
 
 
 def advance(
@@ -131,9 +78,9 @@ def advance(
                 x, slots, positions = tile.of(states), tile.of(rows.slot), tile.of(position)
                 queries, new = block.project(x, None if rotation is None else tile.of(rotation))
                 busy = tile.of(remaining) > 0
-                own = _store(own, new, layer, slots, positions - prefix)
-                view = _View(cache.prefix[layer], own, layer, prefix, window)
-                attended = _attend(queries, view, slots, positions, busy, tiling)
+                own = store(own, new, layer, slots, positions - prefix)
+                view = View(cache.prefix[layer], own, layer, prefix, window)
+                attended = attend(queries, view, slots, positions, busy, tiling)
                 return tile.put(states, block.finish(x, attended)), own
 
             return _over_tiles(shapes, count, run_tile, carry)
@@ -186,73 +133,3 @@ def _over_tiles(
     for size in shapes.row_tiles:
         start, carry = cover(start, size, carry)
     return carry
-
-
-class _View(NamedTuple):
-    """One layer of the cache. `own` stays whole: slicing a layer out would copy it."""
-
-    prefix: Float[Array, "2 kv_heads prefix head_width"]
-    own: Array
-    layer: Array
-    prefix_length: Array
-    window: Array
-
-
-@jax.named_scope("store")
-def _store(own: Array, new: Array, layer: Array, slots: Array, offsets: Array) -> Array:
-    """Writes one position a row. Idle rows write to their own slot, which admission overwrites."""
-    rows = new.transpose(3, 1, 0, 2).reshape(len(slots), own.shape[2], -1)
-    at = own.at[layer, slots[:, None], jnp.arange(own.shape[2])[None], offsets[:, None]]
-    return at.set(rows.astype(own.dtype), unique_indices=True, mode="promise_in_bounds")
-
-
-@jax.named_scope("attention")
-def _attend(
-    queries: Float[Array, "kv_heads group head_width rows"],
-    view: _View,
-    slots: Int[Array, "rows"],
-    positions: Int[Array, "rows"],
-    busy: Bool[Array, "rows"],
-    tiling: Tiling,
-) -> Float[Array, "kv_heads group head_width rows"]:
-    kv_heads, group, head_width, rows = queries.shape
-    queries = jnp.moveaxis(queries, -1, 0)
-
-    # All rows meet the common prefix in one product.
-    together = queries.swapaxes(0, 1).reshape(1, kv_heads, rows * group, head_width)
-    at = jnp.arange(view.prefix.shape[2])[None]
-    visible = (at < view.prefix_length) & (positions[:, None] - at < view.window)
-    softmax = Softmax.start(together).add(
-        together, view.prefix[:1], view.prefix[1:], jnp.repeat(visible, group, axis=0)[None]
-    )
-    softmax = jax.tree.map(lambda x: x.reshape(kv_heads, rows, group, -1).swapaxes(0, 1), softmax)
-
-    # Parting narrow keys from their values costs more than skipping these with zeros in the query.
-    unsplit = head_width < 128
-    if unsplit:
-        queries = jnp.concatenate([queries, jnp.zeros_like(queries)], -1)
-        softmax = softmax._replace(total=jnp.tile(softmax.total, (1, 1, 1, 2)))
-
-    def attend_slots(inputs: tuple[Array, Softmax, Array, Array]) -> Array:
-        """Reads neighbouring slots, from the window's start to as far as they are filled."""
-        queries, softmax, slots, filled = inputs
-        extent = (1, len(slots), kv_heads, tiling.keys, 2 * head_width)
-
-        def add_block(block: Array, softmax: Softmax) -> Softmax:
-            start = block * tiling.keys
-            paired = lax.dynamic_slice(view.own, (view.layer, slots[0], 0, start, 0), extent)
-            keys, values = (paired[0],) * 2 if unsplit else jnp.split(paired[0], 2, axis=-1)
-            distance = filled[:, None] - 1 - (start + jnp.arange(tiling.keys))[None]
-            visible = (distance >= 0) & (distance < view.window)
-            return softmax.add(queries, keys, values, visible[:, None])
-
-        first = jnp.maximum(filled.min() - view.window, 0) // tiling.keys
-        blocks = (filled.max() + tiling.keys - 1) // tiling.keys
-        return lax.fori_loop(first, blocks, add_block, softmax).result()[..., -head_width:]
-
-    inputs = (queries, softmax, slots, jnp.where(busy, positions - view.prefix_length + 1, 0))
-    if tiling.serial:
-        attended = lax.map(attend_slots, jax.tree.map(lambda x: x[:, None], inputs))[:, 0]
-    else:
-        attended = attend_slots(inputs)
-    return jnp.moveaxis(attended, 0, -1)

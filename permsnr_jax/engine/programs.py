@@ -12,7 +12,9 @@ from jax.sharding import PartitionSpec as P
 
 from permsnr_jax.engine import decode
 from permsnr_jax.engine import forward as forward_pass
-from permsnr_jax.engine.decode import Admissions, Cache, Rows
+from permsnr_jax.engine.cache import Admissions, Cache
+from permsnr_jax.engine.cache import admit as admit_prompts
+from permsnr_jax.engine.decode import Rows
 from permsnr_jax.engine.forward import Measured, Prefill
 from permsnr_jax.engine.mesh import DATA_AXIS
 from permsnr_jax.engine.shapes import Shapes
@@ -80,7 +82,7 @@ def admit(
     mesh: Mesh,
     shapes: Shapes,
 ) -> Cache:
-    body = functools.partial(decode.admit, shapes=shapes)
+    body = functools.partial(admit_prompts, shapes=shapes)
     in_specs = (CACHE_SPECS, PREFILL_SPECS, PER_COPY, PER_COPY, P())
     return _on_each_device(body, mesh, in_specs, CACHE_SPECS)(cache, prefill, tree, moves, prefix)
 

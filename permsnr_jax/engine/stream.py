@@ -9,7 +9,8 @@ import numpy as np
 from jax.sharding import Mesh
 
 from permsnr_jax.engine import programs
-from permsnr_jax.engine.decode import NO_TOKEN, NOT_FINITE, Admissions, Rows
+from permsnr_jax.engine.cache import Admissions
+from permsnr_jax.engine.decode import NO_TOKEN, NOT_FINITE, Rows
 from permsnr_jax.engine.forward import Measured, Prefill
 from permsnr_jax.engine.mesh import DATA_AXIS
 from permsnr_jax.engine.shapes import Shapes

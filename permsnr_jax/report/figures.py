@@ -19,6 +19,7 @@ from permsnr_jax.analysis import behaviour
 from permsnr_jax.analysis.correlation import spearman
 from permsnr_jax.models.catalog import short_name
 from permsnr_jax.report.entries import Collection, Entry
+from permsnr_jax.report.labels import number_points
 from permsnr_jax.report.paper_tables import column, or_reason
 from permsnr_jax.report.table import Table
 
@@ -208,9 +209,8 @@ def _intervention(effects: dict[str, Any]) -> Figure:
             }
             scales = np.array(sorted(points))
             value, low, high = np.array([points[scale] for scale in scales], float).T
-            nudged = scales + (index - 1) * 0.012 * np.ptp(
-                scales
-            )  # so that bars do not hide each other
+            # So that bars do not hide each other.
+            nudged = scales + (index - 1) * 0.012 * np.ptp(scales)
             errors = np.nan_to_num([value - low, high - value])
             each.errorbar(
                 nudged, value, errors, markersize=4, linewidth=1, label=label, **_look(index)
@@ -249,43 +249,5 @@ def _figure_one(groups: dict[str, list[Entry]], measure: str) -> Figure:
     figure.draw_without_rendering()  # labels are placed on the final layout
     figure.set_layout_engine("none")
     for each, entries, own in zip(axes, groups.values(), points, strict=True):
-        _number_points(each, own, [entry.number for entry in entries])
+        number_points(each, own, [entry.number for entry in entries])
     return figure
-
-
-def _number_points(axes: Axes, points: np.ndarray, numbers: Sequence[int]) -> None:
-    """Puts each number at the nearest spot that is clear of every marker and every other number."""
-    per_point = axes.figure.dpi / 72
-    places = axes.transData.transform(points) / per_point
-    low, high = axes.bbox.get_points() / per_point
-    taken = [(place, np.array([3.5, 3.5])) for place in places]
-    angles = np.radians(np.arange(30, 390, 30))
-    offsets = [
-        r * np.array([np.cos(a), np.sin(a)]) for r in (10, 13, *range(18, 150, 6)) for a in angles
-    ]
-    for point, place, number in zip(points, places, numbers, strict=True):
-        half = np.array([2.7 * len(str(number)) + 1.5, 4.5])
-        clear = (
-            offset
-            for offset in offsets
-            if (low < place + offset - half).all()
-            and (place + offset + half < high).all()
-            and all((abs(place + offset - other) >= half + size).any() for other, size in taken)
-        )
-        offset = next(clear, offsets[0])
-        taken.append((place + offset, half))
-        crowded = (
-            np.linalg.norm(places - place - offset, axis=1) < np.linalg.norm(offset) + 3
-        ).sum() > 1
-        leader = {"arrowstyle": "-", "color": "0.5", "linewidth": 0.5, "shrinkA": 0, "shrinkB": 2}
-        axes.annotate(
-            str(number),
-            tuple(point),
-            tuple(offset),
-            textcoords="offset points",
-            ha="center",
-            va="center",
-            fontsize=8,
-            bbox={"pad": 0, "facecolor": "white", "edgecolor": "none"},
-            arrowprops=leader if crowded or np.linalg.norm(offset) > 14 else None,
-        )
