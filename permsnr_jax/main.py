@@ -97,6 +97,7 @@ def console() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the locale cannot spell is no crash
         sys.stdout.reconfigure(errors="backslashreplace")
     modes.keep_compiled_programs()
+    modes.keep_torch_unloaded()
     sys.exit(main())
 
 

@@ -47,6 +47,22 @@ def keep_compiled_programs() -> None:
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
+def keep_torch_unloaded() -> None:
+    """transformers spends seconds on importing torch wherever it is installed.
+
+    It looks once and remembers the answer, so this is for a process of our own only.
+    """
+    if "torch" in sys.modules:
+        return
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        from transformers.utils import is_torch_available
+
+        is_torch_available()
+    finally:
+        del sys.modules["torch"]
+
+
 def dispatch(
     mode: str, study: Study, workdirs: Sequence[str], output: str | None
 ) -> dict[str, str]:

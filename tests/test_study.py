@@ -222,6 +222,15 @@ def test_import_starts_no_backend_and_cpu_devices_follow_cores(variables, expect
     assert (done.returncode, done.stderr) == (0, "")
 
 
+def test_the_command_never_imports_torch(llama, tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "permsnr_jax.main", "--mode=plan"]
+    done = subprocess.run([*command, *tiny.flags(llama, tmp_path)], capture_output=True, text=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == 0, done.stderr[-2000:]
+    assert "tokenizers" in imported
+    assert "torch._C" not in imported
+
+
 def test_format_version_1_opens_whole_and_resumes(cli, tmp_path, monkeypatch):
     shutil.copytree(FIXTURES / "v1", tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
+import scipy  # loads scipy.stats, which takes a second, on first use
 
 
 class Estimate(NamedTuple):
@@ -22,7 +22,7 @@ def mean_interval(per_problem: np.ndarray) -> Estimate:
     mean, problems = float(per_problem.mean()), len(per_problem)
     if problems < 2 or np.ptp(per_problem) == 0:  # no spread seen is no proof of none
         return Estimate(mean)
-    margin = float(stats.t.ppf(0.975, problems - 1) * stats.sem(per_problem))
+    margin = float(scipy.stats.t.ppf(0.975, problems - 1) * scipy.stats.sem(per_problem))
     return Estimate(mean, mean - margin, mean + margin)
 
 
@@ -36,7 +36,7 @@ def share_interval(hits: np.ndarray) -> Estimate:
         return Estimate(share)
     variance = hits.mean(1).var(ddof=1) / problems
     size = min(share * (1 - share) / variance, hits.size) if variance > 1e-12 else problems
-    spread = stats.t.ppf(0.975, problems - 1) ** 2 / size
+    spread = scipy.stats.t.ppf(0.975, problems - 1) ** 2 / size
     centre = (share + spread / 2) / (1 + spread)
     margin = math.sqrt(spread * share * (1 - share) + spread**2 / 4) / (1 + spread)
     return Estimate(share, max(float(centre - margin), 0), min(float(centre + margin), 1))

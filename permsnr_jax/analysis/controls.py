@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy  # loads scipy.stats, which takes a second, on first use
 from jax import lax
 from jaxtyping import Array, Float, Int
-from scipy import stats
 
 from permsnr_jax.analysis.snr import EPSILON, centred, layer_terms
 
@@ -167,7 +167,7 @@ def corrected_snr(effects: np.ndarray, means: np.ndarray, orderings: int) -> dic
 
     corrected = pseudo.mean(-1)
     # Each part of the variance gets the quantile for its own degrees of freedom.
-    quantiles = [stats.t.ppf(0.975, df) for df in (problems - 1, problems * (problems - 3) // 2)]
+    quantiles = scipy.stats.t.ppf(0.975, [problems - 1, problems * (problems - 3) // 2])
     margin = np.sqrt(quantiles[0] ** 2 * per_problem + quantiles[1] ** 2 * pairwise)
     return {
         "corrected": corrected,

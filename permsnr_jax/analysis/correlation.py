@@ -3,8 +3,8 @@
 import math
 
 import numpy as np
+import scipy  # loads scipy.stats, which takes a second, on first use
 from numpy.typing import ArrayLike
-from scipy import stats
 
 from permsnr_jax.errors import UsageError
 
@@ -38,13 +38,13 @@ def partial_p_value(rho: float, models: int) -> float:
     if abs(rho) == 1:
         return 0.0
     t = rho * math.sqrt((models - 3) / (1 - rho**2))
-    return float(2 * stats.t.sf(abs(t), models - 3))
+    return float(2 * scipy.stats.t.sf(abs(t), models - 3))
 
 
 def permutation_p_value(accuracy: ArrayLike, snr: ArrayLike) -> float:
     """Two-sided, for Spearman's rho. Exact up to seven models."""
     x, y = _unit_ranks(3, accuracy=accuracy, SNR=snr)
-    result = stats.permutation_test(
+    result = scipy.stats.permutation_test(
         (x,),
         lambda shuffled, axis: np.round(np.abs(shuffled @ y), 10),  # so that ties stay ties
         permutation_type="pairings",
@@ -62,7 +62,7 @@ def spearman_interval(rho: float, models: int) -> tuple[float, float]:
         raise UndefinedCorrelationError(f"needs at least 4 models, has {models}")
     if abs(rho) == 1:
         raise UndefinedCorrelationError("the ranks match perfectly")
-    margin = stats.norm.ppf(0.975) * math.sqrt((1 + rho**2 / 2) / (models - 3))
+    margin = scipy.stats.norm.ppf(0.975) * math.sqrt((1 + rho**2 / 2) / (models - 3))
     return math.tanh(math.atanh(rho) - margin), math.tanh(math.atanh(rho) + margin)
 
 
@@ -84,6 +84,6 @@ def _unit_ranks(fewest: int, **columns: ArrayLike) -> list[np.ndarray]:
             raise UsageError(f"{name} holds NaN or an infinity; leave those models out")
         if np.ptp(array) == 0:
             raise UndefinedCorrelationError(f"{name} is the same for every model")
-        ranks = stats.rankdata(array) - (len(array) + 1) / 2
+        ranks = scipy.stats.rankdata(array) - (len(array) + 1) / 2
         ranked.append(ranks / np.linalg.norm(ranks))
     return ranked
