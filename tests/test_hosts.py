@@ -42,6 +42,7 @@ def finish(processes):
     return [process.returncode for process in processes], outputs
 
 
+@pytest.mark.slow
 def test_every_family_agrees_on_one_device_a_2x2_mesh_and_two_hosts(
     cli, start_host, tmp_path, monkeypatch
 ):
