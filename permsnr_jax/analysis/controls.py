@@ -167,7 +167,8 @@ def corrected_snr(effects: np.ndarray, means: np.ndarray, orderings: int) -> dic
 
     corrected = pseudo.mean(-1)
     # Each part of the variance gets the quantile for its own degrees of freedom.
-    quantiles = scipy.stats.t.ppf(0.975, [problems - 1, problems * (problems - 3) // 2])
+    freedoms = (problems - 1, problems * (problems - 3) // 2)
+    quantiles = [scipy.stats.t.ppf(0.975, freedom) for freedom in freedoms]
     margin = np.sqrt(quantiles[0] ** 2 * per_problem + quantiles[1] ** 2 * pairwise)
     return {
         "corrected": corrected,
