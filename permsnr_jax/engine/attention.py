@@ -39,8 +39,15 @@ class Softmax(NamedTuple):
         values: Float[Array, "b k c h"],
         visible: Bool[Array, "b #q c"],
     ) -> "Softmax":
-        keys, values = keys.astype(queries.dtype), values.astype(queries.dtype)
-        scores = product("bkqh,bkch->bkqc", queries, keys)
+        scores = product("bkqh,bkch->bkqc", queries, keys.astype(queries.dtype))
+        return self.add_scores(scores, values.astype(queries.dtype), visible)
+
+    def add_scores(
+        self,
+        scores: Float[Array, "b k q c"],
+        values: Float[Array, "b k c h"],
+        visible: Bool[Array, "b #q c"],
+    ) -> "Softmax":
         scores = jnp.where(visible[:, None], scores, _HIDDEN)
         peak = jnp.maximum(self.peak, scores.max(-1, keepdims=True))
         weights, decay = jnp.exp(scores - peak), jnp.exp(self.peak - peak)

@@ -13,13 +13,13 @@ from jaxtyping import Array, Bool, Float, Int
 from permsnr_jax.engine.attention import Softmax, row_major
 from permsnr_jax.engine.forward import Prefill
 from permsnr_jax.engine.shapes import Shapes, Tiling
+from permsnr_jax.engine.slots import Slots
 from permsnr_jax.engine.tree import Tree
 
 
 class Cache(NamedTuple):
     prefix: Any  # [layers, 2, kv_heads, prefix, head_width]
-    # A key lies beside its value: alone, a narrow head would leave half a TPU's lanes empty.
-    own: Any  # [layers, slots, kv_heads, capacity, 2 * head_width]
+    own: Any  # Slots
     states: Any  # [slots, width]: what the next token is chosen from
     seen: Any  # [slots, vocabulary], or None without a repetition penalty
 
@@ -52,8 +52,7 @@ def admit(
         if seen is not None:  # as in transformers, the penalty covers the prompt
             path = jnp.where(jnp.arange(len(path)) < tree.spans[prompt, 0, 1], path, path[0])
             seen = seen.at[slot].set(jnp.zeros_like(seen[0]).at[tree.tokens[path]].set(True))
-        paired = jnp.concatenate([suffix[:, :1], suffix[:, 1:]], -1)
-        own = lax.dynamic_update_slice(cache.own, paired, (0, slot, 0, 0, 0))
+        own = cache.own.fill(slot, suffix)
         return Cache(
             cache.prefix, own, cache.states.at[slot].set(prefill.last_states[prompt]), seen
         )
@@ -67,18 +66,16 @@ class View(NamedTuple):
     """One layer of the cache. `own` stays whole: slicing a layer out would copy it."""
 
     prefix: Float[Array, "2 kv_heads prefix head_width"]
-    own: Array
+    own: Slots
     layer: Array
     prefix_length: Array
     window: Array
 
 
 @jax.named_scope("store")
-def store(own: Array, new: Array, layer: Array, slots: Array, offsets: Array) -> Array:
+def store(own: Slots, new: Array, layer: Array, slots: Array, offsets: Array) -> Slots:
     """Writes one position a row. Idle rows write to their own slot, which admission overwrites."""
-    rows = new.transpose(3, 1, 0, 2).reshape(len(slots), own.shape[2], -1)
-    at = own.at[layer, slots[:, None], jnp.arange(own.shape[2])[None], offsets[:, None]]
-    return at.set(rows.astype(own.dtype), unique_indices=True, mode="promise_in_bounds")
+    return own.store(new.transpose(3, 1, 0, 2), layer, slots, offsets)
 
 
 @jax.named_scope("attention")
@@ -101,25 +98,16 @@ def attend(
         together, view.prefix[:1], view.prefix[1:], jnp.repeat(visible, group, axis=0)[None]
     )
     softmax = jax.tree.map(lambda x: x.reshape(kv_heads, rows, group, -1).swapaxes(0, 1), softmax)
-
-    # Parting narrow keys from their values costs more than skipping these with zeros in the query.
-    unsplit = head_width < 128
-    if unsplit:
-        queries = jnp.concatenate([queries, jnp.zeros_like(queries)], -1)
-        softmax = softmax._replace(total=jnp.tile(softmax.total, (1, 1, 1, 2)))
+    queries, softmax = view.own.widen(queries, softmax)
 
     def attend_slots(inputs: tuple[Array, Softmax, Array, Array]) -> Array:
         """Reads neighbouring slots, from the window's start to as far as they are filled."""
         queries, softmax, slots, filled = inputs
-        extent = (1, len(slots), kv_heads, tiling.keys, 2 * head_width)
 
         def add_block(block: Array, softmax: Softmax) -> Softmax:
-            start = block * tiling.keys
-            paired = lax.dynamic_slice(view.own, (view.layer, slots[0], 0, start, 0), extent)
-            keys, values = (paired[0],) * 2 if unsplit else jnp.split(paired[0], 2, axis=-1)
-            distance = filled[:, None] - 1 - (start + jnp.arange(tiling.keys))[None]
+            distance = filled[:, None] - 1 - (block * tiling.keys + jnp.arange(tiling.keys))[None]
             visible = (distance >= 0) & (distance < view.window)
-            return softmax.add(queries, keys, values, visible[:, None])
+            return view.own.add_block(softmax, queries, (view.layer, slots[0], block), visible)
 
         first = jnp.maximum(filled.min() - view.window, 0) // tiling.keys
         blocks = (filled.max() + tiling.keys - 1) // tiling.keys

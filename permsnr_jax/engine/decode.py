@@ -11,6 +11,7 @@ from permsnr_jax.engine.cache import Cache, View, attend, store
 from permsnr_jax.engine.choice import choose, draw
 from permsnr_jax.engine.mesh import DATA_AXIS
 from permsnr_jax.engine.shapes import Shapes
+from permsnr_jax.engine.slots import Slots
 from permsnr_jax.models.decoder import MODEL_AXIS, Decoder
 from permsnr_jax.models.sampling import Sampling
 
@@ -70,10 +71,10 @@ def advance(
         position = jnp.where(remaining > 0, position, prefix)
         rotations = decoder.rotations(position)
 
-        def run_layer(layer: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        def run_layer(layer: Array, carry: tuple[Array, Slots]) -> tuple[Array, Slots]:
             block, rotation, window = decoder.block(layer), rotations(layer), decoder.window(layer)
 
-            def run_tile(tile: _Tile, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            def run_tile(tile: _Tile, carry: tuple[Array, Slots]) -> tuple[Array, Slots]:
                 states, own = carry
                 x, slots, positions = tile.of(states), tile.of(rows.slot), tile.of(position)
                 queries, new = block.project(x, None if rotation is None else tile.of(rotation))

@@ -18,6 +18,7 @@ from permsnr_jax.engine.decode import Rows
 from permsnr_jax.engine.forward import Measured, Prefill
 from permsnr_jax.engine.mesh import DATA_AXIS
 from permsnr_jax.engine.shapes import Shapes
+from permsnr_jax.engine.slots import empty_slots
 from permsnr_jax.engine.tree import Tree
 from permsnr_jax.models.decoder import MODEL_AXIS, Decoder
 from permsnr_jax.models.placement import Split, partition_specs
@@ -62,9 +63,7 @@ def empty_cache(
     def body() -> Cache:
         return Cache(
             jnp.zeros((arch.layers, 2, heads, shapes.prefix, arch.head_width), dtype),
-            jnp.zeros(
-                (arch.layers, shapes.slots, heads, shapes.capacity, 2 * arch.head_width), dtype
-            ),
+            empty_slots(arch.layers, heads, arch.head_width, dtype, shapes),
             jnp.zeros((shapes.slots, arch.width), jnp.float32),
             jnp.zeros((shapes.slots, arch.vocabulary), bool) if penalised else None,
         )
