@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -56,6 +57,7 @@ _NOT_TEXT_WEIGHTS = re.compile(
 )
 _FLOATS = ("BF16", "F16", "F32", "F64")
 _ELEMENTS_PER_READ = 1 << 22
+_READERS = 4
 
 
 def is_text_weight(stored_name: str) -> bool:
@@ -107,18 +109,27 @@ class SafetensorsReader:
     def __call__(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         parameter = aligned_empty(shape, dtype)
         layers = parameter if name.startswith("blocks.") else parameter[None]
-        for origin, target in zip(origins(self.arch, name, shape), layers, strict=True):
-            stored = self._stored[origin.name]
-            target = target.T if origin.transposed else target
-            rows = max(1, _ELEMENTS_PER_READ // target[0].size) if target.ndim > 1 else 1 << 30
-            for start in range(0, stored.shape[0], rows):
-                # Reopened for each piece: the pages of an open file count as resident memory.
-                with safe_open(stored.file, "numpy") as file:
-                    piece = file.get_slice(stored.name)[start : min(start + rows, stored.shape[0])]
-                if origin.third is not None:
-                    piece = np.split(piece, 3, axis=-1)[origin.third]
-                target[start : start + rows] = piece
+        with ThreadPoolExecutor(_READERS) as pool:
+            reads = []
+            for origin, target in zip(origins(self.arch, name, shape), layers, strict=True):
+                target = target.T if origin.transposed else target
+                rows = max(1, _ELEMENTS_PER_READ // target[0].size) if target.ndim > 1 else 1 << 30
+                reads += [
+                    pool.submit(self._read_rows, origin, start, rows, target)
+                    for start in range(0, len(target), rows)
+                ]
+        for read in reads:
+            read.result()
         return parameter
+
+    def _read_rows(self, origin: Origin, start: int, rows: int, target: np.ndarray) -> None:
+        stored = self._stored[origin.name]
+        # Reopened for each piece: the pages of an open file count as resident memory.
+        with safe_open(stored.file, "numpy") as file:
+            piece = file.get_slice(stored.name)[start : min(start + rows, stored.shape[0])]
+        if origin.third is not None:
+            piece = np.split(piece, 3, axis=-1)[origin.third]
+        target[start : start + rows] = piece
 
     def _check(self) -> None:
         expected = {
