@@ -32,7 +32,7 @@ class Paired(NamedTuple):
         return Paired(_set(self.pairs, at, new.reshape(rows, kv_heads, -1)))
 
     def widen(self, queries: Queries, softmax: Softmax) -> tuple[Queries, Softmax]:
-        """Parting narrow keys from their values costs more than skipping these with zeros."""
+        """Narrow keys stay joined to their values, which zeros in the queries then skip."""
         if queries.shape[-1] >= 128:
             return queries, softmax
         total = jnp.tile(softmax.total, (1, 1, 1, 2))
