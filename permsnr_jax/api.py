@@ -36,7 +36,7 @@ class Model:
 
     def pool(self, prompts: Sequence[Prompt]) -> np.ndarray:
         """Hidden states, averaged over tokens: [prompts, layers + 1, width], float32."""
-        tokens, arch = self._chat.encode(prompts), self._runner.decoder.arch
+        tokens, arch = self._chat.encode(prompts), self._runner.arch
         pooled = np.empty((len(tokens), arch.layers + 1, arch.width), np.float32)
         for outcome in self._runner.run(list(map(Request, tokens))):
             pooled[outcome.index] = outcome.pooled[0]
@@ -88,6 +88,7 @@ def load(
     if min(mesh_model, batch_prompts, batch_slots) < 0:
         raise UsageError("mesh_model, batch_prompts and batch_slots must be 0 (automatic) or more")
     devices.request_cpu_devices()
+    devices.request_gpu_memory()
     resolved = devices.resolve_dtype(dtype, jax.default_backend())
     devices.check_parts(jax.local_device_count(), mesh_model)
     batch = BatchOptions(batch_prompts, batch_slots)

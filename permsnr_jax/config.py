@@ -39,7 +39,7 @@ class ReportOptions:
 
 @dataclass(frozen=True)
 class PlanOptions:
-    topology: str | None = None  # a TPU slice such as v5e:4x4; none is the devices at hand
+    topology: str | None = None  # such as v5e:4x4 or h100:8; none is the devices at hand
 
 
 @dataclass(frozen=True)

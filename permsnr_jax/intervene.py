@@ -87,7 +87,7 @@ class Intervention(Measurement):
                     subspace=kind,
                     scale=scale,
                 )
-                edit = make_edit(runner.decoder.arch, subspaces[kind], scale)
+                edit = make_edit(runner.arch, subspaces[kind], scale)
                 measure(held_out, runner.with_edit(edit), target, study, hosts)
         hosts.leader(lambda: _write_effects(root, folder, job.setting, half, subspaces))
 

@@ -1,10 +1,11 @@
 """One model in one setting: from prompts to committed chunks to a final result."""
 
+import collections
 import dataclasses
 import logging
 import sys
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 from tqdm import tqdm
@@ -17,25 +18,26 @@ from permsnr_jax.engine.stream import Outcome
 from permsnr_jax.errors import ModelError
 from permsnr_jax.finalise import finalise
 from permsnr_jax.job import Job
+from permsnr_jax.verify.compare import confirm
 from permsnr_jax.workdir.result import ResultFolder, Row
 
 log = logging.getLogger(__name__)
 
-# A few seconds' work or more, so that writing stays a small share of it.
-_CHUNK_PROMPTS = {"cpu": 50, "accelerator": 500}
 # What must not change between the chunks of one result, beyond what the manifest holds fixed.
 _FIXED_DETAILS = ("tokens_digest", "stop_tokens", "sampling")
+_CHECKED_STEPS = 64
+_UNWRITTEN_CHUNKS = 8  # that may wait in memory while the first one is checked
 
 
 def measure(job: Job, runner: Runner, folder: ResultFolder, study: Study, hosts: Hosts) -> None:
     """Computes what the folder lacks, shared among the hosts, and makes the result final."""
     todo = hosts.leader(lambda: _start(job, folder))
-    platform = "cpu" if runner.hardware.platform == "cpu" else "accelerator"
-    size = (study.chunk_prompts or _CHUNK_PROMPTS[platform]) // len(job.setting.orderings)
+    prompts = study.chunk_prompts or runner.hardware.platform.chunk_prompts
+    size = prompts // len(job.setting.orderings)
     share = np.array_split(np.array(todo, int), hosts.count)[hosts.index].tolist()
     chunks = [share[start : start + max(size, 1)] for start in range(0, len(share), max(size, 1))]
     hosts.everyone(lambda: _compute(job, runner, folder, chunks, hosts))
-    hosts.leader(lambda: finalise(job, folder, study, runner.decoder.arch))
+    hosts.leader(lambda: finalise(job, folder, study, runner.arch))
 
 
 def _start(job: Job, folder: ResultFolder) -> list[int]:
@@ -58,16 +60,42 @@ def _start(job: Job, folder: ResultFolder) -> list[int]:
 def _compute(
     job: Job, runner: Runner, folder: ResultFolder, chunks: list[list[int]], hosts: Hosts
 ) -> None:
-    with ThreadPoolExecutor(1) as writer:  # writing overlaps the devices' next batch
-        writing = None
+    checked: list[int] = []  # the prompts that are compared with the CPU before any commit
+    if runner.hardware.platform.self_check and chunks:
+        orderings, requests = len(job.setting.orderings), list(job.requests)
+        checked = [chunks[0][0] * orderings, (chunks[0][-1] + 1) * orderings - 1]
+        for index in checked:
+            requests[index] = dataclasses.replace(requests[index], logit_steps=_CHECKED_STEPS)
+        job = dataclasses.replace(job, requests=requests)
+    held: list[tuple[list[int], list[Outcome]]] = []
+    writes: collections.deque[Future[None]] = collections.deque()
+    check: Future[None] | None = None
+
+    def commit(problems: list[int], outcomes: list[Outcome]) -> None:
+        if check is not None:
+            check.result()
+        _commit(job, folder, problems, outcomes)
+
+    with ThreadPoolExecutor(1) as writer:  # checking and writing overlap the devices' work
         for problems, outcomes in _finished_chunks(job, runner, chunks):
-            if writing is not None:
-                writing.result()
-            writing = writer.submit(_commit, job, folder, problems, outcomes)
+            held.append((problems, outcomes))
+            if checked and check is None:
+                if problems != chunks[0]:
+                    continue
+                requests = [job.requests[index] for index in checked]
+                sampling = job.generation.sampling if job.generation else None
+                check = writer.submit(
+                    confirm, runner, requests, [outcomes[0], outcomes[-1]], sampling
+                )
+            writes.extend(writer.submit(commit, *chunk) for chunk in held)
+            held.clear()
+            backlog = _UNWRITTEN_CHUNKS if check and not check.done() else 1
+            while writes and (len(writes) > backlog or writes[0].done()):
+                writes.popleft().result()
             if hosts.peer_has_failed():
                 break
-        if writing is not None:
-            writing.result()
+        for write in writes:
+            write.result()
 
 
 def _finished_chunks(

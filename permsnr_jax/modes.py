@@ -12,19 +12,20 @@ from ml_collections import ConfigDict
 
 from permsnr_jax import storage
 from permsnr_jax.bench.run import run_bench
+from permsnr_jax.check.run import run_check
 from permsnr_jax.config import Study
 from permsnr_jax.config_dict import load_config, to_study
 from permsnr_jax.convert import convert_models
 from permsnr_jax.engine import hosts as distributed
-from permsnr_jax.engine.mesh import request_cpu_devices
+from permsnr_jax.engine.mesh import request_cpu_devices, request_gpu_memory
 from permsnr_jax.errors import ModelError, StorageError, UsageError
 from permsnr_jax.intervene import Intervention
-from permsnr_jax.plan import print_plan
+from permsnr_jax.plan.run import run_plan
 from permsnr_jax.report.build import rescore, write_report
 from permsnr_jax.study import checked_settings, run_study
 from permsnr_jax.workdir.results import Results
 
-MODES = ("run", "report", "plan", "convert", "bench", "intervene")
+MODES = ("run", "report", "plan", "check", "convert", "bench", "intervene")
 
 
 class _Stderr(logging.Handler):
@@ -69,6 +70,8 @@ def dispatch(
     """Runs a mode and prints its results. Returns the reason for each model that failed."""
     show = functools.partial(print, flush=True)
     request_cpu_devices(study.mesh.cpu_devices)
+    if mode != "bench":  # which may have to share the card with its peers
+        request_gpu_memory()
     if mode == "report":
         rescore(workdirs, study.controls.snr)
         write_report(workdirs, study.report, output, show)
@@ -81,7 +84,9 @@ def dispatch(
     if study.hosts != distributed.HostOptions():
         raise UsageError(f"--mode={mode} runs on one host; drop the hosts.* fields")
     if mode == "plan":
-        return print_plan(study)
+        return run_plan(study, workdirs[0])
+    if mode == "check":
+        return run_check(study, workdirs[0])
     if mode == "convert":
         return convert_models(study, workdirs[0])
     return run_bench(study, workdirs[0])
@@ -97,6 +102,7 @@ def run(
     """
     study = to_study(load_config(config) if isinstance(config, str) else config)
     request_cpu_devices(study.mesh.cpu_devices)
+    request_gpu_memory()
     if _measure(study, os.fspath(workdir), intervene)[1]:
         write_report([os.fspath(workdir)], study.report)
     return Results(workdir)

@@ -220,7 +220,7 @@ class _Run:
 
         self._hosts.everyone(load)
         runner = loaded.pop()
-        arch = runner.decoder.arch
+        arch = runner.arch
         for job in jobs():
             job = job.with_details(
                 dtype=self._dtype.name, architecture=arch.family, parameters=parameter_count(arch)

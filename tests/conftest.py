@@ -3,8 +3,9 @@ import os
 import shutil
 import tempfile
 
-# Before JAX is imported. Child processes inherit all three, and share compiled programs.
+# Before JAX is imported. Child processes inherit these, and share compiled programs.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # idle threads spin, and starve other workers
 if "PERMSNR_TEST_CACHE" not in os.environ:
     os.environ["PERMSNR_TEST_CACHE"] = tempfile.mkdtemp(prefix="permsnr-tests-")
     atexit.register(shutil.rmtree, os.environ["PERMSNR_TEST_CACHE"], ignore_errors=True)
@@ -17,6 +18,7 @@ import pytest
 import tiny
 
 from permsnr_jax import main, modes
+from permsnr_jax.engine.scheduler import Scheduler
 from permsnr_jax.report import build
 
 jax.config.update("jax_num_cpu_devices", 4)
@@ -37,6 +39,20 @@ def llama(tmp_path_factory):
 @pytest.fixture
 def own_llama(llama, tmp_path):
     return shutil.copytree(llama, tmp_path / "own-llama")
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """The prompts whose responses are paused, once for each time."""
+    paused, plan = [], Scheduler.plan
+
+    def recording(self):
+        planned = plan(self)
+        paused.extend(planned.paused)
+        return planned
+
+    monkeypatch.setattr(Scheduler, "plan", recording)
+    return paused
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ def load(name):
 def states(model, tokens):
     """[levels, tokens, width]"""
     output = model(torch.tensor([list(tokens)]), output_hidden_states=True)
-    return torch.cat(output.hidden_states).numpy()
+    return torch.cat(output.hidden_states).float().numpy()
 
 
 def pooled(model, prompts):
@@ -41,4 +41,10 @@ def greedy(model, tokens, count, stops, **options):
 @torch.no_grad()
 def log_likelihood(model, prompt, continuation):
     logits = model(torch.tensor([[*prompt, *continuation]])).logits[0, len(prompt) - 1 : -1]
-    return logits.log_softmax(-1)[range(len(continuation)), list(continuation)].sum().item()
+    return logits.float().log_softmax(-1)[range(len(continuation)), list(continuation)].sum().item()
+
+
+@torch.no_grad()
+def logits(model, prompt, tokens):
+    """What each of the tokens was chosen from."""
+    return model(torch.tensor([[*prompt, *tokens]])).logits[0, len(prompt) - 1 : -1].float().numpy()

@@ -10,15 +10,19 @@ from hypothesis import strategies as st
 from scipy import special, stats
 
 import permsnr_jax as ps
-from permsnr_jax.engine import ahead, runner, shapes
-from permsnr_jax.engine.choice import choose, draw
+from permsnr_jax.engine import ahead, shapes
+from permsnr_jax.engine.choice import NOT_FINITE, choose, draw
+from permsnr_jax.engine.driver import Driver
+from permsnr_jax.engine.intake import Intake
+from permsnr_jax.engine.platforms import CPU, GPU, TPU
 from permsnr_jax.engine.runner import Hardware, Runner
 from permsnr_jax.engine.shapes import BatchOptions, Workload
 from permsnr_jax.engine.stream import Generation
-from permsnr_jax.engine.tree import Request, build_tree, count_nodes, deal, workload
+from permsnr_jax.engine.tree import Request, build_tree, count_nodes, workload
 from permsnr_jax.models.architecture import read_architecture
 from permsnr_jax.models.catalog import paper_models
 from permsnr_jax.models.checkpoint import locate
+from permsnr_jax.models.placement import abstract_decoder
 from permsnr_jax.models.sampling import Sampling
 
 FLOAT32, BFLOAT16 = jnp.dtype("float32"), jnp.dtype("bfloat16")
@@ -37,29 +41,33 @@ REQUESTS += [REQUESTS[0], Request(_STEM[:25])]  # a duplicate, and a prefix of a
 STOPS = tuple(range(0, 421, 12))  # so that responses end at many different steps
 
 
-def run(folder, chosen=None, devices=1, parts=1, batch=(0, 0), sampling=None):
+def run(
+    folder, chosen=None, devices=1, parts=1, batch=(0, 0), platform=CPU, row_pages=None, **options
+):
     chosen = list(range(len(REQUESTS))) if chosen is None else chosen
     requests = [REQUESTS[index] for index in chosen]
     identities = np.array([(0, index, 0) for index in chosen], np.uint32)
-    generation = Generation(
-        sampling or Sampling(1.0, max_new_tokens=40, repetition_penalty=1.2), STOPS, identities
-    )
+    sampling = Sampling(1.0, max_new_tokens=40, repetition_penalty=1.2)
+    generation = Generation(sampling, options.get("stops", STOPS), identities)
+    dtype = options.get("dtype", FLOAT32)
     placed = Runner.place(
         *locate(str(folder)).open_weights(),
-        FLOAT32,
+        dtype,
         workload(requests, 40),
         parts,
         BatchOptions(*batch),
-        Hardware.at_hand(devices),
+        dataclasses.replace(Hardware.at_hand(devices), platform=platform),
     )
-    outcomes = list(placed.run(requests, generation))
+    sizes = placed.shapes_for(requests, generation)
+    sizes = sizes.with_pool(sizes.slots, row_pages) if row_pages else sizes
+    outcomes = list(placed.run(requests, generation, sizes))
     assert sorted(outcome.index for outcome in outcomes) == list(range(len(chosen)))
     return {chosen[outcome.index]: outcome for outcome in outcomes}
 
 
-def assert_same(found, expected):
+def assert_same(found, expected, tolerance=1e-5):
     for index, outcome in found.items():
-        assert tiny.relative_error(outcome.pooled, expected[index].pooled) < 1e-5
+        assert tiny.relative_error(outcome.pooled, expected[index].pooled) < tolerance
         assert (outcome.tokens, outcome.finished) == (
             expected[index].tokens,
             expected[index].finished,
@@ -93,7 +101,7 @@ def test_responses_end_at_a_stop_token_or_the_limit(windowed):
     ids=[
         "one at a time",
         "refilled slots",
-        "narrow tiles only",
+        "fewer slots than prompts",
         "other neighbours",
         "4 devices",
         "split in 4",
@@ -103,22 +111,80 @@ def test_batching_and_devices_change_nothing(windowed, options):
     assert_same(run(windowed[0], **options), windowed[1])
 
 
-def test_accelerator_tiling_changes_nothing(windowed, monkeypatch):
-    monkeypatch.setattr(runner, "tiling_for", lambda _: shapes.ACCELERATOR_TILING)
-    assert_same(run(windowed[0], devices=4, parts=2, batch=(16, 5)), windowed[1])
+@pytest.mark.parametrize(
+    ("platform", "dtype"),
+    [(CPU, FLOAT32), (GPU, BFLOAT16), (TPU, FLOAT32)],
+    ids=["cpu", "gpu", "tpu"],
+)
+def test_pauses_change_nothing(windowed, platform, dtype, pauses):
+    # Small pages, so that many are taken, and one size of program, so that none rounds otherwise.
+    platform = dataclasses.replace(
+        platform, page=8, page_run=min(platform.page_run, 16), tokens=256, shrink=1
+    )
+    options = {"devices": 2, "batch": (8, 8), "platform": platform, "dtype": dtype, "stops": (12,)}
+    roomy = run(windowed[0], **options)
+    assert not pauses
+    short = run(windowed[0], row_pages=8, **options)
+    assert len(set(pauses)) > 1
+    assert_same(short, roomy, 1e-5 if dtype == FLOAT32 else 1e-2)
 
 
-def test_a_stream_compiles_one_program_of_each_kind(llama):
+def test_the_next_round_starts_before_the_last_is_read(windowed, monkeypatch):
+    events, sample = [], Driver.sample
+
+    class Unread:
+        def __init__(self, tokens):
+            self.tokens = tokens
+
+        def __array__(self, *_, **__):
+            events.append("read")
+            return np.asarray(self.tokens)
+
+    def recording(self, rows):
+        events.append("start")
+        tokens, logits = sample(self, rows)
+        return Unread(tokens), logits
+
+    monkeypatch.setattr(Driver, "sample", recording)
+    assert_same(run(windowed[0], platform=dataclasses.replace(TPU, tokens=256)), windowed[1])
+    assert events[:5] == ["start", "start", "read", "start", "read"]
+
+
+def test_when_memory_runs_out_the_rest_runs_in_a_smaller_pool(windowed, monkeypatch):
+    pools, sample = [], Driver.sample
+
+    def short_of_memory(self, rows):
+        pools.append(self._shapes.pages)
+        if len(pools) > 20 and pools[-1] >= enough * pools[0]:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+        return sample(self, rows)
+
+    monkeypatch.setattr(Driver, "sample", short_of_memory)
+    enough = 1
+    assert_same(run(windowed[0], batch=(5, 3)), windowed[1])
+    assert pools[-1] < pools[0]
+    enough = 0
+    with pytest.raises(ps.ModelError, match="out of memory"):
+        run(windowed[0], batch=(1, 1))
+
+
+def test_an_accelerator_compiles_each_program_once_and_before_its_pool(tmp_path):
     compiled = []
 
     def listen(event, _, fun_name=None, **__):
         if event.endswith("backend_compile_duration"):
             compiled.append(fun_name)
 
+    folder = tiny.write(tmp_path, "llama", intermediate_size=72)
+    platform = dataclasses.replace(GPU, row_multiple=2, shrink=0.3, page=32, tokens=512)
     jax.monitoring.register_event_duration_secs_listener(listen)
-    run(llama, batch=(7, 6), devices=2)
+    run(folder, batch=(7, 6), devices=2, platform=platform, row_pages=3)
     jax.monitoring.unregister_event_duration_listener(listen)
-    assert sorted(compiled) == ["jit(admit)", "jit(advance)", "jit(empty_cache)", "jit(forward)"]
+    assert compiled[-1] == "jit(programs_empty_pool)"
+    assert (compiled.count("jit(forward_run_layers)"), compiled.count("jit(decode_run_steps)")) == (
+        1,
+        2,
+    )
 
 
 def test_a_response_stops_at_the_context_length(tmp_path):
@@ -129,44 +195,44 @@ def test_a_response_stops_at_the_context_length(tmp_path):
         model.pool([[5] * 17])
 
 
-def test_bfloat16_stays_close_and_never_widens_all_its_weights(tmp_path):
-    from permsnr_jax.engine import programs
-
-    folder = tiny.write(tmp_path, "llama", num_hidden_layers=24, intermediate_size=2048)
+def test_bfloat16_stays_close_and_widens_neither_weights_nor_pool(tmp_path):
+    folder = tiny.write(tmp_path, "llama", num_hidden_layers=24, vocab_size=128 * 1024)
     prompts = [request.tokens for request in REQUESTS[:2]]
     half = ps.load(folder, dtype="bfloat16")
     assert 1e-4 < tiny.relative_error(half.pool(prompts), ps.load(folder).pool(prompts)) < 0.05
-    placed = half._runner
-    sizes = placed.shapes_for(workload(REQUESTS[:2], 0))
-    tree = programs.distribute([build_tree([], sizes)] * placed.mesh.shape["data"], placed.mesh)
-    memory = programs.forward.lower(placed.decoder, tree, placed.mesh, sizes).compile()
-    weights = sum(parameter.nbytes for parameter in jax.tree.leaves(placed.decoder))
-    assert memory.memory_analysis().temp_size_in_bytes < weights
     assert len(half.generate(prompts[:1], 3)[0].tokens) == 3
+    placed = half._runner
+    sizes = shapes.make_shapes(Workload(2, 100, 20, 500), placed.arch, CPU, 2, 2)
+    traced = ahead.trace_programs(
+        placed.stacks[0], placed.mesh, sizes.with_pool(2, 2000), Sampling()
+    )
+    table = placed.stacks[0].embedding.get_value().nbytes
+    for name in ("start_pass", "pass_layers", "start_round", "put_pages"):
+        memory = traced[name].lower().compile().memory_analysis()
+        assert memory.temp_size_in_bytes < table, name
 
 
 def test_cpu_devices_share_one_copy_of_the_weights(llama):
-    for parameter in jax.tree.leaves(ps.load(llama)._runner.decoder):
-        if jax.default_backend() == "cpu":
-            assert (
-                len({shard.data.unsafe_buffer_pointer() for shard in parameter.addressable_shards})
-                == 1
-            )
+    for parameter in jax.tree.leaves(ps.load(llama)._runner.stacks):
+        shards = parameter.addressable_shards
+        assert (len(shards), len({s.data.unsafe_buffer_pointer() for s in shards})) == (4, 1)
 
 
 @given(
     st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=12), min_size=1, max_size=12),
     st.integers(1, 4),
+    st.integers(1, 12),
 )
-def test_each_distinct_prefix_is_one_node(prompts, trees):
+def test_each_distinct_prefix_is_one_node(prompts, trees, most):
     requests = [Request(np.array(prompt)) for prompt in prompts]
-    sizes = shapes.make_shapes(
-        workload(requests, 0), ARCH, shapes.CPU_TILING, -(-len(prompts) // trees), 0
-    )
+    sizes = shapes.make_shapes(workload(requests, 0), ARCH, CPU, most, 0)
     assert count_nodes(requests) == len(
         {tuple(p[:n]) for p in prompts for n in range(1, len(p) + 1)}
     )
-    runs = deal(requests, trees, sizes)
+    sizes = dataclasses.replace(sizes, platform=dataclasses.replace(CPU, tokens=8))
+    intake, runs = Intake(requests, trees, sizes), []
+    while intake.waiting:
+        runs += intake.next_batch()
     assert sorted(index for each in runs for index in each) == list(range(len(prompts)))
     for each in runs:
         tree = build_tree([requests[index] for index in each], sizes)
@@ -216,9 +282,16 @@ def test_choices_follow_the_filtered_distribution(sampling):
         np.broadcast_arrays(0, np.arange(draws) // 200, np.arange(draws) // 10 % 20), 1
     )
     uniform = draw(identities.astype(np.uint32), np.arange(draws) % 10)
-    tiled = (np.tile(row, (draws, 1)) for row in (logits, seen))
+    tiled = (np.tile(row[:, None], draws) for row in (logits, seen))
     tokens = jax.jit(choose, static_argnums=3)(*tiled, uniform, sampling)
     assert_drawn_from(np.asarray(tokens), filtered(logits, seen, sampling))
+
+
+@pytest.mark.parametrize("sampling", [Sampling(), Sampling(0.0), Sampling(1.0, 0)])
+def test_logits_that_are_not_finite_choose_no_token(sampling):
+    logits = jnp.zeros((300, 3)).at[200].set(np.array([np.nan, np.inf, 99]))
+    tokens = choose(logits, None, np.full(3, 0.5, np.float32), sampling)
+    assert tokens.tolist() == [NOT_FINITE, NOT_FINITE, 200]
 
 
 def test_a_models_samples_follow_its_logits(llama):
@@ -242,20 +315,16 @@ def test_a_models_samples_follow_its_logits(llama):
 )
 def test_the_smallest_split_that_fits_is_chosen(model, parts):
     arch, work = read_architecture(paper_models()[model]["config"]), Workload(5000, 270, 80, 1024)
-    assert (
-        shapes.choose_parts(work, arch, BFLOAT16, shapes.ACCELERATOR_TILING, 4, 16 << 30) == parts
-    )
+    assert shapes.choose_parts(work, arch, BFLOAT16, TPU, 4, 16 << 30) == parts
     with pytest.raises(ps.ModelError, match="larger devices"):
-        shapes.choose_parts(work, arch, BFLOAT16, shapes.ACCELERATOR_TILING, 4, 1 << 30)
+        shapes.choose_parts(work, arch, BFLOAT16, TPU, 4, 1 << 30)
 
 
 def test_batches_shrink_to_the_memory_at_hand():
     split, work = shapes.Split(ARCH), Workload(5000, 270, 80, 200)
 
     def chosen(budget, options=(0, 0)):
-        return shapes.choose_shapes(
-            work, split, FLOAT32, shapes.CPU_TILING, 1, budget, BatchOptions(*options)
-        )
+        return shapes.choose_shapes(work, split, FLOAT32, CPU, 1, budget, BatchOptions(*options))
 
     large, small = chosen(1 << 40), chosen(5 << 20)
     assert small.working_bytes(split, FLOAT32) <= 5 << 20 < large.working_bytes(split, FLOAT32)
@@ -272,9 +341,9 @@ def test_lowered_programs_keep_float32_where_it_matters(platform):
         return traced.lower(lowering_platforms=(platform,)).as_text().splitlines()
 
     work = dataclasses.replace(Workload(64, 100, 20, 8), poolings=3)
-    sizes = shapes.make_shapes(work, ARCH, shapes.ACCELERATOR_TILING, 8, 8)
+    sizes = shapes.make_shapes(work, ARCH, TPU if platform == "tpu" else GPU, 8, 8)
     mesh = Hardware.at_hand().mesh_for(ARCH, BFLOAT16, work, 0)
-    traced = ahead.trace_programs(ARCH, BFLOAT16, mesh, sizes, Sampling())
+    traced = ahead.trace_programs(abstract_decoder(ARCH, mesh, BFLOAT16), mesh, sizes, Sampling())
     states = jax.ShapeDtypeStruct((5, 4, 48), FLOAT32)
     traced["snr"] = snr.layer_terms.trace(states)
     traced["controls"] = controls._measure_layer.trace(
@@ -286,11 +355,11 @@ def test_lowered_programs_keep_float32_where_it_matters(platform):
         for line in program:
             if "dot_general" in line and "xf32>" in line.rpartition("->")[0]:
                 assert "precision = [HIGHEST, HIGHEST]" in line, name
-    pooling = f"-> tensor<{sizes.requests * 3}x48xf32>"
-    products = [line for line in lines["extraction"] if "dot_general" in line and pooling in line]
+    pooling = f"-> tensor<{sizes.prompts * 3}x48xf32>"
+    products = [line for line in lines["pass_layers"] if "dot_general" in line and pooling in line]
     assert products
     assert not any("bf16" in line for line in products + lines["snr"] + lines["controls"])
-    for name in ("extraction", "sampling"):
+    for name in ("pass_layers", "run_steps"):
         (cosine,) = [index for index, line in enumerate(lines[name]) if "stablehlo.cosine" in line]
         assert "stablehlo.multiply" in lines[name][cosine - 1]
         assert not any("bf16" in line for line in lines[name][cosine - 5 : cosine + 1])

@@ -198,14 +198,18 @@ def test_plan_reports_access_and_fetches_no_weights(hub, cli, tmp_path):
     assert (status, rows["org/open"][1], rows["org/gated"][1]) == (1, "reachable", "gated")
     assert int(rows["org/open"][3]) > int(rows["org/open"][4]) > 0
     assert "part-1.safetensors" not in hub.fetched
-    assert not (tmp_path / "run").exists()
+    (written,) = (tmp_path / "run").iterdir()
+    planned, refused = json.loads(written.read_text())
+    assert (written.name, planned["tokens"]) == ("plan.json", int(rows["org/open"][3]))
+    assert (planned["error"], refused["setting"], refused["error"][:5]) == (None, "d2m1", "gated")
 
 
-def test_plan_without_the_hub_uses_built_in_shapes_and_says_so(cut_network, cli):
+def test_plan_without_the_hub_uses_built_in_shapes_and_says_so(cut_network, cli, tmp_path):
     cut_network()
     status, output, _ = cli(
         "--mode=plan",
         "--config=d2m4",
+        f"--workdir={tmp_path}",
         "--config.task.problems=2",
         "--config.dtype=bfloat16",
         "--config.models=" + ",".join(list(paper_models())[:1]),

@@ -12,11 +12,12 @@ import numpy as np
 from permsnr_jax.bench.subject import real_subject, shaped_subject, useful_flops
 from permsnr_jax.bench.timing import OURS, Contender, Limit, compile_seconds, take_turns
 from permsnr_jax.config import Study
+from permsnr_jax.engine.intake import tree_sizes
 from permsnr_jax.engine.mesh import DATA_AXIS, resolve_dtype
 from permsnr_jax.engine.runner import Hardware, Runner
 from permsnr_jax.engine.shapes import BatchOptions
-from permsnr_jax.engine.stream import Generation, stream
-from permsnr_jax.engine.tree import count_computed, workload
+from permsnr_jax.engine.stream import Generation
+from permsnr_jax.engine.tree import workload
 from permsnr_jax.errors import ModelError, UsageError, one_line
 from permsnr_jax.study import environment
 from permsnr_jax.tasks.problem import Setting
@@ -104,8 +105,9 @@ class Bench:
                     contenders[0].run()
             results[part] = [contender.record() for contender in contenders]
         limit.measure()
-        shapes = runner.shapes_for(workload(subject.requests, 0))
-        return results, count_computed(subject.requests, runner.mesh.shape[DATA_AXIS], shapes)
+        shapes = runner.shapes_for(subject.requests, None)
+        trees = tree_sizes(subject.requests, runner.mesh.shape[DATA_AXIS], shapes)
+        return results, sum(map(sum, trees))
 
     def _place(self, devices: int | None) -> Runner:
         subject, study = self._subject, self._study
@@ -132,19 +134,9 @@ class Bench:
             pooled = [outcome.pooled[0] for outcome in outcomes]
             return found | {"tokens": sum(map(len, self._prompts)), "pooled": pooled}
 
-        shapes = runner.shapes_for(
-            workload(requests, generation.sampling.max_new_tokens if generation else 0)
-        )
-        brief = generation and _resampled(generation, max_new_tokens=1)
-        # The first and last in sorted order share just the prefix that the shapes allow for.
-        pair = [
-            min(requests, key=lambda r: r.tokens.tolist()),
-            max(requests, key=lambda r: r.tokens.tolist()),
-        ]
-        warm_up = stream(runner.decoder, runner.mesh, shapes, pair[: len(requests)], brief)
-        return Contender(
-            name, shapes.slots or shapes.prompts, run, compile_seconds(lambda: list(warm_up))
-        )
+        shapes = runner.shapes_for(requests, generation)
+        seconds = compile_seconds(lambda: runner.warm_up(shapes, generation))
+        return Contender(name, shapes.slots or shapes.prompts, run, seconds)
 
     def _fastest(
         self, name: str, part: str, run: Callable[[Sequence[Any], int], dict[str, Any]]

@@ -4,6 +4,7 @@ As a program it runs the paper's method for a whole study: python -m permsnr_jax
 """
 
 import copy
+import inspect
 import json
 import sys
 import time
@@ -91,10 +92,17 @@ def _prefix(model: Any, prompts: Prompts) -> tuple[int, Any]:
     return length, model.base_model(tokens, output_hidden_states=True, use_cache=True)
 
 
-def _repeated(cache: Any, rows: int) -> Any:
-    cache = copy.deepcopy(cache)
+def _accepted(function: Any, *names: str) -> str:
+    """transformers has renamed some arguments, and can ignore a wrong name in silence."""
+    return next(name for name in names if name in inspect.signature(function).parameters)
+
+
+def _repeated(model: Any, output: Any, rows: int) -> dict[str, Any]:
+    """An output's cache, as the argument for a batch."""
+    name = _accepted(model.base_model.forward, "cache", "past_key_values")
+    cache = copy.deepcopy(getattr(output, name))
     cache.batch_repeat_interleave(rows)
-    return cache
+    return {name: cache}
 
 
 @torch.inference_mode()
@@ -117,8 +125,8 @@ def tuned_pool(model: Any, prompts: Prompts, size: int) -> np.ndarray:
     for batch in _batches(prompts, size):
         # Padding follows every real token, so causal attention needs no mask for it.
         tokens, mask = _padded([prompts[index][length:] for index in batch], "right")
-        cache = _repeated(shared.cache, len(batch))
-        output = model.base_model(tokens, cache=cache, output_hidden_states=True)
+        cache = _repeated(model, shared, len(batch))
+        output = model.base_model(tokens, **cache, output_hidden_states=True)
         means = (shared_sums + _sums(output.hidden_states, mask)) / (length + mask.sum(1))[
             :, None, None
         ]
@@ -161,7 +169,7 @@ def generate(
                 torch.cat([prefix, tokens], 1),
                 torch.cat([torch.ones_like(prefix), mask], 1),
             )
-            cache = {"cache": _repeated(shared.cache, len(batch))}
+            cache = _repeated(model, shared, len(batch))
         config = _generation_config(sampling, stops)
         output = model.generate(tokens, attention_mask=mask, generation_config=config, **cache)
         replies.update(zip(batch, output[:, tokens.shape[1] :].tolist(), strict=True))
@@ -175,7 +183,7 @@ def generate_continuously(
     page = 64
     pages = -(-(max(map(len, prompts)) + sampling["max_new_tokens"]) // page)
     batching = transformers.ContinuousBatchingConfig(
-        page_size=page,
+        **{_accepted(transformers.ContinuousBatchingConfig, "page_size", "block_size"): page},
         num_blocks=2 * size * pages,
         max_batch_tokens=512,
         max_requests_per_batch=size,

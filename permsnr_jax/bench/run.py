@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib.util
 import logging
 import multiprocessing
 import platform
@@ -16,7 +17,7 @@ from permsnr_jax import storage
 from permsnr_jax.bench.parts import Bench
 from permsnr_jax.bench.whole import time_study
 from permsnr_jax.config import Study
-from permsnr_jax.engine.mesh import request_cpu_devices, usable_cores
+from permsnr_jax.engine.mesh import request_cpu_devices, request_gpu_memory, usable_cores
 from permsnr_jax.engine.shapes import GIB
 from permsnr_jax.errors import ModelError, UsageError
 from permsnr_jax.models.catalog import paper_models
@@ -81,6 +82,9 @@ def _measure(model: str, setting: Setting, study: Study, trace_folder: str) -> d
     logger.setLevel(logging.INFO)
     logger.propagate = False
     request_cpu_devices(study.mesh.cpu_devices)
+    if study.bench.peers and importlib.util.find_spec("torch"):
+        request_gpu_memory(0.45)  # JAX never gives back what it has taken
+    request_gpu_memory()
     return Bench(model, setting, study, trace_folder).measure()
 
 

@@ -1,7 +1,6 @@
 """What is timed: a real checkpoint, or random weights in the shape of one."""
 
 import functools
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +16,7 @@ from permsnr_jax.models.architecture import Architecture, read_architecture
 from permsnr_jax.models.catalog import paper_models, rough_tokens
 from permsnr_jax.models.chat import Chat
 from permsnr_jax.models.checkpoint import locate
-from permsnr_jax.models.placement import Reader, parameter_shapes
+from permsnr_jax.models.placement import Reader, layer_flops, parameter_shapes
 from permsnr_jax.models.random_weights import random_reader
 from permsnr_jax.models.weights import origins
 from permsnr_jax.tasks.problem import Setting
@@ -82,9 +81,8 @@ def shaped_subject(model: str, setting: Setting, study: Study, dtype: np.dtype) 
 
 def useful_flops(subject: Subject) -> dict[str, int]:
     """Useful work: products with the weights, once for each distinct prefix. Attention is free."""
-    shapes = parameter_shapes(subject.arch)
-    blocks = sum(math.prod(shape) for shape in shapes.values() if len(shape) == 3)
+    arch = subject.arch
     return {
-        "prompt_flops": 2 * blocks * count_nodes(subject.requests),
-        "flops_per_new_token": 2 * (blocks + math.prod(shapes["embedding"])),
+        "prompt_flops": layer_flops(arch) * count_nodes(subject.requests),
+        "flops_per_new_token": layer_flops(arch) + 2 * arch.vocabulary * arch.width,
     }

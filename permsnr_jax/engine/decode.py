@@ -1,136 +1,113 @@
-"""The sampling loop. Runs on one device of a `shard_map`."""
+"""Sampling, a round of steps at a time. Runs on one device of a `shard_map`.
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+A step feeds each row one token and chooses the next; the first feeds the prompt's last token.
+Stop tokens are the host's business, so nothing here branches on what was chosen.
+"""
+
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from permsnr_jax.engine.cache import Cache, View, attend, store
-from permsnr_jax.engine.choice import choose, draw
-from permsnr_jax.engine.mesh import DATA_AXIS
+from permsnr_jax.engine import pages
+from permsnr_jax.engine.choice import choose, draw, in_groups
+from permsnr_jax.engine.pages import NO_PAGE, Ownership, Pool, Table
 from permsnr_jax.engine.shapes import Shapes
-from permsnr_jax.engine.slots import Slots
-from permsnr_jax.models.decoder import MODEL_AXIS, Decoder
+from permsnr_jax.models.decoder import Decoder
 from permsnr_jax.models.sampling import Sampling
 
-NO_TOKEN = -1  # the row was idle at this step
-NOT_FINITE = -2  # the row's logits were not finite
-
-Carry = TypeVar("Carry")
+NO_ROW = -1
 
 
 class Rows(NamedTuple):
-    """The responses in progress. Unless tiling is serial, row i must use slot i."""
+    """The responses in a round. Rows past the last one are all zeros."""
 
-    slot: Any
-    position: Any  # of the next token
-    step: Any  # tokens chosen so far
-    remaining: Any  # tokens still allowed; 0 for an idle row
-    identity: Any  # [rows, 3]: seed, problem, ordering
+    token: Int[Table, "rows"]  # to feed first
+    source: Int[Table, "rows"]  # its row in the last round, whose tokens the host may not have yet
+    position: Int[Table, "rows"]  # of that token
+    step: Int[Table, "rows"]  # tokens chosen before this round
+    steps: Int[Table, "rows"]  # tokens to choose in it
+    identity: UInt32[Table, "rows 3"]  # seed, problem, ordering
+    history: Int[Table, "rows length"] | None  # the tokens that the host has, for the penalty
+    ownership: Ownership
 
 
-def advance(
-    decoder: Decoder,
-    cache: Cache,
-    rows: Rows,
-    prefix: Int[Array, ""],
-    stop_tokens: Int[Array, "stops"],
-    shapes: Shapes,
-    sampling: Sampling,
-) -> tuple[Cache, Int[Array, "rows steps"]]:
-    """Samples up to `tiling.steps` tokens for each row."""
-    tiling = shapes.tiling
+class Cursor(NamedTuple):
+    """How far a round has come."""
 
-    def rows_in_use(remaining: Array) -> Array:
-        count = jnp.max(jnp.where(remaining > 0, jnp.arange(shapes.slots) + 1, 0))
-        # Loops that hold collectives must run equally often on every device.
-        return lax.pmax(count, DATA_AXIS) if lax.axis_size(MODEL_AXIS) > 1 else count
+    x: Float[Array, "width rows"]
+    layer: Int[Array, "1"]
+    step: Int[Array, "1"]
+    seen: Bool[Array, "vocabulary rows"] | None
+    tokens: Int[Array, "slots steps"]  # of one shape whatever the rows, as the next round reads it
+    logits: Float[Array, "steps kept rows"]  # for checks
 
-    def step(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        index, count, own, states, seen, remaining, chosen = carry
-        active, position = remaining > 0, rows.position + index
-        uniform = draw(rows.identity, rows.step + index)
 
-        def choose_tile(tile: _Tile, tokens: Array) -> Array:
-            logits = decoder.logits(tile.of(states))
-            penalised = None if seen is None else seen[tile.of(rows.slot)]
-            picked = choose(logits, penalised, tile.of(uniform), sampling)
-            picked = jnp.where(jnp.isfinite(logits.sum(-1)), picked, NOT_FINITE)
-            return tile.put(tokens, picked)
+def start(decoder: Decoder, rows: Rows, last: Int[Array, "slots steps"], shapes: Shapes) -> Cursor:
+    count = len(rows.token)
+    recent = jnp.where(rows.source[:, None] == NO_ROW, rows.token[:, None], last[rows.source])
+    recent, seen = jnp.maximum(recent, 0), None
+    if rows.history is not None:  # as in transformers, the penalty covers the prompt
+        seen = jnp.zeros((decoder.arch.vocabulary, count), bool)
+        seen = seen.at[jnp.hstack([rows.history, recent]), jnp.arange(count)[:, None]].set(True)
+    kept = -(-decoder.arch.vocabulary // shapes.logit_group)
+    logits = jnp.zeros((shapes.platform.steps, kept, count), jnp.float32)
+    zero = jnp.zeros(1, jnp.int32)
+    x = decoder.embed(recent[:, -1], rows.position)
+    return Cursor(x, zero, zero, seen, jnp.zeros_like(last), logits)
 
-        tokens = _over_tiles(shapes, count, choose_tile, jnp.zeros(shapes.slots, jnp.int32))
-        chosen = chosen.at[:, index].set(jnp.where(active, tokens, NO_TOKEN))
-        tokens = jnp.maximum(tokens, 0)
-        if seen is not None:
-            seen = seen.at[rows.slot, tokens].set(True)
-        stops = (tokens[:, None] == stop_tokens[None]).any(-1)
-        remaining = jnp.where(active & ~stops, remaining - 1, 0)
-        count = rows_in_use(remaining)
-        position = jnp.where(remaining > 0, position, prefix)
-        rotations = decoder.rotations(position)
 
-        def run_layer(layer: Array, carry: tuple[Array, Slots]) -> tuple[Array, Slots]:
-            block, rotation, window = decoder.block(layer), rotations(layer), decoder.window(layer)
+def run_layers(
+    decoder: Decoder, rows: Rows, cursor: Cursor, pool: Pool, shapes: Shapes
+) -> tuple[Cursor, Pool]:
+    """Takes a step through one stack of layers."""
+    platform, ownership = shapes.platform, rows.ownership
+    positions = rows.position + cursor.step[0]
+    rotations = decoder.rotations(positions)
+    place, offsets = jnp.divmod(jnp.maximum(positions - ownership.prefix[0], 0), platform.page)
+    targets = jnp.take_along_axis(ownership.pages, place[:, None], 1, mode="clip")[:, 0]
+    targets = jnp.where(cursor.step[0] < rows.steps, targets, NO_PAGE)
 
-            def run_tile(tile: _Tile, carry: tuple[Array, Slots]) -> tuple[Array, Slots]:
-                states, own = carry
-                x, slots, positions = tile.of(states), tile.of(rows.slot), tile.of(position)
-                queries, new = block.project(x, None if rotation is None else tile.of(rotation))
-                busy = tile.of(remaining) > 0
-                own = store(own, new, layer, slots, positions - prefix)
-                view = View(cache.prefix[layer], own, layer, prefix, window)
-                attended = attend(queries, view, slots, positions, busy, tiling)
-                return tile.put(states, block.finish(x, attended)), own
+    def run_layer(index: Array, carry: tuple[Array, Pool]) -> tuple[Array, Pool]:
+        x, pool = carry
+        block, layer = decoder.block(index), cursor.layer[0] + index
+        queries, new = block.project(x, rotations(layer))
+        pool = pages.store(pool, index, targets, offsets, new, platform)
+        window = decoder.window(layer)
+        attended = pages.attend(queries, pool, index, ownership, positions, window, shapes)
+        return block.finish(x, attended), pool
 
-            return _over_tiles(shapes, count, run_tile, carry)
+    x, pool = lax.fori_loop(0, decoder.stack_size, run_layer, (cursor.x, pool))
+    return cursor._replace(x=x, layer=cursor.layer + decoder.stack_size), pool
 
-        states = decoder.embed(tokens, position)
-        states, own = lax.fori_loop(0, decoder.arch.layers, run_layer, (states, own))
-        return index + 1, count, own, decoder.final_norm(states), seen, remaining, chosen
 
-    states = cache.states[rows.slot].T
-    chosen = jnp.full((shapes.slots, tiling.steps), NO_TOKEN, jnp.int32)
-    _, _, own, states, seen, _, chosen = lax.while_loop(
-        lambda carry: (carry[0] < tiling.steps) & (carry[1] > 0),
-        step,
-        (0, rows_in_use(rows.remaining), cache.own, states, cache.seen, rows.remaining, chosen),
+def end_step(
+    decoder: Decoder, rows: Rows, cursor: Cursor, shapes: Shapes, sampling: Sampling
+) -> Cursor:
+    """Chooses each row's token, and embeds it for the next step."""
+    step, seen = cursor.step[0], cursor.seen
+    logits = decoder.logits(decoder.final_norm(cursor.x))
+    tokens = choose(logits, seen, draw(rows.identity, rows.step + step), sampling)
+    if seen is not None:
+        seen = seen | (jnp.arange(len(seen))[:, None] == tokens[None])
+    return Cursor(
+        decoder.embed(tokens, rows.position + step + 1),
+        jnp.zeros_like(cursor.layer),
+        cursor.step + 1,
+        seen,
+        lax.dynamic_update_slice(cursor.tokens, tokens[:, None], (0, step)),
+        cursor.logits.at[step].set(in_groups(logits, shapes.logit_group).max(1)),
     )
-    states = cache.states.at[rows.slot].set(states.T)
-    return Cache(cache.prefix, own, states, seen), chosen
 
 
-class _Tile(NamedTuple):
-    """Neighbouring rows, which lie along an array's last axis."""
+def run_steps(
+    decoder: Decoder, rows: Rows, cursor: Cursor, pool: Pool, shapes: Shapes, sampling: Sampling
+) -> tuple[Cursor, Pool]:
+    """A whole round, where one stack holds all the layers."""
 
-    start: Array | int
-    size: int
+    def step(_: Array, carry: tuple[Cursor, Pool]) -> tuple[Cursor, Pool]:
+        cursor, pool = run_layers(decoder, rows, *carry, shapes)
+        return end_step(decoder, rows, cursor, shapes, sampling), pool
 
-    def of(self, whole: Array) -> Array:
-        return lax.dynamic_slice_in_dim(whole, self.start, self.size, whole.ndim - 1)
-
-    def put(self, whole: Array, part: Array) -> Array:
-        return lax.dynamic_update_slice_in_dim(whole, part, self.start, whole.ndim - 1)
-
-
-def _over_tiles(
-    shapes: Shapes, count: Array, body: Callable[[_Tile, Carry], Carry], carry: Carry
-) -> Carry:
-    """Covers the first `count` rows. Wide tiles multiply faster, and narrow ones pad less."""
-    narrowest = shapes.row_tiles[-1]
-    if narrowest == shapes.slots:
-        return body(_Tile(0, narrowest), carry)
-    stop = (count + narrowest - 1) // narrowest * narrowest
-
-    def cover(start: Array, size: int, carry: Carry) -> tuple[Array, Carry]:
-        return lax.while_loop(
-            lambda at: at[0] + size <= stop,
-            lambda at: (at[0] + size, body(_Tile(at[0], size), at[1])),
-            (start, carry),
-        )
-
-    start = jnp.int32(0)
-    for size in shapes.row_tiles:
-        start, carry = cover(start, size, carry)
-    return carry
+    return lax.fori_loop(0, shapes.platform.steps, step, (cursor, pool))

@@ -13,6 +13,7 @@ import numpy as np
 import psutil
 from jax.sharding import AxisType, Mesh
 
+from permsnr_jax.engine.platforms import platform_named
 from permsnr_jax.errors import UsageError
 from permsnr_jax.models.decoder import MODEL_AXIS
 
@@ -20,6 +21,8 @@ DATA_AXIS = "data"
 DTYPES = ("auto", "float32", "bfloat16")
 
 _CGROUP = Path("/sys/fs/cgroup")
+_GPU_SHARE = 0.9  # of a card's memory; JAX would take 0.75
+_GPU_SHARE_NAMES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 
 
 def usable_cores() -> int:
@@ -40,6 +43,16 @@ def request_cpu_devices(count: int = 0) -> None:
         jax.config.update("jax_num_cpu_devices", count or usable_cores())
 
 
+def request_gpu_memory(share: float = _GPU_SHARE) -> None:
+    """Unless the user has set a share. Has no effect once a backend is running."""
+    if not any(map(os.environ.get, _GPU_SHARE_NAMES)):  # JAX refuses to see both
+        os.environ[_GPU_SHARE_NAMES[0]] = str(share)
+
+
+def gpu_memory_share() -> float:
+    return float(next(filter(None, map(os.environ.get, _GPU_SHARE_NAMES)), _GPU_SHARE))
+
+
 def make_mesh(devices: Sequence[Any], parts: int) -> Mesh:
     """`parts` neighbouring devices hold one copy of the weights between them."""
     check_parts(len(devices), parts)
@@ -58,9 +71,7 @@ def check_parts(devices: int, parts: int) -> None:
 def resolve_dtype(name: str, platform: str) -> np.dtype:
     if name not in DTYPES:
         raise UsageError(f"dtype is {name!r}; use one of {', '.join(DTYPES)}")
-    if name == "auto":
-        name = "float32" if platform == "cpu" else "bfloat16"
-    return jnp.dtype(name)
+    return jnp.dtype(platform_named(platform).dtype if name == "auto" else name)
 
 
 def free_memory(device: Any) -> int:

@@ -1,5 +1,7 @@
 """Weights on their devices, with batch sizes fitted to the memory left beside them."""
 
+import gc
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -7,7 +9,9 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from permsnr_jax.engine.driver import Driver
 from permsnr_jax.engine.mesh import DATA_AXIS, free_memory, make_mesh
+from permsnr_jax.engine.platforms import Platform, platform_named
 from permsnr_jax.engine.shapes import (
     GIB,
     BatchOptions,
@@ -15,14 +19,17 @@ from permsnr_jax.engine.shapes import (
     Workload,
     choose_parts,
     choose_shapes,
-    tiling_for,
 )
-from permsnr_jax.engine.stream import Generation, Outcome, stream
+from permsnr_jax.engine.stream import Generation, Outcome, Sampler, extract
 from permsnr_jax.engine.tree import Request, workload
 from permsnr_jax.errors import ModelError
 from permsnr_jax.models.architecture import Architecture
 from permsnr_jax.models.decoder import MODEL_AXIS, Decoder, Edit
-from permsnr_jax.models.placement import Reader, Split, parameter_count, place_decoder
+from permsnr_jax.models.placement import Reader, Split, parameter_count, place_stacks
+
+log = logging.getLogger(__name__)
+
+_RETRIES = 4
 
 
 @dataclass(frozen=True)
@@ -31,20 +38,21 @@ class Hardware:
 
     devices: tuple
     memory: int  # free bytes on each device; CPU devices share theirs
+    platform: Platform
 
     @classmethod
     def at_hand(cls, count: int | None = None) -> "Hardware":
         devices = tuple(jax.local_devices()[:count])
-        return cls(devices, min(map(free_memory, devices)))
+        return cls(devices, min(map(free_memory, devices)), platform_named(devices[0].platform))
 
     @property
-    def platform(self) -> str:
-        return self.devices[0].platform
+    def shares_memory(self) -> bool:
+        return self.devices[0].platform == "cpu"
 
     def mesh_for(self, arch: Architecture, dtype: np.dtype, work: Workload, parts: int) -> Mesh:
-        if self.platform != "cpu":
-            tiling = tiling_for(self.platform)
-            parts = parts or choose_parts(work, arch, dtype, tiling, len(self.devices), self.memory)
+        if not self.shares_memory:
+            count = len(self.devices)
+            parts = parts or choose_parts(work, arch, dtype, self.platform, count, self.memory)
         elif (weights := parameter_count(arch) * dtype.itemsize) > self.memory:
             raise ModelError(
                 f"its weights need {weights / GIB:.1f} GiB in {dtype.name}, and "
@@ -56,18 +64,19 @@ class Hardware:
         self, arch: Architecture, dtype: np.dtype, work: Workload, mesh: Mesh, batch: BatchOptions
     ) -> Shapes:
         """`memory` must be what was free before the weights were placed."""
-        split, tiling = Split(arch, mesh.shape[MODEL_AXIS]), tiling_for(self.platform)
+        split, platform = Split(arch, mesh.shape[MODEL_AXIS]), self.platform
         weights = split.parameters_per_part() * dtype.itemsize
-        if self.platform == "cpu":
-            budget = (self.memory - weights * split.parts) * tiling.usable / len(self.devices)
+        if self.shares_memory:
+            budget = (self.memory - weights * split.parts) * platform.usable / len(self.devices)
         else:
-            budget = self.memory * tiling.usable - weights
-        return choose_shapes(work, split, dtype, tiling, mesh.shape[DATA_AXIS], int(budget), batch)
+            budget = self.memory * platform.usable - weights
+        copies = mesh.shape[DATA_AXIS]
+        return choose_shapes(work, split, dtype, platform, copies, int(budget), batch)
 
 
 @dataclass(frozen=True)
 class Runner:
-    decoder: Decoder
+    stacks: tuple[Decoder, ...]
     mesh: Mesh
     hardware: Hardware
     batch: BatchOptions
@@ -85,27 +94,76 @@ class Runner:
     ) -> "Runner":
         hardware = hardware or Hardware.at_hand()
         mesh = hardware.mesh_for(arch, dtype, work, parts)
-        return cls(place_decoder(read, arch, mesh, dtype), mesh, hardware, batch or BatchOptions())
+        stack_size = arch.layers if hardware.platform.stacked else 1
+        stacks = place_stacks(read, arch, mesh, dtype, stack_size)
+        return cls(stacks, mesh, hardware, batch or BatchOptions())
+
+    @property
+    def arch(self) -> Architecture:
+        return self.stacks[0].arch
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.stacks[0].dtype
 
     def with_edit(self, edit: Edit) -> "Runner":
-        placed = jax.device_put(edit, NamedSharding(self.mesh, PartitionSpec()))
-        return replace(self, decoder=self.decoder.with_edit(placed))
+        def edited(index: int, stack: Decoder) -> Decoder:
+            own = jax.tree.map(lambda x: np.split(x, len(self.stacks))[index], edit)
+            return stack.with_edit(jax.device_put(own, NamedSharding(self.mesh, PartitionSpec())))
 
-    def shapes_for(self, work: Workload) -> Shapes:
-        decoder = self.decoder
-        return self.hardware.shapes_for(decoder.arch, decoder.dtype, work, self.mesh, self.batch)
+        return replace(self, stacks=tuple(edited(*each) for each in enumerate(self.stacks)))
+
+    def shapes_for(self, requests: Sequence[Request], generation: Generation | None) -> Shapes:
+        work = workload(requests, generation.sampling.max_new_tokens if generation else 0)
+        return self.hardware.shapes_for(self.arch, self.dtype, work, self.mesh, self.batch)
+
+    def warm_up(self, shapes: Shapes, generation: Generation | None) -> None:
+        """Compiles what a run would, by calling it with no prompts."""
+        self._driver(shapes, generation).idle()
 
     def run(
-        self, requests: Sequence[Request], generation: Generation | None = None
+        self,
+        requests: Sequence[Request],
+        generation: Generation | None = None,
+        shapes: Shapes | None = None,
     ) -> Iterator[Outcome]:
+        """One outcome a prompt. If memory runs out, what is left is tried with a smaller pool."""
         if not requests:
             return
-        work = workload(requests, generation.sampling.max_new_tokens if generation else 0)
-        try:
-            yield from stream(self.decoder, self.mesh, self.shapes_for(work), requests, generation)
-        except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" not in str(error):
-                raise
-            raise ModelError(
-                "a device is out of memory; lower batch.prompts or batch.slots, or raise mesh.model"
-            ) from error
+        shapes = shapes or self.shapes_for(requests, generation)
+        left = dict.fromkeys(range(len(requests)))
+        for retries in reversed(range(_RETRIES + 1)):
+            indices = list(left)
+            try:
+                for outcome in self._stream(requests, indices, generation, shapes):
+                    outcome.index = indices[outcome.index]
+                    del left[outcome.index]
+                    yield outcome
+                return
+            except (jax.errors.JaxRuntimeError, ValueError) as error:  # allocation raises either
+                if "RESOURCE_EXHAUSTED" not in str(error):
+                    raise
+                if not retries or shapes.smaller() == shapes:
+                    raise ModelError(
+                        "a device is out of memory; lower batch.prompts or batch.slots, "
+                        "or raise mesh.model"
+                    ) from error
+            gc.collect()  # the old pool goes before the new one comes
+            shapes = shapes.smaller()
+            log.warning("a device is out of memory; trying again with a smaller pool and batch")
+
+    def _driver(self, shapes: Shapes, generation: Generation | None) -> Driver:
+        return Driver(self.stacks, self.mesh, shapes, generation.sampling if generation else None)
+
+    def _stream(
+        self,
+        requests: Sequence[Request],
+        indices: list[int],
+        generation: Generation | None,
+        shapes: Shapes,
+    ) -> Iterator[Outcome]:
+        driver, chosen = self._driver(shapes, generation), [requests[index] for index in indices]
+        if generation is None:
+            return extract(driver, shapes, chosen)
+        generation = replace(generation, identities=generation.identities[indices])
+        return Sampler(driver, shapes, chosen, generation, self.arch.context).run()

@@ -1,45 +1,25 @@
 """The static sizes that programs are compiled for, chosen by platform and memory."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from permsnr_jax.engine.packing import Packing
+from permsnr_jax.engine.platforms import Platform
 from permsnr_jax.errors import ModelError
 from permsnr_jax.models.architecture import Architecture
+from permsnr_jax.models.decoder import LOGIT_GROUP
 from permsnr_jax.models.placement import Split
 
 GIB = 1 << 30
+PAGES_IN_TRANSIT = 4  # saved, restored or moved by one call
 
-
-@dataclass(frozen=True)
-class Tiling:
-    """How work is cut up. A CPU core wants pieces that stay in cache; an accelerator wants few."""
-
-    tokens: int  # tree nodes per product with the weights
-    queries: int  # tree nodes that share one list of keys
-    keys: int  # keys per step of the running softmax
-    rows: int  # decoded rows per product with the weights; 0 is all of them
-    wide_rows: int  # a multiple of `rows`, used instead while that many are left
-    serial: bool  # attend one piece at a time, and copy a layer's weights once for all its tiles
-    steps: int  # tokens decoded between visits to the host
-    slots: int  # most rows decoded at once
-    usable: float  # share of free memory to plan for
-
-
-# 288 is no multiple of 64: transposing rows a power of two apart thrashes the cache.
-CPU_TILING = Tiling(288, 32, 64, rows=16, wide_rows=32, serial=True, steps=4, slots=128, usable=0.6)
-ACCELERATOR_TILING = Tiling(
-    1024, 128, 128, rows=0, wide_rows=0, serial=False, steps=16, slots=256, usable=0.85
-)
-
-# Enough that each batch's own copy of the common prefix, and its last tile, cost a few percent.
+# Enough that each batch's own copy of the common prefix costs a percent or so.
 _PROMPTS = 50
 _FEWEST_USEFUL = 8
-
-
-def tiling_for(platform: str) -> Tiling:
-    return CPU_TILING if platform == "cpu" else ACCELERATOR_TILING
+# Tokens that the responses in progress hold on average, where the limit allows so many.
+_TYPICAL_RESPONSE = 192
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -60,7 +40,7 @@ class Workload:
 
     prompts: int
     longest: int
-    prefix: int  # tokens that all prompts start with
+    prefix: int  # tokens that all prompts start with, the last token of any aside
     new_tokens: int
     poolings: int = 1
     choices: int = 0  # continuations to score after each prompt
@@ -71,104 +51,151 @@ class Workload:
 class Shapes:
     """Sizes per copy of the weights, rounded so that similar workloads share programs."""
 
-    tiling: Tiling
+    platform: Platform
     prompts: int
     length: int  # of a path
     prefix: int  # room for the common prefix
     suffix: int  # room for the rest of a prompt
-    slots: int  # 0 without generation
-    capacity: int  # positions in a slot: a suffix and its response
     poolings: int
     choices: int
     choice_length: int
-
-    @property
-    def requests(self) -> int:
-        """Room for prompts in a tree: balancing nodes gives some trees more than their share."""
-        return self.prompts + self.prompts // 4
+    response: int  # most tokens in one
+    slots: int  # 0 without generation
+    pages: int  # in the pool
+    logit_group: int = LOGIT_GROUP  # for checks, sampling keeps the best of every so many logits
 
     @property
     def nodes(self) -> int:
         each = self.suffix + self.choices * self.choice_length
-        return round_up(self.prefix + self.prompts * each, self.tiling.tokens)
+        return round_up(self.prefix + self.prompts * each, self.platform.tokens)
 
     @property
     def predicting(self) -> int:
         """Room for the nodes whose logits score a continuation."""
-        return round_up(self.requests * self.choices * self.choice_length, self.tiling.queries)
+        return round_up(self.prompts * self.choices * self.choice_length, self.platform.queries)
 
     @property
-    def row_tiles(self) -> list[int]:
-        """The numbers of rows that a sampling step takes at a time, widest first."""
-        sizes = {self.tiling.wide_rows, self.tiling.rows}
-        return sorted((s for s in sizes if 0 < s <= self.slots), reverse=True) or [self.slots]
+    def prefix_pages(self) -> int:
+        return math.ceil(self.prefix / self.platform.page)
+
+    @property
+    def prompt_pages(self) -> int:
+        return math.ceil(self.suffix / self.platform.page)
+
+    @property
+    def row_pages(self) -> int:
+        """The most that one response owns."""
+        return math.ceil((self.suffix + self.response) / self.platform.page)
+
+    @property
+    def typical_row_pages(self) -> float:
+        """A row's last page is half empty on average."""
+        typical = (self.suffix + _TYPICAL_RESPONSE) / self.platform.page + 0.5
+        return min(typical, self.row_pages)
+
+    def with_pool(self, slots: int, row_pages: float) -> "Shapes":
+        """The pool always holds the longest response."""
+        own = max(math.ceil(slots * row_pages), self.row_pages)
+        return replace(self, slots=slots, pages=self.prefix_pages + own) if self.response else self
+
+    def smaller(self) -> "Shapes":
+        """For another try, after memory has run out."""
+        slots = max(self.slots * 2 // 3, 1)
+        fewer = replace(self, prompts=max(self.prompts * 2 // 3, 1))
+        return fewer.with_pool(slots, (self.pages - self.prefix_pages) * 2 // 3 / slots)
+
+    def extents(self) -> list[tuple[int, int]]:
+        """The rows and pages that each sampling program covers, smallest first."""
+        platform, multiple, sizes = self.platform, self.platform.row_multiple, [self.slots]
+        while (rows := max(round(sizes[-1] * platform.shrink / multiple), 1) * multiple) < sizes[
+            -1
+        ]:
+            sizes.append(rows)
+        found = [(n, min(self.with_pool(n, self.row_pages).pages, self.pages)) for n in sizes]
+        typical = self.with_pool(self.slots, self.typical_row_pages).pages
+        if not platform.page_run and typical < 0.7 * self.pages:  # empty pages cost time too
+            found.append((self.slots, typical))
+        return sorted(found)
+
+    def page_bytes(self, split: Split, dtype: np.dtype) -> int:
+        """On one device, in all layers."""
+        arch = split.arch
+        packing = Packing(split.kv_heads // split.parts, arch.head_width, self.platform.lanes)
+        features = 2 * packing.bundles * packing.width
+        return arch.layers * self.platform.page * features * dtype.itemsize
 
     def working_bytes(self, split: Split, dtype: np.dtype) -> int:
         """An upper estimate of one device's memory beside the weights."""
-        arch = split.arch
-        itemsize = 4 if self.tiling.serial else dtype.itemsize  # see Decoder.cache_dtype
-        kv_token = 2 * split.kv_heads // split.parts * arch.head_width * itemsize
-        pooled = 4 * self.requests * self.poolings * (arch.layers + 1) * arch.width
-        tile = 4 * self.tiling.tokens * (4 * arch.hidden_width // split.parts + 8 * arch.width)
-        layer = split.parameters_per_part() // arch.layers * 4
-        total = self.nodes * (8 * arch.width + 3 * kv_token) + 3 * pooled + tile + layer
+        arch, platform = split.arch, self.platform
+        kv_heads = split.kv_heads // split.parts
+        heads = kv_heads * split.group
+        pooled = 4 * self.prompts * self.poolings * (arch.layers + 1) * arch.width
+        queries = platform.queries if platform.serial else platform.tokens
+        keys = min(platform.keys, self.length + 2 * platform.queries)
+        forward = 8 * self.nodes * kv_heads * arch.head_width + 8 * queries * heads * keys
+        forward += 4 * platform.tokens * (2 * arch.hidden_width // split.parts + 6 * arch.width)
         if self.choices:
-            total += 12 * arch.vocabulary * self.tiling.queries
-        if self.slots:
-            cached = self.nodes + self.slots * self.capacity + self.prefix + 2 * self.suffix
-            logits = 4 * arch.vocabulary * self.row_tiles[0]
-            total += cached * arch.layers * kv_token + 4 * logits + self.slots * arch.vocabulary
-        return total
+            forward += 12 * arch.vocabulary * platform.queries
+        total = (1 + platform.lag) * (4 * self.nodes * arch.width + 2 * pooled)
+        if not self.slots:
+            return total + forward
+        scores = (platform.page_run or self.pages) + self.slots * self.prefix_pages
+        partial = self.pages + self.slots * self.row_pages
+        sampling = 4 * heads * (3 * scores * platform.page + partial * arch.head_width)
+        sampling += 12 * arch.vocabulary * self.slots
+        pages = self.pages + 2 * PAGES_IN_TRANSIT
+        return total + max(forward, sampling) + pages * self.page_bytes(split, dtype)
 
 
 def make_shapes(
-    work: Workload, arch: Architecture, tiling: Tiling, prompts: int, slots: int
+    work: Workload, arch: Architecture, platform: Platform, prompts: int, slots: int
 ) -> Shapes:
-    suffix = round_up(max(work.longest - work.prefix, 1), 32)
-    response = min(work.new_tokens, arch.context)
-    if tiling.rows and slots > tiling.rows:
-        slots = round_up(slots, tiling.rows)
-    return Shapes(
-        tiling,
+    """With a pool in which every response can reach its limit."""
+    shapes = Shapes(
+        platform,
         prompts=prompts,
         length=round_up(work.longest + work.choice_length, 64),
         prefix=round_up(max(work.prefix, 1), 32),
-        suffix=suffix,
-        slots=slots if work.new_tokens else 0,
-        capacity=round_up(suffix + response, tiling.keys) if work.new_tokens else 0,
+        suffix=round_up(max(work.longest - work.prefix, 1), 32),
         poolings=work.poolings,
         choices=work.choices,
         choice_length=round_up(work.choice_length, 4),
+        response=min(work.new_tokens, arch.context),
+        slots=0,
+        pages=0,
     )
+    return shapes.with_pool(slots, shapes.row_pages)
 
 
 def choose_shapes(
     work: Workload,
     split: Split,
     dtype: np.dtype,
-    tiling: Tiling,
+    platform: Platform,
     copies: int,
     budget: int,
     options: BatchOptions,
 ) -> Shapes:
     """The largest useful batch that needs at most `budget` bytes a device beside the weights."""
     share = math.ceil(work.prompts / copies)
-    share = 1 << (share - 1).bit_length() if share < 16 else round_up(share, 16)
+    share = 1 << (share - 1).bit_length() if share < 8 else round_up(share, 8)
     prompts = min(options.prompts or _PROMPTS, share)
-    slots = min(options.slots or tiling.slots, share)
+    slots = min(options.slots or platform.slots, share)
     while True:
-        shapes = make_shapes(work, split.arch, tiling, prompts, slots)
+        roomy = make_shapes(work, split.arch, platform, prompts, slots)
+        shapes = roomy.with_pool(slots, roomy.typical_row_pages)
         needed = shapes.working_bytes(split, dtype)
         fewer_slots = not options.slots and shapes.slots > 1
         fewer_prompts = not options.prompts and prompts > 1
         if needed <= budget:
-            return shapes
+            return _largest_pool(shapes, roomy.pages, split, dtype, budget)
         if fewer_slots and (slots > prompts or not fewer_prompts):
-            slots = (slots - 1) // 8 * 8 or slots // 2
+            multiple = platform.row_multiple if slots > 2 * platform.row_multiple else 8
+            slots = (slots - 1) // multiple * multiple or slots // 2
         elif fewer_prompts:
             prompts //= 2
         elif options.prompts or options.slots:  # the user's word beats our estimate
-            return shapes
+            return _largest_pool(shapes.with_pool(slots, 0), shapes.pages, split, dtype, budget)
         else:
             raise ModelError(
                 f"one prompt needs {needed / GIB:.1f} GiB a device beside the weights, and "
@@ -177,18 +204,32 @@ def choose_shapes(
             )
 
 
+def _largest_pool(least: Shapes, most: int, split: Split, dtype: np.dtype, budget: int) -> Shapes:
+    needed = least.working_bytes(split, dtype)
+    # A page also has its share of attention's working arrays, at most as large as one layer of it.
+    each = least.page_bytes(split, dtype) * (1 + 1 / split.arch.layers)
+    # Few distinct sizes, so that free memory, which varies, seldom calls for new programs.
+    spare = int(max(budget - needed, 0) / each) // least.row_pages * least.row_pages
+    return replace(least, pages=min(least.pages + spare, most))
+
+
 def choose_parts(
-    work: Workload, arch: Architecture, dtype: np.dtype, tiling: Tiling, devices: int, memory: int
+    work: Workload,
+    arch: Architecture,
+    dtype: np.dtype,
+    platform: Platform,
+    devices: int,
+    memory: int,
 ) -> int:
     """The fewest accelerators, of `memory` bytes each, that hold the weights and a useful batch."""
     divisors = [parts for parts in range(1, devices + 1) if devices % parts == 0]
     for batch in (_FEWEST_USEFUL, 1):
-        shapes = make_shapes(work, arch, tiling, batch, batch)
+        shapes = make_shapes(work, arch, platform, batch, batch)
         for parts in divisors:
             split = Split(arch, parts)
             needed = split.parameters_per_part() * dtype.itemsize
             needed += shapes.working_bytes(split, dtype)
-            if needed <= memory * tiling.usable:
+            if needed <= memory * platform.usable:
                 return parts
     raise ModelError(
         f"the model needs {needed / GIB:.1f} GiB on each of this host's {devices} devices, which "

@@ -1,26 +1,28 @@
-"""Feeds prompts through the compiled programs, and hands back each result as it is ready."""
+"""Feeds prompts through the devices, and hands back each result as it is ready."""
 
 import collections
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 
-from permsnr_jax.engine import programs
-from permsnr_jax.engine.cache import Admissions
-from permsnr_jax.engine.decode import NO_TOKEN, NOT_FINITE, Rows
-from permsnr_jax.engine.forward import Measured, Prefill
-from permsnr_jax.engine.mesh import DATA_AXIS
-from permsnr_jax.engine.shapes import Shapes
-from permsnr_jax.engine.tree import Request, Tree, build_tree, deal, workload
+from permsnr_jax.engine.choice import NOT_FINITE
+from permsnr_jax.engine.decode import NO_ROW, Rows
+from permsnr_jax.engine.driver import Driver, SavedPage
+from permsnr_jax.engine.forward import Measured
+from permsnr_jax.engine.intake import Intake
+from permsnr_jax.engine.page_table import PageTable
+from permsnr_jax.engine.scheduler import Response, Round, Scheduler
+from permsnr_jax.engine.shapes import Shapes, round_up
+from permsnr_jax.engine.tables import make_fills, make_rows
+from permsnr_jax.engine.tree import Request, build_tree, workload
 from permsnr_jax.errors import ModelError
-from permsnr_jax.models.decoder import MODEL_AXIS, Decoder
-from permsnr_jax.models.placement import Split
 from permsnr_jax.models.sampling import Sampling
 
 _NOT_FINITE_FIX = "check the checkpoint for NaN or infinite weights, or try dtype=float32"
+# A forward pass waits until this share of the slots can be refilled, so that its tiles are full.
+_REFILL = 1 / 8
 
 
 @dataclass
@@ -30,6 +32,7 @@ class Outcome:
     scores: list[float]  # each continuation's log-likelihood
     tokens: list[int] = field(default_factory=list)  # without the stop token
     finished: bool = False
+    logits: list[np.ndarray] = field(default_factory=list)  # each step's kept ones, on request
 
 
 @dataclass(frozen=True)
@@ -39,20 +42,36 @@ class Generation:
     identities: np.ndarray  # [prompts, 3]: the seed, problem and ordering that draws depend on
 
 
-@dataclass
-class _Batch:
-    """A forward pass that has been started."""
+def extract(driver: Driver, shapes: Shapes, requests: Sequence[Request]) -> Iterator[Outcome]:
+    """One outcome a prompt, in roughly the prompts' order."""
 
-    indices: list[list[int]]  # per copy of the weights: the requests in its tree
-    tree: Tree
-    measured: Measured
-    prefill: Prefill | None
+    def passes() -> Iterator[Iterator[Outcome]]:
+        intake = Intake(requests, driver.copies, shapes)
+        while intake.waiting:
+            batch = intake.next_batch()
+            trees = [build_tree([requests[index] for index in run], shapes) for run in batch]
+            yield _read_pass(driver.forward(trees), batch, requests)
 
-    def outcomes(self, requests: Sequence[Request]) -> list[list[Outcome]]:
-        pooled, scores = jax.device_get(self.measured)
-        room = len(pooled) // len(self.indices)
+    return _lagging(passes(), shapes.platform.lag)
 
-        def outcome(row: int, index: int) -> Outcome:
+
+def _lagging(readers: Iterator[Iterator[Outcome]], lag: int) -> Iterator[Outcome]:
+    """Drawing a reader starts the devices on its work, and running it waits for them."""
+    unread: collections.deque[Iterator[Outcome]] = collections.deque()
+    for reader in readers:
+        unread.append(reader)
+        if len(unread) > lag:
+            yield from unread.popleft()
+    for reader in unread:
+        yield from reader
+
+
+def _read_pass(
+    measured: Measured, batch: list[list[int]], requests: Sequence[Request]
+) -> Iterator[Outcome]:
+    pooled, scores = jax.device_get(measured)
+    for copy, run in enumerate(batch):
+        for row, index in enumerate(run, copy * len(pooled) // len(batch)):
             choices = len(requests[index].continuations)
             own_scores = scores[row, :choices].tolist() if choices else []
             finite = np.isfinite(pooled[row]).all(axis=(0, 2))
@@ -62,157 +81,147 @@ class _Batch:
                 )
             if not np.isfinite(own_scores).all():
                 raise ModelError(f"logits are not finite; {_NOT_FINITE_FIX}")
-            return Outcome(index, pooled[row].copy(), own_scores)
-
-        return [
-            [outcome(copy * room + row, index) for row, index in enumerate(indices)]
-            for copy, indices in enumerate(self.indices)
-        ]
+            yield Outcome(index, pooled[row].copy(), own_scores)
 
 
-def stream(
-    decoder: Decoder,
-    mesh: Mesh,
-    shapes: Shapes,
-    requests: Sequence[Request],
-    generation: Generation | None = None,
-) -> Iterator[Outcome]:
-    """One outcome a prompt, in roughly the prompts' order."""
-    batches = _forward_batches(decoder, mesh, shapes, requests)
-    if generation is not None:
-        yield from _Sampler(decoder, mesh, shapes, requests, generation).run(batches)
-        return
-    current = next(batches, None)
-    while current is not None:
-        # While devices are busy, the next batch is queued, so that they never wait for the host.
-        following = None if current.measured.pooled.is_ready() else next(batches, None)
-        for outcomes in current.outcomes(requests):
-            yield from outcomes
-        current = following or next(batches, None)
+class Sampler:
+    """Carries out what each copy's scheduler plans, with the tokens that the plans leave out.
 
-
-def _forward_batches(
-    decoder: Decoder, mesh: Mesh, shapes: Shapes, requests: Sequence[Request]
-) -> Iterator[_Batch]:
-    copies = mesh.shape[DATA_AXIS]
-    size = copies * shapes.prompts
-    for start in range(0, len(requests), size):
-        batch = requests[start : start + size]
-        runs = deal(batch, copies, shapes)
-        trees = [build_tree([batch[index] for index in run], shapes) for run in runs]
-        if mesh.shape[MODEL_AXIS] > 1:  # loops that hold collectives must run equally often
-            most = np.max([tree.used for tree in trees], axis=0)
-            trees = [tree._replace(used=most) for tree in trees]
-        tree = programs.distribute(trees, mesh)
-        indices = [[start + index for index in run] for run in runs]
-        yield _Batch(indices, tree, *programs.forward(decoder, tree, mesh, shapes))
-
-
-class _Sampler:
-    """Keeps the slots full: a finished response hands its slot to the next prompt."""
+    A round is planned before the last one has been read, so a response that has stopped may run
+    for one round more. Its further tokens are dropped.
+    """
 
     def __init__(
         self,
-        decoder: Decoder,
-        mesh: Mesh,
+        driver: Driver,
         shapes: Shapes,
         requests: Sequence[Request],
         generation: Generation,
+        context: int,
     ) -> None:
-        self._decoder, self._mesh, self._shapes = decoder, mesh, shapes
+        self._driver, self._shapes, self._context = driver, shapes, context
         self._requests, self._generation = requests, generation
-        self._prefix = np.int32(workload(requests, 0).prefix)
-        copies = range(mesh.shape[DATA_AXIS])
-        self._slots: list[list[Outcome | None]] = [[None] * shapes.slots for _ in copies]
-        self._batch: _Batch | None = None
-        self._waiting: list[collections.deque[tuple[int, Outcome]]] = []
-        split = Split(decoder.arch, mesh.shape[MODEL_AXIS])
-        penalised = generation.sampling.repetition_penalty != 1
-        self._cache = programs.empty_cache(split, decoder.cache_dtype, penalised, mesh, shapes)
+        work, platform = workload(requests, 0), shapes.platform
+        self._prefix = min(work.prefix, shapes.prefix)
+        self._largest = Response(-1, work.longest - 1 - self._prefix, shapes.response)
+        self._schedulers = [
+            Scheduler(
+                PageTable(shapes.pages, shapes.prefix_pages),
+                platform.page,
+                shapes.slots,
+                platform.steps,
+            )
+            for _ in range(driver.copies)
+        ]
+        self._open: dict[int, Outcome] = {}
+        self._saved: dict[int, list[SavedPage]] = {}
+        self._last_rows: dict[int, int] = {}  # by prompt
 
-    def run(self, batches: Iterator[_Batch]) -> Iterator[Outcome]:
+    def run(self) -> Iterator[Outcome]:
+        return _lagging(self._work(), self._shapes.platform.lag)
+
+    def _work(self) -> Iterator[Iterator[Outcome]]:
+        shapes, schedulers = self._shapes, self._schedulers
+        intake = Intake(self._requests, len(schedulers), shapes)
+        enough = len(schedulers) * max(min(shapes.prompts, int(shapes.slots * _REFILL)), 1)
         while True:
-            self._admit()
-            if not any(self._waiting) and any(None in slots for slots in self._slots):
-                self._batch = None  # its keys and values go before the next batch's arrive
-                self._batch = next(batches, None)
-                if self._batch is not None:
-                    outcomes = self._batch.outcomes(self._requests)
-                    self._waiting = [collections.deque(enumerate(each)) for each in outcomes]
-                    continue
-            if not any(any(slots) for slots in self._slots):
+            rooms = [scheduler.room(self._largest) for scheduler in schedulers]
+            idle = [scheduler.idle for scheduler in schedulers]
+            if intake.waiting and (any(idle) or sum(rooms) >= min(enough, len(intake.waiting))):
+                yield self._admit(intake.next_batch(rooms))
+            elif not all(idle):
+                yield self._sample()
+            else:
                 return
-            yield from self._advance()
 
-    def _limit(self, outcome: Outcome) -> int:
+    def _limit(self, index: int) -> int:
         """A response ends at the token limit, or where the model's context does."""
-        room = self._decoder.arch.context - len(self._requests[outcome.index].tokens)
+        room = self._context - len(self._requests[index].tokens)
         return min(self._generation.sampling.max_new_tokens, max(room, 1))
 
-    def _admit(self) -> None:
-        if self._batch is None:
-            return
-        moves = []
-        for slots, waiting in zip(self._slots, self._waiting, strict=True):
-            prompts, targets = np.zeros((2, self._shapes.requests), np.int32)
-            free = [slot for slot, outcome in enumerate(slots) if outcome is None][: len(waiting)]
-            for move, slot in enumerate(free):
-                prompts[move], slots[slot] = waiting.popleft()
-                targets[move] = slot
-            moves.append(Admissions(prompts, targets, np.array([len(free)], np.int32)))
-        if any(move.count[0] for move in moves):
-            self._cache = programs.admit(
-                self._cache,
-                self._batch.prefill,
-                self._batch.tree,
-                programs.distribute(moves, self._mesh),
-                self._prefix,
-                self._mesh,
-                self._shapes,
-            )
+    def _admit(self, batch: list[list[int]]) -> Iterator[Outcome]:
+        trees, fills = [], []
+        for scheduler, run in zip(self._schedulers, batch, strict=True):
+            requests = [self._requests[index] for index in run]
+            owned = [
+                scheduler.admit(Response(i, len(request.tokens) - 1 - self._prefix, self._limit(i)))
+                for i, request in zip(run, requests, strict=True)
+            ]
+            trees.append(build_tree(requests, self._shapes))
+            fills.append(make_fills(owned, self._prefix, self._shapes))
+        return self._keep(_read_pass(self._driver.forward(trees, fills), batch, self._requests))
 
-    def _rows(self, slots: list[Outcome | None]) -> Rows:
-        order = np.arange(len(slots), dtype=np.int32)
-        if self._shapes.tiling.serial:  # busy rows first, so that tiles of idle rows are skipped
-            order = order[np.argsort([outcome is None for outcome in slots], kind="stable")]
-        rows = idle_rows(len(slots))._replace(slot=order)
-        for row, slot in enumerate(order):
-            if outcome := slots[slot]:
-                step = len(outcome.tokens)
-                rows.position[row] = len(self._requests[outcome.index].tokens) + step
-                rows.step[row] = step
-                rows.remaining[row] = self._limit(outcome) - step
-                rows.identity[row] = self._generation.identities[outcome.index]
+    def _keep(self, outcomes: Iterator[Outcome]) -> Iterator[Outcome]:
+        self._open.update((outcome.index, outcome) for outcome in outcomes)
+        yield from ()
+
+    def _sample(self) -> Iterator[Outcome]:
+        rounds = [scheduler.plan() for scheduler in self._schedulers]
+        tables = [scheduler.table for scheduler in self._schedulers]
+        self._pause_and_resume(rounds)
+        used, run = max(table.used for table in tables), self._shapes.platform.page_run
+        busy = max(len(planned.rows) for planned in rounds)
+        extent = next(
+            each for each in self._shapes.extents() if busy <= each[0] and used <= each[1]
+        )
+        end = min(round_up(used, run), extent[1]) if run else extent[1]
+        self._driver.move([table.compact(end) for table in tables])
+        rows = [self._rows(*each, extent) for each in zip(rounds, tables, strict=True)]
+        tokens, logits = self._driver.sample(rows)
+        self._last_rows = {r[0]: row for each in rounds for row, r in enumerate(each.rows)}
+        for scheduler, planned in zip(self._schedulers, rounds, strict=True):
+            scheduler.dispatched(planned)
+        return self._read_round(rounds, tokens, logits)
+
+    def _pause_and_resume(self, rounds: list[Round]) -> None:
+        """A paused response's pages wait in host memory, bit for bit."""
+        saved = self._driver.save([[p for own in r.paused.values() for p in own] for r in rounds])
+        targets: list[list[int]] = [[] for _ in rounds]
+        contents: list[list[SavedPage]] = [[] for _ in rounds]
+        for copy, planned in enumerate(rounds):
+            for index, pages in planned.paused.items():
+                self._saved[index] = [saved[copy].pop(0) for _ in pages]
+            for index, pages in planned.resumed.items():
+                targets[copy] += pages[: len(self._saved[index])]
+                contents[copy] += self._saved.pop(index)
+        self._driver.restore(targets, contents)
+
+    def _rows(self, planned: Round, table: PageTable, extent: tuple[int, int]) -> Rows:
+        owned = [table.owned[index] for index, _, _ in planned.rows]
+        rows = make_rows(owned, self._prefix, extent, self._generation.sampling, self._shapes)
+        for row, (index, step, steps) in enumerate(planned.rows):
+            prompt = self._requests[index].tokens
+            known = self._open[index].tokens if index in self._open else []
+            rows.token[row] = known[-1] if known else prompt[-1]
+            rows.source[row] = self._last_rows.get(index, NO_ROW)
+            rows.position[row] = len(prompt) - 1 + step
+            rows.step[row], rows.steps[row] = step, steps
+            rows.identity[row] = self._generation.identities[index]
+            if rows.history is not None:
+                rows.history[row] = prompt[0]
+                rows.history[row, : len(prompt)] = prompt
+                rows.history[row, len(prompt) : len(prompt) + len(known)] = known
         return rows
 
-    def _advance(self) -> Iterator[Outcome]:
-        stop_tokens = self._generation.stop_tokens
-        rows = [self._rows(slots) for slots in self._slots]
-        self._cache, chosen = programs.advance(
-            self._decoder,
-            self._cache,
-            programs.distribute(rows, self._mesh),
-            self._prefix,
-            np.array(stop_tokens, np.int32),
-            self._mesh,
-            self._shapes,
-            replace(self._generation.sampling, max_new_tokens=0),  # the rows carry the limit
-        )
-        chosen = np.asarray(chosen).reshape(len(rows), self._shapes.slots, -1)
-        if (chosen == NOT_FINITE).any():
-            raise ModelError(f"logits are not finite; {_NOT_FINITE_FIX}")
-        for slots, own_rows, own_chosen in zip(self._slots, rows, chosen.tolist(), strict=True):
-            for slot, tokens in zip(own_rows.slot, own_chosen, strict=True):
-                if outcome := slots[slot]:
-                    outcome.tokens += [token for token in tokens if token != NO_TOKEN]
-                    if outcome.tokens[-1] in stop_tokens:
-                        outcome.tokens.pop()
+    def _read_round(
+        self, rounds: list[Round], tokens: jax.Array, logits: jax.Array
+    ) -> Iterator[Outcome]:
+        chosen = np.asarray(tokens).reshape(len(rounds), self._shapes.slots, -1).tolist()
+        for copy, planned in enumerate(rounds):
+            for row, (index, _, steps) in enumerate(planned.rows):
+                if (outcome := self._open.get(index)) is None:
+                    continue
+                for step, token in enumerate(chosen[copy][row][:steps]):
+                    if token == NOT_FINITE:
+                        raise ModelError(f"logits are not finite; {_NOT_FINITE_FIX}")
+                    if len(outcome.logits) < self._requests[index].logit_steps:
+                        own = np.split(np.asarray(logits), len(rounds))[copy]
+                        outcome.logits.append(own[step, :, row].copy())
+                    if token in self._generation.stop_tokens:
                         outcome.finished = True
-                    if outcome.finished or len(outcome.tokens) == self._limit(outcome):
-                        slots[slot] = None
-                        yield outcome
-
-
-def idle_rows(count: int) -> Rows:
-    slot, position, step, remaining = np.zeros((4, count), np.int32)
-    return Rows(slot, position, step, remaining, identity=np.zeros((count, 3), np.uint32))
+                        break
+                    outcome.tokens.append(token)
+                if outcome.finished or len(outcome.tokens) == self._limit(index):
+                    self._schedulers[copy].finish(index)
+                    self._saved.pop(index, None)
+                    yield self._open.pop(index)

@@ -17,6 +17,7 @@ class Request:
     tokens: np.ndarray
     spans: tuple[tuple[int, int], ...] = ()  # further ranges of tokens to average over
     continuations: tuple[np.ndarray, ...] = ()  # token sequences whose likelihood is wanted
+    logit_steps: int = 0  # how many sampling steps to keep the logits of
 
     def sequences(self) -> list[np.ndarray]:
         """Its paths through the tree. A continuation's last token is predicted but never read."""
@@ -32,11 +33,11 @@ class Tree(NamedTuple):
     first: Any  # [nodes]: the paths first <= p < last pass through this node
     last: Any  # [nodes]
     paths: Any  # [paths, length]: the node at each position
-    path_of: Any  # [requests]: a path that starts with the request's prompt
-    spans: Any  # [requests, poolings, 2]: start and stop; the first is the whole prompt
+    path_of: Any  # [prompts]: a path that starts with the request's prompt
+    spans: Any  # [prompts, poolings, 2]: start and stop; the first is the whole prompt
     predicting: Any  # [predicting]: the nodes whose logits are needed
-    sources: Any  # [requests, choices, choice_length]: an index into `predicting`, or -1
-    targets: Any  # [requests, choices, choice_length]: the token predicted there
+    sources: Any  # [prompts, choices, choice_length]: an index into `predicting`, or -1
+    targets: Any  # [prompts, choices, choice_length]: the token predicted there
     used: Any  # [2]: how many nodes, and predicting nodes, to compute
 
 
@@ -50,7 +51,8 @@ def workload(requests: Sequence[Request], new_tokens: int) -> Workload:
     return Workload(
         prompts=len(requests),
         longest=max(len(request.tokens) for request in requests),
-        prefix=min(common_prefix(requests[0].tokens, request.tokens) for request in requests),
+        # Sampling feeds a prompt's last token again, so that one is never shared.
+        prefix=min(common_prefix(requests[0].tokens, request.tokens[:-1]) for request in requests),
         new_tokens=new_tokens,
         poolings=1 + len(requests[0].spans),
         choices=max(len(request.continuations) for request in requests),
@@ -71,42 +73,21 @@ def count_nodes(requests: Sequence[Request]) -> int:
     return sum(map(len, sequences)) - sum(_sorted_sharing(sequences)[1])
 
 
-def count_computed(requests: Sequence[Request], trees: int, shapes: Shapes) -> int:
-    """How many tokens a run computes: prefixes are shared within a tree, not between trees."""
-    size = trees * shapes.prompts
-    batches = (requests[start : start + size] for start in range(0, len(requests), size))
-    return sum(count_nodes([b[i] for i in run]) for b in batches for run in deal(b, trees, shapes))
-
-
-def deal(requests: Sequence[Request], trees: int, shapes: Shapes) -> list[list[int]]:
-    """Sorts requests and cuts them into runs with equal numbers of nodes, one run a tree."""
-    order, shared = _sorted_sharing([request.tokens for request in requests])
-    own = np.array([len(requests[index].tokens) for index in order]) - shared
-    own[0] -= min(shared[1:], default=0)  # every tree computes the common prefix
-    midpoints = np.cumsum(own) - own / 2
-    runs = np.split(order, np.searchsorted(midpoints, own.sum() * np.arange(1, trees) / trees))
-    for run in runs:
-        if len(run) > shapes.requests or count_nodes([requests[i] for i in run]) > shapes.nodes:
-            runs = np.array_split(order, trees)  # equal numbers of requests always fit
-            break
-    return [run.tolist() for run in runs]
-
-
 def empty_tree(shapes: Shapes) -> Tree:
     """Padding nodes lie on no path, and padding requests pool no token."""
 
     def zeros(*shape: int) -> np.ndarray:
         return np.zeros(shape, np.int32)
 
-    scored = (shapes.requests, shapes.choices, shapes.choice_length)
+    scored = (shapes.prompts, shapes.choices, shapes.choice_length)
     return Tree(
         tokens=zeros(shapes.nodes),
         positions=zeros(shapes.nodes),
         first=zeros(shapes.nodes),
         last=zeros(shapes.nodes),
-        paths=zeros(shapes.requests * max(shapes.choices, 1), shapes.length),
-        path_of=zeros(shapes.requests),
-        spans=zeros(shapes.requests, shapes.poolings, 2),
+        paths=zeros(shapes.prompts * max(shapes.choices, 1), shapes.length),
+        path_of=zeros(shapes.prompts),
+        spans=zeros(shapes.prompts, shapes.poolings, 2),
         predicting=zeros(shapes.predicting),
         sources=zeros(*scored) - 1,
         targets=zeros(*scored),

@@ -22,6 +22,7 @@ from permsnr_jax.models.weights import SafetensorsReader, is_text_weight
 TWIN_PREFIX = "random:"
 
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(?:/[\w.-]+)?)(?:@(?P<revision>\S+))?")
+_NOT_ON_DISK = "its weights are not on this disk"
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 
 
@@ -84,19 +85,23 @@ def hub_id(name: str) -> tuple[str, str | None] | None:
     return (match["repo"], match["revision"]) if match else None
 
 
-def locate(name: str) -> Checkpoint:
+def locate(name: str, online: bool = True) -> Checkpoint:
     """Finds a model and fetches its small files. Takes seconds, and downloads no weights."""
     if name.startswith(TWIN_PREFIX):
-        return replace(locate(name.removeprefix(TWIN_PREFIX)), is_twin=True)
+        return replace(locate(name.removeprefix(TWIN_PREFIX), online), is_twin=True)
     if repo_and_revision := hub_id(name):
         repo, revision = repo_and_revision
-        folder, names, online = hub.fetch_description(repo, revision)
-        if not online and not {hub.INDEX, hub.SINGLE} & set(names):
-            raise hub.unreachable("no answer")
+        found = hub.fetch_description(repo, revision) if online else hub.in_cache(repo, revision)
+        folder, names, answered = found
+        absent = hub.unreachable("no answer") if online else ModelError(_NOT_ON_DISK)
+        if not answered and not {hub.INDEX, hub.SINGLE} & set(names):
+            raise absent
         files = _weight_files(folder, names)
-        if not online and not set(files) <= set(names):
-            raise hub.unreachable("no answer")
+        if not answered and not set(files) <= set(names):
+            raise absent
         return Checkpoint(name, folder, files, repo, commit=folder.name)
+    if storage.is_remote(name) and not online:
+        raise ModelError(_NOT_ON_DISK)
     if storage.is_remote(name) and not name.startswith("gs://"):
         raise ModelError("that is an address; give a hub id (org/name), a folder or a gs:// path")
     if conversion := converted.read_marker(name):

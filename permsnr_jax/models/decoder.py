@@ -19,6 +19,7 @@ from jaxtyping import Array, Float, Int
 from permsnr_jax.models.architecture import Architecture
 
 MODEL_AXIS = "model"
+LOGIT_GROUP = 128  # neighbouring tokens that sampling ranks by their best logit
 
 # Supplies a parameter, given its name and the names of its dimensions.
 Fill = Callable[[str, tuple[str, ...]], Any]
@@ -32,29 +33,22 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-def product(subscripts: str, left: Array, right: Array) -> Array:
+def product(subscripts: str, left: Array, right: Array, result: Any = jnp.float32) -> Array:
     """An einsum accumulated in float32. float32 operands stay float32 on GPU and TPU too."""
     precision = lax.Precision.HIGHEST if left.dtype == jnp.float32 else lax.Precision.DEFAULT
-    return jnp.einsum(
-        subscripts, left, right, precision=precision, preferred_element_type=jnp.float32
-    )
+    return jnp.einsum(subscripts, left, right, precision=precision, preferred_element_type=result)
 
 
 def _sum_parts(partial: Array) -> Array:
     return lax.psum(partial, MODEL_AXIS) if lax.axis_size(MODEL_AXIS) > 1 else partial
 
 
-def _unpacked(x: Array) -> Array:
-    """On CPU, bfloat16 weights are held as their bits: it would widen whole stacks otherwise."""
-    return lax.bitcast_convert_type(x, jnp.bfloat16) if x.dtype == jnp.uint16 else x
-
-
 def _rows(table: nnx.Param, indices: Array) -> Array:
-    return _unpacked(jnp.take(table[...], indices, axis=0, mode="clip")).astype(jnp.float32)
+    return jnp.take(table[...], indices, axis=0, mode="clip").astype(jnp.float32)
 
 
 def _column(vector: nnx.Param) -> Array:
-    return _unpacked(vector[...]).astype(jnp.float32)[:, None]
+    return vector[...].astype(jnp.float32)[..., None]
 
 
 class Linear(nnx.Module):
@@ -63,9 +57,20 @@ class Linear(nnx.Module):
         self.bias = nnx.Param(fill(f"{name}.bias", (outputs,))) if bias else None
         self.inputs_are_split = inputs != "width"
 
-    def __call__(self, x: Columns) -> Columns:
+    def __call__(
+        self, x: Columns, scale: Float[Array, "tokens"] | None = None, rounded: bool = False
+    ) -> Columns:
+        """A result `rounded` to the weights' dtype is half as much to write and read back."""
         weight = self.weight[...]
-        y = product("oi,it->ot", weight, x.astype(weight.dtype))
+        multiply = functools.partial(product, "...i,it->...t", weight, x.astype(weight.dtype))
+        if rounded and weight.dtype != jnp.float32:
+            y = lax.platform_dependent(  # asked for bfloat16, a CPU would widen the weights
+                cpu=lambda: multiply().astype(weight.dtype), default=lambda: multiply(weight.dtype)
+            ).astype(jnp.float32)
+        else:
+            y = multiply()
+        if scale is not None:
+            y = y * jnp.broadcast_to(scale, y.shape)
         if self.inputs_are_split:
             y = _sum_parts(y)
         return y if self.bias is None else y + _column(self.bias)
@@ -84,6 +89,13 @@ class Norm(nnx.Module):
         x = x * lax.rsqrt(jnp.square(x).mean(-2, keepdims=True) + self.epsilon)
         x = x * jnp.broadcast_to(self.gain_offset + _column(self.gain), x.shape)
         return x if self.bias is None else x + _column(self.bias)
+
+    def deferred(self, x: Columns) -> tuple[Columns, Float[Array, "tokens"] | None]:
+        """Leaves each token's scale to the product that follows, which saves a pass over `x`."""
+        if self.bias is not None:
+            return self(x), None
+        scale = lax.rsqrt(jnp.square(x).mean(0) + self.epsilon)
+        return x * (self.gain_offset + _column(self.gain)), scale
 
 
 class Edit(nnx.Module):
@@ -129,16 +141,13 @@ class Block(nnx.Module):
         Float[Array, "2 kv_heads head_width tokens"],
     ]:
         """Scaled queries, and keys stacked on values, in the weights' dtype."""
-        x = self.attention_norm(x)
-        per_head = (-1, self.arch.head_width, x.shape[-1])
-        queries, keys, values = (
-            linear(x).reshape(per_head) for linear in (self.query, self.key, self.value)
-        )
+        x, scale = self.attention_norm.deferred(x)
+        queries, keys, values = (linear(x, scale) for linear in (self.query, self.key, self.value))
         if self.query_norm is not None and self.key_norm is not None:
             queries, keys = self.query_norm(queries), self.key_norm(keys)
         if rotation is not None:
             queries, keys = _rotate(queries, rotation), _rotate(keys, rotation)
-        queries = queries.reshape(len(keys), *per_head) * self.arch.attention_scale
+        queries = queries.reshape(len(keys), -1, *keys.shape[1:]) * self.arch.attention_scale
         dtype = self.key.weight[...].dtype
         return queries.astype(dtype), jnp.stack([keys, values]).astype(dtype)
 
@@ -147,10 +156,15 @@ class Block(nnx.Module):
         if self.attention_output_norm is not None:
             update = self.attention_output_norm(update)
         x = x + update
-        normed = self.mlp_norm(x)
-        activation = _ACTIVATIONS[self.arch.activation]
-        hidden = self.up(normed)
-        hidden = activation(hidden) if self.gate is None else activation(self.gate(normed)) * hidden
+        activation, dtype = _ACTIVATIONS[self.arch.activation], self.up.weight[...].dtype
+        # Without the barriers, a TPU would work these out again for each tile of the next product.
+        normed = lax.optimization_barrier(self.mlp_norm(x).astype(dtype))
+        hidden = self.up(normed, rounded=True)
+        if self.gate is None:
+            hidden = activation(hidden)
+        else:
+            hidden = activation(self.gate(normed, rounded=True)) * hidden
+        hidden = lax.optimization_barrier(hidden.astype(dtype))
         update = self.down(hidden)
         x = x + (update if self.mlp_output_norm is None else self.mlp_output_norm(update))
         return x if self.edit is None else self.edit(x)
@@ -179,14 +193,16 @@ class Decoder(nnx.Module):
 
     @property
     def dtype(self) -> np.dtype:
-        held = self.embedding.get_value().dtype
-        return jnp.dtype(jnp.bfloat16) if held == jnp.uint16 else held
+        return self.embedding.get_value().dtype
 
     @property
-    def cache_dtype(self) -> np.dtype:
-        """Where weights are held as bits, bfloat16 keys and values are kept in float32 arrays."""
-        held = self.embedding.get_value().dtype
-        return jnp.dtype(jnp.float32) if held == jnp.uint16 else held
+    def stack_size(self) -> int:
+        """How many of the model's layers `blocks` holds."""
+        return self.blocks.key.weight.get_value().shape[0]
+
+    @property
+    def kv_heads(self) -> int:
+        return self.blocks.key.weight.get_value().shape[1] // self.arch.head_width
 
     def with_edit(self, edit: Edit | None) -> "Decoder":
         """A decoder that shares these weights."""
@@ -205,10 +221,18 @@ class Decoder(nnx.Module):
             x = x + _rows(self.positions, positions)
         return x.T
 
-    def block(self, layer: Int[Array, ""]) -> Block:
-        return jax.tree.map(
-            lambda x: _unpacked(lax.dynamic_index_in_dim(x, layer, 0, False)), self.blocks
+    def block(self, index: Int[Array, ""]) -> Block:
+        """`index` counts within the stack; a `layer`, below, counts within the model."""
+
+        def by_head(x: Array) -> Array:
+            return x.reshape(len(x), -1, self.arch.head_width, *x.shape[2:])
+
+        # Reshaping the whole stack is free. A TPU would copy a layer, or a result, to reshape it.
+        stack = jax.tree.map(lambda x: x, self.blocks)
+        stack.query, stack.key, stack.value = jax.tree.map(
+            by_head, (stack.query, stack.key, stack.value)
         )
+        return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, 0, False), stack)
 
     def window(self, layer: Int[Array, ""]) -> Int[Array, ""]:
         """How many positions a token sees in this layer, itself included."""
@@ -226,10 +250,12 @@ class Decoder(nnx.Module):
         kind_of_layer = jnp.array([kinds.index(rotary) for rotary in self.arch.rotaries])
         return lambda layer: table[kind_of_layer[layer]]
 
-    def logits(self, normed: Columns) -> Float[Array, "tokens vocabulary"]:
-        table = _unpacked((self.embedding if self.head is None else self.head)[...])
-        logits = product("vi,it->vt", table, normed.astype(table.dtype))
+    def logits(self, normed: Columns) -> Float[Array, "vocabulary tokens"]:
+        table = (self.embedding if self.head is None else self.head)[...]
+        if len(table) % LOGIT_GROUP == 0:  # a TPU then finds each group's maximum as it multiplies
+            table = table.reshape(-1, LOGIT_GROUP, len(normed))
+        logits = product("...i,it->...t", table, normed.astype(table.dtype))
+        logits = logits.reshape(-1, normed.shape[1])
         if lax.axis_size(MODEL_AXIS) > 1:
             logits = lax.all_gather(logits, MODEL_AXIS, tiled=True)
-        # Without the barrier the transpose is folded into the product, and the table repacked.
-        return lax.optimization_barrier(logits)[: self.arch.vocabulary].T
+        return logits[: self.arch.vocabulary]

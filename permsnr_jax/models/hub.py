@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import httpx2
 from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_download
+from huggingface_hub.utils import httpx  # whichever one this version of the client uses
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled
 from tqdm.auto import tqdm
 
@@ -58,12 +58,12 @@ def fetch_description(repo: str, revision: str | None) -> tuple[Path, list[str],
     with _explained(repo, revision):
         try:
             info = HfApi().model_info(repo, revision=revision, timeout=_PATIENCE_SECONDS)
-        except (httpx2.TransportError, errors.OfflineModeIsEnabled) as error:
-            return _cached_description(repo, revision, error)
+        except (httpx.TransportError, errors.OfflineModeIsEnabled) as error:
+            return _cached_instead(repo, revision, error)
         except errors.HfHubHTTPError as error:
             if error.response.status_code < 500 and error.response.status_code != 429:
                 raise
-            return _cached_description(repo, revision, error)
+            return _cached_instead(repo, revision, error)
         names = [file.rfilename for file in info.siblings or ()]
         if "config.json" not in names:
             raise ModelError(NO_CONFIG)
@@ -89,16 +89,24 @@ def _download(repo: str, commit: str, names: Sequence[str], bar: type[tqdm]) -> 
         list(pool.map(fetch, names))
 
 
-def _cached_description(
-    repo: str, revision: str | None, cause: Exception
-) -> tuple[Path, list[str], bool]:
+def in_cache(repo: str, revision: str | None) -> tuple[Path, list[str], bool]:
+    """As `fetch_description`, without asking the hub. It lists no files if none is cached."""
     try:
         folder = snapshot_download(
             repo, revision=revision, allow_patterns=[*DESCRIPTION_FILES], local_files_only=True
         )
-    except errors.LocalEntryNotFoundError as error:
-        raise unreachable(cause) from error
+    except (errors.LocalEntryNotFoundError, errors.HFValidationError):
+        return Path(), [], False
     return Path(folder), [path.name for path in Path(folder).iterdir()], False
+
+
+def _cached_instead(
+    repo: str, revision: str | None, cause: Exception
+) -> tuple[Path, list[str], bool]:
+    found = in_cache(repo, revision)
+    if not found[1]:
+        raise unreachable(cause) from cause
+    return found
 
 
 def unreachable(cause: Exception | str) -> HubUnreachableError:
@@ -134,7 +142,7 @@ def _explained(repo: str, revision: str | None) -> Iterator[None]:
         status = error.response.status_code
         fix = "check the name and HF_TOKEN" if status < 429 else "try again later"
         raise ModelError(f"the hub refused it (HTTP {status}); {fix}") from error
-    except (httpx2.TransportError, errors.LocalEntryNotFoundError) as error:
+    except (httpx.TransportError, errors.LocalEntryNotFoundError) as error:
         raise unreachable(error) from error
     except OSError as error:
         raise ModelError(

@@ -93,6 +93,11 @@ def parameter_count(arch: Architecture) -> int:
     return Split(arch).parameters_per_part()
 
 
+def layer_flops(arch: Architecture) -> int:
+    """For one token: its products with the layers' weights."""
+    return 2 * sum(math.prod(s) for s in parameter_shapes(arch).values() if len(s) == 3)
+
+
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """Host memory that CPU devices use in place, so that any number of them share one copy."""
     size = math.prod(shape) * dtype.itemsize
@@ -112,14 +117,16 @@ def abstract_decoder(arch: Architecture, mesh: Mesh, dtype: np.dtype) -> Decoder
     return Decoder(fill, arch)
 
 
-def place_decoder(read: Reader, arch: Architecture, mesh: Mesh, dtype: np.dtype) -> Decoder:
-    """Reads one parameter at a time, and sends it to its devices before reading the next."""
-    split = Split(arch, mesh.shape[MODEL_AXIS])
+def place_stacks(
+    read: Reader, arch: Architecture, mesh: Mesh, dtype: np.dtype, stack_size: int
+) -> tuple[Decoder, ...]:
+    """A decoder for each `stack_size` layers. They share the parameters outside the layers.
 
-    def fill(name: str, dimensions: tuple[str, ...]) -> jax.Array:
-        whole = split.widen(read(name, Split(arch).shape(dimensions), dtype), dimensions)
-        if dtype.itemsize == 2 and mesh.devices.flat[0].platform == "cpu":
-            whole = whole.view(np.uint16)  # the decoder unpacks one layer at a time
+    Reads one parameter at a time, and sends it to its devices before reading the next.
+    """
+    split, starts = Split(arch, mesh.shape[MODEL_AXIS]), range(0, arch.layers, stack_size)
+
+    def place(whole: np.ndarray, dimensions: tuple[str, ...]) -> jax.Array:
         sharding = NamedSharding(mesh, _spec(dimensions))
         pieces: dict[str, np.ndarray] = {}
         shards = []
@@ -130,7 +137,14 @@ def place_decoder(read: Reader, arch: Architecture, mesh: Mesh, dtype: np.dtype)
         placed = jax.make_array_from_single_device_arrays(whole.shape, sharding, shards)
         return placed.block_until_ready()
 
-    return Decoder(fill, arch)
+    def per_stack(name: str, dimensions: tuple[str, ...]) -> list[jax.Array]:
+        whole = split.widen(read(name, Split(arch).shape(dimensions), dtype), dimensions)
+        if dimensions[0] != "layers":
+            return [place(whole, dimensions)] * len(starts)
+        return [place(whole[start : start + stack_size], dimensions) for start in starts]
+
+    placed = {name: iter(per_stack(name, d)) for name, d in parameter_dimensions(arch).items()}
+    return tuple(Decoder(lambda name, _: next(placed[name]), arch) for _ in starts)
 
 
 def partition_specs(decoder: Decoder, mesh: Mesh) -> Decoder:

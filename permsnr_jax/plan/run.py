@@ -1,31 +1,30 @@
-"""--mode=plan: what a study will need, before any hardware is paid for. No weights are fetched."""
+"""--mode=plan: a table on stdout, and plan.json in the workdir. No weights are fetched."""
 
 import dataclasses
 import functools
 import logging
+import math
 from typing import Any
 
-import jax
-import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
-
-from permsnr_jax.analysis.snr import layer_terms
+from permsnr_jax import storage
 from permsnr_jax.config import Study
-from permsnr_jax.engine import ahead
-from permsnr_jax.engine.mesh import DATA_AXIS, check_parts, make_mesh, resolve_dtype
+from permsnr_jax.engine.intake import tree_sizes
+from permsnr_jax.engine.mesh import DATA_AXIS, check_parts, resolve_dtype
 from permsnr_jax.engine.runner import Hardware
-from permsnr_jax.engine.shapes import GIB, Shapes
-from permsnr_jax.engine.tree import Request, count_computed, workload
-from permsnr_jax.errors import ModelError, one_line
+from permsnr_jax.engine.shapes import GIB
+from permsnr_jax.engine.tree import Request, workload
+from permsnr_jax.errors import ModelError, StorageError
 from permsnr_jax.job import prepare
-from permsnr_jax.models.architecture import Architecture, Rotary, read_architecture
+from permsnr_jax.models.architecture import Architecture, read_architecture
 from permsnr_jax.models.catalog import paper_models, rough_tokens
 from permsnr_jax.models.chat import Chat
 from permsnr_jax.models.checkpoint import Checkpoint, locate_all
 from permsnr_jax.models.decoder import MODEL_AXIS
 from permsnr_jax.models.hub import HubUnreachableError
 from permsnr_jax.models.placement import Split, parameter_count
-from permsnr_jax.models.sampling import Sampling
+from permsnr_jax.plan.compiled import compile_run
+from permsnr_jax.plan.prediction import RESPONSE_TOKENS, predict
+from permsnr_jax.plan.topologies import Target, find_target
 from permsnr_jax.report.table import Table
 from permsnr_jax.study import checked_settings, distinct_models
 from permsnr_jax.tasks.problem import Setting
@@ -33,14 +32,16 @@ from permsnr_jax.tasks.problem import Setting
 log = logging.getLogger(__name__)
 
 
-def print_plan(study: Study) -> dict[str, str]:
+def run_plan(study: Study, workdir: str) -> dict[str, str]:
     """Returns the reason for each model that could not run as planned."""
     settings = checked_settings(study)
     topology = study.plan.topology
-    hardware, hosts = ahead.tpu_hardware(topology) if topology else (Hardware.at_hand(), 1)
+    target = find_target(topology) if topology else Target(Hardware.at_hand())
+    hardware, path = target.hardware, storage.as_path(workdir) / "plan.json"
     check_parts(len(hardware.devices), study.mesh.model)
-    planner = _Planner(study, settings, hardware, hosts)
-    rows, failures, notes = [], {}, []
+    planner = _Planner(study, settings, target)
+    rows: list[dict[str, Any]] = []
+    failures, notes = {}, []
     for model, located in locate_all(distinct_models(study.models)).items():
         checkpoint, access = None, "reachable"
         try:
@@ -53,7 +54,7 @@ def print_plan(study: Study) -> dict[str, str]:
             if not (no_hub and model in paper_models()):
                 failures[model] = str(error)
             if model not in paper_models():
-                rows.append({"model": model, "access": access})
+                rows += [{"model": model, "access": access, "setting": s.name} for s in settings]
                 continue
             access += "*"
             notes = [
@@ -65,43 +66,46 @@ def print_plan(study: Study) -> dict[str, str]:
             ]
         except ModelError as error:
             failures[model] = str(error)
-            rows.append({"model": model, "access": access})
+            rows += [{"model": model, "access": access, "setting": s.name} for s in settings]
 
-    on_cpu = hardware.platform == "cpu"
     kind = topology or hardware.devices[0].device_kind
     title = (
-        f"Plan for {kind}: {hosts} host(s) x {len(hardware.devices)} device(s), "
-        f"{planner.dtype.name}. Memory is in GiB {'a host' if on_cpu else 'a device'}, "
-        f"of {hardware.memory / GIB:.1f}; disk is in GB."
+        f"Plan for {kind}: {target.hosts} host(s) x {len(hardware.devices)} device(s), "
+        f"{planner.dtype.name}. Memory is {'a host' if hardware.shares_memory else 'a device'}'s, "
+        f"of {hardware.memory / GIB:.1f} GiB."
     )
+    if hours := sum(row.get("hours", 0) for row in rows):
+        notes.append(
+            f"Predicted, not measured: {hours:.2f} hours of device work in all, for responses of "
+            f"up to {RESPONSE_TOKENS} tokens. New tokens per second are for each chip."
+        )
     notes += [f"{model}: {why}" for model, why in failures.items()]
-    print("\n".join([Table("plan", title, rows).text(), *notes]))
+    print("\n".join([Table("plan", title, list(map(_shown, rows))).text(), *notes]))
+    try:
+        storage.write_json(path, [row | {"error": failures.get(row["model"])} for row in rows])
+    except StorageError as error:  # the table is what was asked for
+        log.warning("%s", error)
     return failures
 
 
-def _same_buffers(arch: Architecture) -> Architecture:
-    """Without the constants that change no buffer, so that models of one shape compile once."""
-    if not arch.rotaries:
-        return arch
-    kinds = list(dict.fromkeys(arch.rotaries))
-    rotaries = tuple(Rotary(1e4 * (1 + kinds.index(rotary))) for rotary in arch.rotaries)
-    return dataclasses.replace(arch, rotaries=rotaries, context=1 << 20)
+def _shown(row: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: f"{value:.{2 if value < 1000 else 0}f}" if isinstance(value, float) else value
+        for name, value in row.items()
+        if name != "speeds_are"
+    }
 
 
 class _Planner:
-    def __init__(
-        self, study: Study, settings: list[Setting], hardware: Hardware, hosts: int
-    ) -> None:
-        self._study, self._settings = study, settings
-        self._hardware, self._hosts = hardware, hosts
-        self.dtype = resolve_dtype(study.dtype, hardware.platform)
-        self._compiled = functools.cache(self._compile)
+    def __init__(self, study: Study, settings: list[Setting], target: Target) -> None:
+        self._study, self._settings, self._target = study, settings, target
+        self.dtype = resolve_dtype(study.dtype, target.hardware.platform.name)
         self._rough = functools.cache(
             lambda s: [Request(rough_tokens(c)) for c in s.conversations()]
         )
 
     def rows(self, model: str, checkpoint: Checkpoint | None) -> list[dict[str, Any]]:
-        study, hardware = self._study, self._hardware
+        study, hardware, chip = self._study, self._target.hardware, self._target.chip
         if checkpoint is None:
             arch = read_architecture(paper_models()[model]["config"])
             sampling = dataclasses.replace(study.sampling, preset="uniform")
@@ -118,11 +122,11 @@ class _Planner:
         rows = []
         for setting, requests in zip(self._settings, prompts, strict=True):
             work = workload(requests, sampling.max_new_tokens)
-            work = dataclasses.replace(work, prompts=-(-work.prompts // self._hosts))
+            work = dataclasses.replace(work, prompts=math.ceil(work.prompts / self._target.hosts))
             shapes = hardware.shapes_for(arch, self.dtype, work, mesh, study.batch)
             weights = split.parameters_per_part() * self.dtype.itemsize
             working = shapes.working_bytes(split, self.dtype)
-            if hardware.platform == "cpu":
+            if hardware.shares_memory:
                 weights, working = weights * split.parts, working * len(hardware.devices)
             pooled = (
                 len(requests)
@@ -131,21 +135,33 @@ class _Planner:
                 * arch.width
                 * 4
             )
-            row = {
+            row: dict[str, Any] = {
                 "setting": setting.name,
                 "tokens": sum(len(request.tokens) for request in requests),
-                "after_sharing": count_computed(requests, copies, shapes),
+                "after_sharing": sum(map(sum, tree_sizes(requests, copies, shapes))),
                 "data_x_model": f"{copies}x{split.parts}",
                 "batch": shapes.prompts,
                 "slots": shapes.slots or None,
-                "memory": f"{(weights + working) / GIB:.1f}",
-                "weights_disk": f"{self._stored_bytes(arch, checkpoint) / 1e9:.2f}",
-                "pooled_disk": f"{pooled / 1e9:.2f}",
+                "pages": shapes.pages or None,
+                "memory_gib": (weights + working) / GIB,
+                "weights_disk_gb": self._stored_bytes(arch, checkpoint) / 1e9,
+                "pooled_disk_gb": pooled / 1e9,
             }
             if study.plan.topology:
                 log.info("compiling %s for %s", model, setting.name)
                 states = (len(setting.problems), len(setting.orderings), arch.width)
-                row |= self._compiled(_same_buffers(arch), mesh, shapes, sampling, states)
+                compiled = compile_run(arch, self.dtype, mesh, shapes, sampling, states)
+                pool = shapes.pages * shapes.page_bytes(split, self.dtype)
+                if (peak := weights + pool + compiled.working) > hardware.memory:
+                    raise ModelError(
+                        f"it needs {peak / GIB:.1f} GiB a device; raise mesh.model or lower "
+                        "batch.slots"
+                    )
+                row |= {"temporaries_gib": compiled.temporaries / GIB, "peak_gib": peak / GIB}
+                if chip:
+                    share = requests[: work.prompts]
+                    speeds = predict(compiled.modules, chip, split, copies, shapes, share)
+                    row |= dataclasses.asdict(speeds) | {"speeds_are": "predicted"}
             rows.append(row)
         return rows
 
@@ -153,37 +169,3 @@ class _Planner:
         config = checkpoint.config if checkpoint else {"dtype": "bfloat16"}
         stored = config.get("dtype") or config.get("torch_dtype") or "float32"
         return parameter_count(arch) * (4 if stored == "float32" else 2)
-
-    def _compile(
-        self,
-        arch: Architecture,
-        mesh: Mesh,
-        shapes: Shapes,
-        sampling: Sampling,
-        states: tuple[int, ...],
-    ) -> dict[str, str]:
-        """Each program's figure; the peak adds what the others keep on the device meanwhile."""
-        traced = ahead.trace_programs(arch, self.dtype, mesh, shapes, sampling)
-        first = NamedSharding(make_mesh(self._hardware.devices[:1], 1), PartitionSpec())
-        traced["snr"] = layer_terms.trace(jax.ShapeDtypeStruct(states, np.float32, sharding=first))
-        try:
-            compiled = {name: program.lower().compile() for name, program in traced.items()}
-        except jax.errors.JaxRuntimeError as error:
-            raise ModelError(
-                f"it does not compile ({one_line(error, 150)}); "
-                "raise mesh.model or lower batch.slots"
-            ) from error
-        sizes = {name: ahead.program_bytes(program) for name, program in compiled.items()}
-        memory = {name: program.memory_analysis() for name, program in compiled.items()}
-        weights = memory["extraction"].argument_size_in_bytes
-        beside = {"snr": weights, "extraction": memory["extraction"].output_size_in_bytes}
-        if shapes.slots:
-            beside |= {"admission": weights, "sampling": beside["extraction"]}
-            beside["extraction"] = memory["sampling"].alias_size_in_bytes  # the cache
-        peak = max(sizes[name] + beside[name] for name in sizes)
-        if peak > self._hardware.memory:
-            raise ModelError(
-                f"it needs {peak / GIB:.1f} GiB a device; raise mesh.model or lower batch.slots"
-            )
-        sizes.pop("admission", None)
-        return {name: f"{size / GIB:.2f}" for name, size in (sizes | {"peak": peak}).items()}

@@ -1,0 +1,1 @@
+"""--mode=check: whether the devices at hand compute what a CPU does."""

@@ -1,0 +1,66 @@
+"""Key-value heads side by side, where a platform wants rows wider than one head."""
+
+import math
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+
+@dataclass(frozen=True)
+class Packing:
+    """To attention, a bundle of heads is one wide head. With one lane, nothing changes."""
+
+    kv_heads: int
+    head_width: int
+    lanes: int
+
+    @property
+    def together(self) -> int:
+        return min(max(self.lanes // self.head_width, 1), self.kv_heads)
+
+    @property
+    def bundles(self) -> int:
+        return math.ceil(self.kv_heads / self.together)
+
+    @property
+    def width(self) -> int:
+        return math.ceil(self.together * self.head_width / self.lanes) * self.lanes
+
+    def pack(
+        self, x: Float[Array, "*any kv_heads head_width"]
+    ) -> Float[Array, "*any bundles width"]:
+        x = _padded(x, -2, self.bundles * self.together)
+        return _padded(x.reshape(*x.shape[:-2], self.bundles, -1), -1, self.width)
+
+    def spread(
+        self, queries: Float[Array, "rows kv_heads group head_width"]
+    ) -> Float[Array, "rows bundles members width"]:
+        """Each query has zeros where its bundle's other heads lie."""
+        rows, _, group, _ = queries.shape
+        queries = _padded(queries, 1, self.bundles * self.together)
+        queries = queries.reshape(rows, self.bundles, self.together, group, 1, self.head_width)
+        spread = jnp.where(self._own_places(), queries, 0)
+        return _padded(
+            spread.reshape(rows, self.bundles, self.together * group, -1), -1, self.width
+        )
+
+    def pick(
+        self, attended: Float[Array, "rows bundles members width"]
+    ) -> Float[Array, "rows kv_heads group head_width"]:
+        """Each query's own head, from what spread queries gave."""
+        rows, filled = len(attended), attended[..., : self.together * self.head_width]
+        split = filled.reshape(
+            rows, self.bundles, self.together, -1, self.together, self.head_width
+        )
+        own = jnp.where(self._own_places(), split, 0).sum(4)
+        return own.reshape(rows, -1, *own.shape[3:])[:, : self.kv_heads]
+
+    def _own_places(self) -> Array:
+        return jnp.eye(self.together, dtype=bool)[None, None, :, None, :, None]
+
+
+def _padded(x: Array, axis: int, size: int) -> Array:
+    padding = [(0, 0)] * x.ndim
+    padding[axis] = (0, size - x.shape[axis])
+    return jnp.pad(x, padding)

@@ -1,0 +1,241 @@
+"""The pool of keys and values, and attention to it. Runs on one device of a `shard_map`.
+
+Every page is a piece of work: it is multiplied, where it lies, by its owner's query, and each row
+then adds up its pages' results. No key is gathered, and where a page lies changes no result.
+Writes index the leading axis of a flat view; for any other, XLA transposes the whole pool.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from permsnr_jax.engine.attention import Attended
+from permsnr_jax.engine.packing import Packing
+from permsnr_jax.engine.platforms import Platform
+from permsnr_jax.engine.shapes import Shapes
+from permsnr_jax.models.decoder import product
+
+NO_PAGE = -1  # a write to it is dropped
+UNOWNED = 1 << 30  # as a page's start: no query reaches it
+
+Carry = TypeVar("Carry")
+Table = Any  # filled in NumPy on the host, and read as a JAX array on the device
+
+
+class Pool(NamedTuple):
+    """For one stack of layers. The first pages hold the prefix that all prompts share."""
+
+    keys: Array  # [layers, pages, bundles, page, width], or with the last two swapped
+    values: Array  # [layers, pages, bundles, page, width]
+
+
+class Ownership(NamedTuple):
+    """The page table, both ways round."""
+
+    pages: Int[Table, "rows pages_per_row"]  # padded with page 0, which no row owns
+    owner: Int[Table, "pages"]  # a row
+    start: Int[Table, "pages"]  # the position of its first key, or UNOWNED
+    used: Int[Table, "1"]  # no later page has an owner
+    prefix: Int[Table, "1"]  # positions in the shared pages
+
+
+class Fills(NamedTuple):
+    """The pages that a forward pass writes, each from a stretch of one prompt."""
+
+    page: Int[Table, "fills"]
+    request: Int[Table, "fills"]
+    start: Int[Table, "fills"]
+    used: Int[Table, "1"]
+
+
+def empty(layers: int, kv_heads: int, head_width: int, dtype: np.dtype, shapes: Shapes) -> Pool:
+    platform = shapes.platform
+    held = jnp.uint16 if dtype == jnp.bfloat16 and not platform.writes_bfloat16 else dtype
+    packing = Packing(kv_heads, head_width, platform.lanes)
+    values = jnp.zeros((layers, shapes.pages, packing.bundles, platform.page, packing.width), held)
+    return Pool(_as_stored(values, platform), values)
+
+
+def take(pool: Pool, pages: Int[Array, "count"]) -> Pool:
+    """Copies of some pages, in every layer."""
+
+    def one(whole: Array) -> Array:
+        places = _places(whole, jnp.arange(len(whole))[:, None], jnp.maximum(pages, 0)[None])
+        return _flat(whole, 2).at[places].get(mode="promise_in_bounds")
+
+    return Pool(*map(one, pool))
+
+
+def put(pool: Pool, pages: Int[Array, "count"], taken: Pool) -> Pool:
+    places = _places(pool.keys, jnp.arange(len(pool.keys))[:, None], pages[None])
+    return Pool(*(_write(whole, places, new) for whole, new in zip(pool, taken, strict=True)))
+
+
+@jax.named_scope("fill")
+def fill(
+    pool: Pool,
+    layer: Array,
+    fills: Fills,
+    read: Callable[[Array, Array], Float[Array, "2 count kv_heads page head_width"]],
+    platform: Platform,
+) -> Pool:
+    """`read` gives the keys and values at positions of requests."""
+
+    def fill_run(start: Array, size: int, pool: Pool) -> Pool:
+        pages, requests, starts = (lax.dynamic_slice_in_dim(x, start, size) for x in fills[:3])
+        found = read(requests, starts[:, None] + jnp.arange(platform.page)[None]).swapaxes(2, 3)
+        keys, values = (
+            Packing(found.shape[3], found.shape[4], platform.lanes).pack(found).swapaxes(2, 3)
+        )
+        places = _places(pool.keys, layer, pages)
+        return Pool(
+            _write(pool.keys, places, _as_stored(keys, platform)),
+            _write(pool.values, places, values),
+        )
+
+    return _in_runs(len(fills.page), fills.used[0], platform, fill_run, pool)
+
+
+@jax.named_scope("store")
+def store(
+    pool: Pool,
+    layer: Array,
+    pages: Int[Array, "rows"],
+    offsets: Int[Array, "rows"],
+    new: Float[Array, "2 kv_heads head_width rows"],
+    platform: Platform,
+) -> Pool:
+    """Writes one position a row."""
+    kv_heads, page, head_width = pool.values.shape[2:]
+    keys, values = Packing(new.shape[1], new.shape[2], platform.lanes).pack(
+        jnp.moveaxis(new, -1, 1)
+    )
+    heads = _places(pool.keys, layer, pages)[:, None] * kv_heads + jnp.arange(kv_heads)[None]
+    places = key_places = heads * page + offsets[:, None]
+    if platform.keys_transposed:  # one number at a time
+        features = heads[..., None] * head_width + jnp.arange(head_width)[None, None]
+        key_places = features * page + offsets[:, None, None]
+    return Pool(_write(pool.keys, key_places, keys), _write(pool.values, places, values))
+
+
+@jax.named_scope("attention")
+def attend(
+    queries: Float[Array, "kv_heads group head_width rows"],
+    pool: Pool,
+    layer: Array,
+    ownership: Ownership,
+    positions: Int[Array, "rows"],
+    window: Array,
+    shapes: Shapes,
+) -> Float[Array, "kv_heads group head_width rows"]:
+    platform = shapes.platform
+    packing = Packing(len(queries), queries.shape[2], platform.lanes)
+    queries = packing.spread(jnp.moveaxis(queries, -1, 0))
+    _, kv_heads, group, head_width = queries.shape
+    scoring = "bk...h,bkhc->bk...c" if platform.keys_transposed else "bk...h,bkch->bk...c"
+
+    def read(whole: Array, start: Array | int, count: int) -> Array:
+        part = lax.dynamic_slice_in_dim(_flat(whole, 2), layer * whole.shape[1] + start, count)
+        return lax.bitcast_convert_type(part, queries.dtype)
+
+    distance = (positions[ownership.owner] - ownership.start)[:, None]
+    distance -= jnp.arange(platform.page)[None]
+    owners_queries, in_sight = queries[ownership.owner], (distance >= 0) & (distance < window)
+
+    def attend_run(start: Array, size: int, so_far: list[Array]) -> list[Array]:
+        asking, visible = (
+            lax.dynamic_slice_in_dim(x, start, size) for x in (owners_queries, in_sight)
+        )
+        scores = product(scoring, asking, read(pool.keys, start, size))
+        found = Attended.over(scores, read(pool.values, start, size), visible[:, None, None])
+        return [
+            lax.dynamic_update_slice_in_dim(
+                whole, part.reshape(size, -1).astype(whole.dtype), start, 0
+            )
+            for whole, part in zip(so_far, found, strict=True)
+        ]
+
+    extent, heads = len(ownership.owner), kv_heads * group
+    by_page = [
+        lax.empty((extent, heads * head_width), platform.scratch_dtype(queries.dtype)),
+        lax.empty((extent, heads), jnp.float32),
+    ]
+    means, log_masses = _in_runs(extent, ownership.used[0], platform, attend_run, by_page)
+    mean, log_mass = _by_row(means, log_masses, ownership, platform)
+    own = Attended(mean.reshape(queries.shape), log_mass.reshape(queries.shape[:-1]))
+
+    # All rows meet the common prefix in one product.
+    keys, values = (read(whole, 0, shapes.prefix_pages) for whole in pool)
+    keys = jnp.concatenate(list(keys), 2 if platform.keys_transposed else 1)[None]
+    at = jnp.arange(shapes.prefix_pages * platform.page)[None]
+    visible = (at < ownership.prefix[0]) & (positions[:, None] - at < window)
+    shared = Attended.over(
+        product(scoring, queries.transpose(1, 2, 0, 3)[None], keys),
+        jnp.concatenate(list(values), 1)[None],
+        visible[None, None, None],
+    )
+    shared = Attended(*(jnp.moveaxis(x[0], 2, 0) for x in shared))
+    return jnp.moveaxis(packing.pick(own.join(shared).mean), 0, -1)
+
+
+def _by_row(
+    means: Float[Array, "pages features"],
+    log_masses: Float[Array, "pages heads"],
+    ownership: Ownership,
+    platform: Platform,
+) -> tuple[Float[Array, "rows features"], Float[Array, "rows heads"]]:
+    """Joins each row's pages. Those past `ownership.used` hold arbitrary bits."""
+    table, heads = ownership.pages, log_masses.shape[1]
+    log_mass = jax.nn.logsumexp(log_masses[table], 1)
+    if not platform.sums_by_product:
+        shares = jnp.exp(log_masses[table] - log_mass[:, None])
+        gathered = means[table].reshape(*table.shape, heads, -1)
+        return (gathered * shares[..., None]).sum(1).reshape(len(table), -1), log_mass
+    shares = jnp.repeat(jnp.exp(log_masses - log_mass[ownership.owner]), means.shape[1] // heads, 1)
+    parts = jnp.where(ownership.start[:, None] == UNOWNED, 0, means * shares).astype(means.dtype)
+    owns = ownership.owner[None] == jnp.arange(len(table))[:, None]
+    return product("rp,pf->rf", owns.astype(means.dtype), parts), log_mass
+
+
+def _in_runs(
+    count: int,
+    used: Array,
+    platform: Platform,
+    body: Callable[[Array, int, Carry], Carry],
+    carry: Carry,
+) -> Carry:
+    """Covers at least the first `used` of `count` pages. The last run may repeat some."""
+    size = platform.page_run
+    if not 0 < size < count:
+        return body(jnp.int32(0), count, carry)
+
+    def turn(run: Array, carry: Carry) -> Carry:
+        return body(jnp.minimum(run * size, count - size), size, carry)
+
+    with jax.named_scope("page_runs"):
+        return lax.fori_loop(0, (used + size - 1) // size, turn, carry)
+
+
+def _as_stored(keys: Array, platform: Platform) -> Array:
+    return keys.swapaxes(-1, -2) if platform.keys_transposed else keys
+
+
+def _flat(whole: Array, axes: int) -> Array:
+    return whole.reshape(-1, *whole.shape[axes:])
+
+
+def _places(whole: Array, layer: Array, pages: Array) -> Array:
+    """Pages' indices among those of all layers. NO_PAGE lands just past the end."""
+    layers, count = whole.shape[:2]
+    return jnp.where(pages == NO_PAGE, layers * count, layer * count + pages)
+
+
+def _write(whole: Array, places: Array, new: Array) -> Array:
+    flat = _flat(whole, whole.ndim - (new.ndim - places.ndim))
+    bits = lax.bitcast_convert_type(new, whole.dtype)
+    return flat.at[places].set(bits, mode="drop").reshape(whole.shape)

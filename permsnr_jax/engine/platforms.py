@@ -1,0 +1,121 @@
+"""All that differs between a CPU core, a GPU and a TPU chip. Each can run on the others."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Platform:
+    name: str
+    dtype: str  # what dtype=auto means
+    usable: float  # share of free memory to plan for
+    chunk_prompts: int  # a few seconds' work or more, so that writing stays a small share of it
+    self_check: bool  # a run compares its first results with the CPU's before it commits any
+    # One array and one loop for all layers. Otherwise each layer is an array and a call of its own.
+    stacked: bool
+    lag: int  # results that are left unread, so that the devices never wait for the host
+
+    tokens: int  # tree nodes per product with the weights
+    queries: int  # tree nodes that share one list of keys
+    keys: int  # most keys per step of the running softmax
+    serial: bool  # attend for one list of keys at a time
+    token_major: bool  # between layers, a token's state lies in one piece
+    sums_by_product: (
+        bool  # attention adds up on the matrix unit, where a product is cheaper than a sum
+    )
+
+    page: int  # positions in a page
+    page_run: int  # pages per turn of a loop that ends with the pages in use; 0 is no loop
+    lanes: int  # a page's rows are a multiple of this wide; narrower heads lie side by side
+    keys_transposed: bool  # a page of keys is [head_width, page]
+    writes_bfloat16: bool  # in place; otherwise pages hold its bits, and scratch arrays float32
+    slots: int  # most responses sampled at once
+    row_multiple: int
+    shrink: float  # each sampling program has this share of the rows of the one before
+    steps: int  # tokens sampled between visits to the host
+
+    def scratch_dtype(self, dtype: np.dtype) -> np.dtype:
+        return dtype if self.writes_bfloat16 else np.dtype(np.float32)
+
+
+# XLA's CPU backend copies a slice before it multiplies, repacks keys that are not transposed, and
+# widens a whole bfloat16 array to write into it.
+CPU = Platform(
+    "cpu",
+    dtype="float32",
+    usable=0.6,
+    chunk_prompts=50,
+    self_check=False,
+    stacked=False,
+    lag=0,
+    tokens=288,  # no multiple of 64: transposing rows a power of two apart thrashes the cache
+    queries=32,
+    keys=64,
+    serial=True,
+    token_major=False,
+    sums_by_product=False,
+    page=64,
+    page_run=8,
+    lanes=1,
+    keys_transposed=True,
+    writes_bfloat16=False,
+    slots=128,
+    row_multiple=8,
+    shrink=0.7,
+    steps=1,
+)
+# The host waits on each turn of a GPU loop whose count depends on data, so sampling has none.
+GPU = Platform(
+    "gpu",
+    dtype="bfloat16",
+    usable=0.89,  # of JAX's 90%: XLA logs an error for arguments past 80% of the card
+    chunk_prompts=500,
+    self_check=True,
+    stacked=True,
+    lag=1,
+    tokens=4096,
+    queries=128,
+    keys=1024,
+    serial=False,
+    token_major=True,
+    sums_by_product=False,
+    page=128,
+    page_run=0,
+    lanes=1,
+    keys_transposed=False,
+    writes_bfloat16=True,
+    slots=1024,
+    row_multiple=128,
+    shrink=0.125,
+    steps=8,
+)
+TPU = Platform(
+    "tpu",
+    dtype="bfloat16",
+    usable=0.95,
+    chunk_prompts=500,
+    self_check=True,
+    stacked=True,
+    lag=1,
+    tokens=1024,
+    queries=128,
+    keys=1024,
+    serial=False,
+    token_major=True,
+    sums_by_product=True,
+    page=128,
+    page_run=256,
+    lanes=128,  # it would pad narrower rows, and copy the pool to do so
+    keys_transposed=False,
+    writes_bfloat16=True,
+    slots=512,
+    row_multiple=128,
+    shrink=0.25,
+    steps=8,
+)
+
+
+def platform_named(name: str) -> Platform:
+    """From JAX's name for it. An accelerator that we do not know is taken for a GPU."""
+    return {"cpu": CPU, "tpu": TPU}.get(name, GPU)

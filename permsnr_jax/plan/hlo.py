@@ -1,0 +1,78 @@
+"""A compiled program's text, read as far as planning needs."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+_INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(?:, |$)")
+_ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+))\[([\d,]*)\]")
+
+
+@dataclass(frozen=True)
+class Instruction:
+    name: str
+    result: str
+    opcode: str
+    operands: tuple[str, ...]  # their results
+    line: str
+
+    def field(self, pattern: str) -> str | None:
+        return found[1] if (found := re.search(pattern, self.line)) else None
+
+
+def dimensions(result: str) -> list[list[int]]:
+    """Of each array in a result, which may be a tuple."""
+    return [[int(n) for n in sizes.split(",") if n] for _, sizes in _ARRAY.findall(result)]
+
+
+def size_in_bytes(result: str) -> int:
+    bits = (int(width or 8) for width, _ in _ARRAY.findall(result))
+    return sum(n * math.prod(dims) for n, dims in zip(bits, dimensions(result), strict=True)) // 8
+
+
+class Module:
+    def __init__(self, compiled: Any) -> None:
+        self.computations: dict[str, list[Instruction]] = {}
+        for text in re.split(r"\n(?=%|ENTRY )", compiled.as_text())[1:]:
+            heading, *lines = text.splitlines()
+            results: dict[str, str] = {}
+            own = self.computations[heading.split()[0].lstrip("%")] = []
+            for match in filter(None, map(_INSTRUCTION.match, lines)):
+                name, results[name], opcode = match[1], match[2], match[3]
+                operands = tuple(results.get(o, "") for o in re.findall(r"%([\w.-]+)", match[4]))
+                own.append(Instruction(name, match[2], opcode, operands, match.string))
+
+    def executed(
+        self, turns: Mapping[str, float], computation: str = "ENTRY", times: float = 1
+    ) -> Iterator[tuple[Instruction, float]]:
+        """Each kernel, and how often it runs.
+
+        `turns` gives the count of each loop that depends on data, by its `jax.named_scope`.
+        """
+        for instruction in self.computations[computation]:
+            if instruction.opcode == "while":
+                scope = instruction.field(r'op_name="[^"]*?(\w+)/while"') or ""
+                count = turns[scope] if scope in turns else self._fixed_count(instruction)
+                body = instruction.field(r"body=%([\w.-]+)") or ""
+                yield from self.executed(turns, body, times * count)
+            elif instruction.opcode == "call":
+                called = instruction.field(r"to_apply=%([\w.-]+)") or ""
+                yield from self.executed(turns, called, times)
+            else:
+                yield instruction, times
+
+    def inside(self, instruction: Instruction) -> set[str]:
+        """The opcodes that a kernel is made of."""
+        called = self.computations.get(instruction.field(r"calls=%([\w.-]+)") or "", [])
+        return {instruction.opcode}.union(*map(self.inside, called))
+
+    def _fixed_count(self, loop: Instruction) -> int:
+        if known := loop.field(r'known_trip_count":\{"n":"(\d+)'):
+            return int(known)
+        condition = self.computations[loop.field(r"condition=%([\w.-]+)") or ""]
+        bounds = [int(n) for each in condition if (n := each.field(r" constant\((\d+)\)"))]
+        if len(bounds) != 1:
+            raise ValueError(f"no count is known for the loop {loop.name}")
+        return bounds[0]

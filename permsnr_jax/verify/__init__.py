@@ -1,0 +1,1 @@
+"""Comparing results from the engine with a plain float32 computation on CPU."""

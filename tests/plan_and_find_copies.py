@@ -1,0 +1,64 @@
+"""Runs --mode=plan, then prints the kernels that copy the pool or a layer's weights.
+
+The first argument is empty, or "copies" to plant one of each.
+"""
+
+import json
+import math
+import sys
+
+from jax import lax
+
+from permsnr_jax import main
+from permsnr_jax.engine import pages
+from permsnr_jax.models.decoder import Decoder
+from permsnr_jax.plan import hlo, run
+
+NO_KERNEL = {"parameter", "tuple", "get-tuple-element", "bitcast", "opt-barrier"}
+IN_PLACE, PRODUCTS = {"scatter", "dynamic-update-slice"}, {"dot", "convolution"}
+ONCE = dict.fromkeys(("tiles", "page_runs", "key_blocks"), 1)
+
+
+def sizes(result):
+    return [math.prod(dims) for dims in hlo.dimensions(result)]
+
+
+def copies_in(module, arch, parts, shapes):
+    keys, queries = (heads * arch.head_width for heads in (arch.kv_heads, arch.heads))
+    layer_of_pool = shapes.pages * shapes.platform.page * keys // parts
+    matrices = {n * arch.width // parts for n in (keys, queries, arch.hidden_width)}
+    stacks = {matrix * arch.layers for matrix in matrices}
+    for kernel, _ in module.executed(ONCE):
+        inside = module.inside(kernel)
+        if "convolution" in inside:
+            assert "estimated_cycles" in kernel.line, "the prediction counts on that"
+        assert ".remat" not in kernel.name
+        if kernel.opcode in NO_KERNEL or inside & (IN_PLACE | PRODUCTS):
+            continue
+        reads = {size for operand in kernel.operands for size in sizes(operand)}
+        written = sizes(kernel.result) if "bf16" in kernel.result else [0]
+        if max(written) >= layer_of_pool and max(reads, default=0) >= layer_of_pool:
+            yield "pool", kernel.name, kernel.result
+        # A read into a TPU's own memory is no copy in HBM.
+        elif reads & stacks and max(written) >= min(matrices) and "S(1)" not in kernel.result:
+            yield "weights", kernel.name, kernel.result
+
+
+def inspected(arch, dtype, mesh, shapes, *rest):
+    compiled = compile_run(arch, dtype, mesh, shapes, *rest)
+    for module in compiled.modules.values():
+        copies.extend(copies_in(module, arch, mesh.shape["model"], shapes))
+    if shapes.platform.name == "gpu":  # raises if any loop's count depends on data
+        list(compiled.modules["run_steps"].executed({}))
+    return compiled
+
+
+if sys.argv[1] == "copies":
+    block, scored = Decoder.block, pages.product
+    Decoder.block = lambda *given: lax.optimization_barrier(block(*given))
+    pages.product = lambda letters, a, b: scored(letters, a, lax.optimization_barrier(b))
+
+copies, compile_run, run.compile_run = [], run.compile_run, inspected
+status = main.main(sys.argv[2:])
+print(json.dumps(copies))
+sys.exit(status)

@@ -1,0 +1,100 @@
+"""The real TPU and GPU compilers, in a process that has no network."""
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from permsnr_jax.plan.hlo import Module
+from permsnr_jax.plan.prediction import kernel_seconds
+from permsnr_jax.plan.topologies import CHIPS
+
+INSPECTOR = Path(__file__).with_name("plan_and_find_copies.py")
+
+
+def plan(topology, model, workdir, planted=""):
+    """The plan's one row, and the copies."""
+    needed = "libtpu" if topology.startswith("v") else "jax_cuda13_plugin"
+    if not importlib.util.find_spec(needed):
+        pytest.skip("needs the tpu and cuda-compiler extras")
+    unshare = ["unshare", "-n"] if os.geteuid() == 0 else ["unshare", "-rn"]
+    if subprocess.run([*unshare, "true"], capture_output=True).returncode:
+        pytest.skip("needs a network namespace")
+    variables = {"HF_HUB_OFFLINE": "1", "JAX_PLATFORMS": "cpu", "ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}
+    flags = ["--mode=plan", "--config=d2m7", f"--workdir={workdir}", f"--config.models={model}"]
+    command = [*unshare, sys.executable, INSPECTOR, planted, *flags]
+    done = subprocess.run(
+        [*command, f"--config.plan.topology={topology}"],
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr[-3000:]
+    assert "exceeds the base limit" not in done.stderr
+    (row,) = json.loads((workdir / "plan.json").read_text())
+    return row, json.loads(done.stdout.splitlines()[-1])
+
+
+@pytest.mark.parametrize(
+    ("topology", "model", "mesh", "memory"),
+    [
+        ("h100", "meta-llama/Llama-3.1-8B-Instruct", "1x1", 71.2),
+        ("l4:2", "meta-llama/Llama-3.2-1B-Instruct", "2x1", 19.7),
+        ("v5e:4x4", "meta-llama/Llama-3.1-8B-Instruct", "2x2", 15.75),
+        ("v6e:2x2", "meta-llama/Llama-3.2-1B-Instruct", "4x1", 31.25),
+    ],
+)
+def test_a_model_fits_and_no_program_copies_pool_or_weights(
+    topology, model, mesh, memory, tmp_path
+):
+    row, copies = plan(topology, model, tmp_path)
+    assert copies == []
+    assert row["data_x_model"] == mesh
+    assert 0.75 * memory < row["peak_gib"] < memory
+    assert row["temporaries_gib"] < 1.5
+    if topology.startswith("v"):
+        assert 0.2 < row["extraction_of_peak"] < 1
+        # No step can take less time than reading the weights does.
+        chip = CHIPS[topology.partition(":")[0]]
+        limit = row["slots"] * chip.bandwidth / (row["weights_disk_gb"] * 1e9)
+        assert 0.05 * limit < row["new_tokens_per_second"] < limit
+
+
+def test_planted_copies_are_found(tmp_path):
+    _, copies = plan("h100", "meta-llama/Llama-3.2-1B-Instruct", tmp_path, planted="copies")
+    assert {kind for kind, *_ in copies} == {"pool", "weights"}
+
+
+def test_loops_multiply_and_what_has_no_estimate_costs_its_bytes():
+    text = """HloModule m
+%more (i: s32[]) -> pred[] {
+  %bound = s32[] constant(5)
+}
+%inner (x: f32[8]) -> f32[8] {
+  %product = f32[8]{0} fusion(%x), backend_config={"estimated_cycles":"1750"}
+}
+%outer (x: f32[8]) -> f32[8] {
+  %table = bf16[1000,128]{1,0:T(8,128)(2,1)} parameter(0)
+  %rows = bf16[10,128]{1,0:T(8,128)(2,1)} gather(%table, %x), slice_sizes={1,128}
+  %loop = f32[8]{0} while(%x), condition=%more, body=%inner, metadata={op_name="f/tiles/while"}
+}
+ENTRY %main (x: f32[8]) -> f32[8] {
+  ROOT %layers = f32[8]{0} while(%x), condition=%more, body=%outer, metadata={op_name="f/while"}
+}"""
+    module, chip = Module(SimpleNamespace(as_text=lambda: text)), CHIPS["v6e"]
+    seconds = sum(n * kernel_seconds(module, k, chip) for k, n in module.executed({"tiles": 3}))
+    assert seconds == pytest.approx(5 * (3 * 1e-6 + 2 * 2560 / 1640e9), rel=1e-9)
+
+
+@pytest.mark.parametrize("topology", ["h100:0", "v6e", "b200", "l4:2x2"])
+def test_an_unknown_topology_is_refused(cli, topology, tmp_path):
+    status, _, log = cli(
+        "--mode=plan", f"--config.plan.topology={topology}", f"--workdir={tmp_path}"
+    )
+    assert (status, log.count("\n")) == (2, 1)
+    assert "h100:8" in log
