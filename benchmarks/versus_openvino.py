@@ -4,14 +4,20 @@ import argparse
 import json
 import subprocess
 import time
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-import permsnr_jax as ps
-from permsnr_jax.models.chat import Chat
-from permsnr_jax.models.checkpoint import locate
-from permsnr_jax.tasks.settings import TaskOptions, make_settings
+from permsnr_jax.bench.subject import real_subject
+from permsnr_jax.config import Study
+from permsnr_jax.engine.mesh import request_cpu_devices, resolve_dtype
+from permsnr_jax.engine.runner import Runner
+from permsnr_jax.engine.stream import Generation
+from permsnr_jax.engine.tree import workload
+from permsnr_jax.models.sampling import Sampling
+from permsnr_jax.study import checked_settings
+from permsnr_jax.tasks.settings import TaskOptions
 
 SAMPLING = {"temperature": 0.7, "top_k": 50, "top_p": 0.95}
 
@@ -22,26 +28,33 @@ def main() -> None:
     parser.add_argument("exported", help="the model, as optimum-cli exported it")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--dtype", default="float32", choices=("float32", "bfloat16"))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--new-tokens", type=int, default=128)
     flags = parser.parse_args()
 
-    model, chat = ps.load(flags.model, flags.dtype), Chat(locate(flags.model))
-    (setting,) = make_settings(TaskOptions(((2, 4),), problems=2, orderings=50), 0)
-    prompts = [tokens.tolist() for tokens in chat.encode(setting.conversations())]
-    greedy = [reply.tokens for reply in model.generate(prompts[:2], 8, temperature=0.0)]
+    request_cpu_devices()
+    dtype = resolve_dtype(flags.dtype, "cpu")
+    study = Study(task=TaskOptions(((2, 4),), problems=2, orderings=50))
+    subject = real_subject(flags.model, checked_settings(study)[0], study, dtype)
+    requests, generation = subject.requests, subject.generation
+    assert generation is not None
+    runner = Runner.place(subject.arch, subject.read, dtype, workload(requests, flags.new_tokens))
+    prompts = [request.tokens.tolist() for request in requests]
+
+    def sampled(new_tokens: int, **values: Any) -> Generation | None:
+        sampling = Sampling(**(SAMPLING | values), max_new_tokens=new_tokens)
+        return replace(generation, sampling=sampling) if new_tokens > 1 else None
+
+    first_two = runner.run(requests[:2], sampled(8, temperature=0.0))
+    greedy = [outcome.tokens for outcome in sorted(first_two, key=lambda outcome: outcome.index)]
 
     def ours(new_tokens: int) -> dict[str, Any]:
-        start, replies = time.perf_counter(), []
-        if new_tokens > 1:
-            replies = model.generate(prompts, new_tokens, **SAMPLING)
-        else:
-            model.pool(prompts)
-        tokens = sum(len(reply.tokens) for reply in replies)
+        start = time.perf_counter()
+        tokens = sum(len(outcome.tokens) for outcome in runner.run(requests, sampled(new_tokens)))
         return {"seconds": time.perf_counter() - start, "tokens": tokens}
 
     def theirs(new_tokens: int) -> dict[str, Any]:
-        job = vars(flags) | {"prompts": prompts, "stops": chat.stop_tokens}
+        job = vars(flags) | {"prompts": prompts, "stops": generation.stop_tokens}
         job["sampling"] = SAMPLING | {"max_new_tokens": new_tokens}
         worker = [flags.python, Path(__file__).with_name("openvino_worker.py")]
         found = json.loads(subprocess.check_output(worker, input=json.dumps(job).encode()))
@@ -51,7 +64,7 @@ def main() -> None:
 
     # OpenVINO returns no hidden states: its pass over the prompts ends in one new token.
     for part, new_tokens in {"prompts/s": 1, "new tokens/s": flags.new_tokens}.items():
-        ours(new_tokens)  # compiles
+        runner.warm_up(runner.shapes_for(requests, sampled(new_tokens)), sampled(new_tokens))
         rates: dict[str, list[float]] = {"ours": [], "OpenVINO": []}
         for _ in range(flags.rounds):
             for (name, own), way in zip(rates.items(), (ours, theirs), strict=True):

@@ -20,7 +20,7 @@ ONCE = dict.fromkeys(("tiles", "page_runs", "key_blocks"), 1)
 
 
 def sizes(result):
-    return [math.prod(dims) for dims in hlo.dimensions(result)]
+    return [math.prod(dims) for dims in hlo.dimensions(result)] if "bf16" in result else [0]
 
 
 def copies_in(module, arch, parts, shapes):
@@ -36,7 +36,7 @@ def copies_in(module, arch, parts, shapes):
         if kernel.opcode in NO_KERNEL or inside & (IN_PLACE | PRODUCTS):
             continue
         reads = {size for operand in kernel.operands for size in sizes(operand)}
-        written = sizes(kernel.result) if "bf16" in kernel.result else [0]
+        written = sizes(kernel.result)
         if max(written) >= layer_of_pool and max(reads, default=0) >= layer_of_pool:
             yield "pool", kernel.name, kernel.result
         # A read into a TPU's own memory is no copy in HBM.
