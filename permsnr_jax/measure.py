@@ -23,6 +23,8 @@ from permsnr_jax.workdir.result import ResultFolder, Row
 
 log = logging.getLogger(__name__)
 
+Chunk = tuple[list[int], list[Outcome]]  # problems, and their outcomes in order
+
 # What must not change between the chunks of one result, beyond what the manifest holds fixed.
 _FIXED_DETAILS = ("tokens_digest", "stop_tokens", "sampling")
 _CHECKED_STEPS = 64
@@ -60,14 +62,7 @@ def _start(job: Job, folder: ResultFolder) -> list[int]:
 def _compute(
     job: Job, runner: Runner, folder: ResultFolder, chunks: list[list[int]], hosts: Hosts
 ) -> None:
-    checked: list[int] = []  # the prompts that are compared with the CPU before any commit
-    if runner.hardware.platform.self_check and chunks:
-        orderings, requests = len(job.setting.orderings), list(job.requests)
-        checked = [chunks[0][0] * orderings, (chunks[0][-1] + 1) * orderings - 1]
-        for index in checked:
-            requests[index] = dataclasses.replace(requests[index], logit_steps=_CHECKED_STEPS)
-        job = dataclasses.replace(job, requests=requests)
-    held: list[tuple[list[int], list[Outcome]]] = []
+    is_checked = runner.hardware.platform.self_check and bool(chunks)
     writes: collections.deque[Future[None]] = collections.deque()
     check: Future[None] | None = None
 
@@ -76,19 +71,12 @@ def _compute(
             check.result()
         _commit(job, folder, problems, outcomes)
 
+    finished = _finished_chunks(_with_logits(job, chunks[0]) if is_checked else job, runner, chunks)
     with ThreadPoolExecutor(1) as writer:  # checking and writing overlap the devices' work
-        for problems, outcomes in _finished_chunks(job, runner, chunks):
-            held.append((problems, outcomes))
-            if checked and check is None:
-                if problems != chunks[0]:
-                    continue
-                requests = [job.requests[index] for index in checked]
-                sampling = job.generation.sampling if job.generation else None
-                check = writer.submit(
-                    confirm, runner, requests, [outcomes[0], outcomes[-1]], sampling
-                )
-            writes.extend(writer.submit(commit, *chunk) for chunk in held)
-            held.clear()
+        for problems, outcomes in _starting_with(chunks[0], finished) if is_checked else finished:
+            if is_checked and check is None:
+                check = writer.submit(_check, job, runner, outcomes)
+            writes.append(writer.submit(commit, problems, outcomes))
             backlog = _UNWRITTEN_CHUNKS if check and not check.done() else 1
             while writes and (len(writes) > backlog or writes[0].done()):
                 writes.popleft().result()
@@ -98,9 +86,31 @@ def _compute(
             write.result()
 
 
-def _finished_chunks(
-    job: Job, runner: Runner, chunks: list[list[int]]
-) -> Iterator[tuple[list[int], list[Outcome]]]:
+def _with_logits(job: Job, problems: list[int]) -> Job:
+    """Asks for the logits of these problems' first and last prompts, which `_check` reads."""
+    orderings, requests = len(job.setting.orderings), list(job.requests)
+    for index in (problems[0] * orderings, (problems[-1] + 1) * orderings - 1):
+        requests[index] = dataclasses.replace(requests[index], logit_steps=_CHECKED_STEPS)
+    return dataclasses.replace(job, requests=requests)
+
+
+def _check(job: Job, runner: Runner, outcomes: list[Outcome]) -> None:
+    ends = [outcomes[0], outcomes[-1]]
+    sampling = job.generation.sampling if job.generation else None
+    confirm(runner, [job.requests[outcome.index] for outcome in ends], ends, sampling)
+
+
+def _starting_with(problems: list[int], finished: Iterator[Chunk]) -> Iterator[Chunk]:
+    earlier: list[Chunk] = []
+    for chunk in finished:
+        if chunk[0] == problems:
+            yield from (chunk, *earlier)
+            break
+        earlier.append(chunk)
+    yield from finished
+
+
+def _finished_chunks(job: Job, runner: Runner, chunks: list[list[int]]) -> Iterator[Chunk]:
     """One stream runs through all chunks, so that slots never drain between them."""
     orderings = len(job.setting.orderings)
     chunk_of = {problem: number for number, chunk in enumerate(chunks) for problem in chunk}

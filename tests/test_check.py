@@ -51,6 +51,7 @@ def failed(dtype):
     return {verdict.quantity for verdict in verdicts if not verdict.passed}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_rounding_passes_and_planted_faults_fail(dtype, monkeypatch, pauses):
     assert failed(dtype) == set()

@@ -106,11 +106,14 @@ class Shapes:
 
     def extents(self) -> list[tuple[int, int]]:
         """The rows and pages that each sampling program covers, smallest first."""
-        platform, multiple, sizes = self.platform, self.platform.row_multiple, [self.slots]
-        while (rows := max(round(sizes[-1] * platform.shrink / multiple), 1) * multiple) < sizes[
-            -1
-        ]:
-            sizes.append(rows)
+        platform, multiple = self.platform, self.platform.row_multiple
+
+        def shrunk(rows: int) -> int:
+            return max(round(rows * platform.shrink / multiple), 1) * multiple
+
+        sizes = [self.slots]
+        while shrunk(sizes[-1]) < sizes[-1]:
+            sizes.append(shrunk(sizes[-1]))
         found = [(n, min(self.with_pool(n, self.row_pages).pages, self.pages)) for n in sizes]
         typical = self.with_pool(self.slots, self.typical_row_pages).pages
         if not platform.page_run and typical < 0.7 * self.pages:  # empty pages cost time too

@@ -76,7 +76,7 @@ def run_plan(study: Study, workdir: str) -> dict[str, str]:
     )
     if hours := sum(row.get("hours", 0) for row in rows):
         notes.append(
-            f"Predicted, not measured: {hours:.2f} hours of device work in all, for responses of "
+            f"Predicted, not measured: {hours:.3g} hours of device work in all, for responses of "
             f"up to {RESPONSE_TOKENS} tokens. New tokens per second are for each chip."
         )
     notes += [f"{model}: {why}" for model, why in failures.items()]
@@ -88,9 +88,13 @@ def run_plan(study: Study, workdir: str) -> dict[str, str]:
     return failures
 
 
+def _is_large(value: Any) -> bool:
+    return isinstance(value, float) and value >= 1
+
+
 def _shown(row: dict[str, Any]) -> dict[str, Any]:
     return {
-        name: f"{value:.{2 if value < 1000 else 0}f}" if isinstance(value, float) else value
+        name: f"{value:.{2 if value < 1000 else 0}f}" if _is_large(value) else value
         for name, value in row.items()
         if name != "speeds_are"
     }
