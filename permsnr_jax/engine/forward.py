@@ -34,14 +34,10 @@ class Measured(NamedTuple):
 
 def start(decoder: Decoder, tree: Tree, shapes: Shapes) -> Pass:
     arch, platform, size = decoder.arch, shapes.platform, shapes.platform.tokens
-
-    def embed(tile: Array, states: Array) -> Array:
-        x = decoder.embed(_cut(tree.tokens, tile, size), _cut(tree.positions, tile, size))
-        return _put(states, _turned(x, platform), tile)
-
-    states = _turned(jnp.zeros((shapes.nodes // size, arch.width, size), jnp.float32), platform)
+    # Not in a loop over tiles: a CPU would widen the whole table ahead of it.
+    x = decoder.embed(tree.tokens, tree.positions).reshape(arch.width, -1, size)
     sums = jnp.zeros((arch.layers + 1, shapes.prompts * shapes.poolings, arch.width), jnp.float32)
-    return Pass(_over_tiles(tree, size, embed, states), sums, jnp.zeros(1, jnp.int32))
+    return Pass(_turned(x.swapaxes(0, 1), platform), sums, jnp.zeros(1, jnp.int32))
 
 
 def run_layers(

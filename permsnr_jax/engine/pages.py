@@ -5,6 +5,7 @@ then adds up its pages' results. No key is gathered, and where a page lies chang
 Writes index the leading axis of a flat view; for any other, XLA transposes the whole pool.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -140,8 +141,13 @@ def attend(
     scoring = "bk...h,bkhc->bk...c" if platform.keys_transposed else "bk...h,bkch->bk...c"
 
     def read(whole: Array, start: Array | int, count: int) -> Array:
-        part = lax.dynamic_slice_in_dim(_flat(whole, 2), layer * whole.shape[1] + start, count)
-        return lax.bitcast_convert_type(part, queries.dtype)
+        first, size = layer * whole.shape[1] + start, math.prod(whole.shape[2:])
+        if whole.dtype == queries.dtype:
+            return lax.dynamic_slice_in_dim(_flat(whole, 2), first, count)
+        # Unless they lie in one long row, a CPU copies bfloat16 numbers one at a time.
+        bits = lax.dynamic_slice_in_dim(whole.ravel(), first * size, count * size)
+        numbers = lax.optimization_barrier(lax.bitcast_convert_type(bits, queries.dtype))
+        return numbers.reshape(count, *whole.shape[2:])
 
     distance = (positions[ownership.owner] - ownership.start)[:, None]
     distance -= jnp.arange(platform.page)[None]
@@ -195,7 +201,9 @@ def _by_row(
     if not platform.sums_by_product:
         shares = jnp.exp(log_masses[table] - log_mass[:, None])
         gathered = means[table].reshape(*table.shape, heads, -1)
-        return (gathered * shares[..., None]).sum(1).reshape(len(table), -1), log_mass
+        if platform.fuses_gathers:
+            return (gathered * shares[..., None]).sum(1).reshape(len(table), -1), log_mass
+        return product("rphw,rph->rhw", gathered, shares).reshape(len(table), -1), log_mass
     shares = jnp.repeat(jnp.exp(log_masses - log_mass[ownership.owner]), means.shape[1] // heads, 1)
     parts = jnp.where(ownership.start[:, None] == UNOWNED, 0, means * shares).astype(means.dtype)
     owns = ownership.owner[None] == jnp.arange(len(table))[:, None]

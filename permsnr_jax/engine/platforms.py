@@ -21,9 +21,8 @@ class Platform:
     keys: int  # most keys per step of the running softmax
     serial: bool  # attend for one list of keys at a time
     token_major: bool  # between layers, a token's state lies in one piece
-    sums_by_product: (
-        bool  # attention adds up on the matrix unit, where a product is cheaper than a sum
-    )
+    sums_by_product: bool  # attention adds up on the matrix unit, where that is cheaper
+    fuses_gathers: bool  # a weighted sum of gathered rows is one fast kernel
 
     page: int  # positions in a page
     page_run: int  # pages per turn of a loop that ends with the pages in use; 0 is no loop
@@ -55,13 +54,14 @@ CPU = Platform(
     serial=True,
     token_major=False,
     sums_by_product=False,
+    fuses_gathers=False,
     page=64,
     page_run=8,
     lanes=1,
     keys_transposed=True,
     writes_bfloat16=False,
     slots=128,
-    row_multiple=8,
+    row_multiple=16,  # a product with 56 columns takes longer than one with 64
     shrink=0.7,
     steps=1,
 )
@@ -80,6 +80,7 @@ GPU = Platform(
     serial=False,
     token_major=True,
     sums_by_product=False,
+    fuses_gathers=True,
     page=128,
     page_run=0,
     lanes=1,
@@ -104,6 +105,7 @@ TPU = Platform(
     serial=False,
     token_major=True,
     sums_by_product=True,
+    fuses_gathers=False,
     page=128,
     page_run=256,
     lanes=128,  # it would pad narrower rows, and copy the pool to do so

@@ -181,7 +181,7 @@ def choose_shapes(
 ) -> Shapes:
     """The largest useful batch that needs at most `budget` bytes a device beside the weights."""
     share = math.ceil(work.prompts / copies)
-    share = 1 << (share - 1).bit_length() if share < 8 else round_up(share, 8)
+    share = 1 << (share - 1).bit_length() if share < 16 else round_up(share, 16)
     prompts = min(options.prompts or _PROMPTS, share)
     slots = min(options.slots or platform.slots, share)
     while True:
