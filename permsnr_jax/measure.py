@@ -1,10 +1,11 @@
 """One model in one setting: from prompts to committed chunks to a final result."""
 
 import collections
+import contextlib
 import dataclasses
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
@@ -72,7 +73,8 @@ def _compute(
         _commit(job, folder, problems, outcomes)
 
     finished = _finished_chunks(_with_logits(job, chunks[0]) if is_checked else job, runner, chunks)
-    with ThreadPoolExecutor(1) as writer:  # checking and writing overlap the devices' work
+    # Checking and writing overlap the devices' work. The progress bar ends before any error shows.
+    with contextlib.closing(finished), ThreadPoolExecutor(1) as writer:
         for problems, outcomes in _starting_with(chunks[0], finished) if is_checked else finished:
             if is_checked and check is None:
                 check = writer.submit(_check, job, runner, outcomes)
@@ -110,7 +112,9 @@ def _starting_with(problems: list[int], finished: Iterator[Chunk]) -> Iterator[C
     yield from finished
 
 
-def _finished_chunks(job: Job, runner: Runner, chunks: list[list[int]]) -> Iterator[Chunk]:
+def _finished_chunks(
+    job: Job, runner: Runner, chunks: list[list[int]]
+) -> Generator[Chunk, None, None]:
     """One stream runs through all chunks, so that slots never drain between them."""
     orderings = len(job.setting.orderings)
     chunk_of = {problem: number for number, chunk in enumerate(chunks) for problem in chunk}

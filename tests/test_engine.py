@@ -49,10 +49,9 @@ def run(
     identities = np.array([(0, index, 0) for index in chosen], np.uint32)
     sampling = Sampling(1.0, max_new_tokens=40, repetition_penalty=1.2)
     generation = Generation(sampling, options.get("stops", STOPS), identities)
-    dtype = options.get("dtype", FLOAT32)
     placed = Runner.place(
         *locate(str(folder)).open_weights(),
-        dtype,
+        FLOAT32,
         workload(requests, 40),
         parts,
         BatchOptions(*batch),
@@ -65,9 +64,9 @@ def run(
     return {chosen[outcome.index]: outcome for outcome in outcomes}
 
 
-def assert_same(found, expected, tolerance=1e-5):
+def assert_same(found, expected):
     for index, outcome in found.items():
-        assert tiny.relative_error(outcome.pooled, expected[index].pooled) < tolerance
+        assert tiny.relative_error(outcome.pooled, expected[index].pooled) < 1e-5
         assert (outcome.tokens, outcome.finished) == (
             expected[index].tokens,
             expected[index].finished,
@@ -111,22 +110,19 @@ def test_batching_and_devices_change_nothing(windowed, options):
     assert_same(run(windowed[0], **options), windowed[1])
 
 
-@pytest.mark.parametrize(
-    ("platform", "dtype"),
-    [(CPU, FLOAT32), (GPU, BFLOAT16), (TPU, FLOAT32)],
-    ids=["cpu", "gpu", "tpu"],
-)
-def test_pauses_change_nothing(windowed, platform, dtype, pauses):
+@pytest.mark.parametrize("platform", [CPU, GPU, TPU], ids=["cpu", "gpu", "tpu"])
+def test_pauses_change_nothing(windowed, platform, pauses):
+    """In bfloat16 a row's place alters its rounding, so test_platforms compares logits there."""
     # Small pages, so that many are taken, and one size of program, so that none rounds otherwise.
     platform = dataclasses.replace(
         platform, page=8, page_run=min(platform.page_run, 16), tokens=256, shrink=1
     )
-    options = {"devices": 2, "batch": (8, 8), "platform": platform, "dtype": dtype, "stops": (12,)}
+    options = {"devices": 2, "batch": (8, 8), "platform": platform, "stops": (12,)}
     roomy = run(windowed[0], **options)
     assert not pauses
     short = run(windowed[0], row_pages=8, **options)
     assert len(set(pauses)) > 1
-    assert_same(short, roomy, 1e-5 if dtype == FLOAT32 else 1e-2)
+    assert_same(short, roomy)
 
 
 def test_the_next_round_starts_before_the_last_is_read(windowed, monkeypatch):
