@@ -9,15 +9,12 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from permsnr_jax.backend import Generation, workload
 from permsnr_jax.bench.subject import real_subject
-from permsnr_jax.config import Study
+from permsnr_jax.config.fields import Config, Sampling, TaskOptions
 from permsnr_jax.engine.mesh import request_cpu_devices, resolve_dtype
 from permsnr_jax.engine.runner import Runner
-from permsnr_jax.engine.stream import Generation
-from permsnr_jax.engine.tree import workload
-from permsnr_jax.models.sampling import Sampling
-from permsnr_jax.study import checked_settings
-from permsnr_jax.tasks.settings import TaskOptions
+from permsnr_jax.study.run import checked_settings
 
 SAMPLING = {"temperature": 0.7, "top_k": 50, "top_p": 0.95}
 
@@ -34,8 +31,8 @@ def main() -> None:
 
     request_cpu_devices()
     dtype = resolve_dtype(flags.dtype, "cpu")
-    study = Study(task=TaskOptions(((2, 4),), problems=2, orderings=50))
-    subject = real_subject(flags.model, checked_settings(study)[0], study, dtype)
+    config = Config(task=TaskOptions(((2, 4),), problems=2, orderings=50))
+    subject = real_subject(flags.model, checked_settings(config)[0], config, dtype)
     requests, generation = subject.requests, subject.generation
     assert generation is not None
     runner = Runner.place(subject.arch, subject.read, dtype, workload(requests, flags.new_tokens))

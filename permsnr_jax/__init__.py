@@ -10,9 +10,9 @@ if TYPE_CHECKING:
     from permsnr_jax.analysis.correlation import partial_spearman
     from permsnr_jax.analysis.snr import permutation_snr
     from permsnr_jax.api import Model, Reply, load
-    from permsnr_jax.config_dict import default_config
+    from permsnr_jax.commands.run import run
+    from permsnr_jax.config.reading import default_config
     from permsnr_jax.errors import ModelError, UsageError
-    from permsnr_jax.modes import run
     from permsnr_jax.tasks.answers import extract_answer
     from permsnr_jax.workdir.results import Results, open_workdir
 
@@ -39,13 +39,13 @@ _HOMES = {
     "Reply": "api",
     "Results": "workdir.results",
     "UsageError": "errors",
-    "default_config": "config_dict",
+    "default_config": "config.reading",
     "extract_answer": "tasks.answers",
     "load": "api",
     "open_workdir": "workdir.results",
     "partial_spearman": "analysis.correlation",
     "permutation_snr": "analysis.snr",
-    "run": "modes",
+    "run": "commands.run",
 }
 
 

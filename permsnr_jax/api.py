@@ -7,15 +7,14 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
+from permsnr_jax.backend import Generation, Request, Workload
+from permsnr_jax.config.fields import BatchOptions, Sampling, check_seed
 from permsnr_jax.engine import mesh as devices
 from permsnr_jax.engine.runner import Runner
-from permsnr_jax.engine.shapes import BatchOptions, Workload
-from permsnr_jax.engine.stream import Generation
-from permsnr_jax.engine.tree import Request
 from permsnr_jax.errors import ModelError, UsageError
 from permsnr_jax.models.chat import Chat, Prompt
 from permsnr_jax.models.checkpoint import Checkpoint, locate
-from permsnr_jax.models.sampling import Sampling, check_seed
+from permsnr_jax.models.sampling import resolve_sampling
 
 # What `load` leaves room for, before it has seen a prompt: about the paper's study.
 _TYPICAL_WORK = Workload(prompts=5000, longest=320, prefix=64, new_tokens=1024)
@@ -60,7 +59,7 @@ class Model:
         if not max_new_tokens:
             return [Reply("", [], False) for _ in tokens]
         generation = Generation(
-            sampling.resolve(self._checkpoint.generation_config),
+            resolve_sampling(sampling, self._checkpoint.generation_config),
             self._chat.stop_tokens,
             np.array([(seed, index, 0) for index in range(len(tokens))], np.uint32),
         )

@@ -17,13 +17,14 @@ import jax
 import pytest
 import tiny
 
-from permsnr_jax import main, modes
+from permsnr_jax import main
+from permsnr_jax.commands import process
 from permsnr_jax.engine.scheduler import Scheduler
 from permsnr_jax.report import build
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
-modes.keep_compiled_programs()
+process.keep_compiled_programs()
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=100, database=None
 )

@@ -4,18 +4,18 @@ import dataclasses
 
 import numpy as np
 
-from permsnr_jax import storage
 from permsnr_jax.analysis.controls import snr_controls
 from permsnr_jax.analysis.snr import snr_terms
-from permsnr_jax.config import Study
-from permsnr_jax.tasks.settings import TaskOptions, make_settings
-from permsnr_jax.workdir.store import Workdir
+from permsnr_jax.config.fields import Config, TaskOptions
+from permsnr_jax.io import files
+from permsnr_jax.tasks.settings import make_settings
+from permsnr_jax.workdir.manifest import Workdir
 
 
 def write_workdir(path, models, pairs=((2, 4),), problems=6, orderings=6, seed=0, preamble=""):
     settings = make_settings(TaskOptions(pairs, problems, orderings), seed)
     workdir, rng = Workdir(path), np.random.default_rng(len(models[0]))
-    workdir.claim({"seed": seed}, settings, {"config": dataclasses.asdict(Study())})
+    workdir.claim({"seed": seed}, settings, {"config": dataclasses.asdict(Config())})
     for model in models:
         workdir.register(model, None, model)
         skill = rng.beta(0.7, 0.9)
@@ -45,7 +45,7 @@ def write_workdir(path, models, pairs=((2, 4),), problems=6, orderings=6, seed=0
                     }
                 )
             terms, folder = snr_terms(states), workdir.result(setting.name, model)
-            storage.write_json(
+            files.write_json(
                 folder.path / "controls.json", snr_controls(states, np.zeros(states.shape[:2]), 0)
             )
             summary = {

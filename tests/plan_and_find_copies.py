@@ -11,8 +11,8 @@ from jax import lax
 
 from permsnr_jax import main
 from permsnr_jax.engine import pages
+from permsnr_jax.engine.plan import hlo
 from permsnr_jax.models.decoder import Decoder
-from permsnr_jax.plan import hlo, run
 
 NO_KERNEL = {"parameter", "tuple", "get-tuple-element", "bitcast", "opt-barrier"}
 IN_PLACE, PRODUCTS = {"scatter", "dynamic-update-slice"}, {"dot", "convolution"}

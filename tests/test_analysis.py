@@ -8,7 +8,8 @@ from scipy import stats
 
 import permsnr_jax as ps
 from permsnr_jax.analysis import behaviour, controls, correlation, subspaces
-from permsnr_jax.models.catalog import ancestry, nominal_size, paper_models
+from permsnr_jax.config.paper import paper_models
+from permsnr_jax.models.catalog import ancestry, nominal_size
 
 
 def simulate(rng, effects, problems):

@@ -7,7 +7,6 @@ import pytest
 import tiny
 
 from permsnr_jax.bench.subject import shaped_subject
-from permsnr_jax.models import catalog
 
 
 def test_the_benchmark_reports_every_part(cli, llama, tmp_path):
@@ -38,17 +37,17 @@ def test_a_shape_and_its_peer_hold_the_same_random_weights(monkeypatch):
     pytest.importorskip("torch")
     import numpy as np
 
+    from permsnr_jax.backend import workload
     from permsnr_jax.bench import peers
-    from permsnr_jax.config import Study
+    from permsnr_jax.config.fields import Config, TaskOptions
     from permsnr_jax.engine.runner import Runner
-    from permsnr_jax.engine.tree import workload
-    from permsnr_jax.tasks.settings import TaskOptions, make_settings
+    from permsnr_jax.tasks.settings import make_settings
 
     monkeypatch.setitem(
-        catalog.paper_models(), "small", {"config": tiny.CONFIGS["qwen2"] | {"vocab_size": 32_000}}
+        paper_models(), "small", {"config": tiny.CONFIGS["qwen2"] | {"vocab_size": 32_000}}
     )
     dtype, (setting,) = np.dtype("float32"), make_settings(TaskOptions(problems=2, orderings=2), 0)
-    subject = shaped_subject("small", setting, Study(), dtype)
+    subject = shaped_subject("small", setting, Config(), dtype)
     runner = Runner.place(subject.arch, subject.read, dtype, workload(subject.requests, 0))
     ours = [o.pooled[0] for o in sorted(runner.run(subject.requests), key=lambda o: o.index)]
     theirs = peers.tuned_pool(

@@ -8,12 +8,12 @@ import pytest
 import tiny
 
 import permsnr_jax as ps
-from permsnr_jax.check import cases
-from permsnr_jax.check.run import check_random
+from permsnr_jax.commands.check import check_random
 from permsnr_jax.engine import driver, platforms, stream
 from permsnr_jax.engine.runner import Hardware
+from permsnr_jax.engine.verify import cases
+from permsnr_jax.engine.verify.reference import rounded
 from permsnr_jax.models import hub
-from permsnr_jax.verify.reference import rounded
 
 
 def wrong_page(rows):

@@ -10,9 +10,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from permsnr_jax.plan.hlo import Module
-from permsnr_jax.plan.prediction import kernel_seconds
-from permsnr_jax.plan.topologies import CHIPS
+from permsnr_jax.engine.plan.hlo import Module
+from permsnr_jax.engine.plan.prediction import kernel_seconds
+from permsnr_jax.engine.plan.topologies import CHIPS
 
 INSPECTOR = Path(__file__).with_name("plan_and_find_copies.py")
 

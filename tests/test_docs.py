@@ -1,7 +1,7 @@
 import re
 from pathlib import Path
 
-from permsnr_jax.config_dict import describe_fields
+from permsnr_jax.config.reading import describe_fields
 
 ROOT = Path(__file__).parents[1]
 

@@ -10,20 +10,19 @@ from hypothesis import strategies as st
 from scipy import special, stats
 
 import permsnr_jax as ps
-from permsnr_jax.engine import ahead, shapes
-from permsnr_jax.engine.choice import NOT_FINITE, choose, draw
+from permsnr_jax.backend import Generation, Request, Workload, workload
+from permsnr_jax.config.fields import BatchOptions, Sampling
+from permsnr_jax.config.paper import paper_models
+from permsnr_jax.engine import shapes, tracing
 from permsnr_jax.engine.driver import Driver
 from permsnr_jax.engine.intake import Intake
 from permsnr_jax.engine.platforms import CPU, GPU, TPU
 from permsnr_jax.engine.runner import Hardware, Runner
-from permsnr_jax.engine.shapes import BatchOptions, Workload
-from permsnr_jax.engine.stream import Generation
-from permsnr_jax.engine.tree import Request, build_tree, count_nodes, workload
+from permsnr_jax.engine.sampler import NOT_FINITE, choose, draw
+from permsnr_jax.engine.tree import build_tree, count_nodes
 from permsnr_jax.models.architecture import read_architecture
-from permsnr_jax.models.catalog import paper_models
 from permsnr_jax.models.checkpoint import locate
 from permsnr_jax.models.placement import abstract_decoder
-from permsnr_jax.models.sampling import Sampling
 
 FLOAT32, BFLOAT16 = jnp.dtype("float32"), jnp.dtype("bfloat16")
 ARCH = read_architecture(tiny.CONFIGS["llama"])
@@ -177,7 +176,7 @@ def test_an_accelerator_compiles_each_program_once_and_before_its_pool(tmp_path)
     run(folder, batch=(7, 6), devices=2, platform=platform, row_pages=3)
     jax.monitoring.unregister_event_duration_listener(listen)
     assert compiled[-1] == "jit(programs_empty_pool)"
-    assert (compiled.count("jit(forward_run_layers)"), compiled.count("jit(decode_run_steps)")) == (
+    assert (compiled.count("jit(prefill_run_layers)"), compiled.count("jit(decode_run_steps)")) == (
         1,
         2,
     )
@@ -199,7 +198,7 @@ def test_bfloat16_stays_close_and_widens_neither_weights_nor_pool(tmp_path):
     assert len(half.generate(prompts[:1], 3)[0].tokens) == 3
     placed = half._runner
     sizes = shapes.make_shapes(Workload(2, 100, 20, 500), placed.arch, CPU, 2, 2)
-    traced = ahead.trace_programs(
+    traced = tracing.trace_programs(
         placed.stacks[0], placed.mesh, sizes.with_pool(2, 2000), Sampling()
     )
     table = placed.stacks[0].embedding.get_value().nbytes
@@ -339,7 +338,7 @@ def test_lowered_programs_keep_float32_where_it_matters(platform):
     work = dataclasses.replace(Workload(64, 100, 20, 8), poolings=3)
     sizes = shapes.make_shapes(work, ARCH, TPU if platform == "tpu" else GPU, 8, 8)
     mesh = Hardware.at_hand().mesh_for(ARCH, BFLOAT16, work, 0)
-    traced = ahead.trace_programs(abstract_decoder(ARCH, mesh, BFLOAT16), mesh, sizes, Sampling())
+    traced = tracing.trace_programs(abstract_decoder(ARCH, mesh, BFLOAT16), mesh, sizes, Sampling())
     states = jax.ShapeDtypeStruct((5, 4, 48), FLOAT32)
     traced["snr"] = snr.layer_terms.trace(states)
     traced["controls"] = controls._measure_layer.trace(

@@ -12,10 +12,11 @@ import transformers
 from reference import torch
 
 import permsnr_jax as ps
+from permsnr_jax.config.paper import paper_models
 from permsnr_jax.models import checkpoint, decoder
 from permsnr_jax.models.architecture import Rotary, read_architecture
-from permsnr_jax.models.catalog import paper_models
 from permsnr_jax.models.chat import Chat
+from permsnr_jax.models.sampling import resolve_sampling
 
 
 def shrunken(config):
@@ -179,12 +180,12 @@ def test_the_comparison_notices_an_omission(name, omission, tmp_path, monkeypatc
     ],
 )
 def test_checkpoint_preset_resolves_as_transformers_does(shipped, own_llama):
-    from permsnr_jax.models.sampling import Sampling
+    from permsnr_jax.config.fields import Sampling
 
     tiny.edit_json(own_llama / "generation_config.json", eos_token_id=1, **shipped)
     expected, _ = reference.load(own_llama)._prepare_generation_config(None)
-    found = Sampling(preset="checkpoint").resolve(
-        checkpoint.locate(str(own_llama)).generation_config
+    found = resolve_sampling(
+        Sampling(preset="checkpoint"), checkpoint.locate(str(own_llama)).generation_config
     )
     assert found.repetition_penalty == expected.repetition_penalty
     if expected.do_sample:

@@ -15,7 +15,7 @@ import tiny
 from huggingface_hub import constants
 
 import permsnr_jax as ps
-from permsnr_jax.models.catalog import paper_models
+from permsnr_jax.config.paper import paper_models
 from permsnr_jax.models.checkpoint import locate
 
 FIRST, SECOND, TOKEN = "a" * 40, "b" * 40, "hf_madeUpForTests"

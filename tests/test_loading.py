@@ -10,13 +10,14 @@ import tiny
 from safetensors.numpy import load_file, save_file
 
 import permsnr_jax as ps
+from permsnr_jax.config.fields import Sampling
+from permsnr_jax.config.paper import paper_models
 from permsnr_jax.models import converted
 from permsnr_jax.models.architecture import read_architecture
-from permsnr_jax.models.catalog import paper_models
 from permsnr_jax.models.chat import Chat
 from permsnr_jax.models.checkpoint import locate
 from permsnr_jax.models.placement import parameter_count
-from permsnr_jax.models.sampling import Sampling
+from permsnr_jax.models.sampling import resolve_sampling
 
 MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What is z?"}]
 NORM = "model.norm.weight"
@@ -193,7 +194,7 @@ def test_bad_prompts_are_refused(llama, prompts):
 
 def test_generation_settings_that_are_not_implemented_are_refused():
     with pytest.raises(ps.ModelError, match="min_p"):
-        Sampling(preset="checkpoint").resolve({"do_sample": True, "min_p": 0.1})
+        resolve_sampling(Sampling(preset="checkpoint"), {"do_sample": True, "min_p": 0.1})
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gpt2"])

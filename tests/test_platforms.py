@@ -9,15 +9,13 @@ import reference
 import tiny
 from reference import torch
 
+from permsnr_jax.backend import Generation, Request, workload
+from permsnr_jax.config.fields import BatchOptions, Sampling
 from permsnr_jax.engine import platforms
 from permsnr_jax.engine.runner import Hardware, Runner
-from permsnr_jax.engine.shapes import BatchOptions
-from permsnr_jax.engine.stream import Generation
-from permsnr_jax.engine.tree import Request, workload
+from permsnr_jax.engine.verify import reference as plain
 from permsnr_jax.models.checkpoint import locate
 from permsnr_jax.models.decoder import Edit
-from permsnr_jax.models.sampling import Sampling
-from permsnr_jax.verify import reference as plain
 
 STEPS, WINDOW = 30, 150
 # Split in two, three heads of 64 leave one half of a TPU's last bundle empty.

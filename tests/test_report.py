@@ -13,8 +13,9 @@ from matplotlib.text import Text
 from scipy import stats
 
 import permsnr_jax as ps
-from permsnr_jax.config import ReportOptions
-from permsnr_jax.models.catalog import nominal_size, paper_models
+from permsnr_jax.config.fields import ReportOptions
+from permsnr_jax.config.paper import paper_models
+from permsnr_jax.models.catalog import nominal_size
 from permsnr_jax.report import control_tables, figures, paper_tables
 from permsnr_jax.report.build import write_report
 from permsnr_jax.report.entries import collect, open_compatible

@@ -13,8 +13,8 @@ import tiny
 from etils import epath
 
 import permsnr_jax as ps
-from permsnr_jax import storage
 from permsnr_jax.engine.runner import Runner
+from permsnr_jax.io import files
 from permsnr_jax.workdir import lock
 from permsnr_jax.workdir.chunks import Chunks
 
@@ -133,7 +133,7 @@ def test_a_full_disk_ends_the_run_and_loses_nothing(
 
 
 def test_a_workdir_in_use_is_refused(cli, llama, tmp_path):
-    with lock.locked(storage.as_path(tmp_path)):
+    with lock.locked(files.as_path(tmp_path)):
         status, _, log = cli(*tiny.flags(llama, tmp_path))
     assert status == 2
     assert "in use" in log
@@ -206,7 +206,7 @@ def test_a_bucket_holds_workdirs_and_converted_checkpoints(
 
 
 def test_a_buckets_lease_is_respected_until_it_goes_stale(bucket):
-    folder = storage.as_path(bucket)
+    folder = files.as_path(bucket)
     with lock.locked(folder), pytest.raises(ps.UsageError, match="in use"), lock.locked(folder):
         pass
     (folder / lock.LOCK).write_text("a run that was killed")

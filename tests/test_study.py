@@ -15,11 +15,11 @@ import tiny
 from safetensors.numpy import load_file, save_file
 
 import permsnr_jax as ps
-from permsnr_jax import finalise
-from permsnr_jax.config_dict import load_config, to_study
+from permsnr_jax.config.paper import paper_models
+from permsnr_jax.config.reading import load_config, validated
 from permsnr_jax.engine.runner import Runner
-from permsnr_jax.models.catalog import paper_models
-from permsnr_jax.workdir.store import folder_name
+from permsnr_jax.study import summarise
+from permsnr_jax.workdir.manifest import folder_name
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -62,7 +62,7 @@ def test_states_reduced_in_parts_give_the_same_result(cli, llama, tmp_path, monk
         return ps.open_workdir(workdir).summary(), json.loads(controls.read_text())
 
     whole = written(tmp_path / "whole")
-    monkeypatch.setattr(finalise, "_PART_BYTES", 1)
+    monkeypatch.setattr(summarise, "_PART_BYTES", 1)
     assert written(tmp_path / "parts") == whole
 
 
@@ -163,7 +163,7 @@ def test_a_misspelt_field_in_a_config_file(cli, tmp_path):
 
 def test_the_bundled_configs():
     studies = {
-        name: to_study(load_config(name))
+        name: validated(load_config(name))
         for name in ("d2m4", "d2m7", "d3m4", "paper", "quick", "laptop", "deduction")
     }
     assert studies["paper"].task.settings == sum(
@@ -189,7 +189,7 @@ def test_the_bundled_configs():
     ],
 )
 def test_flags_are_read_as_people_type_them(field, text, value):
-    found = to_study(ps.default_config(), {field: text})
+    found = validated(ps.default_config(), {field: text})
     for name in field.split("."):
         found = getattr(found, name)
     assert found == value

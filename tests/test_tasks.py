@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import permsnr_jax as ps
+from permsnr_jax.config.fields import TaskOptions
 from permsnr_jax.tasks.orderings import ordering_bank
-from permsnr_jax.tasks.settings import TaskOptions, make_settings
+from permsnr_jax.tasks.settings import make_settings
 
 
 def setting(depth, distractors, problems=3, orderings=5, seed=0, kind="composition"):

@@ -10,10 +10,11 @@ import tokenizers
 from safetensors.numpy import save_file
 
 import permsnr_jax as ps
+from permsnr_jax.config.fields import TaskOptions
 from permsnr_jax.models.architecture import read_architecture
 from permsnr_jax.models.placement import parameter_shapes
 from permsnr_jax.models.weights import origins
-from permsnr_jax.tasks.settings import TaskOptions, make_settings
+from permsnr_jax.tasks.settings import make_settings
 
 VOCABULARY = 421  # larger than the tokenizer, and divisible by no mesh axis
 BOS, EOS, END_OF_TURN = 0, 1, 2

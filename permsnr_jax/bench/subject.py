@@ -8,17 +8,19 @@ from typing import Any
 import jax
 import numpy as np
 
-from permsnr_jax.config import Study
-from permsnr_jax.engine.stream import Generation
-from permsnr_jax.engine.tree import Request, count_nodes
-from permsnr_jax.job import prepare
+from permsnr_jax.backend import Generation, Request
+from permsnr_jax.config.fields import Config
+from permsnr_jax.config.paper import paper_models
+from permsnr_jax.engine.tree import count_nodes
 from permsnr_jax.models.architecture import Architecture, read_architecture
-from permsnr_jax.models.catalog import paper_models, rough_tokens
+from permsnr_jax.models.catalog import rough_tokens
 from permsnr_jax.models.chat import Chat
 from permsnr_jax.models.checkpoint import locate
 from permsnr_jax.models.placement import Reader, layer_flops, parameter_shapes
 from permsnr_jax.models.random_weights import random_reader
+from permsnr_jax.models.sampling import resolve_sampling
 from permsnr_jax.models.weights import origins
+from permsnr_jax.study.job import prepare
 from permsnr_jax.tasks.problem import Setting
 
 
@@ -32,11 +34,11 @@ class Subject:
     paper_job: dict[str, Any] | None  # what the paper's method needs to run the whole study
 
 
-def real_subject(model: str, setting: Setting, study: Study, dtype: np.dtype) -> Subject:
+def real_subject(model: str, setting: Setting, config: Config, dtype: np.dtype) -> Subject:
     checkpoint = locate(model)
     chat = Chat(checkpoint)
-    job = prepare(model, checkpoint, chat, setting, study)
-    arch, read = checkpoint.open_weights(study.seed)
+    job = prepare(model, checkpoint, chat, setting, config)
+    arch, read = checkpoint.open_weights(config.seed)
     if checkpoint.conversion or checkpoint.is_twin:  # transformers cannot read these
         return Subject(arch, read, job.requests, job.generation, None, None)
     folder = str(checkpoint.folder)
@@ -54,15 +56,15 @@ def real_subject(model: str, setting: Setting, study: Study, dtype: np.dtype) ->
     )
 
 
-def shaped_subject(model: str, setting: Setting, study: Study, dtype: np.dtype) -> Subject:
-    config = paper_models()[model]["config"]
-    arch = read_architecture(config)
-    read = random_reader(arch, study.seed)
+def shaped_subject(model: str, setting: Setting, config: Config, dtype: np.dtype) -> Subject:
+    shipped = paper_models()[model]["config"]
+    arch = read_architecture(shipped)
+    read = random_reader(arch, config.seed)
     if jax.default_backend() == "cpu":  # the devices and torch then share one copy
         read = functools.cache(read)
     requests = [Request(rough_tokens(messages)) for messages in setting.conversations()]
-    identities = np.array([(study.seed, index, 0) for index in range(len(requests))], np.uint32)
-    generation = Generation(study.sampling.resolve({}), (0,), identities)
+    identities = np.array([(config.seed, index, 0) for index in range(len(requests))], np.uint32)
+    generation = Generation(resolve_sampling(config.sampling, {}), (0,), identities)
 
     def load_peer(peers: Any) -> Any:
         arrays: dict[str, np.ndarray] = {}
@@ -72,10 +74,15 @@ def shaped_subject(model: str, setting: Setting, study: Study, dtype: np.dtype) 
             arrays |= {
                 o.name: layer for o, layer in zip(origins(arch, name, shape), layers, strict=True)
             }
-        return peers.from_arrays(config, arrays, dtype.name)
+        return peers.from_arrays(shipped, arrays, dtype.name)
 
     return Subject(
-        arch, read, requests, generation if study.sampling.max_new_tokens else None, load_peer, None
+        arch,
+        read,
+        requests,
+        generation if config.sampling.max_new_tokens else None,
+        load_peer,
+        None,
     )
 
 

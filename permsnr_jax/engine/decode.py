@@ -10,12 +10,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from permsnr_jax.config.fields import Sampling
 from permsnr_jax.engine import pages
-from permsnr_jax.engine.choice import choose, draw, in_groups
 from permsnr_jax.engine.pages import NO_PAGE, Ownership, Pool, Table
+from permsnr_jax.engine.sampler import choose, draw, in_groups
 from permsnr_jax.engine.shapes import Shapes
 from permsnr_jax.models.decoder import Decoder
-from permsnr_jax.models.sampling import Sampling
 
 NO_ROW = -1
 

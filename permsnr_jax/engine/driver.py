@@ -8,17 +8,17 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from permsnr_jax.config.fields import Sampling
 from permsnr_jax.engine import programs
-from permsnr_jax.engine.ahead import compile_programs
 from permsnr_jax.engine.decode import Rows
-from permsnr_jax.engine.forward import Measured
 from permsnr_jax.engine.mesh import DATA_AXIS
 from permsnr_jax.engine.pages import NO_PAGE, Fills, Pool
+from permsnr_jax.engine.prefill import Measured
 from permsnr_jax.engine.shapes import PAGES_IN_TRANSIT, Shapes
 from permsnr_jax.engine.tables import make_fills, make_rows
+from permsnr_jax.engine.tracing import compile_programs
 from permsnr_jax.engine.tree import Tree, empty_tree
 from permsnr_jax.models.decoder import MODEL_AXIS, Decoder
-from permsnr_jax.models.sampling import Sampling
 
 SavedPage = list[Pool]  # on the host: its contents in each stack of layers
 

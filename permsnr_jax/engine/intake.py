@@ -4,8 +4,9 @@ import collections
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, islice
 
+from permsnr_jax.backend import Request, common_prefix
 from permsnr_jax.engine.shapes import Shapes
-from permsnr_jax.engine.tree import Request, common_prefix, count_nodes
+from permsnr_jax.engine.tree import count_nodes
 
 
 class Intake:

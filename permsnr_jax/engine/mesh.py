@@ -13,12 +13,12 @@ import numpy as np
 import psutil
 from jax.sharding import AxisType, Mesh
 
+from permsnr_jax.config.fields import DTYPES
 from permsnr_jax.engine.platforms import platform_named
 from permsnr_jax.errors import UsageError
 from permsnr_jax.models.decoder import MODEL_AXIS
 
 DATA_AXIS = "data"
-DTYPES = ("auto", "float32", "bfloat16")
 
 _CGROUP = Path("/sys/fs/cgroup")
 _GPU_SHARE = 0.9  # of a card's memory; JAX would take 0.75

@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from permsnr_jax.engine import decode, forward, pages
+from permsnr_jax.engine import decode, pages, prefill
 from permsnr_jax.engine.mesh import DATA_AXIS
 from permsnr_jax.engine.pages import Pool
 from permsnr_jax.engine.shapes import Shapes
@@ -62,9 +62,9 @@ def _empty_pool(decoder: Decoder, shapes: Shapes) -> Pool:
     return pages.empty(decoder.stack_size, decoder.kv_heads, head_width, decoder.dtype, shapes)
 
 
-start_pass = _program(forward.start, PER_COPY)
-pass_layers = _program(forward.run_layers, (PER_COPY, POOL), donated=(2, 3))
-end_pass = _program(forward.finish, PER_COPY)
+start_pass = _program(prefill.start, PER_COPY)
+pass_layers = _program(prefill.run_layers, (PER_COPY, POOL), donated=(2, 3))
+end_pass = _program(prefill.finish, PER_COPY)
 
 empty_pool = _program(_empty_pool, POOL)
 take_pages = _program(pages.take, POOL)

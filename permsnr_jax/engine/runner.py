@@ -9,19 +9,13 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from permsnr_jax.backend import Generation, Outcome, Request, Workload, workload
+from permsnr_jax.config.fields import BatchOptions
 from permsnr_jax.engine.driver import Driver
 from permsnr_jax.engine.mesh import DATA_AXIS, free_memory, make_mesh
 from permsnr_jax.engine.platforms import Platform, platform_named
-from permsnr_jax.engine.shapes import (
-    GIB,
-    BatchOptions,
-    Shapes,
-    Workload,
-    choose_parts,
-    choose_shapes,
-)
-from permsnr_jax.engine.stream import Generation, Outcome, Sampler, extract
-from permsnr_jax.engine.tree import Request, workload
+from permsnr_jax.engine.shapes import GIB, Shapes, choose_parts, choose_shapes
+from permsnr_jax.engine.stream import Generating, extract
 from permsnr_jax.errors import ModelError
 from permsnr_jax.models.architecture import Architecture
 from permsnr_jax.models.decoder import MODEL_AXIS, Decoder, Edit
@@ -166,4 +160,4 @@ class Runner:
         if generation is None:
             return extract(driver, shapes, chosen)
         generation = replace(generation, identities=generation.identities[indices])
-        return Sampler(driver, shapes, chosen, generation, self.arch.context).run()
+        return Generating(driver, shapes, chosen, generation, self.arch.context).run()

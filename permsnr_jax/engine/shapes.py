@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from permsnr_jax.backend import Workload
+from permsnr_jax.config.fields import BatchOptions
 from permsnr_jax.engine.packing import Packing
 from permsnr_jax.engine.platforms import Platform
 from permsnr_jax.errors import ModelError
@@ -24,27 +26,6 @@ _TYPICAL_RESPONSE = 192
 
 def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
-
-
-@dataclass(frozen=True)
-class BatchOptions:
-    """Sizes per copy of the weights. They change speed and memory, never results."""
-
-    prompts: int = 0  # prompts in a forward pass; 0 chooses from the memory at hand
-    slots: int = 0  # responses sampled at once; 0 chooses from the memory at hand
-
-
-@dataclass(frozen=True)
-class Workload:
-    """What the sizes depend on."""
-
-    prompts: int
-    longest: int
-    prefix: int  # tokens that all prompts start with, the last token of any aside
-    new_tokens: int
-    poolings: int = 1
-    choices: int = 0  # continuations to score after each prompt
-    choice_length: int = 0
 
 
 @dataclass(frozen=True)

@@ -2,44 +2,26 @@
 
 import collections
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 
 import jax
 import numpy as np
 
-from permsnr_jax.engine.choice import NOT_FINITE
+from permsnr_jax.backend import Generation, Outcome, Request, workload
 from permsnr_jax.engine.decode import NO_ROW, Rows
 from permsnr_jax.engine.driver import Driver, SavedPage
-from permsnr_jax.engine.forward import Measured
 from permsnr_jax.engine.intake import Intake
 from permsnr_jax.engine.page_table import PageTable
+from permsnr_jax.engine.prefill import Measured
+from permsnr_jax.engine.sampler import NOT_FINITE
 from permsnr_jax.engine.scheduler import Response, Round, Scheduler
 from permsnr_jax.engine.shapes import Shapes, round_up
 from permsnr_jax.engine.tables import make_fills, make_rows
-from permsnr_jax.engine.tree import Request, build_tree, workload
+from permsnr_jax.engine.tree import build_tree
 from permsnr_jax.errors import ModelError
-from permsnr_jax.models.sampling import Sampling
 
 _NOT_FINITE_FIX = "check the checkpoint for NaN or infinite weights, or try dtype=float32"
 # A forward pass waits until this share of the slots can be refilled, so that its tiles are full.
 _REFILL = 1 / 8
-
-
-@dataclass
-class Outcome:
-    index: int  # of the prompt
-    pooled: np.ndarray  # [poolings, layers + 1, width]; the mean over all tokens is first
-    scores: list[float]  # each continuation's log-likelihood
-    tokens: list[int] = field(default_factory=list)  # without the stop token
-    finished: bool = False
-    logits: list[np.ndarray] = field(default_factory=list)  # each step's kept ones, on request
-
-
-@dataclass(frozen=True)
-class Generation:
-    sampling: Sampling
-    stop_tokens: tuple[int, ...]
-    identities: np.ndarray  # [prompts, 3]: the seed, problem and ordering that draws depend on
 
 
 def extract(driver: Driver, shapes: Shapes, requests: Sequence[Request]) -> Iterator[Outcome]:
@@ -84,7 +66,7 @@ def _read_pass(
             yield Outcome(index, pooled[row].copy(), own_scores)
 
 
-class Sampler:
+class Generating:
     """Carries out what each copy's scheduler plans, with the tokens that the plans leave out.
 
     A round is planned before the last one has been read, so a response that has stopped may run

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from permsnr_jax.config.fields import Sampling
 from permsnr_jax.engine.decode import Rows
 from permsnr_jax.engine.pages import NO_PAGE, UNOWNED, Fills, Ownership
 from permsnr_jax.engine.shapes import Shapes
-from permsnr_jax.models.sampling import Sampling
 
 
 def make_fills(owned: Sequence[Sequence[int]], prefix: int, shapes: Shapes) -> Fills:

@@ -2,27 +2,12 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from permsnr_jax.engine.shapes import Shapes, Workload
-
-
-@dataclass(frozen=True)
-class Request:
-    """A prompt, and what is wanted of it beside the mean over all its tokens."""
-
-    tokens: np.ndarray
-    spans: tuple[tuple[int, int], ...] = ()  # further ranges of tokens to average over
-    continuations: tuple[np.ndarray, ...] = ()  # token sequences whose likelihood is wanted
-    logit_steps: int = 0  # how many sampling steps to keep the logits of
-
-    def sequences(self) -> list[np.ndarray]:
-        """Its paths through the tree. A continuation's last token is predicted but never read."""
-        extended = [np.concatenate([self.tokens, more[:-1]]) for more in self.continuations]
-        return extended or [self.tokens]
+from permsnr_jax.backend import Request, common_prefix
+from permsnr_jax.engine.shapes import Shapes
 
 
 class Tree(NamedTuple):
@@ -39,25 +24,6 @@ class Tree(NamedTuple):
     sources: Any  # [prompts, choices, choice_length]: an index into `predicting`, or -1
     targets: Any  # [prompts, choices, choice_length]: the token predicted there
     used: Any  # [2]: how many nodes, and predicting nodes, to compute
-
-
-def common_prefix(a: np.ndarray, b: np.ndarray) -> int:
-    shorter = min(len(a), len(b))
-    differs = np.flatnonzero(a[:shorter] != b[:shorter])
-    return int(differs[0]) if len(differs) else shorter
-
-
-def workload(requests: Sequence[Request], new_tokens: int) -> Workload:
-    return Workload(
-        prompts=len(requests),
-        longest=max(len(request.tokens) for request in requests),
-        # Sampling feeds a prompt's last token again, so that one is never shared.
-        prefix=min(common_prefix(requests[0].tokens, request.tokens[:-1]) for request in requests),
-        new_tokens=new_tokens,
-        poolings=1 + len(requests[0].spans),
-        choices=max(len(request.continuations) for request in requests),
-        choice_length=max((len(c) for r in requests for c in r.continuations), default=0),
-    )
 
 
 def _sorted_sharing(sequences: Sequence[np.ndarray]) -> tuple[list[int], list[int]]:

@@ -1,12 +1,8 @@
 """What can be said of a model from its name alone. A study itself always reads the real files."""
 
-import functools
-import json
 import re
 import zlib
 from collections.abc import Mapping, Sequence
-from importlib import resources
-from typing import Any
 
 import numpy as np
 
@@ -21,12 +17,6 @@ _ANCESTORS = {
     r"gemma": "Gemma",
     r"gpt2": "GPT-2",
 }
-
-
-@functools.cache
-def paper_models() -> dict[str, dict[str, Any]]:
-    """The paper's 16, in its order: each one's `config`, and whether that is partly `inferred`."""
-    return json.loads(resources.files(__package__).joinpath("paper_models.json").read_text())
 
 
 def rough_tokens(messages: Sequence[Mapping[str, str]]) -> np.ndarray:

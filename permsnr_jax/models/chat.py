@@ -10,8 +10,8 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from permsnr_jax import storage
 from permsnr_jax.errors import ModelError, UsageError, one_line
+from permsnr_jax.io import files
 from permsnr_jax.models.checkpoint import Checkpoint
 
 Messages = Sequence[Mapping[str, str]]
@@ -218,7 +218,7 @@ def _load_tokenizer(checkpoint: Checkpoint) -> Any:
         )
         # Multimodal checkpoints may keep the template with their processor alone.
         if not tokenizer.chat_template and (folder / "chat_template.json").exists():
-            tokenizer.chat_template = storage.read_json(folder / "chat_template.json")[
+            tokenizer.chat_template = files.read_json(folder / "chat_template.json")[
                 "chat_template"
             ]
     except Exception as error:  # the tokenizers library raises plain Exception

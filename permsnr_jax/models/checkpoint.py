@@ -11,8 +11,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from permsnr_jax import storage
 from permsnr_jax.errors import ModelError, one_line
+from permsnr_jax.io import files
 from permsnr_jax.models import converted, hub
 from permsnr_jax.models.architecture import Architecture, read_architecture
 from permsnr_jax.models.placement import Reader
@@ -96,27 +96,27 @@ def locate(name: str, online: bool = True) -> Checkpoint:
         absent = hub.unreachable("no answer") if online else ModelError(_NOT_ON_DISK)
         if not answered and not {hub.INDEX, hub.SINGLE} & set(names):
             raise absent
-        files = _weight_files(folder, names)
-        if not answered and not set(files) <= set(names):
+        stored = _weight_files(folder, names)
+        if not answered and not set(stored) <= set(names):
             raise absent
-        return Checkpoint(name, folder, files, repo, commit=folder.name)
-    if storage.is_remote(name) and not online:
+        return Checkpoint(name, folder, stored, repo, commit=folder.name)
+    if files.is_remote(name) and not online:
         raise ModelError(_NOT_ON_DISK)
-    if storage.is_remote(name) and not name.startswith("gs://"):
+    if files.is_remote(name) and not name.startswith("gs://"):
         raise ModelError("that is an address; give a hub id (org/name), a folder or a gs:// path")
     if conversion := converted.read_marker(name):
         folder = converted.local_description(name, conversion)
         return Checkpoint(name, folder, commit=conversion["revision"], conversion=conversion)
-    folder = Path(storage.as_path(name))
+    folder = Path(files.as_path(name))
     if not folder.is_dir():
         raise ModelError(
             "not found: no such folder; give a hub id (org/name) or a checkpoint's folder"
         )
-    files = _weight_files(folder, os.listdir(folder))
-    for file in files:
+    stored = _weight_files(folder, os.listdir(folder))
+    for file in stored:
         if not (folder / file).exists():
             raise ModelError(f"{file} is missing, though the index names it; download it again")
-    return Checkpoint(name, folder, files)
+    return Checkpoint(name, folder, stored)
 
 
 def locate_all(names: Iterable[str]) -> dict[str, Future[Checkpoint]]:
@@ -133,10 +133,10 @@ def _weight_files(folder: Path, names: Sequence[str]) -> tuple[str, ...]:
     if hub.INDEX in names:
         mapping = _read_object(folder / hub.INDEX).get("weight_map")
         pairs = mapping.items() if isinstance(mapping, dict) else ()
-        files = sorted({str(file) for tensor, file in pairs if is_text_weight(tensor)})
-        if not files or any(Path(file).name != file for file in files):
+        stored = sorted({str(file) for tensor, file in pairs if is_text_weight(tensor)})
+        if not stored or any(Path(file).name != file for file in stored):
             raise ModelError(f"{hub.INDEX} must name files in its own folder; download it again")
-        return tuple(files)
+        return tuple(stored)
     if any(name.endswith(_PICKLES) for name in names):
         raise ModelError(
             "it has only pickled weights, which are never opened; save it as safetensors first"
@@ -148,7 +148,7 @@ def _weight_files(folder: Path, names: Sequence[str]) -> tuple[str, ...]:
 
 def _read_object(path: Path) -> dict[str, Any]:
     try:
-        value = storage.read_json(path)
+        value = files.read_json(path)
     except (OSError, ValueError) as error:
         raise ModelError(
             f"{path.name} cannot be read ({one_line(error)}); correct it or download it again"
@@ -162,11 +162,11 @@ def _file_digest(path: Path) -> str:
     """The file's SHA-256, remembered until the file changes: weights take seconds to hash."""
     status = path.stat()
     stamp = f"{path.resolve()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-    memo = storage.cache_folder() / "digests" / hashlib.sha256(os.fsencode(stamp)).hexdigest()
+    memo = files.cache_folder() / "digests" / hashlib.sha256(os.fsencode(stamp)).hexdigest()
     with contextlib.suppress(OSError):
         return memo.read_text()
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     with contextlib.suppress(OSError):
-        storage.write_file(storage.as_path(memo), digest)
+        files.write_file(files.as_path(memo), digest)
     return digest

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from permsnr_jax import storage
 from permsnr_jax.errors import ModelError, one_line
+from permsnr_jax.io import arrays, files
 from permsnr_jax.models.architecture import Architecture
 from permsnr_jax.models.hub import DESCRIPTION_FILES, VOCABULARY_FILES
 from permsnr_jax.models.placement import Reader, aligned_empty, parameter_shapes
@@ -22,13 +22,13 @@ MARKER = "permsnr_checkpoint.json"
 
 def read_marker(name: str | epath.Path) -> dict[str, Any] | None:
     """What a conversion recorded, or None where the folder is not a converted checkpoint."""
-    folder = storage.as_path(name)
+    folder = files.as_path(name)
     try:
         if not (folder / MARKER).exists():
             if (folder / "params").exists():
                 raise ModelError("its conversion did not finish; run --mode=convert again")
             return None
-        marker = storage.read_json(folder / MARKER)
+        marker = files.read_json(folder / MARKER)
         version = marker["format_version"]
     except (OSError, ValueError, KeyError, TypeError, ImportError) as error:
         raise ModelError(
@@ -48,18 +48,18 @@ def write(
     origin: dict[str, Any],
 ) -> None:
     """One parameter is in memory at a time. The marker goes last: it says that all is there."""
-    storage.remove(target / MARKER)
-    storage.remove(target / "params")
+    files.remove(target / MARKER)
+    files.remove(target / "params")
     checksums = {}
     for name, shape in parameter_shapes(arch).items():
         parameter = read(name, shape, dtype)
         checksums[name] = zlib.crc32(parameter.view(np.uint8).data)
-        storage.save_arrays(target / "params" / name, {"value": parameter})
+        arrays.save_arrays(target / "params" / name, {"value": parameter})
     for name in (*DESCRIPTION_FILES, *VOCABULARY_FILES):
         if (source / name).exists():
-            storage.write_file(target / name, (source / name).read_bytes())
+            files.write_file(target / name, (source / name).read_bytes())
     content = json.dumps([origin["source_fingerprint"], checksums], sort_keys=True)
-    storage.write_json(
+    files.write_json(
         target / MARKER,
         {
             "format_version": FORMAT_VERSION,
@@ -74,14 +74,14 @@ def write(
 
 def local_description(name: str, marker: dict[str, Any]) -> Path:
     """A local folder with the tokenizer and configs: transformers cannot read a bucket."""
-    folder = storage.as_path(name)
-    if not storage.is_remote(folder):
+    folder = files.as_path(name)
+    if not files.is_remote(folder):
         return Path(folder)
     key = hashlib.sha256(f"{name} {marker['fingerprint']}".encode()).hexdigest()
-    local = storage.cache_folder() / "converted" / key
+    local = files.cache_folder() / "converted" / key
     for file in (*DESCRIPTION_FILES, *VOCABULARY_FILES):
         if (folder / file).exists():
-            storage.write_file(storage.as_path(local / file), (folder / file).read_bytes())
+            files.write_file(files.as_path(local / file), (folder / file).read_bytes())
     return local
 
 
@@ -95,7 +95,7 @@ def open_weights(
 
     def read(parameter: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         try:
-            stored = storage.load_array(storage.as_path(name) / "params" / parameter, "value")
+            stored = arrays.load_array(files.as_path(name) / "params" / parameter, "value")
         except Exception as error:  # Orbax raises many types for a damaged checkpoint
             raise ModelError(f"{parameter} is damaged ({one_line(error)}); {fix}") from error
         if zlib.crc32(stored.view(np.uint8).data) != marker["checksums"][parameter]:

@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from etils import epath
 
-from permsnr_jax import storage
 from permsnr_jax.analysis.controls import snr_controls
-from permsnr_jax.config import ReportOptions
-from permsnr_jax.config_dict import build
+from permsnr_jax.config.fields import ReportOptions
+from permsnr_jax.config.reading import build
+from permsnr_jax.io import files
 from permsnr_jax.report import control_tables, paper_tables
 from permsnr_jax.report.entries import Collection, collect, open_compatible
-from permsnr_jax.workdir.store import Workdir
+from permsnr_jax.workdir.manifest import Workdir
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ def rescore(paths: Sequence[str], add_controls: bool) -> None:
                     controls = snr_controls(
                         states, np.reshape(lengths, states.shape[:2]), summary["seed"]
                     )
-                    storage.write_json(folder.path / "controls.json", controls)
+                    files.write_json(folder.path / "controls.json", controls)
 
 
 def write_report(
@@ -44,9 +44,9 @@ def write_report(
     workdirs = open_compatible(paths)
     collection = collect(workdirs, _with_recorded(options, workdirs))
     target = workdirs[0].path / "combined" if len(workdirs) > 1 else workdirs[0].path
-    target = storage.as_path(output) if output else target
+    target = files.as_path(output) if output else target
     results = paper_tables.results(collection)
-    storage.write_file(target / "results.csv", results.csv(paper_tables.RESULT_COLUMNS))
+    files.write_file(target / "results.csv", results.csv(paper_tables.RESULT_COLUMNS))
     shown = (
         paper_tables.headline(collection),
         paper_tables.table_one(collection),
@@ -85,15 +85,15 @@ def _write_files(collection: Collection, target: epath.Path) -> None:
     }
     tables = {key: [table for table in group if table.rows] for key, group in sections.items()}
     pictures = draw_all(collection, by_depth=correlations[-1])
-    files: dict[str, str | bytes] = {}
+    contents: dict[str, str | bytes] = {}
     for table in (table for group in tables.values() for table in group):
         forms = {"csv": table.csv(), "md": table.markdown(), "tex": table.latex()}
-        files |= {f"tables/{table.name}.{suffix}": text for suffix, text in forms.items()}
+        contents |= {f"tables/{table.name}.{suffix}": text for suffix, text in forms.items()}
     for picture in (picture for group in pictures.values() for picture in group):
-        files |= {
+        contents |= {
             f"figures/{picture.name}.png": picture.png,
             f"figures/{picture.name}.pdf": picture.pdf,
         }
-    files["report.html"] = render_page(collection, tables, pictures)
-    for name, content in files.items():
-        storage.write_file(target / name, content)
+    contents["report.html"] = render_page(collection, tables, pictures)
+    for name, content in contents.items():
+        files.write_file(target / name, content)

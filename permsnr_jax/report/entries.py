@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from permsnr_jax.config import ReportOptions
+from permsnr_jax.config.fields import ReportOptions
 from permsnr_jax.errors import UsageError
 from permsnr_jax.models import catalog
 from permsnr_jax.tasks.problem import Setting
-from permsnr_jax.workdir.result import ResultFolder, Row, forced_choices
-from permsnr_jax.workdir.store import Workdir
+from permsnr_jax.workdir.folder import ResultFolder, Row, forced_choices
+from permsnr_jax.workdir.manifest import Workdir
 
 ACCURACIES = ("accuracy", "strict_accuracy", "forced_choice_accuracy")
 

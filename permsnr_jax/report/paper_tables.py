@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from permsnr_jax.analysis.correlation import UndefinedCorrelationError, partial_spearman, spearman
-from permsnr_jax.models.catalog import paper_models
+from permsnr_jax.config.paper import paper_models
 from permsnr_jax.report.entries import Collection, Entry
 from permsnr_jax.report.table import Table
 

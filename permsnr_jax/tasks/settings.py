@@ -4,9 +4,9 @@ import functools
 import logging
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import PurePath
 
+from permsnr_jax.config.fields import TaskOptions, Unset
 from permsnr_jax.errors import UsageError
 from permsnr_jax.tasks import composition, deduction
 from permsnr_jax.tasks.orderings import count_orderings, ordering_bank
@@ -25,35 +25,9 @@ _MAKERS: dict[str, Callable[[int, int, str], Problem]] = {
 _RESERVED = ("figures", "tables", "converted", "combined", "trace")
 
 
-class Unset(int):
-    """A default that the user did not ask for."""
-
-
-@dataclass(frozen=True)
-class TaskOptions:
-    settings: tuple[tuple[int, int], ...] = ((2, 4),)  # (depth, distractors) pairs
-    problems: int = Unset(100)  # with `file`: all of them, unless this is set
-    orderings: int = 50
-    file: str | None = None  # the user's own problems, in place of `settings` and `kind`
-    kind: str = "composition"  # or question_first, fixed_functions, deduction
-
-    def __post_init__(self) -> None:
-        for name in ("problems", "orderings"):
-            if getattr(self, name) < 1:
-                raise UsageError(f"task.{name} is {getattr(self, name)}; use 1 or more")
-        if self.kind not in _MAKERS:
-            raise UsageError(f"task.kind is {self.kind!r}; use one of {', '.join(_MAKERS)}")
-        if not self.settings and not self.file:
-            raise UsageError("task.settings is empty; give (depth, distractors) pairs")
-        for depth, distractors in self.settings:
-            if depth < 1 or distractors < 0:
-                raise UsageError(
-                    f"task.settings holds ({depth}, {distractors}); "
-                    "use a depth of 1 or more and 0 or more distractors"
-                )
-
-
 def make_settings(task: TaskOptions, seed: int) -> list[Setting]:
+    if task.kind not in _MAKERS:
+        raise UsageError(f"task.kind is {task.kind!r}; use one of {', '.join(_MAKERS)}")
     if task.file:
         return _from_file(task, task.file, seed)
     return [_generated(task, *pair, seed) for pair in dict.fromkeys(task.settings)]

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from permsnr_jax import storage
 from permsnr_jax.errors import ModelError, one_line
+from permsnr_jax.io import arrays, files
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class Chunks:
     ) -> None:
         """`states` has an array [problems, orderings, levels, width] for each pooling."""
         name = f"{problems[0]:06d}"
-        storage.save_arrays(self.folder / "pooled" / name, states)
+        arrays.save_arrays(self.folder / "pooled" / name, states)
         record: Record = {
             "name": name,
             "problems": list(problems),
@@ -46,14 +46,14 @@ class Chunks:
             "files": self._file_stamps(name),
         }
         record["checksum"] = checksum(record)
-        storage.write_file(self.folder / "chunks" / f"{name}.json", json.dumps(record))
+        files.write_file(self.folder / "chunks" / f"{name}.json", json.dumps(record))
 
     def records(self) -> Iterator[Record]:
         """The records that are whole, without a look at their states."""
         folder = self.folder / "chunks"
         for path in sorted(folder.glob("*.json")) if folder.exists() else ():
             try:
-                record = storage.read_json(path)
+                record = files.read_json(path)
                 if record.pop("checksum") == checksum(record) and record["name"] == path.stem:
                     yield record
             except (ValueError, KeyError, TypeError, AttributeError):
@@ -76,7 +76,7 @@ class Chunks:
                 if path.name not in kept:
                     if path.suffix == ".json":
                         log.warning("%s is damaged and will be recomputed", path)
-                    storage.remove(path)
+                    files.remove(path)
         return done
 
     def states(self, pooling: str, problems: range, levels: slice = slice(None)) -> np.ndarray:
@@ -96,13 +96,13 @@ class Chunks:
         return whole
 
     def drop(self) -> None:
-        storage.remove(self.folder / "chunks")
-        storage.remove(self.folder / "pooled")
+        files.remove(self.folder / "chunks")
+        files.remove(self.folder / "pooled")
 
     def _read(self, record: Record, pooling: str) -> np.ndarray:
         folder = self.folder / "pooled" / record["name"]
         try:
-            array = storage.load_array(folder, pooling)
+            array = arrays.load_array(folder, pooling)
             if checksum(array) != record["checksums"][pooling]:
                 raise ValueError("wrong checksum")
         except Exception as error:  # Orbax raises many types for a damaged checkpoint
@@ -125,8 +125,8 @@ class Chunks:
         if not folder.exists():
             return {}
         stamps = {}
-        for path in storage.files_under(folder):
-            if storage.is_remote(path):
+        for path in files.files_under(folder):
+            if files.is_remote(path):
                 stamps[str(path.relative_to(folder))] = [path.stat().length, path.stat().mtime]
             else:  # etils rounds times to whole seconds
                 status = os.stat(path)

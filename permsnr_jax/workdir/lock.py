@@ -10,8 +10,8 @@ from collections.abc import Iterator
 import filelock
 from etils import epath
 
-from permsnr_jax import storage
 from permsnr_jax.errors import StorageError, UsageError
+from permsnr_jax.io import files
 
 LOCK = ".lock"
 RENEW_SECONDS = 5.0
@@ -23,7 +23,7 @@ def locked(folder: epath.Path) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            if storage.is_remote(folder):
+            if files.is_remote(folder):
                 stack.enter_context(_leased(folder))
             else:  # the system releases it when the process dies
                 stack.enter_context(filelock.FileLock(os.fspath(folder / LOCK), timeout=0))
@@ -52,7 +52,7 @@ def _leased(folder: epath.Path) -> Iterator[None]:
         return path.read_text() if path.exists() else ""
 
     def renew() -> None:
-        storage.write_file(path, f"{owner} {time.time()}")
+        files.write_file(path, f"{owner} {time.time()}")
 
     if found := read():
         deadline = time.monotonic() + STALE_SECONDS

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from permsnr_jax import storage
 from permsnr_jax.errors import UsageError
-from permsnr_jax.workdir.result import MEAN, ResultFolder
-from permsnr_jax.workdir.store import Workdir
+from permsnr_jax.io import files
+from permsnr_jax.workdir.folder import MEAN, ResultFolder
+from permsnr_jax.workdir.manifest import Workdir
 
 
 class Results:
@@ -47,7 +47,7 @@ class Results:
 
     def prompts(self, setting: str | None = None) -> list[dict[str, Any]]:
         name = _pick("setting", setting, self.settings)
-        return storage.read_json_lines(self._workdir.path / name / "prompts.jsonl")
+        return files.read_json_lines(self._workdir.path / name / "prompts.jsonl")
 
     def responses(
         self, model: str | None = None, setting: str | None = None

@@ -1,0 +1,72 @@
+"""What a study asks of a back end, and what comes back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from permsnr_jax.config.fields import Sampling
+
+
+@dataclass(frozen=True)
+class Request:
+    """A prompt, and what is wanted of it beside the mean over all its tokens."""
+
+    tokens: np.ndarray
+    spans: tuple[tuple[int, int], ...] = ()  # further ranges of tokens to average over
+    continuations: tuple[np.ndarray, ...] = ()  # token sequences whose likelihood is wanted
+    logit_steps: int = 0  # how many sampling steps to keep the logits of
+
+    def sequences(self) -> list[np.ndarray]:
+        """Its paths through the tree. A continuation's last token is predicted but never read."""
+        extended = [np.concatenate([self.tokens, more[:-1]]) for more in self.continuations]
+        return extended or [self.tokens]
+
+
+@dataclass
+class Outcome:
+    index: int  # of the prompt
+    pooled: np.ndarray  # [poolings, layers + 1, width]; the mean over all tokens is first
+    scores: list[float]  # each continuation's log-likelihood
+    tokens: list[int] = field(default_factory=list)  # without the stop token
+    finished: bool = False
+    logits: list[np.ndarray] = field(default_factory=list)  # each step's kept ones, on request
+
+
+@dataclass(frozen=True)
+class Generation:
+    sampling: Sampling
+    stop_tokens: tuple[int, ...]
+    identities: np.ndarray  # [prompts, 3]: the seed, problem and ordering that draws depend on
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What the sizes depend on."""
+
+    prompts: int
+    longest: int
+    prefix: int  # tokens that all prompts start with, the last token of any aside
+    new_tokens: int
+    poolings: int = 1
+    choices: int = 0  # continuations to score after each prompt
+    choice_length: int = 0
+
+
+def common_prefix(a: np.ndarray, b: np.ndarray) -> int:
+    shorter = min(len(a), len(b))
+    differs = np.flatnonzero(a[:shorter] != b[:shorter])
+    return int(differs[0]) if len(differs) else shorter
+
+
+def workload(requests: Sequence[Request], new_tokens: int) -> Workload:
+    return Workload(
+        prompts=len(requests),
+        longest=max(len(request.tokens) for request in requests),
+        # Sampling feeds a prompt's last token again, so that one is never shared.
+        prefix=min(common_prefix(requests[0].tokens, request.tokens[:-1]) for request in requests),
+        new_tokens=new_tokens,
+        poolings=1 + len(requests[0].spans),
+        choices=max(len(request.continuations) for request in requests),
+        choice_length=max((len(c) for r in requests for c in r.continuations), default=0),
+    )

@@ -1,1 +1,0 @@
-"""--mode=check: whether the devices at hand compute what a CPU does."""

@@ -1,0 +1,124 @@
+"""--mode=check: verdicts on stdout, and check.json in the workdir. It uses no network."""
+
+import dataclasses
+import functools
+import gc
+import logging
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from permsnr_jax.backend import Generation, Request, workload
+from permsnr_jax.config.fields import BatchOptions, Config, Sampling
+from permsnr_jax.engine.mesh import check_parts, resolve_dtype
+from permsnr_jax.engine.runner import Hardware, Runner
+from permsnr_jax.engine.verify import cases
+from permsnr_jax.engine.verify.compare import Verdict, compare
+from permsnr_jax.errors import ModelError, one_line
+from permsnr_jax.io import files
+from permsnr_jax.models.architecture import Architecture
+from permsnr_jax.models.chat import Chat
+from permsnr_jax.models.checkpoint import Checkpoint, locate
+from permsnr_jax.models.placement import Reader
+from permsnr_jax.report.table import Table
+from permsnr_jax.study.run import checked_settings, distinct_models, environment
+from permsnr_jax.tasks.problem import Setting
+
+log = logging.getLogger(__name__)
+
+# Few enough that some prompts wait for a slot, and long enough to need another page.
+_SLOTS, _STEPS = 4, 32
+
+
+def run_check(config: Config, workdir: str) -> dict[str, str]:
+    """Returns the reason for each case that failed."""
+    setting, hardware = checked_settings(config)[0], Hardware.at_hand()
+    check_parts(len(hardware.devices), config.mesh.model)
+    dtype, path = resolve_dtype(config.dtype, hardware.platform.name), files.as_path(workdir)
+    report: dict[str, Any] = {"passed": False, "dtype": dtype.name, **environment()}
+    files.write_json(path / "check.json", report)  # a workdir that cannot be written fails now
+
+    checks: dict[str, Callable[[], list[Verdict]]] = {}
+    for index, arch in enumerate(cases.architectures()):
+        # Where the devices allow it, every other case splits its weights.
+        parts = config.mesh.model or math.gcd(1 + index % 2, len(hardware.devices))
+        name = f"random {arch.family} {arch.heads}/{arch.kv_heads} x {arch.head_width}"
+        checks[name] = functools.partial(check_random, arch, dtype, parts, hardware)
+    skipped = {}
+    for model in distinct_models(config.models):
+        try:
+            checkpoint = locate(model, online=False)
+            checks[model] = functools.partial(_check_real, checkpoint, setting, config, dtype)
+        except ModelError as error:
+            skipped[model] = str(error)
+
+    rows, failures = [], {}
+    for name, check in checks.items():
+        log.info("checking %s", name)
+        try:
+            verdicts = check()
+        except Exception as error:  # a compiler's or a device's failure is a verdict too
+            log.debug("%s failed", name, exc_info=True)
+            verdicts, failures[name] = [], one_line(error)
+        for verdict in verdicts:
+            values = {"error": verdict.error, "tolerance": verdict.tolerance}
+            values = {key: value for key, value in values.items() if math.isfinite(value)}
+            word = "pass" if verdict.passed else "FAIL"
+            rows.append({"case": name, "quantity": verdict.quantity, **values, "verdict": word})
+        if wrong := [verdict.quantity for verdict in verdicts if not verdict.passed]:
+            failures[name] = f"beyond rounding in {', '.join(wrong)}"
+        gc.collect()  # this model's weights go before the next one's come
+
+    report |= {"passed": not failures, "verdicts": rows, "failures": failures, "skipped": skipped}
+    files.write_json(path / "check.json", report)
+    devices = f"{len(hardware.devices)} x {hardware.devices[0].device_kind}"
+    print(Table("check", f"{devices} in {dtype.name}, against float32 on CPU", rows).text())
+    for model, why in skipped.items():
+        print(f"skipped {model}: {why}")
+    for name, why in failures.items():
+        print(f"FAILED {name}: {why}")
+    print(f"{len(checks) - len(failures)} of {len(checks)} cases pass.")
+    return failures
+
+
+def check_random(
+    arch: Architecture, dtype: np.dtype, parts: int, hardware: Hardware
+) -> list[Verdict]:
+    prompts = cases.prompts(2 * len(hardware.devices) // parts)
+    read = cases.lively_reader(arch)
+    return _check(arch, read, dtype, parts, hardware, prompts, cases.ORDERINGS)
+
+
+def _check_real(
+    checkpoint: Checkpoint, setting: Setting, config: Config, dtype: np.dtype
+) -> list[Verdict]:
+    few = dataclasses.replace(
+        setting, problems=setting.problems[:2], orderings=setting.orderings[:2]
+    )
+    prompts, hardware = Chat(checkpoint).encode(few.conversations()), Hardware.at_hand()
+    orderings = 2 if len(prompts) == 4 else 0  # fewer have no SNR
+    arch, read = checkpoint.open_weights(config.seed)
+    return _check(arch, read, dtype, config.mesh.model, hardware, prompts, orderings)
+
+
+def _check(
+    arch: Architecture,
+    read: Reader,
+    dtype: np.dtype,
+    parts: int,
+    hardware: Hardware,
+    prompts: Sequence[np.ndarray],
+    orderings: int,
+) -> list[Verdict]:
+    """Every logit is kept, and the pool is so small that responses must pause."""
+    requests = [Request(prompt, logit_steps=_STEPS) for prompt in prompts]
+    identities = np.array([(0, index, 0) for index in range(len(requests))], np.uint32)
+    generation = Generation(Sampling(max_new_tokens=_STEPS), (), identities)
+    work, batch = workload(requests, _STEPS), BatchOptions(_SLOTS, _SLOTS)
+    runner = Runner.place(arch, read, dtype, work, parts, batch, hardware)
+    shapes = dataclasses.replace(runner.shapes_for(requests, generation), logit_group=1)
+    shapes = shapes.with_pool(shapes.slots, shapes.prompt_pages)
+    outcomes = sorted(runner.run(requests, generation, shapes), key=lambda outcome: outcome.index)
+    return compare(runner, requests, outcomes, generation.sampling, orderings)

@@ -1,0 +1,47 @@
+"""--mode=convert: each model as an Orbax checkpoint that `models` accepts as a path."""
+
+import logging
+import os
+
+import jax
+
+from permsnr_jax.config.fields import Config
+from permsnr_jax.engine.mesh import resolve_dtype
+from permsnr_jax.errors import ModelError
+from permsnr_jax.io import files
+from permsnr_jax.models import converted
+from permsnr_jax.models.chat import Chat
+from permsnr_jax.models.checkpoint import locate_all
+from permsnr_jax.study.run import distinct_models
+from permsnr_jax.workdir.lock import locked
+from permsnr_jax.workdir.manifest import folder_name
+
+log = logging.getLogger(__name__)
+
+
+def convert_models(config: Config, workdir: str) -> dict[str, str]:
+    """Prints each converted folder. Returns the reason for each model that failed."""
+    dtype = resolve_dtype(config.dtype, jax.default_backend())
+    root, failures = files.as_path(workdir) / "converted", {}
+    with locked(root):
+        for model, located in locate_all(distinct_models(config.models)).items():
+            target = root / folder_name(model)
+            try:
+                checkpoint = located.result()
+                if checkpoint.is_twin:
+                    raise ModelError("a random twin is not converted; convert the model itself")
+                Chat(checkpoint)  # a checkpoint whose tokenizer does not load is of no use
+                origin = {
+                    "source": model,
+                    "revision": checkpoint.commit,
+                    "source_fingerprint": checkpoint.fingerprint,
+                }
+                log.info("converting %s to %s", model, dtype.name)
+                converted.write(
+                    target, checkpoint.folder, *checkpoint.open_weights(), dtype, origin
+                )
+                print(os.fspath(target))
+            except ModelError as error:
+                failures[model] = str(error)
+                log.error("skipping %s: %s", model, error)
+    return failures

@@ -1,0 +1,177 @@
+"""--mode=plan: a table on stdout, and plan.json in the workdir. No weights are fetched."""
+
+import dataclasses
+import functools
+import logging
+import math
+from typing import Any
+
+from permsnr_jax.backend import Request, workload
+from permsnr_jax.config.fields import Config
+from permsnr_jax.config.paper import paper_models
+from permsnr_jax.engine.intake import tree_sizes
+from permsnr_jax.engine.mesh import DATA_AXIS, check_parts, resolve_dtype
+from permsnr_jax.engine.plan.compiled import compile_run
+from permsnr_jax.engine.plan.prediction import RESPONSE_TOKENS, predict
+from permsnr_jax.engine.plan.topologies import Target, find_target
+from permsnr_jax.engine.runner import Hardware
+from permsnr_jax.engine.shapes import GIB
+from permsnr_jax.errors import ModelError, StorageError
+from permsnr_jax.io import files
+from permsnr_jax.models.architecture import Architecture, read_architecture
+from permsnr_jax.models.catalog import rough_tokens
+from permsnr_jax.models.chat import Chat
+from permsnr_jax.models.checkpoint import Checkpoint, locate_all
+from permsnr_jax.models.decoder import MODEL_AXIS
+from permsnr_jax.models.hub import HubUnreachableError
+from permsnr_jax.models.placement import Split, parameter_count
+from permsnr_jax.models.sampling import resolve_sampling
+from permsnr_jax.report.table import Table
+from permsnr_jax.study.job import prepare
+from permsnr_jax.study.run import checked_settings, distinct_models
+from permsnr_jax.tasks.problem import Setting
+
+log = logging.getLogger(__name__)
+
+
+def run_plan(config: Config, workdir: str) -> dict[str, str]:
+    """Returns the reason for each model that could not run as planned."""
+    settings = checked_settings(config)
+    topology = config.plan.topology
+    target = find_target(topology) if topology else Target(Hardware.at_hand())
+    hardware, path = target.hardware, files.as_path(workdir) / "plan.json"
+    check_parts(len(hardware.devices), config.mesh.model)
+    planner = _Planner(config, settings, target)
+    rows: list[dict[str, Any]] = []
+    failures, notes = {}, []
+    for model, located in locate_all(distinct_models(config.models)).items():
+        checkpoint, access = None, "reachable"
+        try:
+            checkpoint = located.result()
+        except ModelError as error:
+            no_hub = isinstance(error, HubUnreachableError)
+            access = (
+                "no hub" if no_hub else "gated" if str(error).startswith("gated") else "unavailable"
+            )
+            if not (no_hub and model in paper_models()):
+                failures[model] = str(error)
+            if model not in paper_models():
+                rows += [{"model": model, "access": access, "setting": s.name} for s in settings]
+                continue
+            access += "*"
+            notes = [
+                "* Planned from built-in shapes and an approximate tokenizer, not from the hub."
+            ]
+        try:
+            rows += [
+                {"model": model, "access": access} | row for row in planner.rows(model, checkpoint)
+            ]
+        except ModelError as error:
+            failures[model] = str(error)
+            rows += [{"model": model, "access": access, "setting": s.name} for s in settings]
+
+    kind = topology or hardware.devices[0].device_kind
+    title = (
+        f"Plan for {kind}: {target.hosts} host(s) x {len(hardware.devices)} device(s), "
+        f"{planner.dtype.name}. Memory is {'a host' if hardware.shares_memory else 'a device'}'s, "
+        f"of {hardware.memory / GIB:.1f} GiB."
+    )
+    if hours := sum(row.get("hours", 0) for row in rows):
+        notes.append(
+            f"Predicted, not measured: {hours:.3g} hours of device work in all, for responses of "
+            f"up to {RESPONSE_TOKENS} tokens. New tokens per second are for each chip."
+        )
+    notes += [f"{model}: {why}" for model, why in failures.items()]
+    print("\n".join([Table("plan", title, list(map(_shown, rows))).text(), *notes]))
+    try:
+        files.write_json(path, [row | {"error": failures.get(row["model"])} for row in rows])
+    except StorageError as error:  # the table is what was asked for
+        log.warning("%s", error)
+    return failures
+
+
+def _is_large(value: Any) -> bool:
+    return isinstance(value, float) and value >= 1
+
+
+def _shown(row: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: f"{value:.{2 if value < 1000 else 0}f}" if _is_large(value) else value
+        for name, value in row.items()
+        if name != "speeds_are"
+    }
+
+
+class _Planner:
+    def __init__(self, config: Config, settings: list[Setting], target: Target) -> None:
+        self._config, self._settings, self._target = config, settings, target
+        self.dtype = resolve_dtype(config.dtype, target.hardware.platform.name)
+        self._rough = functools.cache(
+            lambda s: [Request(rough_tokens(c)) for c in s.conversations()]
+        )
+
+    def rows(self, model: str, checkpoint: Checkpoint | None) -> list[dict[str, Any]]:
+        config, hardware, chip = self._config, self._target.hardware, self._target.chip
+        if checkpoint is None:
+            arch = read_architecture(paper_models()[model]["config"])
+            sampling = dataclasses.replace(config.sampling, preset="uniform")
+            prompts = [self._rough(setting) for setting in self._settings]
+        else:
+            arch, chat = checkpoint.architecture, Chat(checkpoint)
+            sampling = resolve_sampling(config.sampling, checkpoint.generation_config)
+            prompts = [prepare(model, checkpoint, chat, s, config).requests for s in self._settings]
+        longest = max(
+            (workload(p, sampling.max_new_tokens) for p in prompts), key=lambda w: w.longest
+        )
+        mesh = hardware.mesh_for(arch, self.dtype, longest, config.mesh.model)
+        copies, split = mesh.shape[DATA_AXIS], Split(arch, mesh.shape[MODEL_AXIS])
+        rows = []
+        for setting, requests in zip(self._settings, prompts, strict=True):
+            work = workload(requests, sampling.max_new_tokens)
+            work = dataclasses.replace(work, prompts=math.ceil(work.prompts / self._target.hosts))
+            shapes = hardware.shapes_for(arch, self.dtype, work, mesh, config.batch)
+            weights = split.parameters_per_part() * self.dtype.itemsize
+            working = shapes.working_bytes(split, self.dtype)
+            if hardware.shares_memory:
+                weights, working = weights * split.parts, working * len(hardware.devices)
+            pooled = (
+                len(requests)
+                * (1 + len(set(config.controls.poolings)))
+                * (arch.layers + 1)
+                * arch.width
+                * 4
+            )
+            row: dict[str, Any] = {
+                "setting": setting.name,
+                "tokens": sum(len(request.tokens) for request in requests),
+                "after_sharing": sum(map(sum, tree_sizes(requests, copies, shapes))),
+                "data_x_model": f"{copies}x{split.parts}",
+                "batch": shapes.prompts,
+                "slots": shapes.slots or None,
+                "pages": shapes.pages or None,
+                "memory_gib": (weights + working) / GIB,
+                "weights_disk_gb": self._stored_bytes(arch, checkpoint) / 1e9,
+                "pooled_disk_gb": pooled / 1e9,
+            }
+            if config.plan.topology:
+                log.info("compiling %s for %s", model, setting.name)
+                states = (len(setting.problems), len(setting.orderings), arch.width)
+                compiled = compile_run(arch, self.dtype, mesh, shapes, sampling, states)
+                pool = shapes.pages * shapes.page_bytes(split, self.dtype)
+                if (peak := weights + pool + compiled.working) > hardware.memory:
+                    raise ModelError(
+                        f"it needs {peak / GIB:.1f} GiB a device; raise mesh.model or lower "
+                        "batch.slots"
+                    )
+                row |= {"temporaries_gib": compiled.temporaries / GIB, "peak_gib": peak / GIB}
+                if chip:
+                    share = requests[: work.prompts]
+                    speeds = predict(compiled.modules, chip, split, copies, shapes, share)
+                    row |= dataclasses.asdict(speeds) | {"speeds_are": "predicted"}
+            rows.append(row)
+        return rows
+
+    def _stored_bytes(self, arch: Architecture, checkpoint: Checkpoint | None) -> int:
+        shipped = checkpoint.config if checkpoint else {"dtype": "bfloat16"}
+        stored = shipped.get("dtype") or shipped.get("torch_dtype") or "float32"
+        return parameter_count(arch) * (4 if stored == "float32" else 2)

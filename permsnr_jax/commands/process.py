@@ -1,0 +1,71 @@
+"""Settings of the whole process, which only a command of our own may change."""
+
+import contextlib
+import logging
+import os
+import signal
+import sys
+import threading
+
+import jax
+
+from permsnr_jax.io import files
+
+
+class _Stderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(self.format(record), file=sys.stderr)
+
+
+def log_to_stderr(level: int) -> None:
+    logger = logging.getLogger("permsnr_jax")
+    logger.handlers, logger.propagate = [_Stderr()], False
+    logger.setLevel(level)
+
+
+def keep_compiled_programs() -> None:
+    """Turns on JAX's persistent compilation cache, unless the user has placed it already."""
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        with contextlib.suppress(OSError):  # a read-only home only costs time
+            (folder := files.cache_folder() / "compiled").mkdir(parents=True, exist_ok=True)
+            jax.config.update("jax_compilation_cache_dir", os.fspath(folder))
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def keep_torch_unloaded() -> None:
+    """transformers spends seconds on importing torch wherever it is installed.
+
+    It looks once and remembers the answer, so this is for a process of our own only.
+    """
+    if "torch" in sys.modules:
+        return
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        from transformers.utils import is_torch_available
+
+        is_torch_available()
+    finally:
+        del sys.modules["torch"]
+
+
+def exit_at_once_on_signals() -> None:
+    """Commits are atomic, so there is nothing to tidy, and a preempted machine will not wait.
+
+    A thread does it, because Python's handlers wait while the main thread is blocked on a device.
+    """
+    receiver, sender = os.pipe()
+    os.set_blocking(sender, False)
+    signal.set_wakeup_fd(sender)
+    stops = (signal.SIGINT, signal.SIGTERM)
+    for number in stops:
+        signal.signal(number, lambda *_: None)
+
+    def wait() -> None:
+        while (number := os.read(receiver, 1)[0]) not in stops:
+            continue
+        try:
+            os.write(2, b"\ninterrupted; run the same command to continue\n")
+        finally:
+            os._exit(128 + number)
+
+    threading.Thread(target=wait, daemon=True).start()

@@ -1,0 +1,56 @@
+"""--mode=run and --mode=intervene: the study, then its report."""
+
+import os
+from collections.abc import Callable
+
+from ml_collections import ConfigDict
+
+from permsnr_jax.config.fields import Config
+from permsnr_jax.config.reading import load_config, validated
+from permsnr_jax.engine.mesh import request_cpu_devices, request_gpu_memory
+from permsnr_jax.errors import ModelError, StorageError, UsageError
+from permsnr_jax.report.build import write_report
+from permsnr_jax.study.hosts import join
+from permsnr_jax.study.intervention import Intervention
+from permsnr_jax.study.run import checked_settings, run_study
+from permsnr_jax.workdir.results import Results
+
+
+def _show(text: str) -> None:
+    print(text, flush=True)
+
+
+def run(
+    config: ConfigDict | str, workdir: str | os.PathLike[str], intervene: bool = False
+) -> Results:
+    """Runs or resumes a study, writes its report, and opens its workdir.
+
+    `config` is a ConfigDict, a config file or a bundled name. A model that fails is logged, and
+    listed in the result's `failures`.
+    """
+    checked = validated(load_config(config) if isinstance(config, str) else config)
+    request_cpu_devices(checked.mesh.cpu_devices)
+    request_gpu_memory()
+    run_and_report(checked, os.fspath(workdir), intervene, show=lambda text: None)
+    return Results(workdir)
+
+
+def run_and_report(
+    config: Config,
+    workdir: str,
+    intervene: bool = False,
+    show: Callable[[str], None] = _show,
+) -> dict[str, str]:
+    """Returns the reason for each model that failed."""
+    settings = checked_settings(config)
+    measurement = Intervention(config, settings) if intervene else None
+    hosts = join(config.hosts)
+    try:
+        failures = run_study(config, settings, workdir, hosts, measurement)
+    except (UsageError, ModelError, StorageError):  # every host has been told
+        hosts.leave()
+        raise
+    hosts.leave()
+    if hosts.is_leader:
+        write_report([workdir], config.report, show=show)
+    return failures

@@ -1,0 +1,175 @@
+"""From config files and flags, by way of a ConfigDict, to a validated `Config`."""
+
+import ast
+import dataclasses
+import difflib
+import os
+import re
+import runpy
+import types
+import typing
+from collections.abc import Mapping
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from permsnr_jax.config.fields import Config, Unset
+from permsnr_jax.errors import UsageError, one_line
+
+
+def default_config() -> ConfigDict:
+    """The paper's 16 models at (2, 4). Setting a field that does not exist is an error."""
+    config = ConfigDict(type_safe=False)
+    for name, value in dataclasses.asdict(Config()).items():
+        config[name] = ConfigDict(value, type_safe=False) if isinstance(value, dict) else value
+    return config.lock()
+
+
+def load_config(name: str) -> ConfigDict:
+    """From a Python file with a `get_config()`, or by the name of a bundled one."""
+    package = Path(__file__).parents[1]
+    bundled = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    by_name = {path.stem: path for path in sorted(bundled.glob("*.py"))}
+    path = Path(name).expanduser()
+    if not path.is_file():
+        if path.parent not in (Path(), Path("configs")) or path.stem not in by_name:
+            raise UsageError(f"config {name} not found; give a file or one of {', '.join(by_name)}")
+        path = by_name[path.stem]
+    try:
+        config = runpy.run_path(os.fspath(path))["get_config"]()
+        return ConfigDict(config, type_safe=False) if isinstance(config, dict) else config.lock()
+    except Exception as error:  # the file is the user's own code
+        raise UsageError(
+            f"config {name} failed ({type(error).__name__}: {one_line(error)}); "
+            "it must define get_config() and return a ConfigDict of known fields"
+        ) from error
+
+
+def validated(config: ConfigDict, overrides: Mapping[str, str] | None = None) -> Config:
+    """Validates a config, after applying `overrides`: dotted field names to command-line text."""
+    values, overrides = config.to_dict(), overrides or {}
+    if "task.file" in overrides and not values.get("task", {}).get("file"):
+        values.get("task", {}).pop("problems", None)  # that count was meant for another task
+    for name, text in overrides.items():
+        group, _, leaf = name.rpartition(".")
+        hint = _field_types().get(name) or _raise_unknown(name)
+        (values.setdefault(group, {}) if group else values)[leaf] = _parse(text, hint)
+    return build(Config, values)
+
+
+def build(kind: Any, values: Any, prefix: str = "") -> Any:
+    """A dataclass of options from nested dicts, with every value's type checked."""
+    if not isinstance(values, Mapping):
+        raise UsageError(f"{prefix[:-1]} is a group of fields; set them one by one")
+    hints, fields = typing.get_type_hints(kind), {}
+    for name, value in values.items():
+        hint = hints.get(name) or _raise_unknown(prefix + name)
+        if dataclasses.is_dataclass(hint):
+            fields[name] = build(hint, value, f"{prefix}{name}.")
+            continue
+        try:
+            fields[name] = _checked(value, hint)
+        except TypeError:
+            wanted = _EXAMPLES.get(hint, "text")
+            raise UsageError(f"{prefix}{name} is {one_line(repr(value))}; use {wanted}") from None
+    return kind(**fields)
+
+
+_EXAMPLES: dict[Any, str] = {
+    int: "a whole number",
+    float: "a number",
+    bool: "True or False",
+    tuple[int, ...]: "whole numbers such as 4,8",
+    tuple[float, ...]: "numbers such as 0,0.5",
+    tuple[str, ...]: "names such as a,b",
+    tuple[tuple[int, int], ...]: "pairs such as '((2,4),(3,4))' or d2m4,d3m4",
+    tuple[tuple[str, float], ...]: "pairs such as org/a=1.5,org/b=7",
+    tuple[tuple[str, str], ...]: "pairs such as org/a=Llama,org/b=Qwen",
+}
+
+
+def _field_types(kind: Any = Config, prefix: str = "") -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, hint in typing.get_type_hints(kind).items():
+        nested = dataclasses.is_dataclass(hint)
+        found |= _field_types(hint, f"{prefix}{name}.") if nested else {prefix + name: hint}
+    return found
+
+
+def _raise_unknown(name: str) -> typing.NoReturn:
+    known = list(_field_types())
+    close = [field for field in known if field.endswith(f".{name}") or field.startswith(f"{name}.")]
+    close = close or difflib.get_close_matches(name, known, n=1)
+    fix = f"did you mean {close[0]}?" if close else "--help lists the fields"
+    raise UsageError(f"there is no config field {name}; {fix}")
+
+
+def _parse(text: str, hint: Any) -> Any:
+    """Command-line text as a value. What does not parse stays text, for `build` to refuse."""
+    text = text.strip()
+    if hint is str:
+        return text
+    if isinstance(hint, types.UnionType):
+        return None if text in ("", "None", "none") else text
+    if hint is bool:
+        return {"true": True, "1": True, "false": False, "0": False}.get(text.lower(), text)
+    if typing.get_origin(hint) is tuple and not text.startswith(("(", "[")):
+        item = typing.get_args(hint)[0]
+        parts = [part.strip() for part in text.split(",") if part.strip()]
+        if item == tuple[int, int]:
+            pairs = [re.fullmatch(r"d(\d+)m(\d+)", part) for part in parts]
+            if all(pairs):
+                return [(int(pair[1]), int(pair[2])) for pair in pairs if pair]
+        elif typing.get_origin(item) is tuple:
+            halves = [part.rpartition("=") for part in parts]
+            if not all(name for name, _, _ in halves):
+                return text
+            return [(name, _parse(value, typing.get_args(item)[1])) for name, _, value in halves]
+        else:
+            return [_parse(part, item) for part in parts]
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        unquoted_names = hint == tuple[str, ...] and text.endswith((")", "]"))
+        return _parse(text[1:-1], hint) if unquoted_names else text
+
+
+def _checked(value: Any, hint: Any) -> Any:
+    if isinstance(hint, types.UnionType):
+        return None if value is None else _checked(value, str)
+    if typing.get_origin(hint) is tuple:
+        items = typing.get_args(hint)
+        if isinstance(value, str) and items == (str, ...):
+            value = _parse(value, hint)
+        if not isinstance(value, list | tuple):
+            raise TypeError
+        if items[-1] is ...:
+            lone_pair = (
+                typing.get_origin(items[0]) and value and not isinstance(value[0], list | tuple)
+            )
+            return tuple(_checked(item, items[0]) for item in ([value] if lone_pair else value))
+        if len(value) == len(items):
+            return tuple(map(_checked, value, items))
+    elif isinstance(value, bool):
+        if hint is bool:
+            return value
+    elif hint is str and isinstance(value, str | os.PathLike):
+        return os.fspath(value)
+    elif hint is int and isinstance(value, Integral):
+        return value if isinstance(value, Unset) else int(value)
+    elif hint is float and isinstance(value, Real) and abs(float(value)) < float("inf"):
+        return float(value)
+    raise TypeError
+
+
+def describe_fields() -> str:
+    """Each field and its default, for --help."""
+    values = dataclasses.asdict(Config())
+    lines = []
+    for name in _field_types():
+        group, _, leaf = name.rpartition(".")
+        default = (values[group] if group else values)[leaf]
+        lines.append(f"  --config.{name}={one_line(repr(default), 50)}")
+    return "\n".join(lines)

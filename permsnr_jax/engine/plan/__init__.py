@@ -1,0 +1,1 @@
+"""The engine, compiled for devices that need not be here."""

@@ -1,0 +1,65 @@
+"""The programs of a run on an accelerator, traced against shapes alone."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from permsnr_jax.config.fields import Sampling
+from permsnr_jax.engine import programs
+from permsnr_jax.engine.mesh import DATA_AXIS
+from permsnr_jax.engine.shapes import PAGES_IN_TRANSIT, Shapes
+from permsnr_jax.engine.tables import make_fills, make_rows
+from permsnr_jax.engine.tree import empty_tree
+from permsnr_jax.models.decoder import Decoder
+
+
+def trace_programs(
+    decoder: Decoder,
+    mesh: Mesh,
+    shapes: Shapes,
+    sampling: Sampling,
+    extent: tuple[int, int] | None = None,
+) -> dict[str, Any]:
+    """By their names in `programs`. Sampling's are the largest, unless an extent is given."""
+
+    def placed(arrays: Any, spec: PartitionSpec = programs.PER_COPY, copies: int = 1) -> Any:
+        def one(array: Any) -> jax.ShapeDtypeStruct:
+            shape = (array.shape[0] * copies, *array.shape[1:])
+            return jax.ShapeDtypeStruct(shape, array.dtype, sharding=NamedSharding(mesh, spec))
+
+        return jax.tree.map(one, arrays)
+
+    def per_copy(arrays: Any) -> Any:
+        return placed(arrays, copies=mesh.shape[DATA_AXIS])
+
+    def trace(name: str, *arrays: Any, **static: Any) -> Any:
+        traced[name] = getattr(programs, name).trace(*arrays, mesh=mesh, **static)
+        return traced[name].out_info
+
+    traced: dict[str, Any] = {}
+    tree = per_copy(empty_tree(shapes))
+    pool = fills = None
+    if shapes.slots:
+        pool = placed(
+            programs.empty_pool.eval_shape(decoder, mesh=mesh, shapes=shapes), programs.POOL
+        )
+        fills = per_copy(make_fills([], 0, shapes))
+        pages = per_copy(np.zeros(PAGES_IN_TRANSIT, np.int32))
+        trace("put_pages", pool, pages, placed(trace("take_pages", pool, pages), programs.POOL))
+        rows = per_copy(make_rows([], 0, extent or shapes.extents()[-1], sampling, shapes))
+        last = per_copy(np.zeros((shapes.slots, shapes.platform.steps), np.int32))
+        cursor = placed(trace("start_round", decoder, rows, last, shapes=shapes))
+        trace("run_steps", decoder, rows, cursor, pool, shapes=shapes, sampling=sampling)
+    so_far = placed(trace("start_pass", decoder, tree, shapes=shapes))
+    trace("pass_layers", decoder, tree, so_far, pool, fills, shapes=shapes)
+    trace("end_pass", decoder, tree, so_far, shapes=shapes)
+    return traced
+
+
+def compile_programs(decoder: Decoder, mesh: Mesh, shapes: Shapes, sampling: Sampling) -> None:
+    """For before the pool is made: to time its kernels, a GPU's compiler needs as much again."""
+    for extent in shapes.extents():
+        for traced in trace_programs(decoder, mesh, shapes, sampling, extent).values():
+            traced.lower().compile()

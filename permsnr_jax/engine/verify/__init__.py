@@ -1,0 +1,1 @@
+"""Whether the devices at hand compute what a CPU does."""

@@ -1,0 +1,68 @@
+"""What --mode=check runs where no checkpoint is needed: random weights and random prompts."""
+
+import itertools
+import zlib
+from typing import Any
+
+import numpy as np
+
+from permsnr_jax.config.paper import paper_models
+from permsnr_jax.models.architecture import Architecture, read_architecture
+from permsnr_jax.models.placement import Reader
+
+ORDERINGS = 3
+
+_VOCABULARY = 16384
+_FROM_THE_PAPER = (
+    "Qwen/Qwen2.5-7B-Instruct",
+    "meta-llama/Llama-3.2-1B-Instruct",
+    "mistralai/Mistral-7B-Instruct-v0.3",
+    "google/gemma-3-1b-it",
+)
+_QWEN3 = {"model_type": "qwen3", "num_attention_heads": 16, "num_key_value_heads": 8}
+_GPT2 = {"model_type": "gpt2", "n_layer": 2, "vocab_size": _VOCABULARY - 47}
+
+
+def architectures() -> list[Architecture]:
+    """Each family with its real heads, in two narrow layers. Gemma's window is made to bind."""
+
+    def narrowed(config: dict[str, Any]) -> dict[str, Any]:
+        heads = config["num_attention_heads"]
+        head_width = config.get("head_dim") or config["hidden_size"] // heads
+        small = {"head_dim": head_width, "hidden_size": 16 * heads, "intermediate_size": 512}
+        small |= {"num_hidden_layers": 2, "vocab_size": _VOCABULARY}
+        if "sliding_window_pattern" in config:
+            small |= {"hidden_size": 256, "sliding_window_pattern": 2, "sliding_window": 140}
+        return config | small
+
+    configs = [paper_models()[name]["config"] for name in _FROM_THE_PAPER]
+    configs.append(_QWEN3 | {"head_dim": 128})
+    no_special_tokens = {"bos_token_id": None, "eos_token_id": None}
+    return [read_architecture(c | no_special_tokens) for c in [*map(narrowed, configs), _GPT2]]
+
+
+def lively_reader(arch: Architecture) -> Reader:
+    """Unlike a fresh model's, these weights attend sharply, so that one wrong key shows."""
+
+    def read(name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        values = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(shape, np.float32)
+        if name.endswith("norm.weight"):
+            return (1.5 - arch.gain_offset + 0.2 * values).astype(dtype)
+        return (values * (0.2 if name.endswith("bias") else shape[-1] ** -0.5)).astype(dtype)
+
+    return read
+
+
+def prompts(problems: int) -> list[np.ndarray]:
+    """A common prefix of more than a page, then rules in several orders that nearly fill one."""
+    rng = np.random.default_rng(0)
+
+    def words(*shape: int) -> np.ndarray:
+        return rng.integers(_VOCABULARY // 2, size=shape)
+
+    prefix, orders = words(150), list(itertools.permutations(range(4)))[1::5][:ORDERINGS]
+    return [
+        np.concatenate([prefix, *rules[list(order)], question])
+        for rules, question in ((words(4, 25), words(8 + p % 7)) for p in range(problems))
+        for order in orders
+    ]

@@ -1,0 +1,93 @@
+"""Arrays as Orbax checkpoints, on a local disk or in a bucket."""
+
+import functools
+import logging
+import math
+import os
+import tempfile
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from etils import epath
+
+from permsnr_jax.io.files import as_path, copy_folder, is_remote, remove, writing
+
+_FILE_BYTES = 1 << 27  # an array is stored in pieces of about this size
+
+
+def save_arrays(folder: epath.Path, arrays: Mapping[str, np.ndarray]) -> None:
+    """Writes an Orbax checkpoint from this process alone, replacing any that is there."""
+    with writing(folder):
+        remove(folder)
+        if not is_remote(folder):
+            _checkpointer().save(folder, dict(arrays))
+            return
+        # Staged, so that buckets are reached through one client, with one set of credentials.
+        with tempfile.TemporaryDirectory() as scratch:
+            _checkpointer().save(as_path(scratch) / "arrays", dict(arrays))
+            copy_folder(as_path(scratch) / "arrays", folder)
+
+
+def load_array(folder: epath.Path, name: str) -> np.ndarray:
+    import orbax.checkpoint as ocp
+
+    if is_remote(folder):
+        with tempfile.TemporaryDirectory() as scratch:
+            copy_folder(folder, as_path(scratch))
+            return load_array(as_path(scratch), name)
+    wanted = ocp.args.PyTreeRestore(
+        {name: 0}, {name: ocp.RestoreArgs(restore_type=np.ndarray)}, partial_restore=True
+    )
+    array = _checkpointer().restore(folder, args=wanted)[name]
+    if not isinstance(array, np.ndarray):
+        raise ValueError(f"it holds no array named {name}")
+    return array
+
+
+def _checkpointer() -> Any:
+    import orbax.checkpoint as ocp
+
+    # By default every host takes part in every save; ours each keep their own pace.
+    here = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=here, active_processes={here})
+    handler = ocp.PyTreeCheckpointHandler(
+        use_ocdbt=False,
+        use_compression=False,
+        multiprocessing_options=alone,
+        type_handler_registry=_array_handlers(),
+    )
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+
+
+@functools.cache
+def _array_handlers() -> Any:
+    import orbax.checkpoint as ocp
+    import tensorstore
+
+    # Orbax warns at every call that two features which we do not use are off.
+    harmless = ("No jax.Array in TypeHandlerRegistry", "Skipping merge of OCDBT")
+    logging.getLogger("absl").addFilter(
+        lambda record: not any(text in record.getMessage() for text in harmless)
+    )
+
+    class AnyHostHandler(ocp.type_handlers.NumpyHandler):
+        """Orbax's own writes NumPy arrays on host 0 only, and silently nothing on the others."""
+
+        async def serialize(self, values: Any, infos: Any, args: Any = None) -> list[Any]:
+            for array, info in zip(values, infos, strict=True):
+                rows = math.ceil(len(array) / math.ceil(array.nbytes / _FILE_BYTES))
+                spec = {
+                    "driver": "zarr",
+                    "kvstore": {"driver": "file", "path": os.fspath(info.parent_dir / info.name)},
+                    "metadata": {"chunks": [rows, *array.shape[1:]], "compressor": None},
+                    "store_data_equal_to_fill_value": True,
+                }
+                store = await tensorstore.open(
+                    spec, create=True, dtype=array.dtype, shape=array.shape
+                )
+                await store.write(array)
+            return []
+
+    return ocp.type_handlers.create_type_handler_registry((np.ndarray, AnyHostHandler()))

@@ -1,1 +1,0 @@
-"""--mode=plan: what a study will need, on devices that need not be here."""

@@ -1,0 +1,156 @@
+"""Several hosts in one run.
+
+Each host computes on its own devices at its own pace, so no device program spans hosts. They
+exchange only small messages, through the key-value store of `jax.distributed`.
+"""
+
+import json
+import logging
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import jax
+
+from permsnr_jax.config.fields import HostOptions
+from permsnr_jax.errors import ModelError, StorageError, UsageError, one_line
+
+log = logging.getLogger(__name__)
+
+_SHARED_ERRORS = {kind.__name__: kind for kind in (UsageError, StorageError, ModelError)}
+_FOREVER_MS = 1 << 40  # a peer may work for days; its death is noticed by the heartbeat instead
+_LOOPBACK = ("127.", "localhost:", "[::1]:")
+
+
+class Hosts:
+    """All hosts must call `everyone` and `leader` in the same order."""
+
+    def __init__(self, index: int = 0, count: int = 1, client: Any = None) -> None:
+        self.index, self.count, self._client = index, count, client
+        self._round = 0
+        self._done = threading.Event()
+
+    @property
+    def is_leader(self) -> bool:
+        return self.index == 0
+
+    def everyone(self, work: Callable[[], Any]) -> list[Any]:
+        """Each host's JSON-able result. A failure on one host is raised on all."""
+        if self.count == 1:
+            return [work()]
+        self._round += 1
+        try:
+            message = {"result": work()}
+        except Exception as error:
+            kind = next((n for n, k in _SHARED_ERRORS.items() if isinstance(error, k)), None)
+            text = str(error) if kind else f"{type(error).__name__}: {one_line(error)}"
+            message = {"error": kind or "ModelError", "text": f"{text} (on host {self.index})"}
+            self._client.key_value_set(f"permsnr/failed/{self._round}/{self.index}", "yes")
+        self._client.key_value_set(f"permsnr/{self._round}/{self.index}", json.dumps(message))
+        messages = [
+            json.loads(
+                self._client.blocking_key_value_get(f"permsnr/{self._round}/{i}", _FOREVER_MS)
+            )
+            for i in range(self.count)
+        ]
+        for other in messages:
+            if "error" in other:
+                raise _SHARED_ERRORS[other["error"]](other["text"])
+        return [other["result"] for other in messages]
+
+    def leader(self, work: Callable[[], Any]) -> Any:
+        """Host 0 works; all get its result or its failure."""
+        return self.everyone(work if self.is_leader else lambda: None)[0]
+
+    def peer_has_failed(self) -> bool:
+        """Inside `everyone`: whether carrying on is pointless."""
+        return self.count > 1 and bool(
+            self._client.key_value_dir_get(f"permsnr/failed/{self._round}/")
+        )
+
+    def leave(self) -> None:
+        """Ends the run in good order. Every host must call it."""
+        if self._client is not None:
+            self.everyone(self._done.set)
+            jax.distributed.shutdown()
+
+    def watch(self, patience: int) -> None:
+        """Beats, and ends this process once another host stops beating."""
+        heard: dict[str, tuple[str, float]] = {}
+        while not self._done.wait(patience / 10):
+            beat = str(time.time())
+            self._client.key_value_set(f"permsnr/beat/{self.index}", beat, allow_overwrite=True)
+            beats = dict(self._client.key_value_dir_get("permsnr/beat/"))
+            for host in range(self.count):
+                key, now = f"permsnr/beat/{host}", time.monotonic()
+                if key not in heard or heard[key][0] != beats.get(key, ""):
+                    heard[key] = (beats.get(key, ""), now)
+                elif now - heard[key][1] > patience:
+                    _end(f"host {host} has been silent for {patience} s (hosts.silence_seconds)")
+
+
+def join(options: HostOptions) -> Hosts:
+    """Must come before anything that starts a JAX backend."""
+    if not options.cluster and options.count == 1:
+        return Hosts()
+    arguments: dict[str, Any] = {}
+    if options.cluster == "slurm":
+        if "SLURM_STEP_NODELIST" not in os.environ:
+            raise UsageError(
+                "hosts.cluster is slurm, but srun did not start this process; use srun"
+            )
+        arguments = {"cluster_detection_method": "slurm"}
+        # JAX would give each task one GPU. Ours needs them all, to split a model among them.
+        if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
+            arguments["local_device_ids"] = list(range(len(visible.split(","))))
+    elif options.coordinator:
+        arguments = {
+            "coordinator_address": options.coordinator,
+            "num_processes": options.count,
+            "process_id": options.id,
+            "cluster_detection_method": "deactivate",
+        }
+        if options.coordinator.startswith(_LOOPBACK):  # the default listens on every interface
+            arguments["coordinator_bind_address"] = options.coordinator
+    jax.config.update("jax_cpu_collectives_implementation", None)  # nothing spans hosts
+    jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
+
+    log.info("waiting up to %d s for the other hosts", options.join_seconds)
+    # JAX's own limits abort with a stack dump, so ours come first.
+    late = f"not all hosts joined within {options.join_seconds} s (hosts.join_seconds)"
+    deadline = threading.Timer(options.join_seconds, _end, [late])
+    deadline.daemon = True
+    deadline.start()
+    try:
+        jax.distributed.initialize(
+            initialization_timeout=options.join_seconds + 30,
+            heartbeat_timeout_seconds=3 * options.silence_seconds,
+            **arguments,
+        )
+    except (ValueError, RuntimeError) as error:
+        raise UsageError(f"cannot join the hosts ({one_line(error)}); check hosts.*") from error
+    finally:
+        deadline.cancel()
+    # The store has no public accessor; Orbax reaches it the same way.
+    from jax._src.distributed import global_state as state
+
+    hosts = Hosts(state.process_id, state.num_processes, state.client)
+
+    def watch() -> None:
+        try:
+            hosts.watch(options.silence_seconds)
+        except jax.errors.JaxRuntimeError:
+            _end("host 0 no longer answers")
+
+    threading.Thread(target=watch, daemon=True).start()
+    return hosts
+
+
+def _end(cause: str) -> NoReturn:
+    """From any thread: the main one may be blocked on the missing host."""
+    print(f"\nerror: {cause}; start the same command on every host to continue", file=sys.stderr)
+    sys.stderr.flush()
+    os._exit(1)

@@ -1,1 +1,0 @@
-"""Comparing results from the engine with a plain float32 computation on CPU."""
