@@ -13,8 +13,9 @@ from permsnr_jax.engine import mesh as devices
 from permsnr_jax.engine.runner import Runner
 from permsnr_jax.errors import ModelError, UsageError
 from permsnr_jax.models.chat import Chat, Prompt
-from permsnr_jax.models.checkpoint import Checkpoint, locate
+from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.models.sampling import resolve_sampling
+from permsnr_jax.models.sources import locate
 
 # What `load` leaves room for, before it has seen a prompt: about the paper's study.
 _TYPICAL_WORK = Workload(prompts=5000, longest=320, prefix=64, new_tokens=1024)

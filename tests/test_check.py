@@ -13,7 +13,7 @@ from permsnr_jax.engine import driver, platforms, stream
 from permsnr_jax.engine.runner import Hardware
 from permsnr_jax.engine.verify import cases
 from permsnr_jax.engine.verify.reference import rounded
-from permsnr_jax.models import hub
+from permsnr_jax.models.sources import hub
 
 
 def wrong_page(rows):

@@ -20,9 +20,9 @@ from permsnr_jax.engine.platforms import CPU, GPU, TPU
 from permsnr_jax.engine.runner import Hardware, Runner
 from permsnr_jax.engine.sampler import NOT_FINITE, choose, draw
 from permsnr_jax.engine.tree import build_tree, count_nodes
-from permsnr_jax.models.architecture import read_architecture
-from permsnr_jax.models.checkpoint import locate
+from permsnr_jax.models.families import read_architecture
 from permsnr_jax.models.placement import abstract_decoder
+from permsnr_jax.models.sources import locate
 
 FLOAT32, BFLOAT16 = jnp.dtype("float32"), jnp.dtype("bfloat16")
 ARCH = read_architecture(tiny.CONFIGS["llama"])

@@ -14,9 +14,11 @@ from reference import torch
 import permsnr_jax as ps
 from permsnr_jax.config.paper import paper_models
 from permsnr_jax.models import checkpoint, decoder
-from permsnr_jax.models.architecture import Rotary, read_architecture
+from permsnr_jax.models.architecture import Rotary
 from permsnr_jax.models.chat import Chat
+from permsnr_jax.models.families import read_architecture
 from permsnr_jax.models.sampling import resolve_sampling
+from permsnr_jax.models.sources import locate
 
 
 def shrunken(config):
@@ -107,7 +109,7 @@ def test_matches_transformers(name, tmp_path):
     assert tiny.relative_error(model.pool(PROMPTS), reference.pooled(expected, PROMPTS)) < 1e-4
     # The penalty keeps a random model from repeating one token, which any decoder would match.
     replies = model.generate(PROMPTS, 24, temperature=0.0, repetition_penalty=1.5)
-    stops = Chat(checkpoint.locate(str(folder))).stop_tokens
+    stops = Chat(locate(str(folder))).stop_tokens
     for reply, prompt in zip(replies, PROMPTS, strict=True):
         assert reply.tokens == reference.greedy(expected, prompt, 24, stops, repetition_penalty=1.5)
     assert len({token for reply in replies for token in reply.tokens}) > 8
@@ -185,7 +187,7 @@ def test_checkpoint_preset_resolves_as_transformers_does(shipped, own_llama):
     tiny.edit_json(own_llama / "generation_config.json", eos_token_id=1, **shipped)
     expected, _ = reference.load(own_llama)._prepare_generation_config(None)
     found = resolve_sampling(
-        Sampling(preset="checkpoint"), checkpoint.locate(str(own_llama)).generation_config
+        Sampling(preset="checkpoint"), locate(str(own_llama)).generation_config
     )
     assert found.repetition_penalty == expected.repetition_penalty
     if expected.do_sample:

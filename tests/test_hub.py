@@ -16,7 +16,7 @@ from huggingface_hub import constants
 
 import permsnr_jax as ps
 from permsnr_jax.config.paper import paper_models
-from permsnr_jax.models.checkpoint import locate
+from permsnr_jax.models.sources import locate
 
 FIRST, SECOND, TOKEN = "a" * 40, "b" * 40, "hf_madeUpForTests"
 
@@ -158,9 +158,7 @@ def test_without_a_network_only_whole_cached_models_load(hub, cut_network):
 
 def test_the_hubs_environment_variables_work(hub, tmp_path):
     def run(code, **variables):
-        imports = (
-            "from permsnr_jax.models.checkpoint import locate; from permsnr_jax.models import hub\n"
-        )
+        imports = "from permsnr_jax.models.sources import locate\n"
         return subprocess.run(
             [sys.executable, "-c", imports + code],
             env=os.environ | variables,
@@ -169,7 +167,7 @@ def test_the_hubs_environment_variables_work(hub, tmp_path):
         )
 
     online = run(
-        "c = locate('org/gated'); hub.fetch_weights(c.repo, c.commit, c.weight_files)",
+        "locate('org/gated').fetch()",
         HF_TOKEN=TOKEN,
     )
     assert online.returncode == 0, online.stderr

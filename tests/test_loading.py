@@ -12,12 +12,11 @@ from safetensors.numpy import load_file, save_file
 import permsnr_jax as ps
 from permsnr_jax.config.fields import Sampling
 from permsnr_jax.config.paper import paper_models
-from permsnr_jax.models import converted
-from permsnr_jax.models.architecture import read_architecture
 from permsnr_jax.models.chat import Chat
-from permsnr_jax.models.checkpoint import locate
+from permsnr_jax.models.families import read_architecture
 from permsnr_jax.models.placement import parameter_count
 from permsnr_jax.models.sampling import resolve_sampling
+from permsnr_jax.models.sources import converted, locate
 
 MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What is z?"}]
 NORM = "model.norm.weight"

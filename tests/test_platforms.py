@@ -14,8 +14,8 @@ from permsnr_jax.config.fields import BatchOptions, Sampling
 from permsnr_jax.engine import platforms
 from permsnr_jax.engine.runner import Hardware, Runner
 from permsnr_jax.engine.verify import reference as plain
-from permsnr_jax.models.checkpoint import locate
 from permsnr_jax.models.decoder import Edit
+from permsnr_jax.models.sources import locate
 
 STEPS, WINDOW = 30, 150
 # Split in two, three heads of 64 leave one half of a TPU's last bundle empty.

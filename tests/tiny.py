@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 
 import permsnr_jax as ps
 from permsnr_jax.config.fields import TaskOptions
-from permsnr_jax.models.architecture import read_architecture
+from permsnr_jax.models.families import read_architecture
 from permsnr_jax.models.placement import parameter_shapes
 from permsnr_jax.models.weights import origins
 from permsnr_jax.tasks.settings import make_settings

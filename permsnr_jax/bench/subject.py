@@ -12,13 +12,14 @@ from permsnr_jax.backend import Generation, Request
 from permsnr_jax.config.fields import Config
 from permsnr_jax.config.paper import paper_models
 from permsnr_jax.engine.tree import count_nodes
-from permsnr_jax.models.architecture import Architecture, read_architecture
+from permsnr_jax.models.architecture import Architecture
 from permsnr_jax.models.catalog import rough_tokens
 from permsnr_jax.models.chat import Chat
-from permsnr_jax.models.checkpoint import locate
+from permsnr_jax.models.families import read_architecture
 from permsnr_jax.models.placement import Reader, layer_flops, parameter_shapes
-from permsnr_jax.models.random_weights import random_reader
 from permsnr_jax.models.sampling import resolve_sampling
+from permsnr_jax.models.sources import locate
+from permsnr_jax.models.sources.twin import random_reader
 from permsnr_jax.models.weights import origins
 from permsnr_jax.study.job import prepare
 from permsnr_jax.tasks.problem import Setting
@@ -39,7 +40,7 @@ def real_subject(model: str, setting: Setting, config: Config, dtype: np.dtype) 
     chat = Chat(checkpoint)
     job = prepare(model, checkpoint, chat, setting, config)
     arch, read = checkpoint.open_weights(config.seed)
-    if checkpoint.conversion or checkpoint.is_twin:  # transformers cannot read these
+    if not checkpoint.weight_files:  # transformers cannot read these
         return Subject(arch, read, job.requests, job.generation, None, None)
     folder = str(checkpoint.folder)
     paper_job = {

@@ -20,10 +20,11 @@ from permsnr_jax.errors import ModelError, one_line
 from permsnr_jax.io import files
 from permsnr_jax.models.architecture import Architecture
 from permsnr_jax.models.chat import Chat
-from permsnr_jax.models.checkpoint import Checkpoint, locate
+from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.models.placement import Reader
+from permsnr_jax.models.sources import distinct_models, locate
 from permsnr_jax.report.table import Table
-from permsnr_jax.study.run import checked_settings, distinct_models, environment
+from permsnr_jax.study.run import checked_settings, environment
 from permsnr_jax.tasks.problem import Setting
 
 log = logging.getLogger(__name__)

@@ -9,10 +9,8 @@ from permsnr_jax.config.fields import Config
 from permsnr_jax.engine.mesh import resolve_dtype
 from permsnr_jax.errors import ModelError
 from permsnr_jax.io import files
-from permsnr_jax.models import converted
 from permsnr_jax.models.chat import Chat
-from permsnr_jax.models.checkpoint import locate_all
-from permsnr_jax.study.run import distinct_models
+from permsnr_jax.models.sources import converted, distinct_models, locate_all
 from permsnr_jax.workdir.lock import locked
 from permsnr_jax.workdir.manifest import folder_name
 

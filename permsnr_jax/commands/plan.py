@@ -18,17 +18,19 @@ from permsnr_jax.engine.runner import Hardware
 from permsnr_jax.engine.shapes import GIB
 from permsnr_jax.errors import ModelError, StorageError
 from permsnr_jax.io import files
-from permsnr_jax.models.architecture import Architecture, read_architecture
+from permsnr_jax.models.architecture import Architecture
 from permsnr_jax.models.catalog import rough_tokens
 from permsnr_jax.models.chat import Chat
-from permsnr_jax.models.checkpoint import Checkpoint, locate_all
+from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.models.decoder import MODEL_AXIS
-from permsnr_jax.models.hub import HubUnreachableError
+from permsnr_jax.models.families import read_architecture
 from permsnr_jax.models.placement import Split, parameter_count
 from permsnr_jax.models.sampling import resolve_sampling
+from permsnr_jax.models.sources import distinct_models, locate_all
+from permsnr_jax.models.sources.hub import GatedError, HubUnreachableError
 from permsnr_jax.report.table import Table
 from permsnr_jax.study.job import prepare
-from permsnr_jax.study.run import checked_settings, distinct_models
+from permsnr_jax.study.run import checked_settings
 from permsnr_jax.tasks.problem import Setting
 
 log = logging.getLogger(__name__)
@@ -51,7 +53,7 @@ def run_plan(config: Config, workdir: str) -> dict[str, str]:
         except ModelError as error:
             no_hub = isinstance(error, HubUnreachableError)
             access = (
-                "no hub" if no_hub else "gated" if str(error).startswith("gated") else "unavailable"
+                "no hub" if no_hub else "gated" if isinstance(error, GatedError) else "unavailable"
             )
             if not (no_hub and model in paper_models()):
                 failures[model] = str(error)

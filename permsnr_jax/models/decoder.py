@@ -19,6 +19,7 @@ from jaxtyping import Array, Float, Int
 from permsnr_jax.models.architecture import Architecture
 
 MODEL_AXIS = "model"
+SPLIT_DIMENSIONS = ("queries", "keys", "hidden", "vocabulary")  # over that axis
 LOGIT_GROUP = 128  # neighbouring tokens that sampling ranks by their best logit
 
 # Supplies a parameter, given its name and the names of its dimensions.
@@ -55,7 +56,7 @@ class Linear(nnx.Module):
     def __init__(self, fill: Fill, name: str, outputs: str, inputs: str, bias: bool) -> None:
         self.weight = nnx.Param(fill(f"{name}.weight", (outputs, inputs)))
         self.bias = nnx.Param(fill(f"{name}.bias", (outputs,))) if bias else None
-        self.inputs_are_split = inputs != "width"
+        self.inputs_are_split = inputs in SPLIT_DIMENSIONS
 
     def __call__(
         self, x: Columns, scale: Float[Array, "tokens"] | None = None, rounded: bool = False

@@ -10,12 +10,11 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from permsnr_jax.models.architecture import Architecture
-from permsnr_jax.models.decoder import MODEL_AXIS, Decoder
+from permsnr_jax.models.decoder import MODEL_AXIS, SPLIT_DIMENSIONS, Decoder
 
 # Returns a whole parameter on the host, given its name, shape and dtype.
 Reader = Callable[[str, tuple[int, ...], np.dtype], np.ndarray]
 
-_SPLIT_DIMENSIONS = ("queries", "keys", "hidden", "vocabulary")
 _ALIGNMENT = 64
 
 
@@ -155,7 +154,7 @@ def partition_specs(decoder: Decoder, mesh: Mesh) -> Decoder:
 
 
 def _spec(dimensions: tuple[str, ...]) -> PartitionSpec:
-    return PartitionSpec(*(MODEL_AXIS if d in _SPLIT_DIMENSIONS else None for d in dimensions))
+    return PartitionSpec(*(MODEL_AXIS if d in SPLIT_DIMENSIONS else None for d in dimensions))
 
 
 def _aligned(array: np.ndarray) -> np.ndarray:

@@ -12,44 +12,9 @@ from safetensors import SafetensorError, safe_open
 
 from permsnr_jax.errors import ModelError, one_line
 from permsnr_jax.models.architecture import Architecture
+from permsnr_jax.models.families import FAMILIES
 from permsnr_jax.models.placement import aligned_empty, parameter_shapes
 
-_LLAMA_NAMES = {
-    "embedding": "embed_tokens",
-    "head": "lm_head",
-    "final_norm": "norm",
-    "attention_norm": "layers.{}.input_layernorm",
-    "query": "layers.{}.self_attn.q_proj",
-    "key": "layers.{}.self_attn.k_proj",
-    "value": "layers.{}.self_attn.v_proj",
-    "query_norm": "layers.{}.self_attn.q_norm",
-    "key_norm": "layers.{}.self_attn.k_norm",
-    "output": "layers.{}.self_attn.o_proj",
-    "mlp_norm": "layers.{}.post_attention_layernorm",
-    "gate": "layers.{}.mlp.gate_proj",
-    "up": "layers.{}.mlp.up_proj",
-    "down": "layers.{}.mlp.down_proj",
-}
-_GEMMA_NAMES = _LLAMA_NAMES | {
-    "attention_output_norm": "layers.{}.post_attention_layernorm",
-    "mlp_norm": "layers.{}.pre_feedforward_layernorm",
-    "mlp_output_norm": "layers.{}.post_feedforward_layernorm",
-}
-_GPT2_NAMES = {
-    "embedding": "wte",
-    "positions": "wpe",
-    "head": "lm_head",
-    "final_norm": "ln_f",
-    "attention_norm": "h.{}.ln_1",
-    "query": "h.{}.attn.c_attn",
-    "key": "h.{}.attn.c_attn",
-    "value": "h.{}.attn.c_attn",
-    "output": "h.{}.attn.c_proj",
-    "mlp_norm": "h.{}.ln_2",
-    "up": "h.{}.mlp.c_fc",
-    "down": "h.{}.mlp.c_proj",
-}
-_GPT2_FUSED = ("query", "key", "value")
 _WRAPPERS = re.compile(r"^(?:(?:model|transformer|language_model)\.)+")
 # Gemma 3's image encoder, and buffers that older versions of transformers saved.
 _NOT_TEXT_WEIGHTS = re.compile(
@@ -78,23 +43,22 @@ class Origin:
     name: str
     shape: tuple[int, ...]
     transposed: bool = False
-    third: int | None = None  # of GPT-2's fused query, key and value
+    third: int | None = None  # of three fused modules
 
 
 def origins(arch: Architecture, name: str, shape: tuple[int, ...]) -> Iterator[Origin]:
-    is_gpt2, in_block = arch.family == "gpt2", name.startswith("blocks.")
+    family, in_block = FAMILIES[arch.family], name.startswith("blocks.")
     module, _, leaf = name.removeprefix("blocks.").partition(".")
-    names = {"gpt2": _GPT2_NAMES, "gemma3_text": _GEMMA_NAMES}.get(arch.family)
-    pattern = f"{(names or _LLAMA_NAMES)[module]}.{leaf or 'weight'}"
+    pattern = f"{family.names[module]}.{leaf or 'weight'}"
     if not in_block:
         yield Origin(pattern, shape)
         return
-    stored = shape[:0:-1] if is_gpt2 else shape[1:]  # GPT-2 stores [inputs, outputs]
-    third = _GPT2_FUSED.index(module) if is_gpt2 and module in _GPT2_FUSED else None
+    stored = shape[:0:-1] if family.transposed else shape[1:]
+    third = family.fused.index(module) if module in family.fused else None
     if third is not None:
         stored = (*stored[:-1], 3 * stored[-1])
     for layer in range(arch.layers):
-        yield Origin(pattern.format(layer), stored, is_gpt2, third)
+        yield Origin(pattern.format(layer), stored, family.transposed, third)
 
 
 class SafetensorsReader:

@@ -72,7 +72,7 @@ def prepare(
         "model": model,
         "setting": setting.name,
         # A converted checkpoint has the size and family of the model that it was made from.
-        "source": (checkpoint.conversion or {}).get("source", model),
+        "source": checkpoint.made_from or model,
         "problem_range": [0, len(setting.problems)],
         "orderings": orderings,
         "seed": config.seed,

@@ -21,8 +21,9 @@ from permsnr_jax.engine.runner import Runner
 from permsnr_jax.errors import ModelError, StorageError, UsageError, one_line
 from permsnr_jax.io import files
 from permsnr_jax.models.chat import Chat
-from permsnr_jax.models.checkpoint import TWIN_PREFIX, Checkpoint, hub_id, locate_all
+from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.models.placement import parameter_count
+from permsnr_jax.models.sources import distinct_models, is_on_hub, locate_all
 from permsnr_jax.study.hosts import Hosts
 from permsnr_jax.study.job import Job, prepare
 from permsnr_jax.study.measure import measure
@@ -170,7 +171,7 @@ class _Run:
             lambda: {
                 model: source
                 for model, source in self._sources.items()
-                if pending[model] or not hub_id(source.removeprefix(TWIN_PREFIX))
+                if pending[model] or not is_on_hub(source)
             }
         )
         located, checkpoints = locate_all(wanted.values()), {}
@@ -246,17 +247,3 @@ class _Run:
         workdir = Workdir.open(self._path)
         workdir.manifest["failures"] = self.failures
         workdir.save()
-
-
-def distinct_models(models: tuple[str, ...]) -> list[str]:
-    """One spelling for each folder: a model counted twice would inflate every correlation."""
-    found: dict[str, str] = {}
-    for name in models:
-        source = name.removeprefix(TWIN_PREFIX)
-        prefix = name[: len(name) - len(source)]
-        if hub_id(source) or files.is_remote(source):
-            found.setdefault(name.rstrip("/"), name.rstrip("/"))
-        else:
-            key = prefix + os.path.realpath(os.path.expanduser(source))
-            found.setdefault(key, name.rstrip("/") or name)
-    return list(found.values())

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from permsnr_jax.config.paper import paper_models
-from permsnr_jax.models.architecture import Architecture, read_architecture
+from permsnr_jax.models.architecture import Architecture
+from permsnr_jax.models.families import read_architecture
 from permsnr_jax.models.placement import Reader
 
 ORDERINGS = 3

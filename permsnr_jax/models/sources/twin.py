@@ -1,13 +1,43 @@
 """Untrained weights, for twins and benchmarks."""
 
 import zlib
+from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
 from permsnr_jax.models.architecture import Architecture
+from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.models.placement import Reader, aligned_empty
 
+PREFIX = "random:"
+
 _PIECE = 1 << 22
+
+
+@dataclass(frozen=True)
+class Twin(Checkpoint):
+    """The same architecture and tokenizer, with random weights."""
+
+    original: Checkpoint
+
+    is_twin: ClassVar[bool] = True
+
+    @classmethod
+    def of(cls, original: Checkpoint) -> "Twin":
+        return cls(original.name, original.folder, (), original.commit, original)
+
+    @property
+    def made_from(self) -> str | None:
+        return self.original.made_from
+
+    @property
+    def fingerprint(self) -> str:
+        return self.original.fingerprint
+
+    def open_weights(self, seed: int = 0) -> tuple[Architecture, Reader]:
+        spread = (self.config.get("text_config") or self.config).get("initializer_range", 0.02)
+        return self.architecture, random_reader(self.architecture, seed, spread)
 
 
 def random_reader(arch: Architecture, seed: int, spread: float = 0.02) -> Reader:

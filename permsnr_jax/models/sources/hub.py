@@ -2,9 +2,12 @@
 
 import contextlib
 import functools
+import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,29 +17,62 @@ from huggingface_hub.utils.tqdm import are_progress_bars_disabled
 from tqdm.auto import tqdm
 
 from permsnr_jax.errors import ModelError, one_line
-
-INDEX = "model.safetensors.index.json"
-SINGLE = "model.safetensors"
-NO_CONFIG = "it has no config.json; give a checkpoint in Hugging Face format"
-DESCRIPTION_FILES = (
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
+from permsnr_jax.models.checkpoint import (
+    DESCRIPTION_FILES,
+    INDEX,
+    NO_CONFIG,
+    NOT_ON_DISK,
+    SINGLE,
+    VOCABULARY_FILES,
+    Checkpoint,
+    weight_files,
 )
-# Read only where there is no tokenizer.json.
-VOCABULARY_FILES = ("vocab.json", "merges.txt", "tokenizer.model")
 
+_HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(?:/[\w.-]+)?)(?:@(?P<revision>\S+))?")
 _PATIENCE_SECONDS = 10
 _PARALLEL_DOWNLOADS = 8
 
 
 class HubUnreachableError(ModelError):
     """Nothing is known about the model, because the hub did not answer."""
+
+
+class GatedError(ModelError):
+    """The model exists, and this user may not read it."""
+
+
+@dataclass(frozen=True)
+class HubCheckpoint(Checkpoint):
+    repo: str
+
+    @property
+    def fingerprint(self) -> str:
+        return self.folder.name
+
+    def fetch(self) -> None:
+        if not all((self.folder / name).exists() for name in self.weight_files):
+            with _explained(self.repo, self.commit):
+                bar = _NoBar if are_progress_bars_disabled() else _Bar
+                _download(self.repo, self.folder.name, self.weight_files, bar)
+
+
+def hub_id(name: str) -> tuple[str, str | None] | None:
+    """The repository and revision, unless the name is a path."""
+    match = None if os.path.exists(name) else _HUB_ID.fullmatch(name)
+    return (match["repo"], match["revision"]) if match else None
+
+
+def find(name: str, online: bool) -> HubCheckpoint | None:
+    if not (where := hub_id(name)):
+        return None
+    folder, names, answered = fetch_description(*where) if online else in_cache(*where)
+    absent = unreachable("no answer") if online else ModelError(NOT_ON_DISK)
+    if not answered and not {INDEX, SINGLE} & set(names):
+        raise absent
+    stored = weight_files(folder, names)
+    if not answered and not set(stored) <= set(names):
+        raise absent
+    return HubCheckpoint(name, folder, stored, folder.name, where[0])
 
 
 class _Bar(tqdm):
@@ -76,11 +112,6 @@ def fetch_description(repo: str, revision: str | None) -> tuple[Path, list[str],
         wanted.update(() if "tokenizer.json" in names else VOCABULARY_FILES)
         _download(repo, folder.name, sorted(wanted.intersection(names)), _NoBar)
         return folder, names, True
-
-
-def fetch_weights(repo: str, commit: str, names: Sequence[str]) -> None:
-    with _explained(repo, commit):
-        _download(repo, commit, names, _NoBar if are_progress_bars_disabled() else _Bar)
 
 
 def _download(repo: str, commit: str, names: Sequence[str], bar: type[tqdm]) -> None:
@@ -126,7 +157,7 @@ def _explained(repo: str, revision: str | None) -> Iterator[None]:
     try:
         yield
     except errors.GatedRepoError as error:
-        raise ModelError(
+        raise GatedError(
             f"gated: accept its licence at https://huggingface.co/{repo}, then set HF_TOKEN "
             "or run `hf auth login`"
         ) from error

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import zlib
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,62 @@ from etils import epath
 from permsnr_jax.errors import ModelError, one_line
 from permsnr_jax.io import arrays, files
 from permsnr_jax.models.architecture import Architecture
-from permsnr_jax.models.hub import DESCRIPTION_FILES, VOCABULARY_FILES
+from permsnr_jax.models.checkpoint import (
+    DESCRIPTION_FILES,
+    NOT_ON_DISK,
+    VOCABULARY_FILES,
+    Checkpoint,
+)
 from permsnr_jax.models.placement import Reader, aligned_empty, parameter_shapes
 
 FORMAT_VERSION = 1
 MARKER = "permsnr_checkpoint.json"
+
+
+@dataclass(frozen=True)
+class Converted(Checkpoint):
+    marker: dict[str, Any]
+
+    @property
+    def made_from(self) -> str:
+        return self.marker["source"]
+
+    @property
+    def fingerprint(self) -> str:
+        return self.marker["fingerprint"]
+
+    def open_weights(self, seed: int = 0) -> tuple[Architecture, Reader]:
+        arch = replace(self.architecture, tied=self.marker["tied"])
+        fix = "convert the model again"
+        if differing := parameter_shapes(arch).keys() ^ self.marker["checksums"].keys():
+            raise ModelError(f"config.json and the weights disagree on {min(differing)}; {fix}")
+
+        def read(parameter: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+            try:
+                stored = arrays.load_array(files.as_path(self.name) / "params" / parameter, "value")
+            except Exception as error:  # Orbax raises many types for a damaged checkpoint
+                raise ModelError(f"{parameter} is damaged ({one_line(error)}); {fix}") from error
+            if zlib.crc32(stored.view(np.uint8).data) != self.marker["checksums"][parameter]:
+                raise ModelError(f"{parameter} is damaged (wrong checksum); {fix}")
+            if stored.shape != shape:
+                raise ModelError(
+                    f"misshapen tensor {parameter}: {stored.shape}, not {shape}; {fix}"
+                )
+            result = aligned_empty(shape, dtype)
+            result[...] = stored
+            return result
+
+        return arch, read
+
+
+def find(name: str, online: bool) -> Converted | None:
+    if files.is_remote(name) and not online:
+        raise ModelError(NOT_ON_DISK)
+    if files.is_remote(name) and not name.startswith("gs://"):
+        raise ModelError("that is an address; give a hub id (org/name), a folder or a gs:// path")
+    if marker := read_marker(name):
+        return Converted(name, local_description(name, marker), (), marker["revision"], marker)
+    return None
 
 
 def read_marker(name: str | epath.Path) -> dict[str, Any] | None:
@@ -83,27 +134,3 @@ def local_description(name: str, marker: dict[str, Any]) -> Path:
         if (folder / file).exists():
             files.write_file(files.as_path(local / file), (folder / file).read_bytes())
     return local
-
-
-def open_weights(
-    name: str, marker: dict[str, Any], arch: Architecture
-) -> tuple[Architecture, Reader]:
-    arch = replace(arch, tied=marker["tied"])
-    fix = "convert the model again"
-    if differing := parameter_shapes(arch).keys() ^ marker["checksums"].keys():
-        raise ModelError(f"config.json and the weights disagree on {min(differing)}; {fix}")
-
-    def read(parameter: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        try:
-            stored = arrays.load_array(files.as_path(name) / "params" / parameter, "value")
-        except Exception as error:  # Orbax raises many types for a damaged checkpoint
-            raise ModelError(f"{parameter} is damaged ({one_line(error)}); {fix}") from error
-        if zlib.crc32(stored.view(np.uint8).data) != marker["checksums"][parameter]:
-            raise ModelError(f"{parameter} is damaged (wrong checksum); {fix}")
-        if stored.shape != shape:
-            raise ModelError(f"misshapen tensor {parameter}: {stored.shape}, not {shape}; {fix}")
-        result = aligned_empty(shape, dtype)
-        result[...] = stored
-        return result
-
-    return arch, read
