@@ -14,7 +14,7 @@ from permsnr_jax.bench.subject import real_subject
 from permsnr_jax.config.fields import Config, Sampling, TaskOptions
 from permsnr_jax.engine.mesh import request_cpu_devices, resolve_dtype
 from permsnr_jax.engine.runner import Runner
-from permsnr_jax.study.run import checked_settings
+from permsnr_jax.study.settings import checked_settings
 
 SAMPLING = {"temperature": 0.7, "top_k": 50, "top_p": 0.95}
 

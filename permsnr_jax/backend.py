@@ -1,11 +1,14 @@
 """What a study asks of a back end, and what comes back."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from permsnr_jax.config.fields import Sampling
+from permsnr_jax.models.architecture import Architecture
+from permsnr_jax.models.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -15,12 +18,14 @@ class Request:
     tokens: np.ndarray
     spans: tuple[tuple[int, int], ...] = ()  # further ranges of tokens to average over
     continuations: tuple[np.ndarray, ...] = ()  # token sequences whose likelihood is wanted
+    response: tuple[int, ...] = ()  # tokens sampled earlier, which sampling goes on from
     logit_steps: int = 0  # how many sampling steps to keep the logits of
 
     def sequences(self) -> list[np.ndarray]:
-        """Its paths through the tree. A continuation's last token is predicted but never read."""
+        """What a model must read, sampling's first. A continuation's last token is never read."""
         extended = [np.concatenate([self.tokens, more[:-1]]) for more in self.continuations]
-        return extended or [self.tokens]
+        sampled = np.concatenate([self.tokens, np.array(self.response, self.tokens.dtype)])
+        return [sampled, *extended]
 
 
 @dataclass
@@ -28,7 +33,7 @@ class Outcome:
     index: int  # of the prompt
     pooled: np.ndarray  # [poolings, layers + 1, width]; the mean over all tokens is first
     scores: list[float]  # each continuation's log-likelihood
-    tokens: list[int] = field(default_factory=list)  # without the stop token
+    tokens: list[int] = field(default_factory=list)  # the request's own first; no stop token
     finished: bool = False
     logits: list[np.ndarray] = field(default_factory=list)  # each step's kept ones, on request
 
@@ -53,6 +58,36 @@ class Workload:
     choice_length: int = 0
 
 
+class Steering(NamedTuple):
+    """Moves each layer's output x by `push @ (basis @ x - centre)`. Zeros leave a layer alone."""
+
+    basis: np.ndarray  # [layers, rank, width]
+    centre: np.ndarray  # [layers, rank]
+    push: np.ndarray  # [layers, width, rank]
+
+
+class Loaded(Protocol):
+    """A model on its devices. Its memory is free once nothing refers to it."""
+
+    @property
+    def arch(self) -> Architecture: ...
+
+    def run(self, requests: Sequence[Request], generation: Generation | None) -> Iterator[Outcome]:
+        """One outcome a request, in any order. None depends on the other requests."""
+
+    def steered(self, steering: Steering) -> "Loaded": ...
+
+
+class Backend(Protocol):
+    dtype: str
+    chunk_prompts: int  # how many are worth committing together
+
+    def describe(self) -> dict[str, Any]:
+        """Versions and devices, for the manifest."""
+
+    def load(self, checkpoint: Checkpoint, work: Workload) -> Loaded: ...
+
+
 def common_prefix(a: np.ndarray, b: np.ndarray) -> int:
     shorter = min(len(a), len(b))
     differs = np.flatnonzero(a[:shorter] != b[:shorter])
@@ -62,7 +97,7 @@ def common_prefix(a: np.ndarray, b: np.ndarray) -> int:
 def workload(requests: Sequence[Request], new_tokens: int) -> Workload:
     return Workload(
         prompts=len(requests),
-        longest=max(len(request.tokens) for request in requests),
+        longest=max(len(request.tokens) + len(request.response) for request in requests),
         # Sampling feeds a prompt's last token again, so that one is never shared.
         prefix=min(common_prefix(requests[0].tokens, request.tokens[:-1]) for request in requests),
         new_tokens=new_tokens,

@@ -9,8 +9,12 @@ class ModelError(RuntimeError):
     """One model cannot be measured. A study skips it, finishes, and exits with status 1."""
 
 
+class DamagedError(ModelError):
+    """A stored file is missing or malformed, or has the wrong checksum."""
+
+
 class StorageError(OSError):
-    """A write failed. What was committed before it is intact."""
+    """A read or a write failed. What was committed before it is intact."""
 
 
 def one_line(error: BaseException | str, limit: int = 300) -> str:

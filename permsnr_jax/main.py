@@ -4,17 +4,21 @@ import argparse
 import functools
 import io
 import logging
+import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import PurePath
 from typing import NoReturn
+
+from ml_collections import ConfigDict
 
 from permsnr_jax import __version__
 from permsnr_jax.commands import bench, check, convert, plan, process, report, run
 from permsnr_jax.config import reading
 from permsnr_jax.config.fields import Config, HostOptions
 from permsnr_jax.engine.mesh import request_cpu_devices, request_gpu_memory
-from permsnr_jax.errors import ModelError, StorageError, UsageError
+from permsnr_jax.errors import ModelError, UsageError
+from permsnr_jax.workdir.manifest import Workdir
 
 # Each returns the reason for each model that failed. The report, which joins workdirs, is apart.
 _MODES: dict[str, Callable[[Config, str], dict[str, str]]] = {
@@ -26,6 +30,7 @@ _MODES: dict[str, Callable[[Config, str], dict[str, str]]] = {
     "bench": bench.run_bench,
 }
 _FIELD_FLAG = "--config."
+_FIRST_CONFIG = "quick"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -41,7 +46,7 @@ def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, str]]:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    parser.add_argument("--config", default="quick", help="a file or a bundled name (quick)")
+    parser.add_argument("--config", help="a file or a bundled name (the workdir's own, or quick)")
     parser.add_argument(
         "--mode", default="run", choices=[*_MODES, "report"], help="what to do (run)"
     )
@@ -64,17 +69,28 @@ def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, str]]:
     return parser.parse_args(others), overrides
 
 
+def _chosen_config(flags: argparse.Namespace, overrides: dict[str, str]) -> ConfigDict:
+    if flags.config is None and flags.workdir and flags.mode in ("run", "intervene", "plan"):
+        workdir = Workdir(flags.workdir[0])
+        if workdir.exists:
+            values = workdir.stored_config()
+            if overrides.keys() & {"task.settings", "task.kind"}:  # a file would hide them
+                values["task"]["file"] = None
+            return ConfigDict(values, type_safe=False)
+    return reading.load_config(_FIRST_CONFIG if flags.config is None else flags.config)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0 all done, 1 something failed, 2 bad usage or input."""
     try:
         flags, overrides = _parse(sys.argv[1:] if argv is None else argv)
         process.log_to_stderr(logging.DEBUG if flags.verbose else logging.INFO)
-        config = reading.validated(reading.load_config(flags.config), overrides)
-        workdirs = flags.workdir or [f"runs/{PurePath(flags.config).stem}"]
+        workdirs = flags.workdir or [f"runs/{PurePath(flags.config or _FIRST_CONFIG).stem}"]
         if flags.mode != "report" and (len(workdirs) > 1 or flags.output):
             raise UsageError("--output and a second --workdir go with --mode=report; drop them")
         if not all(workdirs):
             raise UsageError("--workdir is empty; give a folder")
+        config = reading.validated(_chosen_config(flags, overrides), overrides)
         request_cpu_devices(config.mesh.cpu_devices)
         if flags.mode == "report":
             report.run_report(config, workdirs, flags.output)
@@ -84,7 +100,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if flags.mode != "bench":  # which may have to share the card with its peers
             request_gpu_memory()
         return 1 if _MODES[flags.mode](config, workdirs[0]) else 0
-    except (UsageError, ModelError, StorageError) as error:
+    except (UsageError, ModelError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
 
@@ -96,7 +112,10 @@ def console() -> NoReturn:
         sys.stdout.reconfigure(errors="backslashreplace")
     process.keep_compiled_programs()
     process.keep_torch_unloaded()
-    sys.exit(main())
+    if status := main():
+        sys.stdout.flush()
+        os._exit(status)  # Python would wait for the next model's download
+    sys.exit(0)
 
 
 if __name__ == "__main__":

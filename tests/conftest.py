@@ -12,13 +12,21 @@ if "PERMSNR_TEST_CACHE" not in os.environ:
 os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
 os.environ["XDG_CACHE_HOME"] = os.environ["PERMSNR_TEST_CACHE"]
 
+from jaxtyping import install_import_hook
+
+# Shape annotations are checked as each function is traced.
+_SHAPED = ["models.decoder", "analysis.snr", "analysis.controls"]
+_SHAPED += [f"engine.{m}" for m in ("attention", "decode", "packing", "pages", "prefill", "sampler")]
+install_import_hook([f"permsnr_jax.{name}" for name in _SHAPED], "beartype.beartype")
+
 import hypothesis
 import jax
 import pytest
 import tiny
+from stand_in import StandIn
 
 from permsnr_jax import main
-from permsnr_jax.commands import process
+from permsnr_jax.commands import process, run
 from permsnr_jax.engine.scheduler import Scheduler
 from permsnr_jax.report import build
 
@@ -40,6 +48,11 @@ def llama(tmp_path_factory):
 @pytest.fixture
 def own_llama(llama, tmp_path):
     return shutil.copytree(llama, tmp_path / "own-llama")
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    monkeypatch.setattr(run, "JaxBackend", StandIn)
 
 
 @pytest.fixture

@@ -7,15 +7,16 @@ import numpy as np
 from permsnr_jax.analysis.controls import snr_controls
 from permsnr_jax.analysis.snr import snr_terms
 from permsnr_jax.config.fields import Config, TaskOptions
-from permsnr_jax.io import files
 from permsnr_jax.tasks.settings import make_settings
 from permsnr_jax.workdir.manifest import Workdir
+from permsnr_jax.workdir.size import Size
 
 
 def write_workdir(path, models, pairs=((2, 4),), problems=6, orderings=6, seed=0, preamble=""):
     settings = make_settings(TaskOptions(pairs, problems, orderings), seed)
-    workdir, rng = Workdir(path), np.random.default_rng(len(models[0]))
-    workdir.claim({"seed": seed}, settings, {"config": dataclasses.asdict(Config())})
+    workdir, rng = Workdir(path), np.random.default_rng(len(models[0]) + seed)
+    sizes = {setting.name: Size.asked(Config(), setting) for setting in settings}
+    workdir.claim({"seed": seed}, settings, sizes, {"config": dataclasses.asdict(Config())})
     for model in models:
         workdir.register(model, None, model)
         skill = rng.beta(0.7, 0.9)
@@ -45,9 +46,7 @@ def write_workdir(path, models, pairs=((2, 4),), problems=6, orderings=6, seed=0
                     }
                 )
             terms, folder = snr_terms(states), workdir.result(setting.name, model)
-            files.write_json(
-                folder.path / "controls.json", snr_controls(states, np.zeros(states.shape[:2]), 0)
-            )
+            controls = snr_controls(states, np.zeros(states.shape[:2]), 0)
             summary = {
                 "model": model,
                 "source": model,
@@ -57,6 +56,10 @@ def write_workdir(path, models, pairs=((2, 4),), problems=6, orderings=6, seed=0
             summary |= {
                 "problems": problems,
                 "orderings": orderings,
+                "problem_range": [0, problems],
+                "poolings": ["mean"],
+                "sampling": {"max_new_tokens": 9},
+                "seed": seed,
                 "parameters": 1000,
                 "dtype": "float32",
             }
@@ -71,6 +74,6 @@ def write_workdir(path, models, pairs=((2, 4),), problems=6, orderings=6, seed=0
                 "between_by_layer": terms.between.tolist(),
                 "within_by_layer": terms.within.tolist(),
             }
-            folder.write_final(setting, summary, rows)
+            folder.write_final(setting, summary, rows, controls)
     workdir.save()
     return path

@@ -10,6 +10,7 @@ import sys
 from jax import lax
 
 from permsnr_jax import main
+from permsnr_jax.commands import plan
 from permsnr_jax.engine import pages
 from permsnr_jax.engine.plan import hlo
 from permsnr_jax.models.decoder import Decoder
@@ -58,7 +59,7 @@ if sys.argv[1] == "copies":
     Decoder.block = lambda *given: lax.optimization_barrier(block(*given))
     pages.product = lambda letters, a, b: scored(letters, a, lax.optimization_barrier(b))
 
-copies, compile_run, run.compile_run = [], run.compile_run, inspected
+copies, compile_run, plan.compile_run = [], plan.compile_run, inspected
 status = main.main(sys.argv[2:])
 print(json.dumps(copies))
 sys.exit(status)

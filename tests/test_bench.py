@@ -5,8 +5,11 @@ import json
 
 import pytest
 import tiny
+import transformers
 
+import permsnr_jax as ps
 from permsnr_jax.bench.subject import shaped_subject
+from permsnr_jax.config.paper import paper_models
 
 
 def test_the_benchmark_reports_every_part(cli, llama, tmp_path):
@@ -22,9 +25,17 @@ def test_the_benchmark_reports_every_part(cli, llama, tmp_path):
     assert status == 0, log
     (measured,) = json.loads((tmp_path / "bench.json").read_text())["models"].values()
     rows = {(row["part"], row["way"]): row for row in measured["table"]}
-    for part in ("extraction", "generation", "study"):
+    assert cli(*tiny.flags(llama, tmp_path / "run", task__problems=2))[0] == 0
+    sampled = sum(row["tokens"] for row in ps.open_workdir(tmp_path / "run").responses())
+    tokenizer = transformers.AutoTokenizer.from_pretrained(llama)
+    prompts = tokenizer.apply_chat_template(tiny.conversations(2, 4), add_generation_prompt=True)
+    read = sum(map(len, prompts["input_ids"]))
+    tokens = {"extraction": read, "generation": sampled, "study": sampled}
+    for part in tokens:
         ours = rows[part, "ours"]
-        assert ours["prompts/s"] == pytest.approx(8 / ours["seconds"])
+        (timed,) = measured["parts"][part][0]["rounds"]
+        assert timed["tokens"] == tokens[part]
+        assert ours["tokens/s"] == pytest.approx(tokens[part] / timed["seconds"])
         assert ours["sharing"] > 1
         assert ours["compile_s"] > 0
         assert ((part, "paper's method") in rows) == bool(importlib.util.find_spec("torch"))

@@ -122,6 +122,10 @@ def test_a_run_on_an_accelerator_commits_nothing_that_fails(cli, llama, tmp_path
     assert cli(*tiny.flags(llama, tmp_path / "sound", **fields))[0] == 0
     tiny.assert_same_results(tmp_path / "sound", tmp_path / "cpu")
 
+    for name in ("cpu", "sound"):  # continued responses are checked too
+        assert cli("--workdir", tmp_path / name, "--config.sampling.max_new_tokens=9")[0] == 0
+    tiny.assert_same_results(tmp_path / "sound", tmp_path / "cpu")
+
     def all_positions_wrong(rows):
         rows.position[:] -= 1
 

@@ -44,7 +44,10 @@ def run(
     folder, chosen=None, devices=1, parts=1, batch=(0, 0), platform=CPU, row_pages=None, **options
 ):
     chosen = list(range(len(REQUESTS))) if chosen is None else chosen
-    requests = [REQUESTS[index] for index in chosen]
+    requests = [
+        dataclasses.replace(REQUESTS[i], response=options.get("starts", {}).get(i, ()))
+        for i in chosen
+    ]
     identities = np.array([(0, index, 0) for index in chosen], np.uint32)
     sampling = Sampling(1.0, max_new_tokens=40, repetition_penalty=1.2)
     generation = Generation(sampling, options.get("stops", STOPS), identities)
@@ -122,6 +125,13 @@ def test_pauses_change_nothing(windowed, platform, pauses):
     short = run(windowed[0], row_pages=8, **options)
     assert len(set(pauses)) > 1
     assert_same(short, roomy)
+
+
+@pytest.mark.parametrize("platform", [CPU, GPU, TPU], ids=["cpu", "gpu", "tpu"])
+def test_a_response_goes_on_from_where_it_was_cut_off(windowed, platform):
+    starts = {i: tuple(o.tokens[: min(i, 39)]) for i, o in windowed[1].items()}
+    platform = dataclasses.replace(platform, tokens=256, page=16, shrink=1)
+    assert_same(run(windowed[0], platform=platform, batch=(5, 8), starts=starts), windowed[1])
 
 
 def test_the_next_round_starts_before_the_last_is_read(windowed, monkeypatch):
@@ -276,7 +286,7 @@ def test_choices_follow_the_filtered_distribution(sampling):
     identities = np.stack(
         np.broadcast_arrays(0, np.arange(draws) // 200, np.arange(draws) // 10 % 20), 1
     )
-    uniform = draw(identities.astype(np.uint32), np.arange(draws) % 10)
+    uniform = draw(jnp.uint32(identities), jnp.arange(draws) % 10)
     tiled = (np.tile(row[:, None], draws) for row in (logits, seen))
     tokens = jax.jit(choose, static_argnums=3)(*tiled, uniform, sampling)
     assert_drawn_from(np.asarray(tokens), filtered(logits, seen, sampling))
@@ -285,7 +295,7 @@ def test_choices_follow_the_filtered_distribution(sampling):
 @pytest.mark.parametrize("sampling", [Sampling(), Sampling(0.0), Sampling(1.0, 0)])
 def test_logits_that_are_not_finite_choose_no_token(sampling):
     logits = jnp.zeros((300, 3)).at[200].set(np.array([np.nan, np.inf, 99]))
-    tokens = choose(logits, None, np.full(3, 0.5, np.float32), sampling)
+    tokens = choose(logits, None, jnp.full(3, 0.5), sampling)
     assert tokens.tolist() == [NOT_FINITE, NOT_FINITE, 200]
 
 

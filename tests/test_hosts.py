@@ -130,3 +130,18 @@ def test_hosts_find_each_other_under_slurm_and_need_one_workdir(llama, tmp_path,
     )
     assert statuses == [2, 2], outputs
     assert all("workdir is not visible" in log for _, log in outputs)
+
+
+@pytest.mark.parametrize("difference", ["seed", "the problems", "the weights"])
+def test_hosts_that_disagree_stop_before_any_work(difference, start_host, tmp_path):
+    hosts = []
+    for index in range(2):
+        own = {"seed": 0, "the problems": 0, "the weights": 0} | {difference: index}
+        cwd = tiny.write(tmp_path / str(index) / "model", "llama", seed=own["the weights"]).parent
+        (cwd / "own.jsonl").write_text(f'{{"lines": ["a", "b"], "after": "?", "answer": {own["the problems"]}}}')
+        fields = {"seed": own["seed"], "task__file": "own.jsonl"}
+        hosts.append(start_host(index, "./model", tmp_path / "run", cwd=cwd, **fields))
+    statuses, outputs = finish(hosts)
+    assert statuses == [2, 2], outputs
+    assert all(f"error: hosts differ in {difference}" in log for _, log in outputs)
+    assert not list(tmp_path.glob("run/*/*/chunks"))

@@ -84,7 +84,7 @@ def test_an_intervention_matches_a_forward_hook(cli, llama, tmp_path):
         from permsnr_jax.io import files
         from permsnr_jax.workdir.chunks import Chunks
 
-        return Chunks(files.as_path(root / condition)).states("mean", range(6, 12))
+        return Chunks(files.as_path(root / condition)).states("mean", range(6, 12), 4)
 
     assert tiny.relative_error(states("ordering_x1.0"), plain.pooled()[6:]) < 1e-6
     assert rows(root / "ordering_x1.0" / "responses.jsonl") == plain.responses()[24:]

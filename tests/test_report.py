@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 
+import numpy as np
 import pytest
 from made_up import write_workdir
 from matplotlib.text import Text
@@ -57,7 +58,12 @@ def test_table_one_and_the_family_checks_match_scipy(sixteen):
         *((e.summary["accuracy"], e.summary["snr"], nominal_size(e.model)) for e in entries),
         strict=True,
     )
-    assert (row["partial_spearman"], row["partial_p"]) == ps.partial_spearman(*columns)
+    accuracy, snr, size = map(stats.rankdata, columns)
+    partial = stats.pearsonr(
+        *(x - np.polyval(np.polyfit(size, x, 1), size) for x in (accuracy, snr))
+    )[0]
+    p = 2 * stats.t.sf(abs(partial) * np.sqrt(13 / (1 - partial**2)), 13)
+    assert (row["partial_spearman"], row["partial_p"]) == pytest.approx((partial, p))
     robustness, variants, _ = control_tables.correlation_tables(sixteen)
     kept = {r["models_kept"]: r for r in robustness.rows if r["setting"] == "d2m7"}
     assert (kept["only Qwen2.5"]["models"], kept["without Qwen2.5"]["models"]) == (11, 5)
@@ -162,7 +168,25 @@ def test_a_report_rescores_and_joins_workdirs_finished_or_not(cli, tmp_path):
     assert float(rows[0]["accuracy"]) == right["accuracy"]
     assert [float(row["size"]) for row in rows] == [1e9, 9e9, 1000, 3e9]
 
-    other = write_workdir(tmp_path / "other", ["a/f-1B"], seed=1)
+    other = write_workdir(tmp_path / "other", ["a/f-1B"], problems=7, seed=1)
     status, _, log = cli("--mode=report", "--workdir", first, "--workdir", other)
     assert status == 2
-    assert "differ in seed" in log
+    assert "differ in task.problems" in log
+
+
+def test_a_report_shows_the_spread_between_seeds(cli, tmp_path):
+    models = ["a/b-1B", "a/c-2B", "a/d-3B", "a/e-4B"]
+    workdirs = [write_workdir(tmp_path / str(seed), models, seed=seed) for seed in range(3)]
+    status, output, _ = cli("--mode=report", *(f"--workdir={w}" for w in workdirs), figures=True)
+    assert (status, "Results across seeds" in output) == (0, True)
+    combined, tables = workdirs[0] / "combined", [ps.open_workdir(w).table() for w in workdirs]
+    assert [row["seed"] for row in read_csv(combined / "results.csv")] == list("000011112222")
+    for row, *own in zip(read_csv(combined / "tables" / "seeds.csv"), *tables, strict=True):
+        for name in ("accuracy", "snr"):
+            values = [each[name] for each in own]
+            assert float(row[f"{name}_sd"]) == pytest.approx(stats.tstd(values))
+            assert float(row[f"{name}_mean"]) == pytest.approx(stats.tmean(values))
+    rhos = [stats.spearmanr([(r["accuracy"], r["snr"]) for r in table])[0] for table in tables]
+    (row,) = read_csv(combined / "tables" / "correlation_seeds.csv")
+    assert float(row["spearman_sd"]) == pytest.approx(stats.tstd(rhos))
+    assert "How much does the seed matter?" in (combined / "report.html").read_text()

@@ -33,9 +33,11 @@ def finished(cli, own_llama, tmp_path):
 def commits(monkeypatch):
     made, commit = [], Chunks.commit
 
-    def recording(self, problems, *rest):
-        commit(self, problems, *rest)
-        made.append((self.folder.parent.name, self.folder.name[:3], *problems))
+    def recording(self, rows, states):
+        commit(self, rows, states)
+        if states:
+            problems = dict.fromkeys(row["problem"] for row in rows)
+            made.append((self.folder.parent.name, self.folder.name[:3], *problems))
 
     monkeypatch.setattr(Chunks, "commit", recording)
     return made
@@ -58,11 +60,8 @@ def test_changes_that_would_mix_results_are_refused(cli, own_llama, finished):
     changes = {
         "seed": 1,
         "dtype": "bfloat16",
-        "task__problems": 7,
-        "task__orderings": 3,
         "sampling__top_k": 3,
-        "sampling__max_new_tokens": 7,
-        "controls__forced_choice": True,
+        "sampling__temperature": 0,
     }
     for field, value in changes.items():
         status, _, log = cli(*tiny.flags(own_llama, finished[0], **{field: value}))

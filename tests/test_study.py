@@ -18,7 +18,6 @@ import permsnr_jax as ps
 from permsnr_jax.config.paper import paper_models
 from permsnr_jax.config.reading import load_config, validated
 from permsnr_jax.engine.runner import Runner
-from permsnr_jax.study import summarise
 from permsnr_jax.workdir.manifest import folder_name
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -52,18 +51,7 @@ def test_a_run_writes_the_promised_files(cli, llama, tmp_path):
     (folder,) = (path for path in (tmp_path / "d2m1").iterdir() if path.is_dir())
     assert (folder / "prompt.txt").read_text().endswith(f"{prompts[0]['user']}<end>\nassistant\n")
     manifest = json.loads((tmp_path / "manifest.json").read_text())
-    assert (manifest["format_version"], manifest["versions"]["jax"]) == (1, jax.__version__)
-
-
-def test_states_reduced_in_parts_give_the_same_result(cli, llama, tmp_path, monkeypatch):
-    def written(workdir):
-        assert cli(*tiny.flags(llama, workdir))[0] == 0
-        (controls,) = workdir.glob("*/*/controls.json")
-        return ps.open_workdir(workdir).summary(), json.loads(controls.read_text())
-
-    whole = written(tmp_path / "whole")
-    monkeypatch.setattr(summarise, "_PART_BYTES", 1)
-    assert written(tmp_path / "parts") == whole
+    assert (manifest["format_version"], manifest["versions"]["jax"]) == (2, jax.__version__)
 
 
 def test_failed_models_are_skipped_and_memory_is_freed(

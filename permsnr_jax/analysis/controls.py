@@ -24,35 +24,21 @@ def snr_controls(states: np.ndarray, lengths: np.ndarray, seed: int) -> dict[str
 
     Each entry has a value `by_layer` and for the `average` over layers.
     """
-    controls = SnrControls(lengths, seed)
-    controls.add(states)
-    return controls.result()
-
-
-class SnrControls:
-    """`snr_controls`, for states that arrive some layers at a time."""
-
-    def __init__(self, lengths: np.ndarray, seed: int) -> None:
-        orderings = np.arange(lengths.shape[1], dtype=np.int32)
-        labels = np.broadcast_to(orderings, (SHUFFLES, *lengths.shape))
-        self._shuffles = jax.device_put(np.random.default_rng(seed).permuted(labels, axis=-1))
-        self._lengths = (lengths - lengths.mean()).astype(np.float32)
-        self._measured: list[dict[str, np.ndarray]] = []
-        self._projection: dict[str, Any] = {}
-
-    def add(self, states: np.ndarray) -> None:
-        first = len(self._measured)
-        for layer in range(states.shape[2]):
-            found = _measure_layer(states[:, :, layer], self._lengths, self._shuffles)
-            self._measured.append(jax.device_get(found))
-        peak = int(np.argmax([found["snr"] for found in self._measured]))
-        if peak >= first:
-            points = _projection(states[:, :, peak - first])
-            self._projection = {"layer": peak, "points": points.tolist()}
-
-    def result(self) -> dict[str, Any]:
-        values = _values(self._measured, *self._lengths.shape)
-        return {"shuffles": SHUFFLES, "values": values, "projection": self._projection}
+    labels = np.broadcast_to(
+        np.arange(lengths.shape[1], dtype=np.int32), (SHUFFLES, *lengths.shape)
+    )
+    shuffles = jax.device_put(np.random.default_rng(seed).permuted(labels, axis=-1))
+    deviations = (lengths - lengths.mean()).astype(np.float32)
+    measured = [
+        jax.device_get(_measure_layer(states[:, :, layer], deviations, shuffles))
+        for layer in range(states.shape[2])
+    ]
+    peak = int(np.argmax([found["snr"] for found in measured]))
+    return {
+        "shuffles": SHUFFLES,
+        "values": _values(measured, *lengths.shape),
+        "projection": {"layer": peak, "points": _projection(states[:, :, peak]).tolist()},
+    }
 
 
 def _values(measured: list[dict[str, np.ndarray]], problems: int, orderings: int) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """What is timed: a real checkpoint, or random weights in the shape of one."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ from permsnr_jax.models.sampling import resolve_sampling
 from permsnr_jax.models.sources import locate
 from permsnr_jax.models.sources.twin import random_reader
 from permsnr_jax.models.weights import origins
-from permsnr_jax.study.job import prepare
+from permsnr_jax.study.prompts import tokenise
 from permsnr_jax.tasks.problem import Setting
 
 
@@ -38,10 +39,10 @@ class Subject:
 def real_subject(model: str, setting: Setting, config: Config, dtype: np.dtype) -> Subject:
     checkpoint = locate(model)
     chat = Chat(checkpoint)
-    job = prepare(model, checkpoint, chat, setting, config)
+    prompts = tokenise(checkpoint, chat, setting, config)
     arch, read = checkpoint.open_weights(config.seed)
     if not checkpoint.weight_files:  # transformers cannot read these
-        return Subject(arch, read, job.requests, job.generation, None, None)
+        return Subject(arch, read, prompts.requests, prompts.generation, None, None)
     folder = str(checkpoint.folder)
     paper_job = {
         "folder": folder,
@@ -49,11 +50,16 @@ def real_subject(model: str, setting: Setting, config: Config, dtype: np.dtype) 
         "texts": list(map(chat.render, setting.conversations())),
         "add_special_tokens": chat.style == "no template",
         "orderings": len(setting.orderings),
-        "sampling": job.details["sampling"],
+        "sampling": dataclasses.asdict(prompts.sampling),
         "stops": chat.stop_tokens,
     }
     return Subject(
-        arch, read, job.requests, job.generation, lambda p: p.load(folder, dtype.name), paper_job
+        arch,
+        read,
+        prompts.requests,
+        prompts.generation,
+        lambda p: p.load(folder, dtype.name),
+        paper_job,
     )
 
 

@@ -23,7 +23,7 @@ from permsnr_jax.errors import ModelError, UsageError
 from permsnr_jax.io import files
 from permsnr_jax.models.sources import distinct_models
 from permsnr_jax.report.table import Table
-from permsnr_jax.study.run import checked_settings
+from permsnr_jax.study.settings import checked_settings
 from permsnr_jax.tasks.problem import Setting
 
 log = logging.getLogger(__name__)

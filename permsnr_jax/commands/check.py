@@ -12,6 +12,7 @@ import numpy as np
 
 from permsnr_jax.backend import Generation, Request, workload
 from permsnr_jax.config.fields import BatchOptions, Config, Sampling
+from permsnr_jax.engine.backend import environment
 from permsnr_jax.engine.mesh import check_parts, resolve_dtype
 from permsnr_jax.engine.runner import Hardware, Runner
 from permsnr_jax.engine.verify import cases
@@ -24,7 +25,7 @@ from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.models.placement import Reader
 from permsnr_jax.models.sources import distinct_models, locate
 from permsnr_jax.report.table import Table
-from permsnr_jax.study.run import checked_settings, environment
+from permsnr_jax.study.settings import checked_settings
 from permsnr_jax.tasks.problem import Setting
 
 log = logging.getLogger(__name__)

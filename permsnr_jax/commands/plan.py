@@ -29,8 +29,8 @@ from permsnr_jax.models.sampling import resolve_sampling
 from permsnr_jax.models.sources import distinct_models, locate_all
 from permsnr_jax.models.sources.hub import GatedError, HubUnreachableError
 from permsnr_jax.report.table import Table
-from permsnr_jax.study.job import prepare
-from permsnr_jax.study.run import checked_settings
+from permsnr_jax.study.prompts import tokenise
+from permsnr_jax.study.settings import checked_settings
 from permsnr_jax.tasks.problem import Setting
 
 log = logging.getLogger(__name__)
@@ -121,7 +121,7 @@ class _Planner:
         else:
             arch, chat = checkpoint.architecture, Chat(checkpoint)
             sampling = resolve_sampling(config.sampling, checkpoint.generation_config)
-            prompts = [prepare(model, checkpoint, chat, s, config).requests for s in self._settings]
+            prompts = [tokenise(checkpoint, chat, s, config).requests for s in self._settings]
         longest = max(
             (workload(p, sampling.max_new_tokens) for p in prompts), key=lambda w: w.longest
         )

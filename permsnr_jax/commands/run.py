@@ -5,14 +5,17 @@ from collections.abc import Callable
 
 from ml_collections import ConfigDict
 
+from permsnr_jax.backend import Backend
 from permsnr_jax.config.fields import Config
 from permsnr_jax.config.reading import load_config, validated
+from permsnr_jax.engine.backend import JaxBackend
 from permsnr_jax.engine.mesh import request_cpu_devices, request_gpu_memory
 from permsnr_jax.errors import ModelError, StorageError, UsageError
 from permsnr_jax.report.build import write_report
 from permsnr_jax.study.hosts import join
 from permsnr_jax.study.intervention import Intervention
-from permsnr_jax.study.run import checked_settings, run_study
+from permsnr_jax.study.run import run_study
+from permsnr_jax.study.settings import checked_settings
 from permsnr_jax.workdir.results import Results
 
 
@@ -43,10 +46,12 @@ def run_and_report(
 ) -> dict[str, str]:
     """Returns the reason for each model that failed."""
     settings = checked_settings(config)
-    measurement = Intervention(config, settings) if intervene else None
+    intervention = Intervention(config, settings) if intervene else None
     hosts = join(config.hosts)
     try:
-        failures = run_study(config, settings, workdir, hosts, measurement)
+        backends: list[Backend] = []
+        hosts.everyone(lambda: backends.append(JaxBackend(config)))
+        failures = run_study(config, settings, workdir, hosts, backends[0], intervention)
     except (UsageError, ModelError, StorageError):  # every host has been told
         hosts.leave()
         raise

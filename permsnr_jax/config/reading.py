@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import difflib
+import operator
 import os
 import re
 import runpy
@@ -164,12 +165,19 @@ def _checked(value: Any, hint: Any) -> Any:
     raise TypeError
 
 
+def as_values(config: Config) -> dict[str, Any]:
+    """Plain nested values that `validated` takes back to the same config."""
+    values = dataclasses.asdict(config)
+    if isinstance(config.task.problems, Unset):
+        del values["task"]["problems"]
+    return values
+
+
+def by_field(config: Config) -> dict[str, Any]:
+    return {name: operator.attrgetter(name)(config) for name in _field_types()}
+
+
 def describe_fields() -> str:
     """Each field and its default, for --help."""
-    values = dataclasses.asdict(Config())
-    lines = []
-    for name in _field_types():
-        group, _, leaf = name.rpartition(".")
-        default = (values[group] if group else values)[leaf]
-        lines.append(f"  --config.{name}={one_line(repr(default), 50)}")
-    return "\n".join(lines)
+    defaults = by_field(Config()).items()
+    return "\n".join(f"  --config.{name}={one_line(repr(value), 50)}" for name, value in defaults)

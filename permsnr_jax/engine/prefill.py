@@ -28,8 +28,8 @@ class Pass(NamedTuple):
 
 
 class Measured(NamedTuple):
-    pooled: Any  # [prompts, poolings, levels, width]
-    scores: Any  # [prompts, choices]: each continuation's log-likelihood
+    pooled: Float[Array, "prompts poolings levels width"]
+    scores: Float[Array, "prompts choices"] | None  # each continuation's log-likelihood
 
 
 def start(decoder: Decoder, tree: Tree, shapes: Shapes) -> Pass:

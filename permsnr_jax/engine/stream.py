@@ -63,7 +63,7 @@ def _read_pass(
                 )
             if not np.isfinite(own_scores).all():
                 raise ModelError(f"logits are not finite; {_NOT_FINITE_FIX}")
-            yield Outcome(index, pooled[row].copy(), own_scores)
+            yield Outcome(index, pooled[row].copy(), own_scores, list(requests[index].response))
 
 
 class Generating:
@@ -121,14 +121,16 @@ class Generating:
         room = self._context - len(self._requests[index].tokens)
         return min(self._generation.sampling.max_new_tokens, max(room, 1))
 
+    def _response(self, index: int) -> Response:
+        request = self._requests[index]
+        start = len(request.tokens) - 1 - self._prefix
+        return Response(index, start, self._limit(index), scheduled=len(request.response))
+
     def _admit(self, batch: list[list[int]]) -> Iterator[Outcome]:
         trees, fills = [], []
         for scheduler, run in zip(self._schedulers, batch, strict=True):
             requests = [self._requests[index] for index in run]
-            owned = [
-                scheduler.admit(Response(i, len(request.tokens) - 1 - self._prefix, self._limit(i)))
-                for i, request in zip(run, requests, strict=True)
-            ]
+            owned = [scheduler.admit(self._response(index)) for index in run]
             trees.append(build_tree(requests, self._shapes))
             fills.append(make_fills(owned, self._prefix, self._shapes))
         return self._keep(_read_pass(self._driver.forward(trees, fills), batch, self._requests))
@@ -172,8 +174,8 @@ class Generating:
         owned = [table.owned[index] for index, _, _ in planned.rows]
         rows = make_rows(owned, self._prefix, extent, self._generation.sampling, self._shapes)
         for row, (index, step, steps) in enumerate(planned.rows):
-            prompt = self._requests[index].tokens
-            known = self._open[index].tokens if index in self._open else []
+            prompt, earlier = self._requests[index].tokens, self._requests[index].response
+            known = self._open[index].tokens if index in self._open else earlier
             rows.token[row] = known[-1] if known else prompt[-1]
             rows.source[row] = self._last_rows.get(index, NO_ROW)
             rows.position[row] = len(prompt) - 1 + step

@@ -2,28 +2,30 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Int
 
 from permsnr_jax.backend import Request, common_prefix
+from permsnr_jax.engine.pages import Table
 from permsnr_jax.engine.shapes import Shapes
 
 
 class Tree(NamedTuple):
     """Nodes in depth-first order, padded to fixed sizes. Paths are numbered in sorted order."""
 
-    tokens: Any  # [nodes]
-    positions: Any  # [nodes]
-    first: Any  # [nodes]: the paths first <= p < last pass through this node
-    last: Any  # [nodes]
-    paths: Any  # [paths, length]: the node at each position
-    path_of: Any  # [prompts]: a path that starts with the request's prompt
-    spans: Any  # [prompts, poolings, 2]: start and stop; the first is the whole prompt
-    predicting: Any  # [predicting]: the nodes whose logits are needed
-    sources: Any  # [prompts, choices, choice_length]: an index into `predicting`, or -1
-    targets: Any  # [prompts, choices, choice_length]: the token predicted there
-    used: Any  # [2]: how many nodes, and predicting nodes, to compute
+    tokens: Int[Table, "nodes"]
+    positions: Int[Table, "nodes"]
+    first: Int[Table, "nodes"]  # the paths first <= p < last pass through this node
+    last: Int[Table, "nodes"]
+    paths: Int[Table, "paths length"]  # the node at each position
+    path_of: Int[Table, "prompts"]  # the path of the request's prompt and response
+    spans: Int[Table, "prompts poolings 2"]  # start and stop; the first is the whole prompt
+    predicting: Int[Table, "predicting"]  # the nodes whose logits are needed
+    sources: Int[Table, "prompts choices choice_length"]  # an index into `predicting`, or -1
+    targets: Int[Table, "prompts choices choice_length"]  # the token predicted there
+    used: Int[Table, "2"]  # how many nodes, and predicting nodes, to compute
 
 
 def _sorted_sharing(sequences: Sequence[np.ndarray]) -> tuple[list[int], list[int]]:
@@ -51,7 +53,7 @@ def empty_tree(shapes: Shapes) -> Tree:
         positions=zeros(shapes.nodes),
         first=zeros(shapes.nodes),
         last=zeros(shapes.nodes),
-        paths=zeros(shapes.prompts * max(shapes.choices, 1), shapes.length),
+        paths=zeros(shapes.prompts * (1 + shapes.choices), shapes.length),
         path_of=zeros(shapes.prompts),
         spans=zeros(shapes.prompts, shapes.poolings, 2),
         predicting=zeros(shapes.predicting),
@@ -66,11 +68,10 @@ def build_tree(requests: Sequence[Request], shapes: Shapes) -> Tree:
     paths = iter(_add_paths(tree, [s for request in requests for s in request.sequences()]))
     predicting: dict[int, int] = {}
     for row, request in enumerate(requests):
-        own_paths = [next(paths) for _ in range(max(len(request.continuations), 1))]
-        tree.path_of[row] = own_paths[0]
+        tree.path_of[row] = next(paths)
         tree.spans[row] = [(0, len(request.tokens)), *request.spans]
         for choice, more in enumerate(request.continuations):
-            nodes = tree.paths[own_paths[choice], len(request.tokens) - 1 :][: len(more)].tolist()
+            nodes = tree.paths[next(paths), len(request.tokens) - 1 :][: len(more)].tolist()
             sources = [predicting.setdefault(node, len(predicting)) for node in nodes]
             tree.sources[row, choice, : len(more)] = sources
             tree.targets[row, choice, : len(more)] = more

@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import tempfile
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +13,17 @@ import jax
 import numpy as np
 from etils import epath
 
-from permsnr_jax.io.files import as_path, copy_folder, is_remote, remove, writing
+from permsnr_jax.errors import DamagedError, one_line
+from permsnr_jax.io.files import (
+    MALFORMED,
+    as_path,
+    copy_folder,
+    is_remote,
+    read_bytes,
+    read_json,
+    remove,
+    writing,
+)
 
 _FILE_BYTES = 1 << 27  # an array is stored in pieces of about this size
 
@@ -30,19 +41,23 @@ def save_arrays(folder: epath.Path, arrays: Mapping[str, np.ndarray]) -> None:
             copy_folder(as_path(scratch) / "arrays", folder)
 
 
-def load_array(folder: epath.Path, name: str) -> np.ndarray:
-    import orbax.checkpoint as ocp
+def checksum(array: np.ndarray) -> int:
+    return zlib.crc32(np.ascontiguousarray(array).view(np.uint8).data)
 
-    if is_remote(folder):
-        with tempfile.TemporaryDirectory() as scratch:
-            copy_folder(folder, as_path(scratch))
-            return load_array(as_path(scratch), name)
-    wanted = ocp.args.PyTreeRestore(
-        {name: 0}, {name: ocp.RestoreArgs(restore_type=np.ndarray)}, partial_restore=True
-    )
-    array = _checkpointer().restore(folder, args=wanted)[name]
-    if not isinstance(array, np.ndarray):
-        raise ValueError(f"it holds no array named {name}")
+
+def load_array(folder: epath.Path, name: str, expected: int, fix: str) -> np.ndarray:
+    """Reads the plain Zarr files itself: through Orbax, a failed read looks like damage."""
+    try:
+        zarr = read_json(folder / name / ".zarray")
+        array, rows = np.empty(zarr["shape"], zarr["dtype"]), zarr["chunks"][0]
+        for number, start in enumerate(range(0, len(array), rows)):
+            data = read_bytes(folder / name / f"{number}{'.0' * (array.ndim - 1)}")
+            piece = np.frombuffer(data, array.dtype).reshape(zarr["chunks"])
+            array[start : start + rows] = piece[: len(array) - start]
+        if checksum(array) != expected:
+            raise ValueError("wrong checksum")
+    except MALFORMED as error:
+        raise DamagedError(f"{folder} is damaged ({one_line(error, 100)}); {fix}") from error
     return array
 
 

@@ -15,6 +15,9 @@ from etils import epath
 from permsnr_jax.errors import StorageError, UsageError, one_line
 
 PARTIAL = ".partial"
+# What reading a file raises when it is absent or is not what we wrote. Nothing else is damage.
+ABSENT = (FileNotFoundError, NotADirectoryError)
+MALFORMED = (*ABSENT, ValueError, LookupError, TypeError, AttributeError)
 
 _COPY_BYTES = 1 << 24
 
@@ -54,6 +57,37 @@ def writing(path: epath.Path) -> Iterator[None]:
         ) from error
 
 
+@contextlib.contextmanager
+def reading(path: epath.Path) -> Iterator[None]:
+    try:
+        yield
+    except (StorageError, *ABSENT):
+        raise
+    except OSError as error:
+        raise StorageError(
+            f"cannot read {path}: {one_line(error)}; nothing was deleted, so mend that and run "
+            "the same command to continue"
+        ) from error
+
+
+def exists(path: epath.Path) -> bool:
+    """The libraries' own `exists` and `glob` take any failure for absence."""
+    with contextlib.suppress(*ABSENT), reading(path):
+        return path.exists() if is_remote(path) else bool(os.stat(path))
+    return False
+
+
+def listing(folder: epath.Path) -> list[str]:
+    with contextlib.suppress(*ABSENT), reading(folder):
+        return sorted(child.name for child in folder.iterdir())
+    return []
+
+
+def read_bytes(path: epath.Path) -> bytes:
+    with reading(path):
+        return path.read_bytes()
+
+
 def write_file(path: epath.Path, content: str | bytes) -> None:
     """Readers see the old file or the whole new one."""
     data = content.encode() if isinstance(content, str) else content
@@ -83,18 +117,25 @@ def json_lines(rows: Iterable[Mapping[str, Any]]) -> str:
 
 def read_json(path: epath.Path) -> Any:
     """Whatever Unicode encoding an editor saved it in."""
-    return json.loads(path.read_bytes())
+    return json.loads(read_bytes(path))
 
 
 def read_json_lines(path: epath.Path) -> list[Any]:
-    return [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
+    return [json.loads(line) for line in read_bytes(path).splitlines() if line.strip()]
 
 
 def remove(path: epath.Path) -> None:
-    if path.is_dir():
-        path.rmtree()
-    else:
-        path.unlink(missing_ok=True)
+    with writing(path):
+        if path.is_dir():
+            path.rmtree()
+        else:
+            path.unlink(missing_ok=True)
+
+
+def remove_partial_files(folder: epath.Path) -> None:
+    """Those that a kill left in the middle of `write_file`."""
+    for path in [] if is_remote(folder) else Path(folder).rglob(f"*.{'[0-9a-f]' * 32}{PARTIAL}"):
+        remove(as_path(path))
 
 
 def files_under(folder: epath.Path) -> Iterator[epath.Path]:

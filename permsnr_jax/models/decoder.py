@@ -60,7 +60,7 @@ class Linear(nnx.Module):
 
     def __call__(
         self, x: Columns, scale: Float[Array, "tokens"] | None = None, rounded: bool = False
-    ) -> Columns:
+    ) -> Float[Array, "*outputs tokens"]:
         """A result `rounded` to the weights' dtype is half as much to write and read back."""
         weight = self.weight[...]
         multiply = functools.partial(product, "...i,it->...t", weight, x.astype(weight.dtype))

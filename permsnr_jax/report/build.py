@@ -13,6 +13,7 @@ from permsnr_jax.config.reading import build
 from permsnr_jax.io import files
 from permsnr_jax.report import control_tables, paper_tables
 from permsnr_jax.report.entries import Collection, collect, open_compatible
+from permsnr_jax.report.seeds import seed_tables
 from permsnr_jax.workdir.manifest import Workdir
 
 log = logging.getLogger(__name__)
@@ -23,7 +24,7 @@ def rescore(paths: Sequence[str], add_controls: bool) -> None:
     for workdir in open_compatible(paths):
         settings = {name: workdir.setting(name) for name in workdir.manifest["settings"]}
         for name, _, folder in workdir.results():
-            if summary := folder.summary():
+            if summary := folder.summary(scored=False):
                 folder.rescore(settings[name], summary)
                 if add_controls and not folder.read("controls.json") and folder.has_states(summary):
                     states = folder.states(summary)
@@ -50,6 +51,7 @@ def write_report(
     shown = (
         paper_tables.headline(collection),
         paper_tables.table_one(collection),
+        *seed_tables(collection),
         control_tables.intervention_table(collection),
     )
     parts = [table.text() for table in shown if table.rows] or ["No result is finished."]
@@ -77,6 +79,7 @@ def _write_files(collection: Collection, target: epath.Path) -> None:
     correlations = control_tables.correlation_tables(collection)
     sections = {
         "paper": [paper_tables.table_one(collection), paper_tables.headline(collection)],
+        "seeds": seed_tables(collection),
         "snr": control_tables.snr_tables(collection),
         "accuracy": control_tables.accuracy_tables(collection),
         "invariance": control_tables.invariance_tables(collection),

@@ -1,7 +1,8 @@
 """Finished results, gathered from one workdir or several that agree."""
 
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -9,10 +10,12 @@ import numpy as np
 
 from permsnr_jax.config.fields import ReportOptions
 from permsnr_jax.errors import UsageError
+from permsnr_jax.io import files
 from permsnr_jax.models import catalog
 from permsnr_jax.tasks.problem import Setting
-from permsnr_jax.workdir.folder import ResultFolder, Row, forced_choices
-from permsnr_jax.workdir.manifest import Workdir
+from permsnr_jax.workdir.folder import Json, ResultFolder, forced_choices
+from permsnr_jax.workdir.manifest import Workdir, identity
+from permsnr_jax.workdir.size import Size
 
 ACCURACIES = ("accuracy", "strict_accuracy", "forced_choice_accuracy")
 
@@ -25,7 +28,7 @@ class Entry:
     number: int  # identifies the model in every panel and table
     size: float  # in parameters
     family: str
-    setting: Setting
+    setting: Setting  # as far as it was measured; among several seeds, its name has the seed
     summary: dict[str, Any]
     folder: ResultFolder
 
@@ -33,16 +36,20 @@ class Entry:
     def source(self) -> str:
         return self.summary["source"]
 
+    @property
+    def extent(self) -> tuple[int, int, int]:
+        return _extent(self.summary)
+
     @cached_property
     def controls(self) -> dict[str, Any]:
         return self.folder.read("controls.json") or {"values": {}}
 
     @cached_property
-    def responses(self) -> list[Row]:
+    def responses(self) -> list[Json]:
         return self.folder.responses()
 
     @cached_property
-    def answers(self) -> dict[str, list[Row]]:
+    def answers(self) -> dict[str, list[Json]]:
         """By measure: a row for each prompt, with what was `extracted` and if it is `correct`."""
         chosen = forced_choices(self.setting, self.folder.measurements())
         found = {"accuracy": self.responses, "forced_choice_accuracy": chosen}
@@ -50,12 +57,15 @@ class Entry:
 
     @cached_property
     def interventions(self) -> list[dict[str, Any]]:
-        root = self.folder.path / "interventions"
-        folders = sorted(root.iterdir()) if root.exists() else []
-        found = (ResultFolder(path).read("effects.json") for path in folders if path.is_dir())
+        """Those made on this result's own prompts and token limit."""
+        parent, found = self.folder.path / "interventions", []
+        for root in (parent / name for name in files.listing(parent)):
+            conditions = (ResultFolder(root / name).stated() for name in files.listing(root))
+            if any(each and _extent(each) == self.extent for each in conditions):
+                found.append(ResultFolder(root).read("effects.json"))
         return [effects for effects in found if effects]
 
-    def grid(self, rows: list[Row], field: str) -> np.ndarray:
+    def grid(self, rows: list[Json], field: str) -> np.ndarray:
         return np.reshape([row[field] for row in rows], (-1, len(self.setting.orderings)))
 
     def control(self, name: str) -> float | None:
@@ -79,10 +89,20 @@ class Collection:
     manifest: dict[str, Any]  # of the first workdir
     notes: list[str]
 
+    def comparable(self) -> list[Entry]:
+        """SNR and accuracy depend on a result's size, so only a setting's largest are compared."""
+        return [
+            entry for entry in self.entries if entry.extent == self._largest[entry.setting.name]
+        ]
+
+    @cached_property
+    def _largest(self) -> dict[str, tuple[int, int, int]]:
+        return {e.setting.name: e.extent for e in sorted(self.entries, key=lambda e: e.extent)}
+
     def by_setting(self, twins: bool = False) -> dict[str, list[Entry]]:
         """Random twins are a control, and take no part in correlations."""
         groups: dict[str, list[Entry]] = {}
-        for entry in self.entries:
+        for entry in self.entries if twins else self.comparable():
             if twins or not entry.summary["twin"]:
                 groups.setdefault(entry.setting.name, []).append(entry)
         return groups
@@ -94,8 +114,16 @@ def open_compatible(paths: Sequence[str]) -> list[Workdir]:
     for workdir in workdirs:
         manifest = workdir.manifest
         values = dict(manifest["fixed"])
-        for name, identity in manifest["settings"].items():
-            values |= {f"{field} of {name}": value for field, value in identity.items()}
+        seed = values.pop("seed")
+        for name in manifest["settings"]:
+            if size := workdir.finished_size(name):
+                values |= {f"{field} of {name}": value for field, value in size.fields().items()}
+                setting = workdir.setting(name).first(size.problems, size.orderings)
+                values[f"the prompts of {name} with seed {seed}"] = identity(setting)
+                if not re.match(r"d\d+m\d+", name):  # not generated, so the same under every seed
+                    values[f"the problems of {name}"] = setting.problems
+        for field in ("sampling.max_new_tokens", "controls.poolings", "controls.forced_choice"):
+            values.pop(field, None)  # fixed in format version 1 only
         values |= {f"the weights of {m}": e["fingerprint"] for m, e in manifest["models"].items()}
         for field, value in values.items():
             earlier, other = seen.setdefault(field, (value, workdir))
@@ -112,9 +140,11 @@ def collect(workdirs: Sequence[Workdir], options: ReportOptions) -> Collection:
     sizes, families = dict(options.sizes), dict(options.families)
     entries: dict[tuple[str, str], Entry] = {}
     unfinished: dict[tuple[str, str], None] = {}
+    several = len({workdir.manifest["fixed"]["seed"] for workdir in workdirs}) > 1
     for workdir in workdirs:
         settings = {name: workdir.setting(name) for name in workdir.manifest["settings"]}
-        for setting, model, folder in workdir.results():
+        for name, model, folder in workdir.results():
+            setting = f"{name}_seed{workdir.manifest['fixed']['seed']}" if several else name
             if (summary := folder.summary()) is None:
                 unfinished[setting, model] = None
                 continue
@@ -122,8 +152,10 @@ def collect(workdirs: Sequence[Workdir], options: ReportOptions) -> Collection:
             size = sizes[model] * 1e9 if model in sizes else catalog.nominal_size(named)
             family = families.get(model) or catalog.ancestry(named)
             size = float(summary["parameters"] if size is None else size)
-            entry = Entry(model, numbers[model], size, family, settings[setting], summary, folder)
-            entries.setdefault((setting, model), entry)
+            measured = replace(settings[name].first(*_extent(summary)[:2]), name=setting)
+            entry = Entry(model, numbers[model], size, family, measured, summary, folder)
+            if entry.extent > entries.setdefault((setting, model), entry).extent:
+                entries[setting, model] = entry
 
     order = {name: index for index, name in enumerate(dict.fromkeys(s for s, _ in entries))}
     ordered = sorted(entries.values(), key=lambda entry: (order[entry.setting.name], entry.number))
@@ -139,7 +171,20 @@ def collect(workdirs: Sequence[Workdir], options: ReportOptions) -> Collection:
         for model in sorted({*sizes, *families} - set(models))
     ]
     notes += _warnings(ordered, models)
-    return Collection(ordered, _measure(options, ordered), workdirs[0].manifest, notes)
+    collection = Collection(ordered, _measure(options, ordered), workdirs[0].manifest, notes)
+    compared = {(entry.setting.name, entry.model) for entry in collection.comparable()}
+    notes += [
+        f"{model} has not grown with {setting}, and is left out of its correlations; run the "
+        "study with it among the models."
+        for setting, model in entries
+        if (setting, model) not in compared
+    ]
+    return collection
+
+
+def _extent(summary: dict[str, Any]) -> tuple[int, int, int]:
+    size = Size.of(summary)
+    return size.problems, size.orderings, size.new_tokens
 
 
 def _measure(options: ReportOptions, entries: list[Entry]) -> str:

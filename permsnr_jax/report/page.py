@@ -14,12 +14,14 @@ from permsnr_jax.report.table import Table
 
 _HEADINGS = {
     "paper": "The paper's measures",
+    "seeds": "How much does the seed matter?",
     "snr": "Is the SNR real?",
     "accuracy": "Is the accuracy real?",
     "invariance": "Are the answers order-invariant?",
     "correlation": "Is the correlation real?",
     "interventions": "Does the ordering signal matter?",
 }
+_PROVENANCE = ("fixed", "sizes", "versions", "devices")
 _LONGEST_TABLE = 200  # longer ones are in tables/ only
 _RESPONSE_CHARACTERS = 12_000_000  # a full study's responses would make the page too large to open
 
@@ -47,9 +49,9 @@ def render_page(
                 [p.before, p.lines, p.after, p.answer] for p in entry.setting.problems[:shown]
             ],
         }
-        for entry in answered
+        for entry in sorted(answered, key=lambda entry: entry.extent)  # the largest stays
     }
-    provenance = {key: collection.manifest.get(key) for key in ("fixed", "versions", "devices")}
+    provenance = {key: collection.manifest.get(key) for key in _PROVENANCE}
     return environment.from_string(template).render(
         sections=sections,
         notes=collection.notes,

@@ -11,7 +11,7 @@ from permsnr_jax.report.table import Table
 RESULT_COLUMNS = [
     *("model", "setting", "accuracy", "snr", "strict_accuracy", "forced_choice_accuracy"),
     *("unparsed", "cut_off", "problems", "orderings", "id", "size", "family", "parameters"),
-    *("dtype", "revision"),
+    *("dtype", "revision", "seed"),
 ]
 # Spearman, partial Spearman and its p-value.
 PUBLISHED = {
@@ -30,7 +30,12 @@ def results(collection: Collection, columns: Sequence[str] = RESULT_COLUMNS) -> 
 
 
 def headline(collection: Collection) -> Table:
-    return results(collection, ["id", *RESULT_COLUMNS[:8]])
+    varying = [
+        name
+        for name in ("seed", "problems", "orderings")
+        if len({entry.summary[name] for entry in collection.entries}) > 1
+    ]
+    return results(collection, ["id", *RESULT_COLUMNS[:8], *varying])
 
 
 def or_reason(statistic: Callable[..., Any], *columns: Sequence[float | None]) -> Any:
@@ -59,9 +64,11 @@ def table_one(collection: Collection) -> Table:
             "spearman": or_reason(spearman, accuracy, snr),
         }
         row |= {"partial_spearman": rho, "partial_p": p}
-        if name in PUBLISHED and _is_papers_study(entries):
+        if (published := PUBLISHED.get(entries[0].summary["setting"])) and _is_papers_study(
+            entries
+        ):
             labels = ("published_spearman", "published_partial", "published_p")
-            row |= dict(zip(labels, PUBLISHED[name], strict=True))
+            row |= dict(zip(labels, published, strict=True))
         rows.append(row)
     title = f"Correlation of {collection.measure.replace('_', ' ')} with SNR (the paper's Table 1)"
     return Table(

@@ -10,7 +10,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import jax
@@ -64,6 +64,18 @@ class Hosts:
     def leader(self, work: Callable[[], Any]) -> Any:
         """Host 0 works; all get its result or its failure."""
         return self.everyone(work if self.is_leader else lambda: None)[0]
+
+    def agree(self, work: Callable[[], Mapping[str, Any]]) -> None:
+        """Stops every host at the first value in which two differ."""
+        first, *others = self.everyone(work)
+        for host, values in enumerate(others, 1):
+            for name in first | values:
+                if first.get(name) != values.get(name):
+                    shown = [one_line(repr(each.get(name)), 60) for each in (first, values)]
+                    raise UsageError(
+                        f"hosts differ in {name}: {shown[0]} on host 0, {shown[1]} on host {host}; "
+                        "give every host the same command, files and versions"
+                    )
 
     def peer_has_failed(self) -> bool:
         """Inside `everyone`: whether carrying on is pointless."""

@@ -1,6 +1,8 @@
 """--mode=intervene: find the ordering subspace on half the problems, and edit it on the others."""
 
-import dataclasses
+import functools
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,28 +15,28 @@ from permsnr_jax.analysis.subspaces import (
     jackknife_interval,
     jackknife_snr,
 )
+from permsnr_jax.backend import Loaded, Steering
 from permsnr_jax.config.fields import Config
-from permsnr_jax.engine.runner import Runner
 from permsnr_jax.errors import ModelError, UsageError
 from permsnr_jax.io import files
 from permsnr_jax.models.architecture import Architecture
 from permsnr_jax.models.checkpoint import Checkpoint
-from permsnr_jax.models.decoder import Edit
-from permsnr_jax.study.hosts import Hosts
 from permsnr_jax.study.job import Job
-from permsnr_jax.study.measure import measure
-from permsnr_jax.study.run import Measurement
+from permsnr_jax.study.measure import Measurer
+from permsnr_jax.study.summarise import summarise
+from permsnr_jax.study.target import Target
 from permsnr_jax.tasks.problem import Setting
-from permsnr_jax.workdir.folder import ResultFolder, forced_choices
+from permsnr_jax.workdir.folder import Json, ResultFolder, forced_choices
+from permsnr_jax.workdir.size import Size
 
 _FEWEST_PROBLEMS = 6  # three held out are the fewest that give an interval
 
 
-class Intervention(Measurement):
+class Intervention:
     """The plain result first, then one result on the held-out half for each subspace and scale."""
 
     def __init__(self, config: Config, settings: list[Setting]) -> None:
-        self._options = options = config.intervene
+        self._config, options = config, config.intervene
         if not config.keep_pooled:
             raise UsageError("--mode=intervene reads pooled states; set keep_pooled=True")
         if not options.scales:
@@ -56,59 +58,77 @@ class Intervention(Measurement):
             (kind, scale) for kind in SUBSPACES for scale in sorted(set(options.scales))
         ]
 
-    def is_done(self, folder: ResultFolder) -> bool:
-        recorded = (self._root(folder).read("effects.json") or {}).get("conditions", [])
+    def is_done(self, target: Target) -> bool:
+        root = self._root(target)
+        recorded = (root.read("effects.json") or {}).get("conditions", [])
         measured = {(condition["subspace"], condition["scale"]) for condition in recorded}
-        return folder.is_final() and measured >= set(self._conditions)
+        final = [each.is_final() for each in (target, *self._held_out(target).values())]
+        return all(final) and measured >= set(self._conditions)
 
-    def check(self, job: Job, checkpoint: Checkpoint) -> None:
+    def check(self, checkpoint: Checkpoint) -> None:
+        """A last chance to refuse a model, before its weights are fetched."""
         arch = checkpoint.architecture
-        if max(self._levels, default=1) >= arch.layers or self._options.rank >= arch.width:
+        if max(self._levels, default=1) >= arch.layers or self._config.intervene.rank >= arch.width:
             raise ModelError(
                 f"it has {arch.layers} layers of width {arch.width}; use intervene.layers from 1 "
                 f"to {arch.layers - 1}, and an intervene.rank below the width"
             )
 
-    def run(
-        self, job: Job, runner: Runner, folder: ResultFolder, config: Config, hosts: Hosts
-    ) -> None:
-        if not hosts.leader(folder.is_final):
-            measure(job, runner, folder, config, hosts)
-        root, half = self._root(folder), len(job.problems) // 2
-        hosts.leader(lambda: self._estimate(folder, half, config.seed))
+    def run(self, job: Job, load: Callable[[], Loaded], measurer: Measurer) -> None:
+        hosts, config, plain = measurer.hosts, self._config, job.target
+
+        def complete(job: Job, load: Callable[[], Loaded], config: Config) -> None:
+            if not hosts.leader(job.target.is_final):
+                hosts.leader(lambda: files.remove(root.path / "effects.json"))
+                measured = measurer.measure(job, load)
+                hosts.leader(lambda: summarise(measured, config))
+
+        root, half = self._root(plain), plain.size.problems // 2
+        complete(job, load, config)
+        hosts.leader(lambda: self._estimate(root, plain.folder, half))
         subspaces = files.read_json(root.path / "subspaces.json")
-        config = dataclasses.replace(
-            config, controls=dataclasses.replace(config.controls, snr=False)
-        )
-        for kind, scale in self._conditions:
-            target = ResultFolder(root.path / f"{kind}_x{scale!r}")
-            if not hosts.leader(target.is_final):
-                held_out = job.with_details(
-                    problem_range=[half, len(job.problems)],
-                    condition=f"{kind} x{scale:g}",
-                    subspace=kind,
-                    scale=scale,
-                )
-                edit = make_edit(runner.arch, subspaces[kind], scale)
-                measure(held_out, runner.with_edit(edit), target, config, hosts)
-        hosts.leader(lambda: _write_effects(root, folder, job.setting, half, subspaces))
+        config = replace(config, controls=replace(config.controls, snr=False))
+        for (kind, scale), target in self._held_out(plain).items():
+            steering = make_steering(job.checkpoint.architecture, subspaces[kind], scale)
+            condition: Json = {"condition": f"{kind} x{scale:g}", "subspace": kind, "scale": scale}
+            steered = functools.cache(functools.partial(_steered, load, steering))
+            complete(replace(job, target=target, condition=condition), steered, config)
+        hosts.leader(lambda: _write_effects(root, plain, half, subspaces))
 
-    def _root(self, folder: ResultFolder) -> ResultFolder:
-        return ResultFolder(folder.path / "interventions" / self._name)
+    def _root(self, target: Target) -> ResultFolder:
+        """Other problems or orderings have other halves and directions, and their own folder."""
+        size, parent = target.size, target.folder.path / "interventions"
+        own, first = parent / f"{self._name}_{size.problems}x{size.orderings}", parent / self._name
+        if files.exists(own / "subspaces.json"):
+            return ResultFolder(own)
+        runs = (ResultFolder(first / name).read("run.json") for name in files.listing(first))
+        extents = {(run["problem_range"][1], run["orderings"]) for run in runs if run}
+        return ResultFolder(first if extents <= {(size.problems, size.orderings)} else own)
 
-    def _estimate(self, folder: ResultFolder, half: int, seed: int) -> None:
+    def _held_out(self, plain: Target) -> dict[tuple[str, float], Target]:
+        root, half = self._root(plain).path, plain.size.problems // 2
+        return {
+            (kind, scale): replace(
+                plain, folder=ResultFolder(root / f"{kind}_x{scale!r}"), first=half
+            )
+            for kind, scale in self._conditions
+        }
+
+    def _estimate(self, root: ResultFolder, folder: ResultFolder, half: int) -> None:
         """Stored once, so that a resumed run edits the very same directions."""
-        root = self._root(folder)
-        if root.read("subspaces.json"):
+        started = any(
+            ResultFolder(root.path / n).read("run.json") for n in files.listing(root.path)
+        )
+        if started and root.read("subspaces.json"):
             return
         states = _states(folder)[:half]
         # The last level follows the final norm, so it is not in the residual stream.
         levels = self._levels or [1 + int(snr_terms(states).ratio[1:-1].argmax())]
         found: dict[str, list[dict[str, Any]]] = {kind: [] for kind in SUBSPACES}
         for level in levels:
-            rng = np.random.default_rng([seed, level])
+            rng = np.random.default_rng([self._config.seed, level])
             for kind, subspace in find_subspaces(
-                states[:, :, level], self._options.rank, rng
+                states[:, :, level], self._config.intervene.rank, rng
             ).items():
                 found[kind].append(
                     {
@@ -122,7 +142,11 @@ class Intervention(Measurement):
         files.write_json(root.path / "subspaces.json", found)
 
 
-def make_edit(arch: Architecture, subspaces: list[dict[str, Any]], scale: float) -> Edit:
+def _steered(load: Callable[[], Loaded], steering: Steering) -> Loaded:
+    return load().steered(steering)
+
+
+def make_steering(arch: Architecture, subspaces: list[dict[str, Any]], scale: float) -> Steering:
     rank = max(1, *(len(subspace["basis"]) for subspace in subspaces))
     basis = np.zeros((arch.layers, rank, arch.width), np.float32)
     centre = np.zeros((arch.layers, rank), np.float32)
@@ -130,7 +154,7 @@ def make_edit(arch: Architecture, subspaces: list[dict[str, Any]], scale: float)
         layer, rows = subspace["level"] - 1, len(subspace["basis"])  # level 0 is the embedding
         basis[layer, :rows] = np.reshape(subspace["basis"], (rows, arch.width))
         centre[layer, :rows] = subspace["centre"]
-    return Edit(basis, centre, np.float32(scale - 1) * basis.swapaxes(1, 2))
+    return Steering(basis, centre, np.float32(scale - 1) * basis.swapaxes(1, 2))
 
 
 def _states(folder: ResultFolder) -> np.ndarray:
@@ -140,10 +164,9 @@ def _states(folder: ResultFolder) -> np.ndarray:
     return folder.states(summary)
 
 
-def _write_effects(
-    root: ResultFolder, plain: ResultFolder, setting: Setting, half: int, subspaces: dict[str, Any]
-) -> None:
+def _write_effects(root: ResultFolder, plain: Target, half: int, subspaces: dict[str, Any]) -> None:
     """Each condition against the plain run on the same prompts, with the same random draws."""
+    setting = plain.setting
     held_out = len(setting.problems) - half
     levels = [subspace["level"] for subspace in subspaces["ordering"]]
 
@@ -162,9 +185,9 @@ def _write_effects(
     def estimate(name: str, values: np.ndarray) -> list[float | None]:
         return list(jackknife_interval(values) if name.startswith("snr") else mean_interval(values))
 
-    baseline, conditions = measures(plain), []
-    for path in sorted(root.path.iterdir()):
-        if path.is_dir() and (summary := ResultFolder(path).summary()):
+    baseline, conditions = measures(plain.folder), []
+    for path in (root.path / name for name in files.listing(root.path)):
+        if (summary := ResultFolder(path).summary()) and Size.of(summary) == plain.size:
             kind, edited = summary["subspace"], measures(ResultFolder(path))
             conditions.append(
                 {

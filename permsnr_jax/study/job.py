@@ -1,111 +1,105 @@
-"""One setting, made ready for one model: tokens, spans, choices and sampling."""
+"""A wanted result with its prompts tokenised, and the record of how it is made."""
 
-import dataclasses
-import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-import numpy as np
-
-from permsnr_jax.backend import Generation, Request, Workload, workload
+from permsnr_jax.backend import Generation, Request
 from permsnr_jax.config.fields import Config
-from permsnr_jax.errors import ModelError
 from permsnr_jax.models.chat import TEMPLATE_DATE, Chat
 from permsnr_jax.models.checkpoint import Checkpoint
-from permsnr_jax.models.sampling import resolve_sampling
-from permsnr_jax.tasks.problem import Setting
-from permsnr_jax.workdir.folder import MEAN
+from permsnr_jax.models.placement import parameter_count
+from permsnr_jax.study.prompts import Prompts, tokenise
+from permsnr_jax.study.target import Gap, Target
+from permsnr_jax.workdir.chunks import Key
+from permsnr_jax.workdir.folder import Json
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """Stored in run.json and summary.json."""
+
+    model: str
+    source: str  # a converted checkpoint has the size and family of the model it was made from
+    seed: int
+    revision: str | None
+    twin: bool
+    sampling: dict[str, float | str]
+    stop_tokens: list[int]
+    prompt_style: str
+    template_date: str
+    opens_thinking: bool
+    tokens_digest: str
+    dtype: str
+    architecture: str
+    parameters: int
 
 
 @dataclass(frozen=True)
 class Job:
-    """A setting, tokenised for one model."""
-
-    setting: Setting
-    chat: Chat
-    requests: list[Request]  # problem by problem
-    generation: Generation | None
-    details: dict[str, Any]  # stored with the result
+    target: Target
+    checkpoint: Checkpoint
+    prompts: Prompts
+    provenance: Provenance
+    condition: dict[str, float | str] = field(default_factory=dict)  # of an intervention
 
     @property
-    def problems(self) -> range:
-        return range(*self.details["problem_range"])
+    def label(self) -> str:
+        words = (self.target.setting.name, self.provenance.model, self.condition.get("condition"))
+        return " ".join(map(str, filter(None, words)))
 
-    @property
-    def work(self) -> Workload:
-        new_tokens = self.generation.sampling.max_new_tokens if self.generation else 0
-        return workload(self.requests, new_tokens)
+    def noting(self, **changes: Any) -> "Job":
+        return replace(self, provenance=replace(self.provenance, **changes))
 
-    def with_details(self, **details: Any) -> "Job":
-        return dataclasses.replace(self, details=self.details | details)
+    def described(self) -> Json:
+        target = self.target
+        return {
+            "setting": target.setting.name,
+            "problem_range": [target.first, target.size.problems],
+            "orderings": target.size.orderings,
+            "poolings": list(target.size.poolings),
+            **asdict(self.provenance),
+            **self.condition,
+        }
+
+    def request(self, key: Key) -> Request:
+        return self.prompts.requests[self._place(key)]
+
+    def work_for(self, gaps: Sequence[Gap]) -> tuple[list[Request], Generation | None]:
+        """All of these gaps lack a response, or none does."""
+        requests, generation = [], self.prompts.generation
+        for gap in gaps:
+            request = replace(self.request(gap.key), response=tuple(gap.response or ()))
+            requests.append(request if gap.choices else replace(request, continuations=()))
+        if generation is None or gaps[0].response is None:
+            return requests, None
+        identities = generation.identities[[self._place(gap.key) for gap in gaps]]
+        return requests, replace(generation, identities=identities)
+
+    def _place(self, key: Key) -> int:
+        return key[0] * self.prompts.orderings + key[1]
 
 
 def prepare(
-    model: str, checkpoint: Checkpoint, chat: Chat, setting: Setting, config: Config
+    model: str, checkpoint: Checkpoint, chat: Chat, target: Target, config: Config, dtype: str
 ) -> Job:
-    conversations = setting.conversations()
-    prompts = chat.encode(conversations)
-    poolings = sorted(set(config.controls.poolings))
-    spans = _spans(chat, setting, prompts, poolings)
-    replies = [
-        tuple(chat.reply_tokens(f"Answer: {choice}") for choice in problem.choices)
-        if config.controls.forced_choice
-        else ()
-        for problem in setting.problems
-    ]
-    orderings = len(setting.orderings)
-    requests = [Request(p, spans[i], replies[i // orderings]) for i, p in enumerate(prompts)]
-    work, context = workload(requests, 0), checkpoint.architecture.context
-    if work.longest + work.choice_length - 1 > context:
-        raise ModelError(
-            f"a prompt and its choices pass the context length of {context}; use shorter prompts"
-        )
-
-    sampling = resolve_sampling(config.sampling, checkpoint.generation_config)
-    generation = None
-    if sampling.max_new_tokens and not checkpoint.is_twin:  # a twin would babble to the limit
-        identities = [(config.seed, *divmod(index, orderings)) for index in range(len(prompts))]
-        generation = Generation(sampling, chat.stop_tokens, np.array(identities, np.uint32))
-    example = chat.render(conversations[0])
-    details = {
-        "model": model,
-        "setting": setting.name,
-        # A converted checkpoint has the size and family of the model that it was made from.
-        "source": checkpoint.made_from or model,
-        "problem_range": [0, len(setting.problems)],
-        "orderings": orderings,
-        "seed": config.seed,
-        "revision": checkpoint.commit,
-        "twin": checkpoint.is_twin,
-        "poolings": [MEAN, *poolings],
-        "sampling": dataclasses.asdict(sampling) | {"preset": config.sampling.preset},
-        "stop_tokens": list(chat.stop_tokens),
-        "prompt_style": chat.style,
-        "template_date": TEMPLATE_DATE,
-        "opens_thinking": example.rstrip().endswith("<think>"),
-        "tokens_digest": hashlib.sha256(np.concatenate(prompts).astype("<i4").data).hexdigest(),
-    }
-    return Job(setting, chat, requests, generation, details)
-
-
-def _spans(
-    chat: Chat, setting: Setting, prompts: Sequence[np.ndarray], poolings: Sequence[str]
-) -> list[tuple[tuple[int, int], ...]]:
-    found = {
-        "without_first": [(1, len(prompt)) for prompt in prompts],
-        "last_token": [(len(prompt) - 1, len(prompt)) for prompt in prompts],
-    }
-    texts = {
-        "rules": lambda problem, ordering: problem.lines_text(ordering),
-        "question": lambda problem, ordering: problem.question or problem.after,
-    }
-    if names := [name for name in poolings if name in texts]:
-        parts = [
-            [texts[name](problem, ordering) for name in names]
-            for problem in setting.problems
-            for ordering in setting.orderings
-        ]
-        located = chat.token_spans(setting.conversations(), parts)
-        found |= {name: [spans[i] for spans in located] for i, name in enumerate(names)}
-    return [tuple(found[name][index] for name in poolings) for index in range(len(prompts))]
+    setting, size, arch = target.setting, target.size, checkpoint.architecture
+    prompts = tokenise(checkpoint, chat, setting, config, size)
+    example = chat.render(setting.problems[0].messages(setting.orderings[0]))
+    provenance = Provenance(
+        model=model,
+        source=checkpoint.made_from or model,
+        seed=config.seed,
+        revision=checkpoint.commit,
+        twin=checkpoint.is_twin,
+        sampling=asdict(prompts.sampling) | {"preset": config.sampling.preset},
+        stop_tokens=list(chat.stop_tokens),
+        prompt_style=chat.style,
+        template_date=TEMPLATE_DATE,
+        opens_thinking=example.rstrip().endswith("<think>"),
+        tokens_digest=prompts.digest(size.problems, size.orderings),
+        dtype=dtype,
+        architecture=arch.family,
+        parameters=(target.folder.read("run.json") or {}).get("parameters", parameter_count(arch)),
+    )
+    return Job(target, checkpoint, prompts, provenance)

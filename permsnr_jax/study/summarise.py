@@ -1,65 +1,72 @@
 """From a result's chunks to its SNR, its controls and its summary."""
 
-import math
-
 import numpy as np
 
-from permsnr_jax.analysis.controls import SnrControls
-from permsnr_jax.analysis.snr import SnrTerms, snr_terms
+from permsnr_jax.analysis.controls import snr_controls
+from permsnr_jax.analysis.snr import snr_terms
 from permsnr_jax.config.fields import Config
-from permsnr_jax.io import files
-from permsnr_jax.models.architecture import Architecture
+from permsnr_jax.errors import DamagedError, ModelError, UsageError
 from permsnr_jax.study.job import Job
-from permsnr_jax.workdir.folder import MEAN, ResultFolder
+from permsnr_jax.workdir.chunks import Row
+from permsnr_jax.workdir.folder import Json
+from permsnr_jax.workdir.size import MEAN
 
-# Large states are reduced in parts, which leaves room for the reduction's own arrays.
-_PART_BYTES, _MOST_PARTS = 1 << 26, 4
-
-
-def finalise(job: Job, folder: ResultFolder, config: Config, arch: Architecture) -> None:
-    rows = [row for record in folder.chunks.records() for row in record["rows"]]
-    rows.sort(key=lambda row: (row["problem"], row["ordering"]))
-    lengths = np.reshape([row["prompt_tokens"] for row in rows], (len(job.problems), -1))
-    controls = SnrControls(lengths, config.seed) if config.controls.snr else None
-    terms = _reduce(job, folder, arch, MEAN, controls)
-    if controls:
-        files.write_json(folder.path / "controls.json", controls.result())
-    summary = {
-        "snr": float(terms.ratio.mean()),
-        "problems": len(job.problems),
-        **job.details,
-        "snr_by_layer": terms.ratio.tolist(),
-        "between_by_layer": terms.between.tolist(),
-        "within_by_layer": terms.within.tolist(),
-        "snr_by_pooling": {
-            pooling: _reduce(job, folder, arch, pooling).ratio.tolist()
-            for pooling in job.details["poolings"][1:]
-        },
-        "pooled_kept": config.keep_pooled,
-    }
-    folder.write_final(job.setting, summary, rows)
-    if not config.keep_pooled:
-        folder.chunks.drop()
+_TERMS = ("snr", "snr_by_layer", "between_by_layer", "within_by_layer")
 
 
-def _reduce(
-    job: Job,
-    folder: ResultFolder,
-    arch: Architecture,
-    pooling: str,
-    controls: SnrControls | None = None,
-) -> SnrTerms:
-    levels = arch.layers + 1
-    size = 4 * len(job.problems) * len(job.setting.orderings) * levels * arch.width
-    # Each part reads every chunk again, which is cheap on a disk only.
-    parts = 1 if files.is_remote(folder.path) else min(math.ceil(size / _PART_BYTES), _MOST_PARTS)
-    step, terms = math.ceil(levels / parts), []
-    for start in range(0, levels, step):
-        states = folder.chunks.states(pooling, job.problems, slice(start, start + step))
-        terms.append(snr_terms(states))
-        if controls:
-            controls.add(states)
-        del states
-    return SnrTerms(
-        np.concatenate([t.between for t in terms]), np.concatenate([t.within for t in terms])
+def summarise(job: Job, config: Config) -> None:
+    try:
+        _summarise(job, config)
+    except DamagedError:  # in files that kept their size and time
+        job.target.folder.chunks.sweep(trust_stamps=False)
+        raise
+    except UsageError as error:  # states so large that their squares overflow
+        raise ModelError(f"its SNR cannot be computed: {error}") from error
+
+
+def _summarise(job: Job, config: Config) -> None:
+    """Reads only the states whose SNR is not known already, and each of those once."""
+    target, folder, size = job.target, job.target.folder, job.target.size
+    if target.gaps(job.checkpoint):
+        raise DamagedError(f"{folder.path} has lost chunks; run the same command again")
+    rows, earlier = _rows(job), target.same_prompts() or {}
+    kept = not earlier or folder.has_states(earlier)
+    controls = folder.read("controls.json") if earlier and folder.summary(scored=False) else None
+    lacks_controls = config.controls.snr and kept and not controls
+
+    def states(pooling: str) -> np.ndarray:
+        return folder.chunks.states(pooling, target.problems, size.orderings)
+
+    measured: Json = {name: earlier[name] for name in _TERMS if earlier}
+    if not measured or lacks_controls:
+        pooled = states(MEAN)
+        terms = snr_terms(pooled)
+        by_layer = [each.tolist() for each in (terms.ratio, terms.between, terms.within)]
+        measured = dict(zip(_TERMS, [float(terms.ratio.mean()), *by_layer], strict=True))
+        if lacks_controls:
+            lengths = np.reshape([row["prompt_tokens"] for row in rows], pooled.shape[:2])
+            controls = snr_controls(pooled, lengths, config.seed)
+        del pooled
+    known = earlier.get("snr_by_pooling", {})
+    summary = (
+        {"snr": measured["snr"], "problems": len(target.problems)} | job.described() | measured
     )
+    summary["snr_by_pooling"] = {
+        name: known.get(name) or snr_terms(states(name)).ratio.tolist()
+        for name in size.poolings[1:]
+    }
+    summary["pooled_kept"] = config.keep_pooled and kept
+    folder.write_final(target.setting, summary, rows, controls)
+    if not config.keep_pooled:
+        folder.drop_states(summary)
+
+
+def _rows(job: Job) -> list[Row]:
+    target, held, rows = job.target, job.target.folder.chunks.held(), []
+    for problem, ordering in target.prompts():
+        own = held[problem, ordering]
+        response = own.response(target.token_limit(job.checkpoint, own.prompt_tokens)) or Row()
+        row = response | Row(problem=problem, ordering=ordering, prompt_tokens=own.prompt_tokens)
+        row["choice_scores"] = own.choice_scores if target.size.forced_choice else []
+        rows.append(row)
+    return rows

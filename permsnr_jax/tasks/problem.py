@@ -36,6 +36,9 @@ class Setting:
     problems: tuple[Problem, ...]
     orderings: tuple[Ordering, ...]
 
+    def first(self, problems: int, orderings: int) -> "Setting":
+        return Setting(self.name, self.problems[:problems], self.orderings[:orderings])
+
     def conversations(self) -> list[list[dict[str, str]]]:
         """Every prompt, problem by problem."""
         return [problem.messages(order) for problem in self.problems for order in self.orderings]

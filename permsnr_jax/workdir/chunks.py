@@ -1,134 +1,224 @@
-"""Committed work. A chunk is a few whole problems: their pooled states, then a record naming them.
+"""Committed work. A chunk is some prompts' pooled states, then a record with a row for each.
 
-The record is written last and atomically, so a chunk exists exactly when its record does.
+The record is written last and atomically, so a chunk exists exactly when its record does. It is
+never rewritten: what a study needs later goes into further chunks.
 """
 
+import collections
+import contextlib
+import itertools
 import json
 import logging
 import os
+import re
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, TypedDict
 
 import numpy as np
 from etils import epath
 
-from permsnr_jax.errors import ModelError, one_line
+from permsnr_jax.errors import DamagedError
 from permsnr_jax.io import arrays, files
 
 log = logging.getLogger(__name__)
 
-Record = dict[str, Any]
+Key = tuple[int, int]  # problem and ordering
+
+_OURS = re.compile(r"\d{6}")  # how the name of a chunk, or of what a kill left of one, starts
+_READERS = 4
+
+
+class Row(TypedDict, total=False):
+    problem: int
+    ordering: int
+    prompt_tokens: int
+    choice_scores: list[float]  # empty where they were not asked for
+    text: str  # this and the rest only where a response was sampled
+    finished: bool
+    tokens: int
+    token_ids: list[int]  # of a response that was cut off; format version 1 has none
+
+
+class Record(TypedDict):
+    name: str
+    problems: list[int]
+    rows: list[Row]
+    checksums: dict[str, int]  # by pooling; each array's vectors are in the order of the rows
+    files: dict[str, list[float]]  # size and time
+
+
+@dataclass
+class Held:
+    """What all the chunks together hold of one prompt."""
+
+    prompt_tokens: int = 0
+    poolings: set[str] = field(default_factory=set)
+    choice_scores: list[float] = field(default_factory=list)
+    responses: list[Row] = field(default_factory=list)
+
+    def response(self, limit: int) -> Row | None:
+        """The one that a run with this token limit gives."""
+        for row in self.responses:
+            if row["tokens"] < limit if row["finished"] else row["tokens"] == limit:
+                return row
+        return None
+
+    def head_start(self, limit: int) -> list[int]:
+        """The longest cut-off response that such a run can continue."""
+        cut_off = [row.get("token_ids", []) for row in self.responses if row["tokens"] < limit]
+        return max(cut_off, key=len, default=[])
 
 
 def checksum(value: Any) -> int:
-    if isinstance(value, np.ndarray):
-        return zlib.crc32(np.ascontiguousarray(value).data)
     return zlib.crc32(json.dumps(value, sort_keys=True).encode())
+
+
+def key_of(row: Mapping[str, Any]) -> Key:
+    return row["problem"], row["ordering"]
 
 
 @dataclass(frozen=True)
 class Chunks:
     folder: epath.Path  # of one result
 
-    def commit(
-        self, problems: Sequence[int], rows: list[dict[str, Any]], states: Mapping[str, np.ndarray]
-    ) -> None:
-        """`states` has an array [problems, orderings, levels, width] for each pooling."""
-        name = f"{problems[0]:06d}"
-        arrays.save_arrays(self.folder / "pooled" / name, states)
-        record: Record = {
-            "name": name,
-            "problems": list(problems),
-            "rows": rows,
-            "checksums": {pooling: checksum(array) for pooling, array in states.items()},
-            "files": self._file_stamps(name),
-        }
-        record["checksum"] = checksum(record)
-        files.write_file(self.folder / "chunks" / f"{name}.json", json.dumps(record))
+    def commit(self, rows: Sequence[Row], states: Mapping[str, np.ndarray]) -> None:
+        """`states` has [rows, levels, width] for each pooling. Only one host writes a problem."""
+        counts = collections.Counter(row["problem"] for row in rows)
+        names = (f"{min(counts):06d}{f'-{n}' if n else ''}" for n in itertools.count())
+        name = next(each for each in names if not files.exists(self._record_path(each)))
+        if states:
+            groups = len(counts) if len(set(counts.values())) == 1 else len(rows)
+            by_problem = {p: a.reshape(groups, -1, *a.shape[1:]) for p, a in states.items()}
+            arrays.save_arrays(self.folder / "pooled" / name, by_problem)
+        record = Record(
+            name=name,
+            problems=list(counts),
+            rows=list(rows),
+            checksums={pooling: arrays.checksum(array) for pooling, array in states.items()},
+            files=self._file_stamps(name) if states else {},
+        )
+        sealed = {**record, "checksum": checksum(record)}
+        files.write_file(self._record_path(name), json.dumps(sealed))
 
     def records(self) -> Iterator[Record]:
         """The records that are whole, without a look at their states."""
-        folder = self.folder / "chunks"
-        for path in sorted(folder.glob("*.json")) if folder.exists() else ():
-            try:
-                record = files.read_json(path)
-                if record.pop("checksum") == checksum(record) and record["name"] == path.stem:
-                    yield record
-            except (ValueError, KeyError, TypeError, AttributeError):
-                continue
+        return filter(None, map(self._record, self._names()))
 
-    def sweep(self, trust_stamps: bool) -> set[int]:
-        """Removes what is damaged or was never committed; returns the problems that are done.
+    def held(self) -> dict[Key, Held]:
+        found: dict[Key, Held] = collections.defaultdict(Held)
+        with_states = set(files.listing(self.folder / "pooled"))
+        for record in self.records():
+            for row in record["rows"]:
+                own = found[key_of(row)]
+                own.prompt_tokens = row["prompt_tokens"]
+                own.poolings.update(record["checksums"] if record["name"] in with_states else ())
+                own.choice_scores = own.choice_scores or row["choice_scores"]
+                own.responses += [row] if "text" in row else []
+        return dict(found)
 
-        With `trust_stamps`, states whose files have kept their size and time are not read again.
+    def sweep(self, trust_stamps: bool = True) -> None:
+        """Removes what is damaged or was never committed. A read that fails removes nothing.
+
+        With `trust_stamps`, states whose files have kept their size and time are not read.
         """
-        done: set[int] = set()
-        kept = set()
-        for record in self.records():
-            unchanged = trust_stamps and record["files"] == self._file_stamps(record["name"])
-            if done.isdisjoint(record["problems"]) and (unchanged or self._is_readable(record)):
-                done.update(record["problems"])
-                kept |= {record["name"], f"{record['name']}.json"}
-        for folder in (self.folder / "chunks", self.folder / "pooled"):
-            for path in list(folder.iterdir()) if folder.exists() else ():
-                if path.name not in kept:
-                    if path.suffix == ".json":
-                        log.warning("%s is damaged and will be recomputed", path)
-                    files.remove(path)
-        return done
+        stored = list(filter(_OURS.match, files.listing(self.folder / "pooled")))
+        records = {name: self._record(name) for name in self._names()}
 
-    def states(self, pooling: str, problems: range, levels: slice = slice(None)) -> np.ndarray:
-        """[problems, orderings, levels, width], filled in place a chunk at a time."""
-        whole, missing = None, set(problems)
+        def is_sound(name: str) -> bool:
+            record = records.get(name)
+            if record is None:
+                return False
+            if trust_stamps and record["files"] == self._file_stamps(name):
+                return True
+            try:
+                for pooling in record["checksums"]:
+                    self._read(record, pooling)
+            except DamagedError:
+                log.warning("%s is damaged and will be recomputed", self.folder / "pooled" / name)
+                return False
+            return True
+
+        for name, sound in zip(stored, _in_parallel(is_sound, stored), strict=True):
+            if not sound:
+                files.remove(self.folder / "pooled" / name)
+        for name, record in records.items():
+            if record is None:
+                log.warning("%s is damaged and will be recomputed", self._record_path(name))
+                files.remove(self._record_path(name))
+
+    def states(self, pooling: str, problems: range, orderings: int) -> np.ndarray:
+        """[problems, orderings, levels, width]. Each chunk is read once."""
+        stored = set(files.listing(self.folder / "pooled"))
+        missing = set(itertools.product(problems, range(orderings)))
+        sources: list[tuple[Record, dict[int, Key]]] = []
         for record in self.records():
-            part = self._read(record, pooling)[:, :, levels]
-            if whole is None:
-                whole = np.empty((len(problems), *part.shape[1:]), np.float32)
-            whole[np.array(record["problems"]) - problems.start] = part
-            missing -= set(record["problems"])
-        if whole is None or missing:
-            raise ModelError(
-                f"{self.folder} lacks pooled states for {len(missing)} problems; "
+            wanted = {i: k for i, k in enumerate(map(key_of, record["rows"])) if k in missing}
+            if wanted and pooling in record["checksums"] and record["name"] in stored:
+                sources.append((record, wanted))
+                missing.difference_update(wanted.values())
+        if missing:
+            raise DamagedError(
+                f"{self.folder} lacks pooled states for {len(missing)} prompts; "
                 "run the same command again to recompute them"
             )
-        return whole
+        made: dict[None, np.ndarray] = {}
 
-    def drop(self) -> None:
-        files.remove(self.folder / "chunks")
-        files.remove(self.folder / "pooled")
+        def place(source: tuple[Record, dict[int, Key]]) -> None:
+            part = self._read(source[0], pooling)
+            shape = (len(problems), orderings, *part.shape[1:])
+            whole = made.setdefault(None, np.empty(shape, np.float32))  # the first thread's stays
+            for index, (problem, ordering) in source[1].items():
+                whole[problem - problems.start, ordering] = part[index]
+
+        _in_parallel(place, sources)
+        return made[None]
+
+    def drop_states(self, problems: int, orderings: int) -> None:
+        """States beyond so many belong to growth that is not finished, and stay."""
+        stored = set(files.listing(self.folder / "pooled"))
+        if not stored:
+            return
+        for record in self.records():
+            if all(p < problems and o < orderings for p, o in map(key_of, record["rows"])):
+                files.remove(self.folder / "pooled" / record["name"])
+        if not files.listing(self.folder / "pooled"):
+            files.remove(self.folder / "pooled")
+
+    def _record_path(self, name: str) -> epath.Path:
+        return self.folder / "chunks" / f"{name}.json"
+
+    def _names(self) -> list[str]:
+        found = filter(_OURS.match, files.listing(self.folder / "chunks"))
+        return [name.removesuffix(".json") for name in found if name.endswith(".json")]
+
+    def _record(self, name: str) -> Record | None:
+        with contextlib.suppress(*files.MALFORMED):
+            record = files.read_json(self._record_path(name))
+            if record.pop("checksum") == checksum(record) and record["name"] == name:
+                return record
+        return None
 
     def _read(self, record: Record, pooling: str) -> np.ndarray:
         folder = self.folder / "pooled" / record["name"]
-        try:
-            array = arrays.load_array(folder, pooling)
-            if checksum(array) != record["checksums"][pooling]:
-                raise ValueError("wrong checksum")
-        except Exception as error:  # Orbax raises many types for a damaged checkpoint
-            raise ModelError(
-                f"{folder} is damaged ({one_line(error, 100)}); "
-                "delete it and run the same command again to recompute it"
-            ) from error
-        return array
-
-    def _is_readable(self, record: Record) -> bool:
-        try:
-            for pooling in record["checksums"]:
-                self._read(record, pooling)
-        except ModelError:
-            return False
-        return True
+        fix = "delete it and run the same command again to recompute it"
+        array = arrays.load_array(folder, pooling, record["checksums"][pooling], fix)
+        return array.reshape(-1, *array.shape[2:])
 
     def _file_stamps(self, name: str) -> dict[str, list[float]]:
-        folder = self.folder / "pooled" / name
-        if not folder.exists():
-            return {}
-        stamps = {}
-        for path in files.files_under(folder):
-            if files.is_remote(path):
-                stamps[str(path.relative_to(folder))] = [path.stat().length, path.stat().mtime]
-            else:  # etils rounds times to whole seconds
-                status = os.stat(path)
-                stamps[str(path.relative_to(folder))] = [status.st_size, status.st_mtime_ns]
+        folder, stamps = self.folder / "pooled" / name, {}
+        with files.reading(folder):
+            for path in files.files_under(folder):
+                if files.is_remote(path):
+                    stamps[str(path.relative_to(folder))] = [path.stat().length, path.stat().mtime]
+                else:  # etils rounds times to whole seconds
+                    status = os.stat(path)
+                    stamps[str(path.relative_to(folder))] = [status.st_size, status.st_mtime_ns]
         return stamps
+
+
+def _in_parallel(work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    with ThreadPoolExecutor(_READERS) as pool:
+        return list(pool.map(work, items))

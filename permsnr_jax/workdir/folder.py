@@ -1,6 +1,10 @@
 """The folder of one model in one setting. summary.json is written last, and marks it final."""
 
+import contextlib
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -10,14 +14,14 @@ from permsnr_jax.errors import UsageError
 from permsnr_jax.io import files
 from permsnr_jax.tasks.problem import Setting
 from permsnr_jax.tasks.scoring import comparable, mark
-from permsnr_jax.workdir.chunks import Chunks, checksum
+from permsnr_jax.workdir.chunks import Chunks, Row, checksum, key_of
+from permsnr_jax.workdir.size import MEAN, Size
 
-MEAN = "mean"  # the paper's pooling
-
-Row = dict[str, Any]
+Json = dict[str, Any]
 
 _RESPONSE_FIELDS = ("problem", "ordering", "text", "finished", "tokens")
 _MEASUREMENT_FIELDS = ("problem", "ordering", "prompt_tokens", "choice_scores")
+_SCORES = ("accuracy", "strict_accuracy", "unparsed", "cut_off", "forced_choice_accuracy")
 
 
 @dataclass(frozen=True)
@@ -28,42 +32,40 @@ class ResultFolder:
     def chunks(self) -> Chunks:
         return Chunks(self.path)
 
-    def read(self, name: str) -> dict[str, Any] | None:
-        """A JSON file of this folder, or None where it is absent or damaged."""
-        try:
-            value = files.read_json(self.path / name) if (self.path / name).exists() else None
-        except ValueError:
+    def read(self, name: str) -> Json | None:
+        """A JSON file of this folder, or None where it is absent or malformed."""
+        with contextlib.suppress(*files.MALFORMED):
+            return dict(files.read_json(self.path / name).items())
+        return None
+
+    def stated(self) -> Json | None:
+        """The summary, if what it measured is unedited. Its rows may have changed since."""
+        summary = self.read("summary.json") or {}
+        with contextlib.suppress(*files.MALFORMED):
+            if "checksum" in summary:
+                return summary if summary["checksum"] == _measured_checksum(summary) else None
+            Size.of(summary)  # format version 1 can only be held to its own figures
+            return summary if math.isclose(summary["snr"], fmean(summary["snr_by_layer"])) else None
+        return None
+
+    def summary(self, scored: bool = True) -> Json | None:
+        """None unless the result is final and unedited. Without `scored`, its marks may be."""
+        summary = self.stated()
+        if summary is None or (rows := self._final_rows(summary)) is None:
             return None
-        return value if isinstance(value, dict) else None
+        return summary if not scored or _scores_hold(summary, rows[0]) else None
 
-    def summary(self) -> dict[str, Any] | None:
-        """None unless the result is final and its rows are the ones that were measured."""
-        summary = self.read("summary.json")
-        try:
-            rows = _raw(self.responses(), self.measurements())
-        except (FileNotFoundError, ValueError, KeyError, TypeError):
-            return None
-        return summary if summary and summary.get("rows_checksum") == checksum(rows) else None
+    def has_states(self, summary: Json) -> bool:
+        """Not where they were dropped, or deleted as a whole."""
+        return summary.get("pooled_kept", True) and files.exists(self.path / "pooled")
 
-    def is_final(self) -> bool:
-        """Also checks the pooled states, unless they were dropped or deleted as a whole."""
-        summary = self.summary()
-        if summary is None:
-            return False
-        if not self.has_states(summary):
-            return True
-        return self.chunks.sweep(trust_stamps=True) == set(range(*summary["problem_range"]))
-
-    def has_states(self, summary: dict[str, Any]) -> bool:
-        return summary["pooled_kept"] and (self.path / "pooled").exists()
-
-    def responses(self) -> list[Row]:
+    def responses(self) -> list[Json]:
         return files.read_json_lines(self.path / "responses.jsonl")
 
-    def measurements(self) -> list[Row]:
+    def measurements(self) -> list[Json]:
         return files.read_json_lines(self.path / "measurements.jsonl")
 
-    def states(self, summary: dict[str, Any], pooling: str = MEAN) -> np.ndarray:
+    def states(self, summary: Json, pooling: str = MEAN) -> np.ndarray:
         if not self.has_states(summary):
             raise UsageError(
                 f"the pooled states of {self.path} were dropped; run with keep_pooled=True "
@@ -71,45 +73,63 @@ class ResultFolder:
             )
         if pooling not in summary["poolings"]:
             raise UsageError(f"no pooling {pooling!r}; use one of {', '.join(summary['poolings'])}")
-        return self.chunks.states(pooling, range(*summary["problem_range"]))
+        return self.chunks.states(pooling, range(*summary["problem_range"]), summary["orderings"])
 
-    def write_final(self, setting: Setting, summary: dict[str, Any], rows: list[Row]) -> None:
-        """From the rows of all chunks, in order."""
-        responses = [{key: row[key] for key in _RESPONSE_FIELDS} for row in rows if "text" in row]
-        measurements = [{key: row[key] for key in _MEASUREMENT_FIELDS} for row in rows]
+    def recover_rows(self) -> None:
+        """Commits final rows that no chunk holds: format version 1 dropped them with the states."""
+        if final := self._final_rows(self.read("summary.json") or {}):
+            held, responses = self.chunks.held(), {key_of(row): row for row in _raw(final[0])}
+            rows: list[Any] = [
+                row | responses.get(key_of(row), {}) for row in final[1] if key_of(row) not in held
+            ]
+            if rows:
+                self.chunks.commit(rows, {})
+
+    def write_final(
+        self, setting: Setting, summary: Json, rows: Sequence[Row], controls: Json | None
+    ) -> None:
+        """In an order that never leaves a valid summary beside another size's files."""
+        responses = _raw([row for row in rows if "text" in row])
+        measurements = _picked(rows, _MEASUREMENT_FIELDS)
+        if controls != self.read("controls.json"):
+            files.remove(self.path / "controls.json")
         files.write_file(self.path / "measurements.jsonl", files.json_lines(measurements))
-        summary = summary | {"rows_checksum": checksum(_raw(responses, measurements))}
+        if controls:
+            files.write_json(self.path / "controls.json", controls)
+        summary = summary | {"rows_checksum": _rows_checksum(responses, measurements)}
         self._write_scored(setting, summary, responses, measurements)
 
-    def rescore(self, setting: Setting, summary: dict[str, Any]) -> None:
+    def rescore(self, setting: Setting, summary: Json) -> None:
         self._write_scored(setting, summary, self.responses(), self.measurements())
 
-    def drop_states(self, summary: dict[str, Any]) -> None:
-        if summary["pooled_kept"]:
+    def drop_states(self, summary: Json) -> None:
+        if summary.get("pooled_kept", True):
             files.write_json(self.path / "summary.json", summary | {"pooled_kept": False})
-        self.chunks.drop()
+        self.chunks.drop_states(summary["problem_range"][1], summary["orderings"])
+
+    def _final_rows(self, summary: Json) -> tuple[list[Json], list[Json]] | None:
+        """The responses and measurements, if they are the ones that the summary was made from."""
+        with contextlib.suppress(*files.MALFORMED):
+            expected, rows = summary["rows_checksum"], (self.responses(), self.measurements())
+            return rows if expected == _rows_checksum(*rows) else None
+        return None
 
     def _write_scored(
-        self, setting: Setting, summary: dict[str, Any], responses: list[Row], measured: list[Row]
+        self, setting: Setting, summary: Json, responses: list[Json], measured: list[Json]
     ) -> None:
         opening = "<think>" if summary["opens_thinking"] else ""
         for row in responses:
             row |= mark(setting.problems[row["problem"]], opening + row["text"], row["finished"])
-        chosen = forced_choices(setting, measured)
-        shares = {
-            "accuracy": [row["correct"] for row in responses],
-            "strict_accuracy": [row["strict_correct"] for row in responses],
-            "unparsed": [row["extracted"] is None for row in responses],
-            "cut_off": [not row["finished"] for row in responses],
-            "forced_choice_accuracy": [row["correct"] for row in chosen],
-        }
-        scores = {name: float(np.mean(each)) if each else None for name, each in shares.items()}
-        leading = {key: summary[key] for key in ("model", "setting")} | scores
+        chosen = [row["correct"] for row in forced_choices(setting, measured)]
+        scores = _response_scores(responses) | {"forced_choice_accuracy": _share(chosen)}
+        summary = {key: summary[key] for key in ("model", "setting")} | scores | summary | scores
+        summary["checksum"] = _measured_checksum(summary)
+        summary["scores_checksum"] = checksum([scores, responses])
         files.write_file(self.path / "responses.jsonl", files.json_lines(responses))
-        files.write_json(self.path / "summary.json", leading | summary | scores)
+        files.write_json(self.path / "summary.json", summary)
 
 
-def forced_choices(setting: Setting, measurements: list[Row]) -> list[Row]:
+def forced_choices(setting: Setting, measurements: list[Json]) -> list[Json]:
     """The likeliest choice for each prompt, or nothing where choices were not scored."""
     rows = []
     for row in measurements:
@@ -121,6 +141,42 @@ def forced_choices(setting: Setting, measurements: list[Row]) -> list[Row]:
     return rows
 
 
-def _raw(responses: list[Row], measurements: list[Row]) -> list[Any]:
-    """What was measured, without what rescoring may change."""
-    return [[[row[key] for key in _RESPONSE_FIELDS] for row in responses], measurements]
+def _share(hits: list[bool]) -> float | None:
+    return float(np.mean(hits)) if hits else None
+
+
+def _response_scores(responses: list[Json]) -> dict[str, float | None]:
+    return {
+        "accuracy": _share([row["correct"] for row in responses]),
+        "strict_accuracy": _share([row["strict_correct"] for row in responses]),
+        "unparsed": _share([row["extracted"] is None for row in responses]),
+        "cut_off": _share([not row["finished"] for row in responses]),
+    }
+
+
+def _scores_hold(summary: Json, responses: list[Json]) -> bool:
+    with contextlib.suppress(*files.MALFORMED):
+        if "scores_checksum" not in summary:  # format version 1
+            return _response_scores(responses).items() <= summary.items()
+        scores = {name: summary[name] for name in _SCORES}
+        return summary["scores_checksum"] == checksum([scores, responses])
+    return False
+
+
+def _measured_checksum(summary: Json) -> int:
+    later = (*_SCORES, "pooled_kept", "checksum", "scores_checksum")
+    measured = {key: value for key, value in summary.items() if key not in later}
+    return checksum([measured, Size.of(summary).fields()])
+
+
+def _picked(rows: Sequence[Mapping[str, Any]], fields: Sequence[str]) -> list[Json]:
+    return [{key: row[key] for key in fields} for row in rows]
+
+
+def _raw(responses: Sequence[Mapping[str, Any]]) -> list[Json]:
+    """What was sampled, without the marks that rescoring may change."""
+    return _picked(responses, _RESPONSE_FIELDS)
+
+
+def _rows_checksum(responses: list[Json], measurements: list[Json]) -> int:
+    return checksum([[list(row.values()) for row in _raw(responses)], measurements])

@@ -36,6 +36,7 @@ def locked(folder: epath.Path) -> Iterator[None]:
                 f"cannot use {folder} as a workdir ({error}); choose a writable folder, "
                 "and for gs:// install the gcs extra"
             ) from error
+        files.remove_partial_files(folder)
         yield
 
 

@@ -1,8 +1,10 @@
 """A workdir: its manifest, its settings, and the rule that nothing in it is ever mixed."""
 
 import dataclasses
+import functools
 import hashlib
 import json
+import operator
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -12,8 +14,9 @@ from permsnr_jax.errors import UsageError, one_line
 from permsnr_jax.io import files
 from permsnr_jax.tasks.problem import Problem, Setting
 from permsnr_jax.workdir.folder import ResultFolder
+from permsnr_jax.workdir.size import Size
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # every workdir of version 1 is also one of version 2
 MANIFEST = "manifest.json"
 
 _PLAIN_HUB_ID = re.compile(r"\w[\w.]*(?:-[\w.]+)*/\w[\w.]*(?:-[\w.]+)*", re.ASCII)
@@ -25,11 +28,11 @@ class Workdir:
         self.manifest: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "fixed": {},  # values that every result shares
-            "settings": {},  # for each: the values that its results share
+            "settings": {},  # for each: the count and digest of its stored problems and orderings
             "models": {},  # for each: its folder name, revision and fingerprint
             "failures": {},
         }
-        self.exists = (self.path / MANIFEST).exists()
+        self.exists = files.exists(self.path / MANIFEST)
         if self.exists:
             self.manifest = self._read_manifest()
 
@@ -43,33 +46,68 @@ class Workdir:
     def save(self) -> None:
         files.write_json(self.path / MANIFEST, self.manifest)
 
-    def claim(
-        self, fixed: Mapping[str, Any], settings: list[Setting], about: Mapping[str, Any]
-    ) -> None:
-        """Makes this the workdir of a study, unless that would mix results. Hold the lock."""
+    def admit(self, fixed: Mapping[str, Any], settings: list[Setting]) -> list[Setting]:
+        """Each setting joined with the stored one. Refuses what would mix results."""
         if not self.exists:
             for name in ("results.csv", "report.html", *(setting.name for setting in settings)):
-                if (self.path / name).exists():
+                if files.exists(self.path / name):
                     raise UsageError(
                         f"{self.path} holds {name} but no {MANIFEST}; use another --workdir"
                     )
-        if self._holds_work():
-            self._refuse_change(self.manifest["fixed"], fixed)
-        else:
+        if not self._holds_work():
             self.manifest["settings"] = {}
-        for setting in settings:
-            if self._holds_work(setting=setting.name):
-                self._refuse_change(self.manifest["settings"][setting.name], _identity(setting))
-        self.manifest |= {"fixed": dict(fixed), **about}
-        self.manifest["settings"] |= {setting.name: _identity(setting) for setting in settings}
+            return settings
+        for field, value in fixed.items():
+            if (before := self.manifest["fixed"].get(field)) != value:
+                raise UsageError(
+                    f"{field} is {value}, but {self.path} holds results for {field} = {before}; "
+                    "change it back, or use another --workdir"
+                )
+        return [self._joined(self._as_named_here(setting)) for setting in settings]
+
+    def claim(
+        self,
+        fixed: Mapping[str, Any],
+        settings: list[Setting],
+        sizes: Mapping[str, Size],
+        about: Mapping[str, Any],
+    ) -> None:
+        """Stores what `admit` returned. Hold the lock.
+
+        The manifest always describes a beginning of the settings' files, wherever a kill falls.
+        """
+        self.manifest |= {"format_version": FORMAT_VERSION, "fixed": dict(fixed), **about}
+        self.manifest["sizes"] = {name: size.fields() for name, size in sizes.items()}
         self.save()
         for setting in settings:
-            self._write_setting(setting)
+            self._write_setting(setting, sizes[setting.name])
+        self.manifest["settings"] |= {setting.name: identity(setting) for setting in settings}
+        self.save()
+
+    def finished_size(self, setting: str) -> Size | None:
+        """The smallest that holds every finished result."""
+        stated = (self.result(setting, model).stated() for model in self.manifest["models"])
+        sizes = [Size.of(summary) for summary in stated if summary]
+        return functools.reduce(operator.or_, sizes) if sizes else None
+
+    def stored_config(self) -> dict[str, Any]:
+        """The latest run's, for one host."""
+        values = self.manifest["config"] | {"hosts": {}}
+        task = values["task"]
+        if self.manifest["format_version"] == 1 and task["file"] and task["problems"] == 100:
+            # It stored the default count even where all of a file's problems were used.
+            used = sum(each["task.problems"] for each in self.manifest["settings"].values())
+            task["problems"] = max(100, used)
+        return values
+
+    def record_failures(self, reasons: Mapping[str, str]) -> None:
+        self.manifest["failures"] = dict(reasons)
+        self.save()
 
     def register(self, model: str, revision: str | None, fingerprint: str) -> None:
         """Records which weights a name stands for. Follow with `save`."""
         entry = self.manifest["models"].get(model)
-        if entry and entry["fingerprint"] != fingerprint and self._holds_work(model=model):
+        if entry and entry["fingerprint"] != fingerprint and self._holds_work(model):
             if entry["revision"] == entry["fingerprint"]:
                 pinned = f"{model.partition('@')[0]}@{entry['revision']}"
                 raise UsageError(
@@ -111,9 +149,10 @@ class Workdir:
             )
             orderings = files.read_json_lines(self.path / name / "orderings.jsonl")
             setting = Setting(name, problems, tuple(tuple(row["lines"]) for row in orderings))
-            if _identity(setting) != self.manifest["settings"][name]:
+            setting = _as_far_as(setting, self.manifest["settings"][name])
+            if identity(setting) != self.manifest["settings"][name]:
                 raise ValueError("they differ from the manifest")
-        except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
+        except files.MALFORMED as error:
             raise UsageError(
                 f"the problems in {self.path / name} are damaged ({one_line(error)}); "
                 "run the study's command again to rewrite them"
@@ -124,7 +163,7 @@ class Workdir:
         try:
             manifest = files.read_json(self.path / MANIFEST)
             version = manifest["format_version"]
-            complete = version != FORMAT_VERSION or self.manifest.keys() <= manifest.keys()
+            complete = version > FORMAT_VERSION or self.manifest.keys() <= manifest.keys()
         except (ValueError, KeyError, TypeError):
             complete = False
         if not complete:
@@ -132,35 +171,60 @@ class Workdir:
                 f"{self.path / MANIFEST} is damaged or is not ours; "
                 "restore it, or use another --workdir"
             )
-        if version != FORMAT_VERSION:
+        if version > FORMAT_VERSION:
             raise UsageError(f"{self.path} has format version {version}; upgrade permsnr_jax")
         return manifest
 
-    def _write_setting(self, setting: Setting) -> None:
+    def _write_setting(self, setting: Setting, size: Size) -> None:
         orderings = ({"ordering": i, "lines": each} for i, each in enumerate(setting.orderings))
         for name, rows in {
             "problems.jsonl": map(dataclasses.asdict, setting.problems),
             "orderings.jsonl": orderings,
-            "prompts.jsonl": setting.records(),
+            "prompts.jsonl": setting.first(size.problems, size.orderings).records(),
         }.items():
             files.write_file(self.path / setting.name / name, files.json_lines(rows))
 
-    def _holds_work(self, setting: str | None = None, model: str | None = None) -> bool:
-        return any(
-            (folder.path / "summary.json").exists() or any(folder.chunks.records())
-            for own_setting, own_model, folder in self.results()
-            if setting in (None, own_setting) and model in (None, own_model)
-        )
+    def _as_named_here(self, setting: Setting) -> Setting:
+        """A file's setting has its line count in its name only while the file has several."""
+        stored, suffix = self.manifest["settings"], f"-{len(setting.orderings[0])}lines"
+        if setting.name not in stored:
+            for name in stored.keys() & {setting.name + suffix, setting.name.removesuffix(suffix)}:
+                if self.setting(name).problems[0] == setting.problems[0]:
+                    return dataclasses.replace(setting, name=name)
+        return setting
 
-    def _refuse_change(self, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-        for field, value in now.items():
-            if before.get(field) != value:
-                change = f"is {value}, but" if field != "task" else "has other problems, and"
-                held = f"{field} = {before.get(field)}" if field != "task" else "the earlier ones"
-                raise UsageError(
-                    f"{field} {change} {self.path} holds results for {held}; "
-                    "change it back, or use another --workdir"
-                )
+    def _joined(self, asked: Setting) -> Setting:
+        """Also cuts the manifest's entry down to what holds work, which the result begins with."""
+        name, known = asked.name, self.manifest["settings"].get(asked.name)
+        if known is None or identity(_as_far_as(asked, known)) == known:
+            return asked
+        reached = [(0, 0)]
+        for model in self.manifest["models"]:
+            folder = self.result(name, model)
+            reached += [(p + 1, o + 1) for p, o in folder.chunks.held()]
+            if summary := folder.read("summary.json"):
+                reached.append((summary.get("problems", 0), summary.get("orderings", 0)))
+        if max(reached) == (0, 0):
+            del self.manifest["settings"][name]
+            return asked
+        held = self.setting(name).first(*map(max, zip(*reached, strict=True)))
+        if identity(_as_far_as(asked, identity(held))) != identity(
+            _as_far_as(held, identity(asked))
+        ):
+            raise UsageError(
+                f"task has other problems, and {self.path / name} holds results for the earlier "
+                "ones; add new problems after those, or use another --workdir"
+            )
+        self.manifest["settings"][name] = identity(held)
+        problems = asked.problems + held.problems[len(asked.problems) :]
+        return Setting(name, problems, max(asked.orderings, held.orderings, key=len))
+
+    def _holds_work(self, model: str | None = None) -> bool:
+        return any(
+            files.exists(folder.path / "summary.json") or any(folder.chunks.records())
+            for _, own, folder in self.results()
+            if model in (None, own)
+        )
 
     def _new_folder_name(self, model: str) -> str:
         name = folder_name(model)
@@ -185,7 +249,11 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
 
 
-def _identity(setting: Setting) -> dict[str, Any]:
+def _as_far_as(setting: Setting, known: Mapping[str, Any]) -> Setting:
+    return setting.first(known["task.problems"], known["task.orderings"])
+
+
+def identity(setting: Setting) -> dict[str, Any]:
     content = [
         [p.system, p.before, p.lines, p.after, p.answer, p.choices] for p in setting.problems
     ]

@@ -7,8 +7,9 @@ import numpy as np
 
 from permsnr_jax.errors import UsageError
 from permsnr_jax.io import files
-from permsnr_jax.workdir.folder import MEAN, ResultFolder
+from permsnr_jax.workdir.folder import ResultFolder
 from permsnr_jax.workdir.manifest import Workdir
+from permsnr_jax.workdir.size import MEAN
 
 
 class Results:

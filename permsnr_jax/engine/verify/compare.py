@@ -1,7 +1,7 @@
 """How far the engine's results are from the reference's, and how far rounding would put them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -39,15 +39,20 @@ def compare(
 ) -> list[Verdict]:
     """The reference is fed the engine's tokens. With `orderings`, prompts go problem by problem."""
 
+    pairs = zip(requests, outcomes, strict=True)
+    outcomes = [replace(o, tokens=o.tokens[len(request.response) :]) for request, o in pairs]
+
     def references(bits: int) -> list[Reference]:
         fed = (o.tokens[: max(len(o.logits) - 1, 0)] for o in outcomes)
         return [
-            Reference([*request.tokens, *more], len(request.tokens), bits)
+            Reference([*request.tokens, *request.response, *more], len(request.tokens), bits)
             for request, more in zip(requests, fed, strict=True)
         ]
 
     exact, coarse = references(FLOAT32_BITS), references(_BITS[runner.dtype.name])
     compute(runner.stacks, exact + coarse)
+    for request, sequence in zip([*requests] * 2, exact + coarse, strict=True):
+        sequence.logits = sequence.logits[len(request.response) :]
 
     def verdict(
         quantity: str, error: Callable[..., float], found: np.ndarray, *others: np.ndarray

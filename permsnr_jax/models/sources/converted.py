@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-import zlib
+import os
+import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from permsnr_jax.errors import ModelError, one_line
+from permsnr_jax.errors import ModelError, StorageError, one_line
 from permsnr_jax.io import arrays, files
 from permsnr_jax.models.architecture import Architecture
 from permsnr_jax.models.checkpoint import (
@@ -44,12 +45,13 @@ class Converted(Checkpoint):
             raise ModelError(f"config.json and the weights disagree on {min(differing)}; {fix}")
 
         def read(parameter: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+            folder = files.as_path(self.name) / "params" / parameter
             try:
-                stored = arrays.load_array(files.as_path(self.name) / "params" / parameter, "value")
-            except Exception as error:  # Orbax raises many types for a damaged checkpoint
-                raise ModelError(f"{parameter} is damaged ({one_line(error)}); {fix}") from error
-            if zlib.crc32(stored.view(np.uint8).data) != self.marker["checksums"][parameter]:
-                raise ModelError(f"{parameter} is damaged (wrong checksum); {fix}")
+                stored = arrays.load_array(
+                    folder, "value", self.marker["checksums"][parameter], fix
+                )
+            except StorageError as error:  # one model's files, not the workdir's
+                raise ModelError(str(error)) from error
             if stored.shape != shape:
                 raise ModelError(
                     f"misshapen tensor {parameter}: {stored.shape}, not {shape}; {fix}"
@@ -98,13 +100,43 @@ def write(
     dtype: np.dtype,
     origin: dict[str, Any],
 ) -> None:
+    """An earlier conversion stays until the whole source has been read."""
+    if not files.exists(target / MARKER):
+        return _write(target, source, arch, read, dtype, origin)
+    with tempfile.TemporaryDirectory() as scratch:
+        remote = files.is_remote(target)
+        staged = files.as_path(scratch) if remote else target.with_name(target.name + files.PARTIAL)
+        try:
+            _write(staged, source, arch, read, dtype, origin)
+            files.remove(target / MARKER)
+            files.remove(target / "params")
+            with files.writing(target):
+                for name in sorted(files.listing(staged), key=lambda name: name == MARKER):
+                    if not remote:
+                        os.replace(staged / name, target / name)
+                    elif name == "params":
+                        files.copy_folder(staged / name, target / name)
+                    else:
+                        files.write_file(target / name, files.read_bytes(staged / name))
+        finally:
+            files.remove(staged)
+
+
+def _write(
+    target: epath.Path,
+    source: Path,
+    arch: Architecture,
+    read: Reader,
+    dtype: np.dtype,
+    origin: dict[str, Any],
+) -> None:
     """One parameter is in memory at a time. The marker goes last: it says that all is there."""
     files.remove(target / MARKER)
     files.remove(target / "params")
     checksums = {}
     for name, shape in parameter_shapes(arch).items():
         parameter = read(name, shape, dtype)
-        checksums[name] = zlib.crc32(parameter.view(np.uint8).data)
+        checksums[name] = arrays.checksum(parameter)
         arrays.save_arrays(target / "params" / name, {"value": parameter})
     for name in (*DESCRIPTION_FILES, *VOCABULARY_FILES):
         if (source / name).exists():

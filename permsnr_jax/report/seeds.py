@@ -1,0 +1,48 @@
+"""The spread between workdirs of different seeds."""
+
+from collections.abc import Sequence
+from statistics import fmean, stdev
+from typing import Any
+
+from permsnr_jax.report.entries import Collection, Entry
+from permsnr_jax.report.paper_tables import table_one
+from permsnr_jax.report.table import Table
+
+
+def seed_tables(collection: Collection) -> list[Table]:
+    """They have rows only for what several seeds have measured."""
+    summaries: dict[tuple[str, str], list[dict[str, Any]]] = {}
+    for entry in collection.comparable():
+        summaries.setdefault((entry.model, entry.summary["setting"]), []).append(entry.summary)
+    results = [
+        {"model": model, "setting": setting} | _spread(own, (collection.measure, "snr"))
+        for (model, setting), own in summaries.items()
+        if len(own) > 1
+    ]
+    # Correlations over different models would differ by more than their seed.
+    alike: dict[tuple[str, tuple[str, ...]], list[dict[str, Any]]] = {}
+    groups: Sequence[list[Entry]] = list(collection.by_setting().values())
+    for entries, row in zip(groups, table_one(collection).rows, strict=True):
+        key = entries[0].summary["setting"], tuple(entry.model for entry in entries)
+        alike.setdefault(key, []).append(row)
+    correlations = [
+        {"setting": setting, "models": len(models)}
+        | _spread(rows, ("spearman", "partial_spearman"))
+        for (setting, models), rows in alike.items()
+        if len(rows) > 1 and len(models) > 2
+    ]
+    note = "A seed draws problems, orderings and samples. sd is the sample standard deviation."
+    return [
+        Table("seeds", "Results across seeds", results, note),
+        Table("correlation_seeds", "Correlations across seeds", correlations),
+    ]
+
+
+def _spread(rows: list[dict[str, Any]], names: Sequence[str]) -> dict[str, Any]:
+    found: dict[str, Any] = {"seeds": len(rows)}
+    for name in names:
+        values = [row[name] for row in rows]
+        if all(isinstance(value, float) for value in values):
+            for label, statistic in {"mean": fmean, "sd": stdev, "min": min, "max": max}.items():
+                found[f"{name}_{label}"] = statistic(values)  # type: ignore[operator]
+    return found

@@ -1,0 +1,26 @@
+"""Whatever goes wrong with one model, the others still run."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+
+from permsnr_jax.errors import ModelError, StorageError, UsageError, one_line
+
+log = logging.getLogger(__name__)
+
+
+class Failures:
+    def __init__(self) -> None:
+        self.reasons: dict[str, str] = {}  # by model
+
+    @contextlib.contextmanager
+    def skipping(self, model: str) -> Iterator[None]:
+        try:
+            yield
+        except (UsageError, StorageError):
+            raise
+        except Exception as error:
+            log.debug("%s failed", model, exc_info=True)
+            unforeseen = f"{type(error).__name__}: {one_line(error)}; --verbose shows where"
+            self.reasons[model] = str(error) if isinstance(error, ModelError) else unforeseen
+            log.error("skipping %s: %s", model, self.reasons[model])

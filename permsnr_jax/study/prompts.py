@@ -1,0 +1,83 @@
+"""A setting, tokenised for one model: tokens, spans, choices and sampling values."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from permsnr_jax.backend import Generation, Request, Workload, workload
+from permsnr_jax.config.fields import Config, Sampling
+from permsnr_jax.errors import ModelError
+from permsnr_jax.models.chat import Chat
+from permsnr_jax.models.checkpoint import Checkpoint
+from permsnr_jax.models.sampling import resolve_sampling
+from permsnr_jax.tasks.problem import Setting
+from permsnr_jax.workdir.size import Size
+
+
+@dataclass(frozen=True)
+class Prompts:
+    chat: Chat
+    requests: list[Request]  # problem by problem
+    orderings: int
+    sampling: Sampling  # in force for this model
+    generation: Generation | None
+
+    @property
+    def work(self) -> Workload:
+        return workload(self.requests, self.sampling.max_new_tokens if self.generation else 0)
+
+    def digest(self, problems: int, orderings: int) -> str:
+        """Of the tokens of the first so many."""
+        places = (p * self.orderings + o for p in range(problems) for o in range(orderings))
+        tokens = np.concatenate([self.requests[place].tokens for place in places])
+        return hashlib.sha256(tokens.astype("<i4").data).hexdigest()
+
+
+def tokenise(
+    checkpoint: Checkpoint, chat: Chat, setting: Setting, config: Config, size: Size | None = None
+) -> Prompts:
+    size = size or Size.asked(config, setting)
+    prompts = chat.encode(setting.conversations())
+    spans = _spans(chat, setting, prompts, size.poolings[1:])
+    replies = [
+        tuple(chat.reply_tokens(f"Answer: {choice}") for choice in problem.choices)
+        if size.forced_choice
+        else ()
+        for problem in setting.problems
+    ]
+    requests = [Request(p, spans[i], replies[i // size.orderings]) for i, p in enumerate(prompts)]
+    work, context = workload(requests, 0), checkpoint.architecture.context
+    if work.longest + work.choice_length - 1 > context:
+        raise ModelError(
+            f"a prompt and its choices pass the context length of {context}; use shorter prompts"
+        )
+    asked = replace(config.sampling, max_new_tokens=size.new_tokens)
+    sampling, generation = resolve_sampling(asked, checkpoint.generation_config), None
+    if size.new_tokens and not checkpoint.is_twin:
+        identities = [(config.seed, *divmod(i, size.orderings)) for i in range(len(prompts))]
+        generation = Generation(sampling, chat.stop_tokens, np.array(identities, np.uint32))
+    return Prompts(chat, requests, size.orderings, sampling, generation)
+
+
+def _spans(
+    chat: Chat, setting: Setting, prompts: Sequence[np.ndarray], poolings: Sequence[str]
+) -> list[tuple[tuple[int, int], ...]]:
+    found = {
+        "without_first": [(1, len(prompt)) for prompt in prompts],
+        "last_token": [(len(prompt) - 1, len(prompt)) for prompt in prompts],
+    }
+    texts = {
+        "rules": lambda problem, ordering: problem.lines_text(ordering),
+        "question": lambda problem, ordering: problem.question or problem.after,
+    }
+    if names := [name for name in poolings if name in texts]:
+        parts = [
+            [texts[name](problem, ordering) for name in names]
+            for problem in setting.problems
+            for ordering in setting.orderings
+        ]
+        located = chat.token_spans(setting.conversations(), parts)
+        found |= {name: [spans[i] for spans in located] for i, name in enumerate(names)}
+    return [tuple(found[name][index] for name in poolings) for index in range(len(prompts))]

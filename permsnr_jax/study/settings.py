@@ -1,0 +1,29 @@
+"""A config's settings, once it is clear that they can give what it asks for."""
+
+import logging
+
+from permsnr_jax.config.fields import Config
+from permsnr_jax.errors import UsageError
+from permsnr_jax.tasks.problem import Setting
+from permsnr_jax.tasks.settings import make_settings
+from permsnr_jax.workdir.size import Size
+
+log = logging.getLogger(__name__)
+
+
+def checked_settings(config: Config) -> list[Setting]:
+    settings = make_settings(config.task, config.seed)
+    if config.report.accuracy == "forced_choice_accuracy" and not config.controls.forced_choice:
+        raise UsageError("report.accuracy is forced choice; set controls.forced_choice=True")
+    for setting in settings:
+        check_size(setting, Size.asked(config, setting))
+        if min(len(setting.problems), len(setting.orderings)) < 2:
+            log.warning("%s has one problem or one ordering: its SNR means nothing", setting.name)
+    return settings
+
+
+def check_size(setting: Setting, size: Size) -> None:
+    if size.forced_choice and not all(problem.choices for problem in setting.problems):
+        raise UsageError('controls.forced_choice needs "choices" in every problem; add them')
+    if "question" in size.poolings and not all(p.question or p.after for p in setting.problems):
+        raise UsageError('the question pooling needs an "after" in every problem; add it')

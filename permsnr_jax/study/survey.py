@@ -1,0 +1,167 @@
+"""The first stage: claims the workdir, finds the models, and says what is missing."""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+import uuid
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from permsnr_jax.backend import Backend
+from permsnr_jax.config.fields import Config
+from permsnr_jax.config.reading import as_values
+from permsnr_jax.errors import ModelError, UsageError
+from permsnr_jax.models.checkpoint import Checkpoint
+from permsnr_jax.models.sources import distinct_models, is_on_hub, locate_all
+from permsnr_jax.study.failures import Failures
+from permsnr_jax.study.hosts import Hosts
+from permsnr_jax.study.settings import check_size
+from permsnr_jax.study.target import Target
+from permsnr_jax.tasks.problem import Setting
+from permsnr_jax.workdir.manifest import Workdir
+from permsnr_jax.workdir.size import Size
+
+log = logging.getLogger(__name__)
+
+Wanted = Mapping[str, tuple[Setting, Size]]  # by the setting's name
+
+
+@dataclass(frozen=True)
+class Pending:
+    """A model with work to do."""
+
+    model: str  # its name in the workdir
+    checkpoint: Checkpoint
+    targets: list[Target]
+    has_gaps: bool  # otherwise only summaries are missing
+
+
+def claim(
+    config: Config, settings: list[Setting], path: str, hosts: Hosts, backend: Backend
+) -> Wanted:
+    """What was asked for, or more where a finished result is larger."""
+
+    def on_leader() -> str:
+        workdir, sizes = Workdir(path), {}
+        fixed: dict[str, Any] = {"seed": config.seed, "dtype": backend.dtype}
+        fixed |= {f"sampling.{k}": v for k, v in dataclasses.asdict(config.sampling).items()}
+        del fixed["sampling.max_new_tokens"]
+        grown = workdir.admit(fixed, settings)
+        for asked, stored in zip(settings, grown, strict=True):
+            least = Size.asked(config, asked)
+            size = sizes[stored.name] = least | (workdir.finished_size(stored.name) or least)
+            check_size(stored.first(size.problems, size.orderings), size)
+            for field, value in size.fields().items():
+                if value != least.fields()[field]:
+                    log.warning(
+                        "%s keeps %s = %s, which it has finished; for less, use another --workdir",
+                        *(stored.name, field, value),
+                    )
+        stored_config = as_values(config) | {"dtype": backend.dtype}
+        about = {"config": stored_config, "run": uuid.uuid4().hex, **backend.describe()}
+        workdir.claim(fixed, grown, sizes, about)
+        return about["run"]
+
+    run, wanted = hosts.leader(on_leader), {}
+
+    def on_every_host() -> None:
+        workdir = Workdir(path)
+        if workdir.manifest.get("run") != run:
+            raise UsageError(
+                f"host 0's workdir is not visible at {path}; use gs:// or a shared disk"
+            )
+        for name, fields in workdir.manifest["sizes"].items():
+            size = Size.from_fields(fields)
+            wanted[name] = workdir.setting(name).first(size.problems, size.orderings), size
+
+    hosts.everyone(on_every_host)
+    return wanted
+
+
+def find_pending(
+    config: Config,
+    wanted: Wanted,
+    path: str,
+    hosts: Hosts,
+    failures: Failures,
+    is_done: Callable[[Target], bool],
+) -> list[Pending]:
+    """Finished hub models need no network. Finished folders are checked for changes."""
+
+    def target(workdir: Workdir, model: str, setting: str) -> Target:
+        return Target(workdir.result(setting, model), *wanted[setting])
+
+    def unfinished() -> dict[str, tuple[str, list[str]]]:
+        """For each model to look at: the name to load, and the settings that it lacks."""
+        workdir, found, finished = Workdir.open(path), {}, 0
+        sources = {workdir.recorded_name(name): name for name in distinct_models(config.models)}
+        for model, source in sources.items():
+            lacking = []
+            for setting in wanted:
+                own = model in workdir.manifest["models"] and target(workdir, model, setting)
+                if not own or not is_done(own):
+                    lacking.append(setting)
+                elif not config.keep_pooled and (summary := own.folder.summary()):
+                    own.folder.drop_states(summary)
+            finished += len(wanted) - len(lacking)
+            if (lacking or not is_on_hub(source)) and model not in failures.reasons:
+                found[model] = source, lacking
+        if finished:
+            log.info("reusing %d of %d results whole", finished, len(sources) * len(wanted))
+        return found
+
+    todo = hosts.leader(unfinished)  # hosts may disagree on which names are folders
+    located, checkpoints = locate_all(source for source, _ in todo.values()), {}
+
+    def inspect(model: str) -> dict[str, str]:
+        checkpoint = located[todo[model][0]].result()
+        if todo[model][1]:
+            _ = checkpoint.architecture  # refuses what is unsupported
+        return {f"the weights, config or tokenizer of {model}": checkpoint.fingerprint}
+
+    for model, (source, lacking) in todo.items():
+        # A finished model whose folder has gone has not failed.
+        with failures.skipping(model) if lacking else contextlib.suppress(ModelError):
+            hosts.agree(functools.partial(inspect, model))
+            checkpoints[model] = located[source].result()
+
+    def register() -> dict[str, bool]:
+        workdir = Workdir.open(path)
+        for model, checkpoint in checkpoints.items():
+            workdir.register(model, checkpoint.commit, checkpoint.fingerprint)
+        workdir.save()
+        return {
+            model: sum(_take_stock(model, own, target(workdir, model, s)) for s in todo[model][1])
+            > 0
+            for model, own in checkpoints.items()
+        }
+
+    has_gaps, workdir = hosts.leader(register), Workdir.open(path)
+    return [
+        Pending(model, own, [target(workdir, model, s) for s in todo[model][1]], has_gaps[model])
+        for model, own in checkpoints.items()
+        if todo[model][1]
+    ]
+
+
+def _take_stock(model: str, checkpoint: Checkpoint, target: Target) -> int:
+    """Says what is reused, and returns how many prompts lack something."""
+    target.folder.recover_rows()
+    gaps, problems = target.gaps(checkpoint), len(target.problems)
+    if any(target.folder.chunks.records()):
+        lacking = {
+            "pooled states": sum(bool(gap.poolings) for gap in gaps),
+            "forced choice": sum(gap.choices for gap in gaps),
+            "a response": sum(gap.response == [] for gap in gaps),
+            "the rest of a cut-off response": sum(bool(gap.response) for gap in gaps),
+        }
+        log.info(
+            "resuming %s in %s: %d of %d problems are done; of %d prompts, %s; all else is reused",
+            *(model, target.setting.name, problems - len({gap.key[0] for gap in gaps}), problems),
+            problems * target.size.orderings,
+            ", ".join(f"{n} lack {what}" for what, n in lacking.items() if n)
+            or "none lacks anything",
+        )
+    return len(gaps)

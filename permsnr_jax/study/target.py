@@ -1,0 +1,80 @@
+"""A result that is wanted, and what its folder lacks of it."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from permsnr_jax.models.checkpoint import Checkpoint
+from permsnr_jax.tasks.problem import Setting
+from permsnr_jax.workdir.chunks import Held, Key
+from permsnr_jax.workdir.folder import Json, ResultFolder
+from permsnr_jax.workdir.size import Size
+
+
+@dataclass(frozen=True)
+class Gap:
+    """What one prompt lacks."""
+
+    key: Key
+    poolings: tuple[str, ...]
+    choices: bool
+    response: list[int] | None  # the tokens to go on from; None where none is lacking
+
+
+@dataclass(frozen=True)
+class Target:
+    folder: ResultFolder
+    setting: Setting
+    size: Size
+    first: int = 0  # the problems before this one are left out
+
+    @property
+    def problems(self) -> range:
+        return range(self.first, self.size.problems)
+
+    def prompts(self) -> Iterator[Key]:
+        return itertools.product(self.problems, range(self.size.orderings))
+
+    def is_final(self) -> bool:
+        """Sweeps the chunks first, so it is for the host that holds the lock."""
+        self.folder.chunks.sweep()
+        summary = self.folder.summary()
+        if summary is None or Size.of(summary) != self.size:
+            return False
+        if not self.folder.has_states(summary):
+            return True
+        held, wanted = self.folder.chunks.held(), set(self.size.poolings)
+        return all(key in held and held[key].poolings >= wanted for key in self.prompts())
+
+    def same_prompts(self) -> Json | None:
+        """An earlier summary of these very prompts: its SNRs still hold."""
+        summary, extent = self.folder.stated(), [self.first, self.size.problems]
+        if summary and (summary["problem_range"], summary["orderings"]) == (
+            extent,
+            self.size.orderings,
+        ):
+            return summary
+        return None
+
+    def token_limit(self, checkpoint: Checkpoint, prompt_tokens: int) -> int:
+        """0 where nothing is sampled: a random twin would only babble to the limit."""
+        room = max(checkpoint.architecture.context - prompt_tokens, 1)
+        return 0 if checkpoint.is_twin else min(self.size.new_tokens, room)
+
+    def gaps(self, checkpoint: Checkpoint) -> list[Gap]:
+        held, earlier, wanted = self.folder.chunks.held(), self.same_prompts(), self.size.poolings
+        if earlier and not self.folder.has_states(earlier):  # dropped on purpose
+            wanted = tuple(pooling for pooling in wanted if pooling not in earlier["poolings"])
+        gaps = []
+        for key in self.prompts():
+            own = held.get(key, Held())
+            limit = self.token_limit(checkpoint, own.prompt_tokens)
+            gap = Gap(
+                key,
+                tuple(pooling for pooling in wanted if pooling not in own.poolings),
+                self.size.forced_choice and not own.choice_scores,
+                own.head_start(limit) if limit and not own.response(limit) else None,
+            )
+            if gap.poolings or gap.choices or gap.response is not None or key not in held:
+                gaps.append(gap)
+        return gaps

@@ -1,0 +1,66 @@
+"""The ways in which a result can grow."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from permsnr_jax.config.fields import Config
+from permsnr_jax.tasks.problem import Setting
+
+MEAN = "mean"  # the paper's pooling
+
+
+@dataclass(frozen=True, order=True)
+class Size:
+    """A larger result holds all that a smaller one was made from."""
+
+    problems: int
+    orderings: int
+    new_tokens: int
+    poolings: tuple[str, ...]  # MEAN, then the others in sorted order
+    forced_choice: bool
+
+    @classmethod
+    def asked(cls, config: Config, setting: Setting) -> "Size":
+        return cls(
+            len(setting.problems),
+            len(setting.orderings),
+            config.sampling.max_new_tokens,
+            (MEAN, *sorted(set(config.controls.poolings))),
+            config.controls.forced_choice,
+        )
+
+    @classmethod
+    def of(cls, summary: Mapping[str, Any]) -> "Size":
+        return cls(
+            summary["problem_range"][1],
+            summary["orderings"],
+            summary["sampling"]["max_new_tokens"],
+            tuple(summary["poolings"]),
+            summary["forced_choice_accuracy"] is not None,
+        )
+
+    @classmethod
+    def from_fields(cls, fields: Mapping[str, Any]) -> "Size":
+        problems, orderings, new_tokens, poolings, forced_choice = fields.values()
+        return cls(problems, orderings, new_tokens, (MEAN, *poolings), forced_choice)
+
+    def fields(self) -> dict[str, Any]:
+        """By the config's names."""
+        return {
+            "task.problems": self.problems,
+            "task.orderings": self.orderings,
+            "sampling.max_new_tokens": self.new_tokens,
+            "controls.poolings": list(self.poolings[1:]),
+            "controls.forced_choice": self.forced_choice,
+        }
+
+    def __or__(self, other: "Size") -> "Size":
+        """The smallest size that holds both."""
+        return Size(
+            max(self.problems, other.problems),
+            max(self.orderings, other.orderings),
+            max(self.new_tokens, other.new_tokens),
+            (MEAN, *sorted({*self.poolings[1:], *other.poolings[1:]})),
+            self.forced_choice or other.forced_choice,
+        )
