@@ -207,14 +207,16 @@ def test_bfloat16_stays_close_and_widens_neither_weights_nor_pool(tmp_path):
     assert 1e-4 < tiny.relative_error(half.pool(prompts), ps.load(folder).pool(prompts)) < 0.05
     assert len(half.generate(prompts[:1], 3)[0].tokens) == 3
     placed = half._runner
-    sizes = shapes.make_shapes(Workload(2, 100, 20, 500), placed.arch, CPU, 2, 2)
+    sizes = placed.shapes_for(REQUESTS[:1], Generation(Sampling(), (), np.zeros((1, 3))))
     traced = tracing.trace_programs(
-        placed.stacks[0], placed.mesh, sizes.with_pool(2, 2000), Sampling()
+        placed.stacks[0], placed.mesh, sizes.with_pool(sizes.slots, 2000), Sampling()
     )
     table = placed.stacks[0].embedding.get_value().nbytes
     for name in ("start_pass", "pass_layers", "start_round", "put_pages"):
         memory = traced[name].lower().compile().memory_analysis()
         assert memory.temp_size_in_bytes < table, name
+    traced = tracing.trace_programs(placed.stacks[0], placed.mesh, sizes, Sampling())
+    assert traced["run_steps"].lower().compile().memory_analysis().temp_size_in_bytes < table
 
 
 def test_cpu_devices_share_one_copy_of_the_weights(llama):

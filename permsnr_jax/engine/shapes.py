@@ -164,7 +164,8 @@ def choose_shapes(
     share = math.ceil(work.prompts / copies)
     share = 1 << (share - 1).bit_length() if share < 16 else round_up(share, 16)
     prompts = min(options.prompts or _PROMPTS, share)
-    slots = min(options.slots or platform.slots, share)
+    # To multiply by a single column, a CPU would widen bfloat16 weights at every step.
+    slots = min(options.slots or platform.slots, max(share, 2))
     while True:
         roomy = make_shapes(work, split.arch, platform, prompts, slots)
         shapes = roomy.with_pool(slots, roomy.typical_row_pages)
