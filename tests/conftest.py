@@ -16,7 +16,9 @@ from jaxtyping import install_import_hook
 
 # Shape annotations are checked as each function is traced.
 _SHAPED = ["models.decoder", "analysis.snr", "analysis.controls"]
-_SHAPED += [f"engine.{m}" for m in ("attention", "decode", "packing", "pages", "prefill", "sampler")]
+_SHAPED += [
+    f"engine.{m}" for m in ("attention", "decode", "packing", "pages", "prefill", "sampler")
+]
 install_import_hook([f"permsnr_jax.{name}" for name in _SHAPED], "beartype.beartype")
 
 import hypothesis

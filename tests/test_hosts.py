@@ -138,7 +138,9 @@ def test_hosts_that_disagree_stop_before_any_work(difference, start_host, tmp_pa
     for index in range(2):
         own = {"seed": 0, "the problems": 0, "the weights": 0} | {difference: index}
         cwd = tiny.write(tmp_path / str(index) / "model", "llama", seed=own["the weights"]).parent
-        (cwd / "own.jsonl").write_text(f'{{"lines": ["a", "b"], "after": "?", "answer": {own["the problems"]}}}')
+        (cwd / "own.jsonl").write_text(
+            f'{{"lines": ["a", "b"], "after": "?", "answer": {own["the problems"]}}}'
+        )
         fields = {"seed": own["seed"], "task__file": "own.jsonl"}
         hosts.append(start_host(index, "./model", tmp_path / "run", cwd=cwd, **fields))
     statuses, outputs = finish(hosts)
