@@ -7,8 +7,9 @@ usage() {
 usage: launch/slurm.sh [--dry-run] [sbatch options] -- [permsnr flags]
 
 Submits a job from the environment that has permsnr installed, for example:
-  launch/slurm.sh --nodes=2 --gpus-per-node=4 --time=4:00:00 -- --config paper --workdir /shared/run
+  launch/slurm.sh --nodes=2 --partition=gpu --time=4:00:00 -- --config paper --workdir /shared/run
 
+The job gets whole nodes, unless the options ask for processors, memory or GPUs.
 A preempted job is queued again and continues. HF_TOKEN reaches it through the environment.
 TEXT
 }
@@ -31,9 +32,21 @@ while [[ ${1:-} != -- ]]; do
 done
 shift
 
-tasks=(srun --ntasks-per-node=1 permsnr "$@" --config.hosts.cluster=slurm)
+given=" ${options[*]-} "
+whole=()
+[[ $given =~ \ (--exclusive|--oversubscribe|--cpus-per|-[cs]) ]] || whole+=(--exclusive)
+[[ $given =~ \ --mem(=|\ |-per) ]] || whole+=(--mem=0)
+
+# Host 0 writes the report after the others have ended, so their end must not stop it.
+tasks=(srun --ntasks-per-node=1 --cpu-bind=none --kill-on-bad-exit=0 --wait=0)
+# A step is not handed the GPUs that came only with --exclusive.
+if [[ -n ${SLURM_GPUS_ON_NODE:-} && ! $given =~ \ (--gpus|--gres[=\ ]|-G) ]]; then
+  tasks+=("--gpus-per-node=$SLURM_GPUS_ON_NODE")
+fi
+tasks+=(permsnr "$@" --config.hosts.cluster=slurm)
 submit=(sbatch --job-name=permsnr --ntasks-per-node=1 --requeue --open-mode=append --export=ALL
-  ${options[@]+"${options[@]}"} "${BASH_SOURCE[0]}" --inside-job -- "$@")
+  ${whole[@]+"${whole[@]}"} ${options[@]+"${options[@]}"}
+  "${BASH_SOURCE[0]}" --inside-job ${options[@]+"${options[@]}"} -- "$@")
 
 if [[ -n $dry_run ]]; then
   printf '%q ' "${submit[@]}"
@@ -41,7 +54,12 @@ if [[ -n $dry_run ]]; then
   printf '%q ' "${tasks[@]}"
   echo
 elif [[ -n $inside_job ]]; then
-  exec "${tasks[@]}"
+  for _ in 1 2 3; do # up to 2 is the study's own verdict; more is a lost task
+    status=0
+    PERMSNR_UNFINISHED_STATUS=75 "${tasks[@]}" || status=$?
+    ((status > 2)) || break
+  done
+  exit "$status"
 else
   command -v permsnr >/dev/null || fail "permsnr is not on PATH; activate its environment"
   command -v sbatch >/dev/null || fail "sbatch is not on PATH; run this on a login node"

@@ -1,5 +1,7 @@
 """The failures that reach users as one line, without a traceback."""
 
+import os
+
 
 class UsageError(ValueError):
     """Bad usage or input. The command exits with status 2."""
@@ -15,6 +17,11 @@ class DamagedError(ModelError):
 
 class StorageError(OSError):
     """A read or a write failed. What was committed before it is intact."""
+
+
+def unfinished_status() -> int:
+    """Of a run that ended early. Launchers set it, to tell that from a skipped model."""
+    return int(os.environ.get("PERMSNR_UNFINISHED_STATUS", "1"))
 
 
 def one_line(error: BaseException | str, limit: int = 300) -> str:

@@ -13,11 +13,11 @@ from typing import NoReturn
 from ml_collections import ConfigDict
 
 from permsnr_jax import __version__
-from permsnr_jax.commands import bench, check, convert, plan, process, report, run
+from permsnr_jax.commands import bench, check, convert, dry_run, plan, process, report, run
 from permsnr_jax.config import reading
 from permsnr_jax.config.fields import Config, HostOptions
 from permsnr_jax.engine.mesh import request_cpu_devices, request_gpu_memory
-from permsnr_jax.errors import ModelError, UsageError
+from permsnr_jax.errors import ModelError, UsageError, unfinished_status
 from permsnr_jax.workdir.manifest import Workdir
 
 # Each returns the reason for each model that failed. The report, which joins workdirs, is apart.
@@ -54,6 +54,9 @@ def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, str]]:
         "--workdir", action="append", help="where results go (runs/<config>); report takes several"
     )
     parser.add_argument("--output", help="where a report goes (its workdir, or <first>/combined)")
+    parser.add_argument(
+        "--dry-run", action="store_true", help="check the config and the models, and run nothing"
+    )
     parser.add_argument("--verbose", action="store_true", help="log tracebacks of failed models")
     parser.add_argument("--version", action="version", version=__version__)
     overrides, others, words = {}, [], list(argv)
@@ -91,6 +94,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not all(workdirs):
             raise UsageError("--workdir is empty; give a folder")
         config = reading.validated(_chosen_config(flags, overrides), overrides)
+        if flags.dry_run:
+            return 1 if dry_run.check_inputs(config, flags.mode == "intervene") else 0
         request_cpu_devices(config.mesh.cpu_devices)
         if flags.mode == "report":
             report.run_report(config, workdirs, flags.output)
@@ -102,7 +107,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1 if _MODES[flags.mode](config, workdirs[0]) else 0
     except (UsageError, ModelError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
-        return 2 if isinstance(error, UsageError) else 1
+        return 2 if isinstance(error, UsageError) else unfinished_status()
 
 
 def console() -> NoReturn:

@@ -11,6 +11,8 @@ if "PERMSNR_TEST_CACHE" not in os.environ:
     atexit.register(shutil.rmtree, os.environ["PERMSNR_TEST_CACHE"], ignore_errors=True)
 os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
 os.environ["XDG_CACHE_HOME"] = os.environ["PERMSNR_TEST_CACHE"]
+# Without credentials, so that gcsfs looks for no metadata server. `bucket` gives it an address.
+os.environ |= {"FSSPEC_GCS": '{"token": "anon"}', "STORAGE_EMULATOR_HOST": "127.0.0.1:9"}
 
 from jaxtyping import install_import_hook
 
@@ -24,13 +26,16 @@ install_import_hook([f"permsnr_jax.{name}" for name in _SHAPED], "beartype.beart
 import hypothesis
 import jax
 import pytest
+import servers
 import tiny
+from huggingface_hub import constants
 from stand_in import StandIn
 
 from permsnr_jax import main
 from permsnr_jax.commands import process, run
 from permsnr_jax.engine.scheduler import Scheduler
 from permsnr_jax.report import build
+from permsnr_jax.workdir import lock
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -55,6 +60,25 @@ def own_llama(llama, tmp_path):
 @pytest.fixture
 def stand_in(monkeypatch):
     monkeypatch.setattr(run, "JaxBackend", StandIn)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with servers.hub() as server:
+        servers.point_at(monkeypatch, server.server_port)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "home" / "hub"))
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
+        monkeypatch.setenv("HF_TOKEN", "hf_wrong")
+        yield server
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    with servers.bucket() as server:
+        monkeypatch.setenv("STORAGE_EMULATOR_HOST", server.url)
+        monkeypatch.setattr(lock, "RENEW_SECONDS", 0.05)
+        monkeypatch.setattr(lock, "STALE_SECONDS", 1.0)
+        yield server
 
 
 @pytest.fixture

@@ -114,8 +114,9 @@ def grow_at_random(seed, steps, cli, model, tmp_path, monkeypatch, computed):
 
     with monkeypatch.context() as patch:
         patch.setattr(Chunks, "commit", recording)
-        for _ in range(steps):
-            for field in rng.sample(list(size), rng.choice([1, 2])):
+        for step in range(steps):
+            last = ["sampling__max_new_tokens"] * (step == steps - 1)  # so that some are continued
+            for field in rng.sample(list(size), rng.choice([1, 2])) + last:
                 if field == "controls__poolings":
                     size[field] += "," + rng.choice(["rules", "last_token", "question"])
                 elif field == "controls__forced_choice":

@@ -1,6 +1,7 @@
 """Meshes, and real processes joined over loopback."""
 
 import os
+import signal
 import socket
 import time
 
@@ -83,21 +84,28 @@ def test_one_problem_and_a_model_that_fails_on_one_host(start_host, llama, tmp_p
     assert len(ps.open_workdir(tmp_path / "run").responses()) == 4
 
 
-@pytest.mark.parametrize("victim", [0, 1])
-def test_a_dead_host_ends_the_other_and_the_run_resumes(cli, start_host, llama, tmp_path, victim):
+@pytest.mark.parametrize(("victim", "how"), [(0, "SIGKILL"), (0, "SIGSTOP"), (1, "SIGKILL")])
+def test_a_dead_host_ends_the_other_and_the_run_resumes(
+    cli, start_host, llama, tmp_path, victim, how
+):
     fields = {"task__problems": 40, "hosts__silence_seconds": 5}
     hosts = [start_host(index, llama, tmp_path / "run", **fields) for index in range(2)]
     while not list(tmp_path.glob("run/*/*/chunks/*.json")):
         assert hosts[0].poll() is None, hosts[0].stderr.read()
         time.sleep(0.01)
-    hosts[victim].kill()
+    hosts[victim].send_signal(getattr(signal, how))
     _, log = hosts[1 - victim].communicate(timeout=60)
-    if victim == 0:  # JAX's client aborts at once when the service in host 0 goes
+    hosts[victim].kill()
+    hosts[victim].wait()
+    if (victim, how) == (
+        0,
+        "SIGKILL",
+    ):  # JAX's client aborts at once when the service in host 0 goes
         assert hosts[1].returncode != 0
         assert "another task died" in log or "error: host 0" in log, log
     else:
-        assert hosts[0].returncode == 1
-        assert "error: host 1 has been silent for 5 s" in log
+        assert hosts[1 - victim].returncode == 1
+        assert f"error: host {victim} has been silent for 5 s" in log
     status, _, log = cli(*tiny.flags(llama, tmp_path / "run", **fields))
     assert status == 0
     assert "resuming" in log

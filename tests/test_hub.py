@@ -1,119 +1,36 @@
 """The hub's own client, against a stand-in hub on loopback."""
 
-import hashlib
-import http.server
 import json
 import os
 import socket
 import subprocess
 import sys
-import threading
-import urllib.parse
 
 import pytest
+import servers
 import tiny
-from huggingface_hub import constants
+from servers import FIRST, SECOND, TOKEN
 
 import permsnr_jax as ps
 from permsnr_jax.config.paper import paper_models
 from permsnr_jax.models.sources import locate
 
-FIRST, SECOND, TOKEN = "a" * 40, "b" * 40, "hf_madeUpForTests"
 
-
-class Handler(http.server.BaseHTTPRequestHandler):
-    def log_message(self, *_):
-        pass
-
-    def reply(self, status, body=b"", **headers):
-        self.send_response(status)
-        for name, value in (headers | {"Content_Length": len(body)}).items():
-            self.send_header(name.replace("_", "-"), str(value))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def do_GET(self):
-        hub, path = self.server, urllib.parse.unquote(self.path.partition("?")[0])
-        _, name, verb, revision, file = [
-            *path.removeprefix("/api/models").split("/", 5)[1:],
-            "",
-            "",
-            "",
-            "",
-        ][:5]
-        commit = {"": hub.main, "main": hub.main, "v1": FIRST, FIRST: FIRST, SECOND: SECOND}.get(
-            revision
-        )
-        if name not in ("open", "gated"):
-            return self.reply(404, X_Error_Code="RepoNotFound")
-        if commit is None:
-            return self.reply(404, X_Error_Code="RevisionNotFound")
-        if verb == "tree" and commit == hub.stale:
-            return self.reply(404)
-        if verb == "tree":
-            tree = [
-                {"type": "file", "path": n, "size": len(b), "oid": hashlib.sha1(b).hexdigest()}
-                for n, b in hub.files.items()
-            ]
-            return self.reply(200, json.dumps(tree).encode())
-        if verb != "resolve":
-            info = {
-                "id": f"org/{name}",
-                "sha": hub.stale or commit,
-                "siblings": [{"rfilename": n} for n in hub.files],
-            }
-            return self.reply(200, json.dumps(info).encode())
-        if name == "gated" and self.headers["Authorization"] != f"Bearer {TOKEN}":
-            return self.reply(401, X_Error_Code="GatedRepo")
-        hub.fetched.add(file)
-        return self.reply(
-            200,
-            hub.files[file],
-            X_Repo_Commit=commit,
-            ETag=hashlib.sha1(hub.files[file]).hexdigest(),
-        )
-
-    do_HEAD = do_GET
-
-
-def point_at(monkeypatch, port):
-    endpoint = f"http://127.0.0.1:{port}"
-    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-    monkeypatch.setattr(
-        constants,
-        "HUGGINGFACE_CO_URL_TEMPLATE",
-        endpoint + "/{repo_id}/resolve/{revision}/{filename}",
-    )
-    monkeypatch.setenv("HF_ENDPOINT", endpoint)
-
-
-@pytest.fixture
-def hub(llama, tmp_path, monkeypatch):
-    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.main, server.stale, server.fetched = FIRST, None, set()
-    server.files = {path.name: path.read_bytes() for path in llama.iterdir()}
-    server.files["part-1.safetensors"] = server.files.pop("model.safetensors")
-    server.files["model.safetensors.index.json"] = b'{"weight_map": {"any": "part-1.safetensors"}}'
-    server.needed = set(server.files)
-    server.files |= dict.fromkeys(
-        ["consolidated.safetensors", "original/config.json", "model.bin"], b"no"
-    )
-    threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
-    point_at(monkeypatch, server.server_port)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "home" / "hub"))
-    monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
-    monkeypatch.setenv("HF_TOKEN", "hf_wrong")
-    yield server
-    server.shutdown()
-    server.server_close()
+@pytest.fixture(autouse=True)
+def models(hub, llama):
+    own = servers.files_of(llama)
+    own["part-1.safetensors"] = own.pop("model.safetensors")
+    own["model.safetensors.index.json"] = b'{"weight_map": {"any": "part-1.safetensors"}}'
+    hub.needed = set(own)
+    own |= dict.fromkeys(["consolidated.safetensors", "original/config.json", "model.bin"], b"no")
+    hub.models = {"open": own, "gated": own}
 
 
 @pytest.fixture
 def cut_network(hub, monkeypatch):
     with socket.socket() as closed:  # bound but not listening, so it refuses
         closed.bind(("127.0.0.1", 0))
-        yield lambda: point_at(monkeypatch, closed.getsockname()[1])
+        yield lambda: servers.point_at(monkeypatch, closed.getsockname()[1])
 
 
 def test_only_the_needed_files_are_fetched(hub):
@@ -154,6 +71,33 @@ def test_without_a_network_only_whole_cached_models_load(hub, cut_network):
     for name in ("org/gated", f"org/open@{SECOND}"):
         with pytest.raises(ps.ModelError, match="no network"):
             ps.load(name)
+
+
+@pytest.mark.parametrize("fault", [429, 503, servers.DROP])
+def test_a_fault_in_any_kind_of_request_passes(hub, fault, monkeypatch):
+    failed = set()
+
+    def once(method, path):
+        kind = method, path.startswith("/api"), path.endswith(".safetensors")
+        if kind not in failed:
+            failed.add(kind)
+            return fault
+
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
+    hub.fault = once
+    locate("org/open").fetch()
+    assert (len(failed), hub.fetched) == (5, hub.needed)
+
+
+def test_a_dry_run_checks_access_and_writes_nothing(hub, cli, tmp_path, monkeypatch):
+    flags = ["--dry-run", *tiny.flags(["org/open", "org/gated"], tmp_path / "run")]
+    status, output, log = cli(*flags)
+    assert (status, output) == (1, "1 of 2 models can run.\n")
+    assert log.startswith("skipping org/gated: gated")
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    assert cli(*flags)[0] == 0
+    assert "part-1.safetensors" not in hub.fetched
+    assert not (tmp_path / "run").exists()
 
 
 def test_the_hubs_environment_variables_work(hub, tmp_path):

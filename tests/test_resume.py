@@ -5,12 +5,10 @@ import os
 import random
 import shutil
 import signal
-import threading
 import time
 
 import pytest
 import tiny
-from etils import epath
 
 import permsnr_jax as ps
 from permsnr_jax.engine.runner import Runner
@@ -163,54 +161,3 @@ def test_a_killed_run_resumes_to_the_results_of_an_unbroken_one(cli, llama, tmp_
     assert cli(*tiny.flags(llama, workdir, **size))[0] == 0
     assert cli(*tiny.flags(llama, tmp_path / "unbroken", **size | {"chunk_prompts": 400}))[0] == 0
     tiny.assert_same_results(workdir, tmp_path / "unbroken")
-
-
-@pytest.fixture
-def bucket(tmp_path, monkeypatch):
-    """gs:// paths, served from a local folder by a backend that cannot rename."""
-    root, local = str(tmp_path / "buckets") + "/", epath.backend.os_backend
-
-    class Backend:
-        def __getattr__(self, name):
-            assert name not in ("rename", "replace")
-
-            def call(path, *arguments, **options):
-                result = getattr(local, name)(
-                    os.fspath(path).replace("gs://", root), *arguments, **options
-                )
-                return (
-                    [found.replace(root, "gs://") for found in result] if name == "glob" else result
-                )
-
-            return call
-
-    def backend(path):
-        return Backend() if os.fspath(path).startswith("gs://") else local
-
-    monkeypatch.setattr(epath.gpath._GPath, "_backend", property(backend))
-    monkeypatch.setattr(lock, "RENEW_SECONDS", 0.05)
-    monkeypatch.setattr(lock, "STALE_SECONDS", 1.0)
-    return "gs://stand-in"
-
-
-def test_a_bucket_holds_workdirs_and_converted_checkpoints(
-    cli, own_llama, finished, bucket, commits
-):
-    status, output, _ = cli("--mode=convert", f"--config.models={own_llama}", f"--workdir={bucket}")
-    assert (status, output[:5]) == (0, "gs://")
-    for _ in range(2):
-        assert cli(*tiny.flags(output.strip(), f"{bucket}/run"))[0] == 0
-    assert len(commits) == 6
-    tiny.assert_same_results(f"{bucket}/run", finished[0])
-
-
-def test_a_buckets_lease_is_respected_until_it_goes_stale(bucket):
-    folder = files.as_path(bucket)
-    with lock.locked(folder), pytest.raises(ps.UsageError, match="in use"), lock.locked(folder):
-        pass
-    (folder / lock.LOCK).write_text("a run that was killed")
-    threads = threading.active_count()
-    with lock.locked(folder):
-        assert (folder / lock.LOCK).read_text() != "a run that was killed"
-    assert threading.active_count() == threads
-    assert not (folder / lock.LOCK).exists()

@@ -71,7 +71,8 @@ def test_failed_models_are_skipped_and_memory_is_freed(
         *tiny.flags([own_llama, llama, tmp_path / "absent", other, f"{llama}/"], tmp_path / "run")
     )
     assert status == 1
-    assert "not finite at level 2" in output
+    assert (output + log).count("not finite at level 2") == 1
+    assert "2 model(s) were skipped" in output
     assert log.index("no such folder") < log.index("loading")
     assert [row["model"] for row in ps.open_workdir(tmp_path / "run").table()] == [
         str(llama),
@@ -79,6 +80,24 @@ def test_failed_models_are_skipped_and_memory_is_freed(
     ]
     assert len(alive) == 3
     assert max(alive) == alive[0]
+
+
+@pytest.mark.parametrize("found_in", ["a chunk", "the summary"])
+def test_a_model_that_overflows_the_snr_costs_only_itself(
+    cli, llama, own_llama, tmp_path, monkeypatch, found_in
+):
+    if found_in == "the summary":
+        monkeypatch.setattr("permsnr_jax.study.measure._LARGEST", np.inf)
+    tensors = load_file(own_llama / "model.safetensors")
+    tensors["model.embed_tokens.weight"] *= np.float32(1e25)
+    save_file(tensors, own_llama / "model.safetensors")
+    status, output, log = cli(
+        *tiny.flags([own_llama, llama], tmp_path / "run", task__settings="d2m1,d1m3")
+    )
+    results = ps.open_workdir(tmp_path / "run")
+    assert (status, list(results.failures)) == (1, [str(own_llama)])
+    assert (output + log).count(results.failures[str(own_llama)]) == 1
+    assert [row["model"] for row in results.table()] == [str(llama)] * 2
 
 
 def test_a_small_study_has_the_responses_of_a_larger_one(cli, llama, tmp_path):

@@ -17,7 +17,7 @@ from permsnr_jax.engine.mesh import check_parts, resolve_dtype
 from permsnr_jax.engine.runner import Hardware, Runner
 from permsnr_jax.engine.verify import cases
 from permsnr_jax.engine.verify.compare import Verdict, compare
-from permsnr_jax.errors import ModelError, one_line
+from permsnr_jax.errors import one_line
 from permsnr_jax.io import files
 from permsnr_jax.models.architecture import Architecture
 from permsnr_jax.models.chat import Chat
@@ -25,6 +25,7 @@ from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.models.placement import Reader
 from permsnr_jax.models.sources import distinct_models, locate
 from permsnr_jax.report.table import Table
+from permsnr_jax.study.failures import reason
 from permsnr_jax.study.settings import checked_settings
 from permsnr_jax.tasks.problem import Setting
 
@@ -53,8 +54,8 @@ def run_check(config: Config, workdir: str) -> dict[str, str]:
         try:
             checkpoint = locate(model, online=False)
             checks[model] = functools.partial(_check_real, checkpoint, setting, config, dtype)
-        except ModelError as error:
-            skipped[model] = str(error)
+        except Exception as error:
+            skipped[model] = reason(error)
 
     rows, failures = [], {}
     for name, check in checks.items():

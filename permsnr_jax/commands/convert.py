@@ -11,6 +11,7 @@ from permsnr_jax.errors import ModelError
 from permsnr_jax.io import files
 from permsnr_jax.models.chat import Chat
 from permsnr_jax.models.sources import converted, distinct_models, locate_all
+from permsnr_jax.study.failures import Failures
 from permsnr_jax.workdir.lock import locked
 from permsnr_jax.workdir.manifest import folder_name
 
@@ -20,11 +21,11 @@ log = logging.getLogger(__name__)
 def convert_models(config: Config, workdir: str) -> dict[str, str]:
     """Prints each converted folder. Returns the reason for each model that failed."""
     dtype = resolve_dtype(config.dtype, jax.default_backend())
-    root, failures = files.as_path(workdir) / "converted", {}
+    root, failures = files.as_path(workdir) / "converted", Failures()
     with locked(root):
         for model, located in locate_all(distinct_models(config.models)).items():
             target = root / folder_name(model)
-            try:
+            with failures.skipping(model):
                 checkpoint = located.result()
                 if checkpoint.is_twin:
                     raise ModelError("a random twin is not converted; convert the model itself")
@@ -39,7 +40,4 @@ def convert_models(config: Config, workdir: str) -> dict[str, str]:
                     target, checkpoint.folder, *checkpoint.open_weights(), dtype, origin
                 )
                 print(os.fspath(target))
-            except ModelError as error:
-                failures[model] = str(error)
-                log.error("skipping %s: %s", model, error)
-    return failures
+    return failures.reasons

@@ -29,6 +29,8 @@ from permsnr_jax.models.sampling import resolve_sampling
 from permsnr_jax.models.sources import distinct_models, locate_all
 from permsnr_jax.models.sources.hub import GatedError, HubUnreachableError
 from permsnr_jax.report.table import Table
+from permsnr_jax.study.disk import Disk, Need, state_bytes
+from permsnr_jax.study.failures import reason
 from permsnr_jax.study.prompts import tokenise
 from permsnr_jax.study.settings import checked_settings
 from permsnr_jax.tasks.problem import Setting
@@ -50,13 +52,13 @@ def run_plan(config: Config, workdir: str) -> dict[str, str]:
         checkpoint, access = None, "reachable"
         try:
             checkpoint = located.result()
-        except ModelError as error:
+        except Exception as error:
             no_hub = isinstance(error, HubUnreachableError)
             access = (
                 "no hub" if no_hub else "gated" if isinstance(error, GatedError) else "unavailable"
             )
             if not (no_hub and model in paper_models()):
-                failures[model] = str(error)
+                failures[model] = reason(error)
             if model not in paper_models():
                 rows += [{"model": model, "access": access, "setting": s.name} for s in settings]
                 continue
@@ -68,8 +70,9 @@ def run_plan(config: Config, workdir: str) -> dict[str, str]:
             rows += [
                 {"model": model, "access": access} | row for row in planner.rows(model, checkpoint)
             ]
-        except ModelError as error:
-            failures[model] = str(error)
+        except Exception as error:
+            log.debug("%s failed", model, exc_info=True)
+            failures[model] = reason(error)
             rows += [{"model": model, "access": access, "setting": s.name} for s in settings]
 
     kind = topology or hardware.devices[0].device_kind
@@ -83,6 +86,7 @@ def run_plan(config: Config, workdir: str) -> dict[str, str]:
             f"Predicted, not measured: {hours:.3g} hours of device work in all, for responses of "
             f"up to {RESPONSE_TOKENS} tokens. New tokens per second are for each chip."
         )
+    notes += Disk(workdir, config.keep_pooled).shortages(planner.needs)
     notes += [f"{model}: {why}" for model, why in failures.items()]
     print("\n".join([Table("plan", title, list(map(_shown, rows))).text(), *notes]))
     try:
@@ -108,6 +112,7 @@ class _Planner:
     def __init__(self, config: Config, settings: list[Setting], target: Target) -> None:
         self._config, self._settings, self._target = config, settings, target
         self.dtype = resolve_dtype(config.dtype, target.hardware.platform.name)
+        self.needs: list[Need] = []
         self._rough = functools.cache(
             lambda s: [Request(rough_tokens(c)) for c in s.conversations()]
         )
@@ -127,8 +132,14 @@ class _Planner:
         )
         mesh = hardware.mesh_for(arch, self.dtype, longest, config.mesh.model)
         copies, split = mesh.shape[DATA_AXIS], Split(arch, mesh.shape[MODEL_AXIS])
+        poolings, stored = 1 + len(set(config.controls.poolings)), self._stored(arch, checkpoint)
+        pooled = [state_bytes(arch, len(requests) * poolings) for requests in prompts]
+        lacking = sum(checkpoint.to_download().values()) if checkpoint else stored
+        self.needs.append(
+            Need(lacking, pooled, checkpoint.folder.resolve() if checkpoint else None)
+        )
         rows = []
-        for setting, requests in zip(self._settings, prompts, strict=True):
+        for setting, requests, size in zip(self._settings, prompts, pooled, strict=True):
             work = workload(requests, sampling.max_new_tokens)
             work = dataclasses.replace(work, prompts=math.ceil(work.prompts / self._target.hosts))
             shapes = hardware.shapes_for(arch, self.dtype, work, mesh, config.batch)
@@ -136,13 +147,6 @@ class _Planner:
             working = shapes.working_bytes(split, self.dtype)
             if hardware.shares_memory:
                 weights, working = weights * split.parts, working * len(hardware.devices)
-            pooled = (
-                len(requests)
-                * (1 + len(set(config.controls.poolings)))
-                * (arch.layers + 1)
-                * arch.width
-                * 4
-            )
             row: dict[str, Any] = {
                 "setting": setting.name,
                 "tokens": sum(len(request.tokens) for request in requests),
@@ -152,8 +156,8 @@ class _Planner:
                 "slots": shapes.slots or None,
                 "pages": shapes.pages or None,
                 "memory_gib": (weights + working) / GIB,
-                "weights_disk_gb": self._stored_bytes(arch, checkpoint) / 1e9,
-                "pooled_disk_gb": pooled / 1e9,
+                "weights_disk_gb": stored / 1e9,
+                "pooled_disk_gb": size / 1e9,
             }
             if config.plan.topology:
                 log.info("compiling %s for %s", model, setting.name)
@@ -173,7 +177,7 @@ class _Planner:
             rows.append(row)
         return rows
 
-    def _stored_bytes(self, arch: Architecture, checkpoint: Checkpoint | None) -> int:
+    def _stored(self, arch: Architecture, checkpoint: Checkpoint | None) -> int:
         shipped = checkpoint.config if checkpoint else {"dtype": "bfloat16"}
         stored = shipped.get("dtype") or shipped.get("torch_dtype") or "float32"
         return parameter_count(arch) * (4 if stored == "float32" else 2)

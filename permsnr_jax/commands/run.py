@@ -57,5 +57,5 @@ def run_and_report(
         raise
     hosts.leave()
     if hosts.is_leader:
-        write_report([workdir], config.report, show=show)
+        write_report([workdir], config.report, show=show, said=list(failures))
     return failures

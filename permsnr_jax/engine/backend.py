@@ -45,6 +45,10 @@ class JaxBackend:
 
     def __init__(self, config: Config) -> None:
         check_parts(jax.local_device_count(), config.mesh.model)
+        if jax.process_count() > 1 and jax.default_backend() != "cpu":
+            # Only host 0 writes the cache, and a program loaded onto other devices than those it
+            # was compiled for can halt them (jax-ml/jax#38004, openxla/xla#18286).
+            jax.config.update("jax_enable_compilation_cache", False)
         self._config, self._dtype = config, resolve_dtype(config.dtype, jax.default_backend())
         self.dtype = self._dtype.name
         self.chunk_prompts = platform_named(jax.default_backend()).chunk_prompts

@@ -4,22 +4,22 @@ import contextlib
 import errno
 import json
 import os
+import stat
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import fsspec.config
 from etils import epath
 
 from permsnr_jax.errors import StorageError, UsageError, one_line
+from permsnr_jax.io import bucket
 
 PARTIAL = ".partial"
 # What reading a file raises when it is absent or is not what we wrote. Nothing else is damage.
 ABSENT = (FileNotFoundError, NotADirectoryError)
 MALFORMED = (*ABSENT, ValueError, LookupError, TypeError, AttributeError)
-
-_COPY_BYTES = 1 << 24
 
 
 def is_remote(path: str | epath.Path) -> bool:
@@ -30,10 +30,8 @@ def as_path(path: str | os.PathLike[str]) -> epath.Path:
     text = os.fspath(path)
     if not is_remote(text):
         return epath.Path(os.path.abspath(os.path.expanduser(text)))
-    if not text.startswith("gs://"):
+    if not text.startswith(bucket.SCHEME):
         raise UsageError(f"cannot use {text}; give a local path or a gs:// one")
-    # A remembered listing would hide what other hosts have written since.
-    fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
     return epath.Path(text)
 
 
@@ -46,7 +44,7 @@ def cache_folder() -> Path:
 def writing(path: epath.Path) -> Iterator[None]:
     try:
         yield
-    except StorageError:
+    except (StorageError, UsageError):
         raise
     except (OSError, ValueError) as error:  # Orbax reports a full disk as a ValueError
         full = os.strerror(errno.ENOSPC) in str(error)
@@ -73,29 +71,55 @@ def reading(path: epath.Path) -> Iterator[None]:
 def exists(path: epath.Path) -> bool:
     """The libraries' own `exists` and `glob` take any failure for absence."""
     with contextlib.suppress(*ABSENT), reading(path):
-        return path.exists() if is_remote(path) else bool(os.stat(path))
+        return bucket.exists(os.fspath(path)) if is_remote(path) else bool(os.stat(path))
     return False
 
 
 def listing(folder: epath.Path) -> list[str]:
     with contextlib.suppress(*ABSENT), reading(folder):
-        return sorted(child.name for child in folder.iterdir())
+        if is_remote(folder):
+            return sorted({name.partition("/")[0] for name in stamps(folder)})
+        return sorted(os.listdir(folder))
     return []
+
+
+def stamps(folder: epath.Path) -> bucket.Stamps:
+    """The size and time of every file below the folder."""
+    with reading(folder):
+        if is_remote(folder):
+            return bucket.stamps(os.fspath(folder))
+        found: bucket.Stamps = {}
+        for name in sorted(os.listdir(folder)):
+            status = os.stat(folder / name)
+            if stat.S_ISDIR(status.st_mode):
+                found |= {f"{name}/{below}": own for below, own in stamps(folder / name).items()}
+            else:
+                found[name] = [status.st_size, status.st_mtime_ns]
+        return found
+
+
+@contextlib.contextmanager
+def listed_once(folders: Sequence[epath.Path]) -> Iterator[None]:
+    """Spares a bucket a request for each question about these folders, which only we write."""
+    with contextlib.ExitStack() as stack:
+        for folder in filter(is_remote, folders):
+            with reading(folder):
+                stack.enter_context(bucket.listed_once(os.fspath(folder)))
+        yield
 
 
 def read_bytes(path: epath.Path) -> bytes:
     with reading(path):
-        return path.read_bytes()
+        return bucket.read(os.fspath(path)) if is_remote(path) else path.read_bytes()
 
 
 def write_file(path: epath.Path, content: str | bytes) -> None:
     """Readers see the old file or the whole new one."""
     data = content.encode() if isinstance(content, str) else content
     with writing(path):
+        if is_remote(path):
+            return bucket.write(os.fspath(path), data)
         path.parent.mkdir(parents=True, exist_ok=True)
-        if is_remote(path):  # an object appears only once it is complete
-            path.write_bytes(data)
-            return
         partial = Path(path.with_name(f"{path.name}.{uuid.uuid4().hex}{PARTIAL}"))
         try:
             with partial.open("wb") as file:
@@ -126,7 +150,9 @@ def read_json_lines(path: epath.Path) -> list[Any]:
 
 def remove(path: epath.Path) -> None:
     with writing(path):
-        if path.is_dir():
+        if is_remote(path):
+            bucket.remove(os.fspath(path))
+        elif path.is_dir():
             path.rmtree()
         else:
             path.unlink(missing_ok=True)
@@ -138,18 +164,9 @@ def remove_partial_files(folder: epath.Path) -> None:
         remove(as_path(path))
 
 
-def files_under(folder: epath.Path) -> Iterator[epath.Path]:
-    for child in sorted(folder.iterdir()):
-        if child.is_dir():
-            yield from files_under(child)
-        else:
-            yield child
-
-
 def copy_folder(source: epath.Path, target: epath.Path) -> None:
-    for file in files_under(source):
-        copy = target / file.relative_to(source)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        with file.open("rb") as reader, copy.open("wb") as writer:
-            while piece := reader.read(_COPY_BYTES):
-                writer.write(piece)
+    def copy(name: str) -> None:
+        write_file(target / name, read_bytes(source / name))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(copy, stamps(source)))

@@ -25,6 +25,10 @@ _PROBE = "Zq7Probe"
 _TEXTS_AT_ONCE = 256  # the tokenizer keeps over 100 bytes a token until a call returns
 
 
+class TooLongError(ModelError):
+    """A prompt is past the model's context length."""
+
+
 class Chat:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
@@ -51,7 +55,7 @@ class Chat:
             messages = [{**first, "content": f"{system['content']}\n{first['content']}"}, *rest]
         return self._apply_template(messages)
 
-    def encode(self, prompts: Sequence[Prompt]) -> list[np.ndarray]:
+    def encode(self, prompts: Sequence[Prompt], called: str = "") -> list[np.ndarray]:
         """Token ids for each prompt. Nothing is truncated: a prompt that is too long is refused."""
         if isinstance(prompts, str | Mapping):
             raise UsageError("prompts must be a list of prompts; wrap a single one in a list")
@@ -79,7 +83,7 @@ class Chat:
                     [group[i] for i in some], add_special_tokens=special, verbose=False
                 )
                 encoded.update(zip(some, map(np.array, batch["input_ids"]), strict=True))
-        return [self._checked(index, encoded[index]) for index in range(len(encoded))]
+        return [self._checked(called or f"prompt {i}", encoded[i]) for i in range(len(encoded))]
 
     def token_spans(
         self, conversations: Sequence[Messages], parts: Sequence[Sequence[str]]
@@ -167,18 +171,18 @@ class Chat:
     def _starts_with_bos(self, text: str) -> bool:
         return bool(self._tokenizer.bos_token) and text.startswith(self._tokenizer.bos_token)
 
-    def _checked(self, index: int, prompt: Any) -> np.ndarray:
+    def _checked(self, called: str, prompt: Any) -> np.ndarray:
         tokens = np.asarray(prompt, np.int64)
         if not len(tokens):
-            raise UsageError(f"prompt {index} is empty; give it at least one token")
+            raise UsageError(f"{called} is empty; give it at least one token")
         if len(tokens) > self._arch.context:
-            raise ModelError(
-                f"prompt {index} has {len(tokens)} tokens, past the context length of "
+            raise TooLongError(
+                f"{called} has {len(tokens)} tokens, past the context length of "
                 f"{self._arch.context}; use shorter prompts or a model with a longer context"
             )
         if len(outside := tokens[(tokens < 0) | (tokens >= self._arch.vocabulary)]):
             raise ModelError(
-                f"prompt {index} has token id {outside[0]}, outside the vocabulary of "
+                f"{called} has token id {outside[0]}, outside the vocabulary of "
                 f"{self._arch.vocabulary}; use the tokenizer that belongs to these weights"
             )
         return tokens.astype(np.int32)

@@ -75,6 +75,10 @@ class Checkpoint:
         parts = [_file_digest(path) for name in names if (path := self.folder / name).exists()]
         return hashlib.sha256("\n".join(parts).encode()).hexdigest()
 
+    def to_download(self) -> dict[str, int]:
+        """The bytes of each file that `fetch` would download."""
+        return {}
+
     def fetch(self) -> None:
         """Downloads the weights, where they are elsewhere."""
 

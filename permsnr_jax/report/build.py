@@ -1,5 +1,6 @@
 """Writes results.csv, tables/, figures/ and report.html."""
 
+import contextlib
 import dataclasses
 import logging
 from collections.abc import Callable, Sequence
@@ -40,9 +41,26 @@ def write_report(
     options: ReportOptions,
     output: str | None = None,
     show: Callable[[str], None] = lambda text: None,
+    said: Sequence[str] = (),
 ) -> None:
-    """`show` gets the main tables as text, before the figures are drawn."""
+    """`show` gets the main tables as text, before the figures are drawn.
+
+    It is not told again why the models in `said` were skipped.
+    """
     workdirs = open_compatible(paths)
+    with contextlib.ExitStack() as stack:
+        for workdir in workdirs:
+            stack.enter_context(workdir.listed_once())
+        _report(workdirs, options, output, show, said)
+
+
+def _report(
+    workdirs: Sequence[Workdir],
+    options: ReportOptions,
+    output: str | None,
+    show: Callable[[str], None],
+    said: Sequence[str],
+) -> None:
     collection = collect(workdirs, _with_recorded(options, workdirs))
     target = workdirs[0].path / "combined" if len(workdirs) > 1 else workdirs[0].path
     target = files.as_path(output) if output else target
@@ -55,7 +73,10 @@ def write_report(
         control_tables.intervention_table(collection),
     )
     parts = [table.text() for table in shown if table.rows] or ["No result is finished."]
-    show("\n\n".join(filter(None, [*parts, "\n".join(collection.notes)])))
+    told = tuple(f"{model} was skipped: " for model in said)
+    notes = [note for note in collection.notes if not note.startswith(told)]
+    notes += [f"{len(said)} model(s) were skipped; the log and the report say why."] * bool(said)
+    show("\n\n".join(filter(None, [*parts, "\n".join(notes)])))
     _write_files(collection, target)
     log.info("the report is %s", target / "report.html")
 

@@ -9,6 +9,11 @@ from permsnr_jax.errors import ModelError, StorageError, UsageError, one_line
 log = logging.getLogger(__name__)
 
 
+def reason(error: Exception) -> str:
+    unforeseen = f"{type(error).__name__}: {one_line(error)}; --verbose shows where"
+    return str(error) if isinstance(error, ModelError) else unforeseen
+
+
 class Failures:
     def __init__(self) -> None:
         self.reasons: dict[str, str] = {}  # by model
@@ -21,6 +26,5 @@ class Failures:
             raise
         except Exception as error:
             log.debug("%s failed", model, exc_info=True)
-            unforeseen = f"{type(error).__name__}: {one_line(error)}; --verbose shows where"
-            self.reasons[model] = str(error) if isinstance(error, ModelError) else unforeseen
+            self.reasons[model] = reason(error)
             log.error("skipping %s: %s", model, self.reasons[model])

@@ -4,19 +4,20 @@ Each host computes on its own devices at its own pace, so no device program span
 exchange only small messages, through the key-value store of `jax.distributed`.
 """
 
+import contextlib
 import json
 import logging
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import jax
 
 from permsnr_jax.config.fields import HostOptions
-from permsnr_jax.errors import ModelError, StorageError, UsageError, one_line
+from permsnr_jax.errors import ModelError, StorageError, UsageError, one_line, unfinished_status
 
 log = logging.getLogger(__name__)
 
@@ -92,16 +93,21 @@ class Hosts:
     def watch(self, patience: int) -> None:
         """Beats, and ends this process once another host stops beating."""
         heard: dict[str, tuple[str, float]] = {}
+        silent = f"has been silent for {patience} s (hosts.silence_seconds)"
         while not self._done.wait(patience / 10):
-            beat = str(time.time())
-            self._client.key_value_set(f"permsnr/beat/{self.index}", beat, allow_overwrite=True)
-            beats = dict(self._client.key_value_dir_get("permsnr/beat/"))
+            # The store is in host 0. If that falls silent, these calls never return.
+            with _deadline(patience, f"host 0 {silent}"):
+                own, beat = f"permsnr/beat/{self.index}", str(time.time())
+                self._client.key_value_set(own, beat, allow_overwrite=True)
+                beats = dict(self._client.key_value_dir_get("permsnr/beat/"))
             for host in range(self.count):
                 key, now = f"permsnr/beat/{host}", time.monotonic()
                 if key not in heard or heard[key][0] != beats.get(key, ""):
                     heard[key] = (beats.get(key, ""), now)
                 elif now - heard[key][1] > patience:
-                    _end(f"host {host} has been silent for {patience} s (hosts.silence_seconds)")
+                    if self.is_leader and self.count > 2:  # JAX aborts whoever outlives host 0
+                        time.sleep(patience / 4)
+                    _end(f"host {host} {silent}")
 
 
 def join(options: HostOptions) -> Hosts:
@@ -114,10 +120,8 @@ def join(options: HostOptions) -> Hosts:
             raise UsageError(
                 "hosts.cluster is slurm, but srun did not start this process; use srun"
             )
-        arguments = {"cluster_detection_method": "slurm"}
-        # JAX would give each task one GPU. Ours needs them all, to split a model among them.
-        if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
-            arguments["local_device_ids"] = list(range(len(visible.split(","))))
+        # Without a list, JAX gives each task one GPU. An empty one hides none of them.
+        arguments = {"cluster_detection_method": "slurm", "local_device_ids": []}
     elif options.coordinator:
         arguments = {
             "coordinator_address": options.coordinator,
@@ -133,19 +137,15 @@ def join(options: HostOptions) -> Hosts:
     log.info("waiting up to %d s for the other hosts", options.join_seconds)
     # JAX's own limits abort with a stack dump, so ours come first.
     late = f"not all hosts joined within {options.join_seconds} s (hosts.join_seconds)"
-    deadline = threading.Timer(options.join_seconds, _end, [late])
-    deadline.daemon = True
-    deadline.start()
     try:
-        jax.distributed.initialize(
-            initialization_timeout=options.join_seconds + 30,
-            heartbeat_timeout_seconds=3 * options.silence_seconds,
-            **arguments,
-        )
+        with _deadline(options.join_seconds, late):
+            jax.distributed.initialize(
+                initialization_timeout=options.join_seconds + 30,
+                heartbeat_timeout_seconds=3 * options.silence_seconds,
+                **arguments,
+            )
     except (ValueError, RuntimeError) as error:
         raise UsageError(f"cannot join the hosts ({one_line(error)}); check hosts.*") from error
-    finally:
-        deadline.cancel()
     # The store has no public accessor; Orbax reaches it the same way.
     from jax._src.distributed import global_state as state
 
@@ -161,8 +161,19 @@ def join(options: HostOptions) -> Hosts:
     return hosts
 
 
+@contextlib.contextmanager
+def _deadline(seconds: float, cause: str) -> Iterator[None]:
+    timer = threading.Timer(seconds, _end, [cause])
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
 def _end(cause: str) -> NoReturn:
     """From any thread: the main one may be blocked on the missing host."""
     print(f"\nerror: {cause}; start the same command on every host to continue", file=sys.stderr)
     sys.stderr.flush()
-    os._exit(1)
+    os._exit(unfinished_status())

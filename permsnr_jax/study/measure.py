@@ -18,6 +18,8 @@ from permsnr_jax.study.progress import Progress
 from permsnr_jax.study.target import Gap
 from permsnr_jax.workdir.chunks import Row, checksum
 
+_LARGEST = 1e18  # float32 ends near its square
+
 
 @dataclasses.dataclass(frozen=True)
 class Measurer:
@@ -103,6 +105,11 @@ def _commit(job: Job, gaps: Sequence[Gap], outcomes: Sequence[Outcome]) -> None:
         for index, pooling in enumerate(job.target.size.poolings)
         if pooling in gaps[0].poolings
     }
+    if (largest := max((np.abs(each).max() for each in states.values()), default=0)) > _LARGEST:
+        raise ModelError(
+            f"its hidden states reach {largest:.0e}, and their squares would overflow; check the "
+            "checkpoint's weights"
+        )
     job.target.folder.chunks.commit(rows, states)
 
 

@@ -35,10 +35,17 @@ class Prompts:
         return hashlib.sha256(tokens.astype("<i4").data).hexdigest()
 
 
+def check_length(chat: Chat, setting: Setting) -> None:
+    """Tokenises one prompt, so that it takes no time to refuse a million."""
+    longest = max(setting.problems, key=lambda problem: problem.characters)
+    chat.encode([longest.messages(setting.orderings[0])], f"the longest prompt of {setting.name}")
+
+
 def tokenise(
     checkpoint: Checkpoint, chat: Chat, setting: Setting, config: Config, size: Size | None = None
 ) -> Prompts:
     size = size or Size.asked(config, setting)
+    check_length(chat, setting)
     prompts = chat.encode(setting.conversations())
     spans = _spans(chat, setting, prompts, size.poolings[1:])
     replies = [

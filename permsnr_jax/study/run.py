@@ -4,15 +4,16 @@ import contextlib
 import functools
 import gc
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from permsnr_jax.backend import Backend, Loaded
 from permsnr_jax.config.fields import Config
-from permsnr_jax.errors import StorageError
+from permsnr_jax.errors import ModelError, StorageError
 from permsnr_jax.io import files
 from permsnr_jax.models.chat import Chat
 from permsnr_jax.study.agreement import determinants
+from permsnr_jax.study.disk import Disk, Need, state_bytes
 from permsnr_jax.study.failures import Failures
 from permsnr_jax.study.hosts import Hosts
 from permsnr_jax.study.intervention import Intervention
@@ -20,7 +21,7 @@ from permsnr_jax.study.job import Job, prepare
 from permsnr_jax.study.measure import Measurer
 from permsnr_jax.study.progress import Progress
 from permsnr_jax.study.summarise import summarise
-from permsnr_jax.study.survey import Pending, claim, find_pending
+from permsnr_jax.study.survey import Located, Pending, claim, find_pending, refuse_long_prompts
 from permsnr_jax.study.target import Target
 from permsnr_jax.tasks.problem import Setting
 from permsnr_jax.workdir.lock import locked
@@ -42,13 +43,19 @@ def run_study(
     """Brings the workdir up to date. Returns the reason for each model that failed."""
     failures, is_done = Failures(), intervention.is_done if intervention else Target.is_final
     hosts.agree(lambda: determinants(config, settings, backend.dtype, bool(intervention)))
+    located: Located = {}
+    hosts.leader(lambda: refuse_long_prompts(config, settings, path, located))
+    disk = Disk(path, config.keep_pooled)
     with contextlib.ExitStack() as stack:
         hosts.leader(lambda: stack.enter_context(locked(files.as_path(path))))
+        listing = stack.enter_context(contextlib.ExitStack())
+        hosts.leader(lambda: listing.enter_context(Workdir(path).listed_once()))
         wanted = claim(config, settings, path, hosts, backend)
         # A summary can meet damage, or a device that is full. A second round mends both.
         for is_last in (False, True):
-            pending = find_pending(config, wanted, path, hosts, failures, is_done)
-            summaries = _work_through(pending, config, hosts, backend, failures, intervention)
+            pending = find_pending(config, wanted, path, hosts, failures, is_done, located)
+            listing.close()  # from here on, every host writes
+            summaries = _work_through(pending, config, hosts, backend, failures, disk, intervention)
             if not hosts.leader(functools.partial(_any_failed, summaries)):
                 break
             for each in pending if is_last else ():
@@ -64,13 +71,23 @@ def _work_through(
     hosts: Hosts,
     backend: Backend,
     failures: Failures,
+    disk: Disk,
     intervention: Intervention | None,
 ) -> Summaries:
     progress = Progress(sum(len(each.targets) for each in pending))
     measurer = Measurer(hosts, config.chunk_prompts or backend.chunk_prompts, progress)
     summaries: Summaries = []
+    with ThreadPoolExecutor(16) as pool:
+        needs = list(pool.map(_need, pending))
+    for line in disk.shortages(needs):
+        log.warning("%s", line)
 
-    def make_ready(each: Pending) -> list[Job]:
+    def fetch(index: int, on_devices: int) -> None:
+        if pending[index].has_gaps or intervention:
+            disk.fetch(pending[index].checkpoint, needs[on_devices : index + 1], needs[index + 1 :])
+
+    def make_ready(index: int) -> list[Job]:
+        each = pending[index]
         chat = Chat(each.checkpoint)
         jobs = [
             prepare(each.model, each.checkpoint, chat, target, config, backend.dtype)
@@ -78,8 +95,7 @@ def _work_through(
         ]
         if intervention:
             intervention.check(each.checkpoint)
-        if each.has_gaps or intervention:
-            each.checkpoint.fetch()
+        fetch(index, on_devices=max(index - 1, 0))
         return jobs
 
     def run_model(model: str, jobs: Callable[[], list[Job]]) -> None:
@@ -98,29 +114,38 @@ def _work_through(
                     summaries.append((model, summariser.submit(summarise, job, config)))
             progress.finished += 1
 
-    with ThreadPoolExecutor(1) as summariser:
-        for each, ready in _one_ahead(make_ready, pending):
+    def take_turn(index: int, ready: Future[list[Job]]) -> list[Job]:
+        """The next model is made ready while this one is on the devices."""
+        try:
+            jobs = ready.result()
+            fetch(index, on_devices=index)  # where there was no room beside the one before
+            return jobs
+        finally:
+            if index + 1 < len(pending):
+                ahead.append(fetcher.submit(make_ready, index + 1))
+
+    with ThreadPoolExecutor(1) as summariser, contextlib.ExitStack() as stack:
+        fetcher = ThreadPoolExecutor(1)
+        stack.callback(fetcher.shutdown, wait=False)  # an error does not wait for a download
+        ahead = [fetcher.submit(make_ready, 0)] if pending else []
+        for index, each in enumerate(pending):
             after = progress.finished + len(each.targets)
             with failures.skipping(each.model):
-                run_model(each.model, ready.result)
+                run_model(
+                    each.model, functools.cache(functools.partial(take_turn, index, ahead.pop()))
+                )
             progress.finished = after
-            del ready  # a failure's traceback would keep the weights
             gc.collect()  # this model's weights go before the next one's come
     return summaries
 
 
-def _one_ahead(
-    make_ready: Callable[[Pending], list[Job]], pending: list[Pending]
-) -> Iterator[tuple[Pending, Future[list[Job]]]]:
-    """The next model is made ready while this one is on the devices."""
-    fetcher = ThreadPoolExecutor(1)
-    try:
-        queue = [fetcher.submit(make_ready, each) for each in pending[:1]]
-        for index, each in enumerate(pending, 1):
-            queue += [fetcher.submit(make_ready, then) for then in pending[index : index + 1]]
-            yield each, queue.pop(0)
-    finally:
-        fetcher.shutdown(wait=False, cancel_futures=True)  # an error does not wait for a download
+def _need(each: Pending) -> Need:
+    checkpoint, weights = each.checkpoint, 0
+    if each.has_gaps:
+        with contextlib.suppress(ModelError):  # the model is skipped for it in its turn
+            weights = sum(checkpoint.to_download().values())
+    states = [state_bytes(checkpoint.architecture, count) for count in each.vectors]
+    return Need(weights, states, checkpoint.folder.resolve())
 
 
 def _load(model: str, jobs: list[Job], hosts: Hosts, backend: Backend) -> Loaded:

@@ -3,6 +3,7 @@
 import logging
 
 from permsnr_jax.config.fields import Config
+from permsnr_jax.config.limits import check_counts
 from permsnr_jax.errors import UsageError
 from permsnr_jax.tasks.problem import Setting
 from permsnr_jax.tasks.settings import make_settings
@@ -23,6 +24,7 @@ def checked_settings(config: Config) -> list[Setting]:
 
 
 def check_size(setting: Setting, size: Size) -> None:
+    check_counts(setting.name, size.problems, size.orderings)
     if size.forced_choice and not all(problem.choices for problem in setting.problems):
         raise UsageError('controls.forced_choice needs "choices" in every problem; add them')
     if "question" in size.poolings and not all(p.question or p.after for p in setting.problems):

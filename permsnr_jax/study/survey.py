@@ -6,6 +6,7 @@ import functools
 import logging
 import uuid
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,19 +14,22 @@ from permsnr_jax.backend import Backend
 from permsnr_jax.config.fields import Config
 from permsnr_jax.config.reading import as_values
 from permsnr_jax.errors import ModelError, UsageError
+from permsnr_jax.models.chat import Chat, TooLongError
 from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.models.sources import distinct_models, is_on_hub, locate_all
 from permsnr_jax.study.failures import Failures
 from permsnr_jax.study.hosts import Hosts
+from permsnr_jax.study.prompts import check_length
 from permsnr_jax.study.settings import check_size
 from permsnr_jax.study.target import Target
 from permsnr_jax.tasks.problem import Setting
-from permsnr_jax.workdir.manifest import Workdir
+from permsnr_jax.workdir.manifest import Workdir, identity
 from permsnr_jax.workdir.size import Size
 
 log = logging.getLogger(__name__)
 
 Wanted = Mapping[str, tuple[Setting, Size]]  # by the setting's name
+Located = dict[str, Future[Checkpoint]]  # the models that have been looked for
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,31 @@ class Pending:
     checkpoint: Checkpoint
     targets: list[Target]
     has_gaps: bool  # otherwise only summaries are missing
+    vectors: list[int]  # for each target, how many pooled states it lacks
+
+
+def refuse_long_prompts(
+    config: Config, settings: list[Setting], path: str, located: Located
+) -> None:
+    """Before anything is written: new prompts that no model can read are bad input."""
+    stored = Workdir(path).manifest["settings"]
+    new = [each for each in settings if stored.get(each.name) != identity(each)]
+    if not new:
+        return
+    located |= locate_all(distinct_models(config.models))
+    refusals = []
+    for model, found in located.items():
+        try:
+            chat = Chat(found.result())
+            for setting in new:
+                check_length(chat, setting)
+            return
+        except TooLongError as error:
+            refusals.append(f"{model}: {error}")
+        except Exception:  # the model is skipped for it in its turn
+            log.debug("%s cannot be asked", model, exc_info=True)
+    if refusals:
+        raise UsageError(f"no model can read these prompts. For {refusals[0]}")
 
 
 def claim(
@@ -87,6 +116,7 @@ def find_pending(
     hosts: Hosts,
     failures: Failures,
     is_done: Callable[[Target], bool],
+    located: Located,
 ) -> list[Pending]:
     """Finished hub models need no network. Finished folders are checked for changes."""
 
@@ -112,8 +142,8 @@ def find_pending(
             log.info("reusing %d of %d results whole", finished, len(sources) * len(wanted))
         return found
 
-    todo = hosts.leader(unfinished)  # hosts may disagree on which names are folders
-    located, checkpoints = locate_all(source for source, _ in todo.values()), {}
+    todo, checkpoints = hosts.leader(unfinished), {}  # hosts may disagree on what is a folder
+    located |= locate_all(source for source, _ in todo.values() if source not in located)
 
     def inspect(model: str) -> dict[str, str]:
         checkpoint = located[todo[model][0]].result()
@@ -127,27 +157,32 @@ def find_pending(
             hosts.agree(functools.partial(inspect, model))
             checkpoints[model] = located[source].result()
 
-    def register() -> dict[str, bool]:
+    def register() -> dict[str, list[tuple[int, int]]]:
         workdir = Workdir.open(path)
         for model, checkpoint in checkpoints.items():
             workdir.register(model, checkpoint.commit, checkpoint.fingerprint)
         workdir.save()
         return {
-            model: sum(_take_stock(model, own, target(workdir, model, s)) for s in todo[model][1])
-            > 0
+            model: [_take_stock(model, own, target(workdir, model, s)) for s in todo[model][1]]
             for model, own in checkpoints.items()
         }
 
-    has_gaps, workdir = hosts.leader(register), Workdir.open(path)
+    stock, workdir = hosts.leader(register), Workdir.open(path)
     return [
-        Pending(model, own, [target(workdir, model, s) for s in todo[model][1]], has_gaps[model])
+        Pending(
+            model,
+            own,
+            [target(workdir, model, setting) for setting in todo[model][1]],
+            has_gaps=any(prompts for prompts, _ in stock[model]),
+            vectors=[vectors for _, vectors in stock[model]],
+        )
         for model, own in checkpoints.items()
         if todo[model][1]
     ]
 
 
-def _take_stock(model: str, checkpoint: Checkpoint, target: Target) -> int:
-    """Says what is reused, and returns how many prompts lack something."""
+def _take_stock(model: str, checkpoint: Checkpoint, target: Target) -> tuple[int, int]:
+    """Says what is reused. Counts the prompts that lack something, and the states lacking."""
     target.folder.recover_rows()
     gaps, problems = target.gaps(checkpoint), len(target.problems)
     if any(target.folder.chunks.records()):
@@ -164,4 +199,4 @@ def _take_stock(model: str, checkpoint: Checkpoint, target: Target) -> int:
             ", ".join(f"{n} lack {what}" for what, n in lacking.items() if n)
             or "none lacks anything",
         )
-    return len(gaps)
+    return len(gaps), sum(len(gap.poolings) for gap in gaps)

@@ -37,13 +37,12 @@ class Target:
 
     def is_final(self) -> bool:
         """Sweeps the chunks first, so it is for the host that holds the lock."""
-        self.folder.chunks.sweep()
-        summary = self.folder.summary()
+        records, summary = self.folder.chunks.sweep(), self.folder.summary()
         if summary is None or Size.of(summary) != self.size:
             return False
         if not self.folder.has_states(summary):
             return True
-        held, wanted = self.folder.chunks.held(), set(self.size.poolings)
+        held, wanted = self.folder.chunks.held(records), set(self.size.poolings)
         return all(key in held and held[key].poolings >= wanted for key in self.prompts())
 
     def same_prompts(self) -> Json | None:

@@ -18,6 +18,10 @@ class Problem:
     needed: tuple[int, ...] = ()  # the lines that lead to the answer, in the order they apply
     question: str = ""  # where that is not `after`
 
+    @property
+    def characters(self) -> int:
+        return sum(map(len, (self.system, self.before, self.after, *self.lines)))
+
     def lines_text(self, ordering: Ordering) -> str:
         return "\n".join(self.lines[index] for index in ordering)
 

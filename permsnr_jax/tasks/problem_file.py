@@ -1,5 +1,6 @@
 """Reading a user's problems: JSON Lines or a JSON array, as people really save them."""
 
+import itertools
 import json
 import logging
 import math
@@ -8,17 +9,20 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from permsnr_jax.config.limits import (
+    MAX_ANSWER_CHARACTERS,
+    MAX_FILE_BYTES,
+    MAX_LINES,
+    MAX_PROBLEMS,
+    MAX_PROMPT_CHARACTERS,
+    MAX_RECORD_CHARACTERS,
+)
 from permsnr_jax.errors import UsageError
 from permsnr_jax.tasks import composition, deduction
 from permsnr_jax.tasks.problem import Answer, Problem
 from permsnr_jax.tasks.scoring import comparable
 
 log = logging.getLogger(__name__)
-
-MAX_FILE_BYTES = 256 << 20
-MAX_LINES = 1000  # in one problem
-MAX_PROMPT_CHARACTERS = 200_000
-MAX_ANSWER_CHARACTERS = 200
 
 _KEYS = ("before", "lines", "after", "answer", "system", "choices")
 _SEPARATORS = re.compile(r"[\s,\ufeff\x1a]*")
@@ -32,9 +36,10 @@ class _Fault(Exception):
 
 
 def read_problems(file: str) -> list[Problem]:
+    """Stops at the first problem past the limit."""
     problems = []
     doubts: dict[str, int] = {}  # with the first line that raises each
-    for line, record in _records(file, _read_text(file)):
+    for line, record in itertools.islice(_records(file, _read_text(file)), MAX_PROBLEMS + 1):
         try:
             problems.append(_problem(record))
         except _Fault as fault:
@@ -65,7 +70,7 @@ def _read_text(file: str) -> str:
         raise UsageError(f"{file} is over the limit of {MAX_FILE_BYTES >> 20} MiB; split it")
     encoding = json.detect_encoding(data)
     try:
-        return re.sub(r"\r\n?", "\n", data.decode(encoding))
+        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         line = data[: error.start].decode(encoding, "ignore").count("\n") + 1
         raise UsageError(
@@ -81,22 +86,32 @@ class _Pairs(list[tuple[str, Any]]):
 def _records(file: str, text: str) -> Iterator[tuple[int, Any]]:
     """Each value with the line that it starts on, whether or not an array surrounds them."""
     decoder = json.JSONDecoder(object_pairs_hook=_Pairs)
-    at, line, counted, in_array = 0, 1, 0, False
+    at, line, counted, in_array, brackets = 0, 1, 0, False, 0
+    start, window = 0, text[: 2 * MAX_RECORD_CHARACTERS]  # parsed JSON is many times its text
     while (at := _SEPARATORS.match(text, at).end()) < len(text):  # type: ignore[union-attr]
         line, counted = line + text.count("\n", counted, at), at
         if text[at] == "]["[not in_array]:
-            at, in_array = at + 1, not in_array
+            if brackets > 2 * MAX_PROBLEMS:
+                raise UsageError(f"{file} holds over {MAX_PROBLEMS:,} arrays; write one, or none")
+            at, in_array, brackets = at + 1, not in_array, brackets + 1
             continue
+        if at - start > MAX_RECORD_CHARACTERS:
+            start, window = at, text[at : at + 2 * MAX_RECORD_CHARACTERS]
         try:
-            record, at = decoder.raw_decode(text, at)
+            record, end = decoder.raw_decode(window, at - start)
         except (ValueError, RecursionError) as error:
             cause = "a number too long, or nesting too deep"
             if isinstance(error, json.JSONDecodeError):
-                cause = f"{error.msg}: line {error.lineno}, column {error.colno}"
+                placed = json.JSONDecodeError(error.msg, text, start + error.pos)
+                cause = f"{error.msg}: line {placed.lineno}, column {placed.colno}"
+                ran_out = error.msg.startswith("Unterminated") or error.pos > len(window) - 16
+                if ran_out and start + len(window) < len(text):
+                    cause = f"no end within the limit of {MAX_RECORD_CHARACTERS:,} characters"
             raise UsageError(
                 f"{file}, line {line}: not valid JSON ({cause}); "
                 "write one JSON object a line, with straight double quotes"
             ) from None
+        at = start + end
         yield line, record
     if in_array:
         raise UsageError(f"{file}, line {line}: the array is never closed; is the file cut short?")
@@ -135,8 +150,7 @@ def _problem(record: Any) -> Problem:
         answer=answer,
         choices=choices,
     )
-    length = sum(map(len, (problem.system, problem.before, problem.after, *lines)))
-    if length > MAX_PROMPT_CHARACTERS:
+    if (length := problem.characters) > MAX_PROMPT_CHARACTERS:
         raise _Fault(f"the prompt has {length} characters; the limit is {MAX_PROMPT_CHARACTERS}")
     return problem
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import PurePath
 
 from permsnr_jax.config.fields import TaskOptions, Unset
+from permsnr_jax.config.limits import MAX_LINES, MAX_PROBLEMS, check_characters, check_counts
 from permsnr_jax.errors import UsageError
 from permsnr_jax.tasks import composition, deduction
 from permsnr_jax.tasks.orderings import count_orderings, ordering_bank
@@ -30,7 +31,19 @@ def make_settings(task: TaskOptions, seed: int) -> list[Setting]:
         raise UsageError(f"task.kind is {task.kind!r}; use one of {', '.join(_MAKERS)}")
     if task.file:
         return _from_file(task, task.file, seed)
-    return [_generated(task, *pair, seed) for pair in dict.fromkeys(task.settings)]
+    pairs, characters = dict.fromkeys(task.settings), 0
+    for depth, distractors in pairs:
+        name = f"d{depth}m{distractors}"
+        check_counts(name, task.problems, task.orderings)
+        if (lines := depth * (distractors + 1)) > MAX_LINES:
+            raise UsageError(
+                f"task.settings gives {name} {lines:,} lines, past the limit of {MAX_LINES:,}; "
+                "lower the depth or the distractors"
+            )
+        example = _MAKERS[task.kind](depth, distractors, name)
+        characters += example.characters * task.problems * task.orderings
+    check_characters(characters)
+    return [_generated(task, *pair, seed) for pair in pairs]
 
 
 def _generated(task: TaskOptions, depth: int, distractors: int, seed: int) -> Setting:
@@ -48,20 +61,28 @@ def _generated(task: TaskOptions, depth: int, distractors: int, seed: int) -> Se
 def _from_file(task: TaskOptions, file: str, seed: int) -> list[Setting]:
     problems = read_problems(file)
     if not isinstance(task.problems, Unset):
-        if task.problems > len(problems):
+        if task.problems > len(problems) <= MAX_PROBLEMS:
             log.info("%s holds only %d problems: all are used", file, len(problems))
         problems = problems[: task.problems]
+    if len(problems) > MAX_PROBLEMS:
+        raise UsageError(
+            f"{file} is past the limit of {MAX_PROBLEMS:,} problems; set task.problems to use "
+            "the first so many"
+        )
     by_length: dict[int, list[Problem]] = {}
     for problem in problems:
         by_length.setdefault(len(problem.lines), []).append(problem)
     stem = re.sub(r'[\\/:*?"<>|\x00-\x1f]', "_", PurePath(file).stem).lstrip(".") or "problems"
     if stem.lower() in _RESERVED or stem.lower().endswith((".json", ".csv", ".html")):
         stem += "-problems"
+    counts = {lines: min(task.orderings, count_orderings(lines)) for lines in by_length}
+    for lines, group in by_length.items():
+        check_counts(file, len(group), counts[lines])
+    check_characters(sum(p.characters * counts[len(p.lines)] for p in problems))
     settings = []
     for lines, group in sorted(by_length.items()):
         name = stem if len(by_length) == 1 else f"{stem}-{lines}lines"
-        size = min(task.orderings, count_orderings(lines))
-        if size < task.orderings:
+        if (size := counts[lines]) < task.orderings:
             log.info("%s: %d lines have only %d orderings: all are used", name, lines, size)
         settings.append(Setting(name, tuple(group), ordering_bank(lines, size, seed)))
     if len(settings) > 1:

@@ -9,10 +9,9 @@ import contextlib
 import itertools
 import json
 import logging
-import os
 import re
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
@@ -98,19 +97,19 @@ class Chunks:
             problems=list(counts),
             rows=list(rows),
             checksums={pooling: arrays.checksum(array) for pooling, array in states.items()},
-            files=self._file_stamps(name) if states else {},
+            files=files.stamps(self.folder / "pooled" / name) if states else {},
         )
         sealed = {**record, "checksum": checksum(record)}
         files.write_file(self._record_path(name), json.dumps(sealed))
 
-    def records(self) -> Iterator[Record]:
+    def records(self) -> list[Record]:
         """The records that are whole, without a look at their states."""
-        return filter(None, map(self._record, self._names()))
+        return list(filter(None, _in_parallel(self._record, self._names())))
 
-    def held(self) -> dict[Key, Held]:
+    def held(self, records: Sequence[Record] | None = None) -> dict[Key, Held]:
         found: dict[Key, Held] = collections.defaultdict(Held)
         with_states = set(files.listing(self.folder / "pooled"))
-        for record in self.records():
+        for record in self.records() if records is None else records:
             for row in record["rows"]:
                 own = found[key_of(row)]
                 own.prompt_tokens = row["prompt_tokens"]
@@ -119,19 +118,21 @@ class Chunks:
                 own.responses += [row] if "text" in row else []
         return dict(found)
 
-    def sweep(self, trust_stamps: bool = True) -> None:
-        """Removes what is damaged or was never committed. A read that fails removes nothing.
+    def sweep(self, trust_stamps: bool = True) -> list[Record]:
+        """Removes what is damaged or was never committed, and returns the records that are left.
 
+        A read that fails removes nothing.
         With `trust_stamps`, states whose files have kept their size and time are not read.
         """
         stored = list(filter(_OURS.match, files.listing(self.folder / "pooled")))
-        records = {name: self._record(name) for name in self._names()}
+        names = self._names()
+        records = dict(zip(names, _in_parallel(self._record, names), strict=True))
 
         def is_sound(name: str) -> bool:
             record = records.get(name)
             if record is None:
                 return False
-            if trust_stamps and record["files"] == self._file_stamps(name):
+            if trust_stamps and record["files"] == files.stamps(self.folder / "pooled" / name):
                 return True
             try:
                 for pooling in record["checksums"]:
@@ -148,6 +149,7 @@ class Chunks:
             if record is None:
                 log.warning("%s is damaged and will be recomputed", self._record_path(name))
                 files.remove(self._record_path(name))
+        return list(filter(None, records.values()))
 
     def states(self, pooling: str, problems: range, orderings: int) -> np.ndarray:
         """[problems, orderings, levels, width]. Each chunk is read once."""
@@ -206,17 +208,6 @@ class Chunks:
         fix = "delete it and run the same command again to recompute it"
         array = arrays.load_array(folder, pooling, record["checksums"][pooling], fix)
         return array.reshape(-1, *array.shape[2:])
-
-    def _file_stamps(self, name: str) -> dict[str, list[float]]:
-        folder, stamps = self.folder / "pooled" / name, {}
-        with files.reading(folder):
-            for path in files.files_under(folder):
-                if files.is_remote(path):
-                    stamps[str(path.relative_to(folder))] = [path.stat().length, path.stat().mtime]
-                else:  # etils rounds times to whole seconds
-                    status = os.stat(path)
-                    stamps[str(path.relative_to(folder))] = [status.st_size, status.st_mtime_ns]
-        return stamps
 
 
 def _in_parallel(work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:

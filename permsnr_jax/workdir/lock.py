@@ -22,19 +22,23 @@ STALE_SECONDS = 30.0
 def locked(folder: epath.Path) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         try:
-            folder.mkdir(parents=True, exist_ok=True)
             if files.is_remote(folder):
                 stack.enter_context(_leased(folder))
             else:  # the system releases it when the process dies
+                folder.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(filelock.FileLock(os.fspath(folder / LOCK), timeout=0))
         except filelock.Timeout:
             raise _in_use(folder) from None
-        except StorageError:
-            raise
-        except (OSError, ImportError) as error:
+        except StorageError as error:
+            if not isinstance(error.__cause__, PermissionError | FileNotFoundError):
+                raise  # a fault that may pass
             raise UsageError(
-                f"cannot use {folder} as a workdir ({error}); choose a writable folder, "
-                "and for gs:// install the gcs extra"
+                f"cannot use {folder} as a workdir ({error.__cause__}); check that the bucket "
+                "exists, and that this machine's account has the role Storage Object User on it"
+            ) from error
+        except OSError as error:
+            raise UsageError(
+                f"cannot use {folder} as a workdir ({error}); choose a writable folder"
             ) from error
         files.remove_partial_files(folder)
         yield
@@ -50,7 +54,9 @@ def _leased(folder: epath.Path) -> Iterator[None]:
     path, owner = folder / LOCK, uuid.uuid4().hex
 
     def read() -> str:
-        return path.read_text() if path.exists() else ""
+        with contextlib.suppress(*files.ABSENT):
+            return files.read_bytes(path).decode(errors="replace")
+        return ""
 
     def renew() -> None:
         files.write_file(path, f"{owner} {time.time()}")
@@ -80,4 +86,5 @@ def _leased(folder: epath.Path) -> Iterator[None]:
     finally:
         released.set()
         renewer.join()
-        path.unlink(missing_ok=True)
+        with contextlib.suppress(StorageError):  # it lapses by itself
+            files.remove(path)

@@ -8,6 +8,7 @@ import operator
 import os
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 from permsnr_jax.errors import UsageError, one_line
@@ -32,9 +33,10 @@ class Workdir:
             "models": {},  # for each: its folder name, revision and fingerprint
             "failures": {},
         }
-        self.exists = files.exists(self.path / MANIFEST)
-        if self.exists:
-            self.manifest = self._read_manifest()
+        try:
+            self.manifest, self.exists = self._read_manifest(), True
+        except files.ABSENT:
+            self.exists = False
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "Workdir":
@@ -83,6 +85,10 @@ class Workdir:
             self._write_setting(setting, sizes[setting.name])
         self.manifest["settings"] |= {setting.name: identity(setting) for setting in settings}
         self.save()
+
+    def listed_once(self) -> AbstractContextManager[None]:
+        """For looking through many results while no other host writes."""
+        return files.listed_once([self.path / name for name in self.manifest["settings"]])
 
     def finished_size(self, setting: str) -> Size | None:
         """The smallest that holds every finished result."""
@@ -160,8 +166,9 @@ class Workdir:
         return setting
 
     def _read_manifest(self) -> dict[str, Any]:
+        text = files.read_bytes(self.path / MANIFEST)
         try:
-            manifest = files.read_json(self.path / MANIFEST)
+            manifest = json.loads(text)
             version = manifest["format_version"]
             complete = version > FORMAT_VERSION or self.manifest.keys() <= manifest.keys()
         except (ValueError, KeyError, TypeError):

@@ -77,13 +77,13 @@ def read_marker(name: str | epath.Path) -> dict[str, Any] | None:
     """What a conversion recorded, or None where the folder is not a converted checkpoint."""
     folder = files.as_path(name)
     try:
-        if not (folder / MARKER).exists():
-            if (folder / "params").exists():
+        if not files.exists(folder / MARKER):
+            if files.exists(folder / "params"):
                 raise ModelError("its conversion did not finish; run --mode=convert again")
             return None
         marker = files.read_json(folder / MARKER)
         version = marker["format_version"]
-    except (OSError, ValueError, KeyError, TypeError, ImportError) as error:
+    except (OSError, ValueError, KeyError, TypeError) as error:
         raise ModelError(
             f"{MARKER} cannot be read ({one_line(error)}); check the path, or convert it again"
         ) from error
@@ -162,7 +162,6 @@ def local_description(name: str, marker: dict[str, Any]) -> Path:
         return Path(folder)
     key = hashlib.sha256(f"{name} {marker['fingerprint']}".encode()).hexdigest()
     local = files.cache_folder() / "converted" / key
-    for file in (*DESCRIPTION_FILES, *VOCABULARY_FILES):
-        if (folder / file).exists():
-            files.write_file(files.as_path(local / file), (folder / file).read_bytes())
+    for file in {*DESCRIPTION_FILES, *VOCABULARY_FILES}.intersection(files.listing(folder)):
+        files.write_file(files.as_path(local / file), files.read_bytes(folder / file))
     return local

@@ -1,18 +1,25 @@
 """Fetching from the Hugging Face hub. Its own client handles tokens, caches and offline mode."""
 
 import contextlib
-import functools
 import os
 import re
 import sys
+import time
+import urllib.parse
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_download
-from huggingface_hub.utils import httpx  # whichever one this version of the client uses
+from huggingface_hub import HfApi, ModelInfo, constants, errors, hf_hub_download, snapshot_download
+from huggingface_hub.utils import (
+    build_hf_headers,
+    hf_raise_for_status,
+    http_backoff,
+    httpx,  # whichever one this version of the client uses
+    validate_repo_id,
+)
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled
 from tqdm.auto import tqdm
 
@@ -28,6 +35,10 @@ from permsnr_jax.models.checkpoint import (
     weight_files,
 )
 
+FIRST_WAIT_SECONDS = 1.0
+
+_RETRIES = 5
+_DROPPED = (httpx.ReadTimeout, httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError)
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(?:/[\w.-]+)?)(?:@(?P<revision>\S+))?")
 _PATIENCE_SECONDS = 10
 _PARALLEL_DOWNLOADS = 8
@@ -50,10 +61,17 @@ class HubCheckpoint(Checkpoint):
         return self.folder.name
 
     def fetch(self) -> None:
-        if not all((self.folder / name).exists() for name in self.weight_files):
-            with _explained(self.repo, self.commit):
-                bar = _NoBar if are_progress_bars_disabled() else _Bar
-                _download(self.repo, self.folder.name, self.weight_files, bar)
+        with _explained(self.repo, self.commit):
+            bar = _NoBar if are_progress_bars_disabled() else _Bar
+            _download(self.repo, self.folder.name, self._absent(), tqdm_class=bar)
+
+    def to_download(self) -> dict[str, int]:
+        with _explained(self.repo, self.commit):
+            found = _download(self.repo, self.folder.name, self._absent(), dry_run=True)
+        return {file.filename: file.file_size for file in found if file.will_download}
+
+    def _absent(self) -> list[str]:
+        return [name for name in self.weight_files if not (self.folder / name).exists()]
 
 
 def hub_id(name: str) -> tuple[str, str | None] | None:
@@ -93,7 +111,7 @@ def fetch_description(repo: str, revision: str | None) -> tuple[Path, list[str],
     """The snapshot folder with the small files in it, all file names, and whether the hub is up."""
     with _explained(repo, revision):
         try:
-            info = HfApi().model_info(repo, revision=revision, timeout=_PATIENCE_SECONDS)
+            info = _model_info(repo, revision)
         except (httpx.TransportError, errors.OfflineModeIsEnabled) as error:
             return _cached_instead(repo, revision, error)
         except errors.HfHubHTTPError as error:
@@ -104,20 +122,45 @@ def fetch_description(repo: str, revision: str | None) -> tuple[Path, list[str],
         if "config.json" not in names:
             raise ModelError(NO_CONFIG)
         # As in transformers, the config's commit is the one that every other file comes from.
-        config = hf_hub_download(repo, "config.json", revision=revision, tqdm_class=_NoBar)
-        folder = Path(config).parent
+        folder = Path(*_download(repo, revision, ["config.json"])).parent
         if folder.name != info.sha:  # the branch has just moved, or a mirror's listing is stale
             names = HfApi().list_repo_files(repo, revision=folder.name)
         wanted = {*DESCRIPTION_FILES, INDEX}
         wanted.update(() if "tokenizer.json" in names else VOCABULARY_FILES)
-        _download(repo, folder.name, sorted(wanted.intersection(names)), _NoBar)
+        _download(repo, folder.name, sorted(wanted.intersection(names)))
         return folder, names, True
 
 
-def _download(repo: str, commit: str, names: Sequence[str], bar: type[tqdm]) -> None:
-    fetch = functools.partial(hf_hub_download, repo, revision=commit, tqdm_class=bar)
+def _model_info(repo: str, revision: str | None) -> ModelInfo:
+    """`HfApi.model_info` gives up at the first 429. With no network at all, so does this."""
+    validate_repo_id(repo)
+    place = f"{repo}/revision/{urllib.parse.quote(revision, safe='')}" if revision else repo
+    response = http_backoff(
+        "GET",
+        f"{constants.ENDPOINT}/api/models/{place}",
+        headers=build_hf_headers(),
+        timeout=_PATIENCE_SECONDS,
+        base_wait_time=FIRST_WAIT_SECONDS,
+        retry_on_exceptions=_DROPPED,
+    )
+    hf_raise_for_status(response)
+    return ModelInfo(**response.json())
+
+
+def _download(repo: str, revision: str | None, names: Sequence[str], **options: Any) -> list[Any]:
+    options.setdefault("tqdm_class", _NoBar)
+
+    def fetch(name: str, retries: int = 0) -> Any:
+        try:
+            return hf_hub_download(repo, name, revision=revision, **options)
+        except errors.HfHubHTTPError as error:  # the client retries all but a 5xx for the content
+            if error.response.status_code < 500 or retries == _RETRIES:
+                raise
+        time.sleep(FIRST_WAIT_SECONDS * 2**retries)
+        return fetch(name, retries + 1)
+
     with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
-        list(pool.map(fetch, names))
+        return list(pool.map(fetch, names))
 
 
 def in_cache(repo: str, revision: str | None) -> tuple[Path, list[str], bool]:

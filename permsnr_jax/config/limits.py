@@ -1,0 +1,34 @@
+"""The largest input that is accepted. The paper's study is 100 problems by 50 orderings."""
+
+from permsnr_jax.errors import UsageError
+
+MAX_PROBLEMS = 100_000
+MAX_ORDERINGS = 100_000
+MAX_PROMPTS = 1_000_000  # in one setting
+MAX_STUDY_CHARACTERS = 2_000_000_000  # of all prompts together
+
+MAX_FILE_BYTES = 256 << 20
+MAX_RECORD_CHARACTERS = 8 << 20  # one problem as it is written in a file, other keys included
+MAX_LINES = 1000  # in one problem
+MAX_PROMPT_CHARACTERS = 200_000
+MAX_ANSWER_CHARACTERS = 200
+
+
+def check_counts(setting: str, problems: int, orderings: int) -> None:
+    for field, count, limit in (
+        ("task.problems", problems, MAX_PROBLEMS),
+        ("task.orderings", orderings, MAX_ORDERINGS),
+        ("task.problems x task.orderings", problems * orderings, MAX_PROMPTS),
+    ):
+        if count > limit:
+            raise UsageError(
+                f"{field} is {count:,} in {setting}, past the limit of {limit:,}; lower it"
+            )
+
+
+def check_characters(characters: int) -> None:
+    if characters > MAX_STUDY_CHARACTERS:
+        raise UsageError(
+            f"the prompts have {characters:,} characters in all, past the limit of "
+            f"{MAX_STUDY_CHARACTERS:,}; use fewer problems, orderings or settings"
+        )

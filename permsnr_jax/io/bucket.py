@@ -1,0 +1,107 @@
+"""Objects in Google Cloud Storage. Rights on objects are enough: no call asks about the bucket.
+
+gcsfs retries a 429, a 5xx or a dropped connection itself, with backoff.
+"""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from permsnr_jax.errors import UsageError, one_line
+
+SCHEME = "gs://"
+
+Stamps = dict[str, list[float]]  # size and time, by the path below a folder
+
+_remembered: dict[str, Stamps] = {}  # by folder
+
+
+@functools.cache
+def _client() -> Any:
+    try:
+        # The package's default class asks for each bucket's layout, which takes another right.
+        from gcsfs.core import GCSFileSystem
+    except ImportError as error:
+        raise UsageError('gs:// needs the gcs extra; run pip install ".[gcs]"') from error
+    logging.getLogger("gcsfs").addHandler(logging.NullHandler())  # it logs what it also raises
+    # A listing that the client kept would hide what other hosts have written since.
+    return GCSFileSystem(use_listings_cache=False, skip_instance_cache=True)
+
+
+def _call(method: str, *arguments: Any, **options: Any) -> Any:
+    """Every failure becomes an OSError. The client's ValueError would pass for a damaged file."""
+    call = getattr(_client(), method)
+    try:
+        return call(*arguments, **options)
+    except FileNotFoundError:
+        raise
+    except Exception as error:
+        refused = str(error).startswith("Forbidden") or getattr(error, "code", None) == 401
+        raise (PermissionError if refused else OSError)(one_line(error)) from error
+
+
+@contextlib.contextmanager
+def listed_once(folder: str) -> Iterator[None]:
+    """One listing answers all that is asked about the folder. No other host may write to it."""
+    _remembered[folder] = stamps(folder)
+    try:
+        yield
+    finally:
+        _remembered.pop(folder, None)
+
+
+def _recall(path: str) -> tuple[Stamps, str] | None:
+    """The remembered listing that covers the path, and the path's name in it."""
+    for folder, known in list(_remembered.items()):
+        if f"{path}/".startswith(f"{folder}/"):
+            return known, path[len(folder) + 1 :]
+    return None
+
+
+def stamps(folder: str) -> Stamps:
+    if recalled := _recall(folder):
+        found, prefix = dict(recalled[0]), f"{recalled[1]}/".lstrip("/")
+    else:
+        prefix = f"{folder.removeprefix(SCHEME)}/"
+        found = {
+            name: [about["size"], int(about["mtime"].timestamp())]
+            for name, about in _call("find", folder, detail=True).items()
+            if not name.endswith("/")  # the console's marker of a folder
+        }
+    return {
+        name.removeprefix(prefix): own for name, own in found.items() if name.startswith(prefix)
+    }
+
+
+def exists(path: str) -> bool:
+    if recalled := _recall(path):
+        return recalled[1] in recalled[0] or bool(stamps(path))
+    with contextlib.suppress(FileNotFoundError):
+        return bool(_call("info", path))
+    return False
+
+
+def read(path: str) -> bytes:
+    if (recalled := _recall(path)) and recalled[1] not in recalled[0]:
+        raise FileNotFoundError(path)
+    return _call("cat_file", path)
+
+
+def write(path: str, data: bytes) -> None:
+    """An object appears only once it is complete."""
+    _call("pipe_file", path, data)
+    if recalled := _recall(path):
+        recalled[0][recalled[1]] = []  # a stamp that matches none
+
+
+def remove(path: str) -> None:
+    """An object, or all below a folder."""
+    for each in [f"{path}/{name}" for name in stamps(path)] or [path]:
+        recalled = _recall(each)
+        if recalled is None or recalled[1] in recalled[0]:
+            with contextlib.suppress(FileNotFoundError):
+                _call("rm_file", each)
+        if recalled:
+            recalled[0].pop(recalled[1], None)

@@ -1,0 +1,97 @@
+"""Keeps a study within the disk: it says when that cannot be done, and makes room where it can."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from permsnr_jax.errors import ModelError
+from permsnr_jax.io import files
+from permsnr_jax.models.architecture import Architecture
+from permsnr_jax.models.checkpoint import Checkpoint
+from permsnr_jax.models.sources import downloads
+
+_SPARE = 1.05  # for responses, and for chunks on their way to a bucket
+
+
+@dataclass(frozen=True)
+class Need:
+    """One model's bytes."""
+
+    weights: int  # still to be downloaded
+    states: Sequence[int]  # still to be written, by setting
+    snapshot: Path | None = None
+
+
+def state_bytes(arch: Architecture, vectors: int) -> int:
+    return vectors * (arch.layers + 1) * arch.width * 4
+
+
+class Disk:
+    def __init__(self, workdir: str, keep_pooled: bool) -> None:
+        self._downloads, self._keeps = downloads.Downloads(workdir), keep_pooled
+        self._workdir = None if files.is_remote(workdir) else Path(files.as_path(workdir))
+
+    def shortages(self, needs: Sequence[Need]) -> list[str]:
+        """A line for each disk that these models, in this order, would fill."""
+        own, cache, lines = self._downloads.sizes(), downloads.cache(), []
+        weights = [need.weights + own.get(need.snapshot or Path(), 0) for need in needs]
+        states = [self._states(needs[: index + 1]) for index in range(len(needs))]
+        less_states = "use a gs:// workdir" + " or keep_pooled=False" * self._keeps
+        if self._is_shared():
+            both = [sum(pair) for pair in zip(weights, states, strict=True)]
+            disks = [(cache, both, sum(own.values()), f"{less_states}, or move HF_HOME")]
+        else:
+            disks = [(cache, weights, sum(own.values()), "move HF_HOME")]
+            disks += [(self._workdir, states, 0, less_states)] if self._workdir else []
+        for place, peaks, removable, fix in disks:
+            if (peak := max(peaks, default=0) * _SPARE) > (room := _free(place) + removable):
+                lines.append(
+                    f"the disk will not suffice: the study needs {_gib(peak)} at {place}, and "
+                    f"{_gib(room)} can be had; free some space, {fix}"
+                )
+        return lines
+
+    def fetch(self, checkpoint: Checkpoint, active: Sequence[Need], later: Sequence[Need]) -> None:
+        """`active` is this model, after any that is still on the devices."""
+        lacking, cache = checkpoint.to_download(), downloads.cache()
+        size = sum(lacking.values())
+        wanted = (size + self._is_shared() * self._states(active)) * _SPARE
+        in_use, awaited = ([need.snapshot for need in each] for each in (active, later))
+        spare = [snapshot for snapshot in self._downloads.by_snapshot() if snapshot not in in_use]
+        for snapshot in sorted(spare, key=lambda snapshot: snapshot in awaited):
+            is_last_resort = snapshot in awaited
+            if _free(cache) < wanted and not (is_last_resort and len(active) > 1):
+                self._downloads.remove(snapshot)
+        if len(active) > 1 and _free(cache) < wanted:
+            return  # it comes once the model before it can go
+        if _free(cache) < size:
+            raise ModelError(
+                f"its weights take {_gib(size)}, and {_gib(_free(cache))} is free at {cache}; "
+                "free some space, or move HF_HOME"
+            )
+        self._downloads.fetch(checkpoint, lacking)
+
+    def _states(self, needs: Sequence[Need]) -> int:
+        """The most on the disk at once. A result's are dropped while the next one's are written."""
+        sizes = [size for need in needs for size in need.states]
+        if self._keeps:
+            return sum(sizes)
+        return max((sum(sizes[start : start + 2]) for start in range(len(sizes))), default=0)
+
+    def _is_shared(self) -> bool:
+        if self._workdir is None:
+            return False
+        return _existing(self._workdir).stat().st_dev == _existing(downloads.cache()).stat().st_dev
+
+
+def _existing(path: Path) -> Path:
+    return next(each for each in (path, *path.absolute().parents) if each.exists())
+
+
+def _free(path: Path) -> int:
+    return shutil.disk_usage(_existing(path)).free
+
+
+def _gib(size: float) -> str:
+    return f"{size / (1 << 30):.3g} GiB"
