@@ -239,9 +239,9 @@ statuses() { sed -n "s/.*$ended \([0-9]*\).*/\1/p" "$scratch/output" | sort -n; 
 # Returns the study's own verdict (0, 1 or 2), or more where it did not reach one. gcloud's status
 # cannot tell: it is the first worker's that is not 0, and 1 for gcloud's own failures too.
 run() {
-  local command status=0 worst lingering=0
-  printf -v command '%q ' .venv/bin/permsnr ${flags[@]+"${flags[@]}"} "--workdir=$workdir" \
-    --config.hosts.cluster=tpu
+  local command status=0 worst lingering=0 cluster=--config.hosts.cluster=tpu
+  [[ ! " ${flags[*]-} " =~ \ --mode[=\ ](check|bench|plan)\  ]] || cluster='' # these use one host
+  printf -v command '%q ' .venv/bin/permsnr ${flags[@]+"${flags[@]}"} "--workdir=$workdir" $cluster
   : >"$scratch/output"
   # An earlier attempt may still hold the chips, and be too stuck to heed SIGTERM.
   in_background logged "cd permsnr || exit

@@ -130,6 +130,11 @@ def test_only_a_verdict_ends_the_study_and_no_slice_is_left(launch, coming, stat
     assert (launch.steps.count("permsnr"), launch.slice) == (runs, None)
 
 
+def test_a_slice_can_be_checked(launch):
+    assert launch("tpu.sh", "all", *SLICE, "--type=v5litepod-4", "--", "--mode=check") == 0
+    assert launch.named("permsnr")[1] == ["permsnr", "--mode=check", "--workdir=gs://bucket/run"]
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
 def test_an_interrupted_script_waits_until_it_can_delete(launch, number):
     launch.variables["STATES"] = json.dumps(["PROVISIONING"] * 8 + ["ACTIVE"])

@@ -37,12 +37,12 @@ class Disk:
         own, cache, lines = self._downloads.sizes(), downloads.cache(), []
         weights = [need.weights + own.get(need.snapshot or Path(), 0) for need in needs]
         states = [self._states(needs[: index + 1]) for index in range(len(needs))]
-        less_states = "use a gs:// workdir" + " or keep_pooled=False" * self._keeps
+        less_states = "or use a gs:// workdir" + " or keep_pooled=False" * self._keeps
         if self._is_shared():
             both = [sum(pair) for pair in zip(weights, states, strict=True)]
             disks = [(cache, both, sum(own.values()), f"{less_states}, or move HF_HOME")]
         else:
-            disks = [(cache, weights, sum(own.values()), "move HF_HOME")]
+            disks = [(cache, weights, sum(own.values()), "or move HF_HOME")]
             disks += [(self._workdir, states, 0, less_states)] if self._workdir else []
         for place, peaks, removable, fix in disks:
             if (peak := max(peaks, default=0) * _SPARE) > (room := _free(place) + removable):

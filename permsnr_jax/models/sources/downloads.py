@@ -1,7 +1,7 @@
 """The weights that one workdir's runs have put in the hub's cache. Only those are ever removed.
 
-Each has an empty file as its mark, in its repository's folder. The marks outlive a run, or a restart
-would take the last run's downloads for the user's own.
+Each has an empty file as its mark, in its repository's folder. The marks outlive a run, or a
+restart would take the last run's downloads for the user's own.
 """
 
 import contextlib
