@@ -14,6 +14,7 @@ import numpy as np
 from permsnr_jax.backend import Generation, Outcome, Request, Steering, Workload
 from permsnr_jax.config.fields import Config, TaskOptions
 from permsnr_jax.models.checkpoint import Checkpoint
+from permsnr_jax.models.placement import parameter_count
 from permsnr_jax.models.sources import locate
 from permsnr_jax.study.hosts import Hosts
 from permsnr_jax.study.run import run_study
@@ -36,7 +37,7 @@ class Delay:
         return {}
 
     def load(self, checkpoint: Checkpoint, work: Workload) -> "Delay":
-        self.arch = checkpoint.architecture
+        self.parameters = parameter_count(checkpoint.architecture)
         return self
 
     def steered(self, steering: Steering) -> "Delay":

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from permsnr_jax.backend import Generation, Request, Workload
-from permsnr_jax.config.fields import BatchOptions, Sampling, check_seed
+from permsnr_jax.config.fields import BACKENDS, BatchOptions, Sampling, check_seed
 from permsnr_jax.engine import mesh as devices
 from permsnr_jax.engine.runner import Runner
 from permsnr_jax.errors import ModelError, UsageError
@@ -16,6 +16,7 @@ from permsnr_jax.models.chat import Chat, Prompt
 from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.models.sampling import resolve_sampling
 from permsnr_jax.models.sources import locate
+from permsnr_jax.reference.backend import TransformersModel
 
 # What `load` leaves room for, before it has seen a prompt: about the paper's study.
 _TYPICAL_WORK = Workload(prompts=5000, longest=320, prefix=64, new_tokens=1024)
@@ -31,14 +32,18 @@ class Reply:
 class Model:
     """Made by `load`. A prompt is a list of chat messages, a string, or a list of token ids."""
 
-    def __init__(self, checkpoint: Checkpoint, chat: Chat, runner: Runner) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, chat: Chat, runner: Runner | TransformersModel
+    ) -> None:
         self._checkpoint, self._chat, self._runner = checkpoint, chat, runner
 
     def pool(self, prompts: Sequence[Prompt]) -> np.ndarray:
         """Hidden states, averaged over tokens: [prompts, layers + 1, width], float32."""
-        tokens, arch = self._chat.encode(prompts), self._runner.arch
-        pooled = np.empty((len(tokens), arch.layers + 1, arch.width), np.float32)
-        for outcome in self._runner.run(list(map(Request, tokens))):
+        tokens, outline = self._chat.encode(prompts), self._checkpoint.outline
+        pooled = np.empty((0, outline.layers + 1, outline.width), np.float32)
+        for outcome in self._runner.run(list(map(Request, tokens)), None):
+            if not len(pooled):  # transformers has the last word on a model's levels
+                pooled = np.empty((len(tokens), *outcome.pooled.shape[1:]), np.float32)
             pooled[outcome.index] = outcome.pooled[0]
         return pooled
 
@@ -80,21 +85,28 @@ def load(
     mesh_model: int = 0,
     batch_prompts: int = 0,
     batch_slots: int = 0,
+    backend: str = "auto",
+    tokenizer: str | os.PathLike[str] | None = None,
 ) -> Model:
-    """Loads a hub id (`org/name`, `org/name@revision`), a folder or a converted checkpoint.
+    """Loads a hub id (`org/name`, `org/name@revision`), a folder, an adapter or a conversion.
 
-    The keywords mean what the config fields `mesh.model`, `batch.prompts` and `batch.slots` do.
+    The keywords mean what the config fields of those names do.
     """
     if min(mesh_model, batch_prompts, batch_slots) < 0:
         raise UsageError("mesh_model, batch_prompts and batch_slots must be 0 (automatic) or more")
+    if backend not in BACKENDS:
+        raise UsageError(f"backend is {backend!r}; use one of {', '.join(BACKENDS)}")
     devices.request_cpu_devices()
     devices.request_gpu_memory()
     resolved = devices.resolve_dtype(dtype, jax.default_backend())
     devices.check_parts(jax.local_device_count(), mesh_model)
     batch = BatchOptions(batch_prompts, batch_slots)
     try:
-        checkpoint = locate(os.fspath(name))
+        checkpoint = locate(os.fspath(name), True, os.fspath(tokenizer or ""), backend)
+        checkpoint.announce()
         chat = Chat(checkpoint)
+        if checkpoint.backend != "jax":
+            return Model(checkpoint, chat, TransformersModel(checkpoint, resolved.name, batch))
         arch, read = checkpoint.open_weights()
         runner = Runner.place(arch, read, resolved, _TYPICAL_WORK, mesh_model, batch)
     except ModelError as error:

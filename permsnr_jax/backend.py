@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from permsnr_jax.config.fields import Sampling
-from permsnr_jax.models.architecture import Architecture
 from permsnr_jax.models.checkpoint import Checkpoint
 
 
@@ -70,7 +69,7 @@ class Loaded(Protocol):
     """A model on its devices. Its memory is free once nothing refers to it."""
 
     @property
-    def arch(self) -> Architecture: ...
+    def parameters(self) -> int: ...
 
     def run(self, requests: Sequence[Request], generation: Generation | None) -> Iterator[Outcome]:
         """One outcome a request, in any order. None depends on the other requests."""

@@ -94,6 +94,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not all(workdirs):
             raise UsageError("--workdir is empty; give a folder")
         config = reading.validated(_chosen_config(flags, overrides), overrides)
+        if config.backend == "transformers" and flags.mode in ("check", "convert", "bench"):
+            raise UsageError(f"--mode={flags.mode} is for the JAX back end; drop backend")
         if flags.dry_run:
             return 1 if dry_run.check_inputs(config, flags.mode == "intervene") else 0
         request_cpu_devices(config.mesh.cpu_devices)

@@ -1,4 +1,5 @@
 import atexit
+import gc
 import os
 import shutil
 import tempfile
@@ -6,6 +7,7 @@ import tempfile
 # Before JAX is imported. Child processes inherit these, and share compiled programs.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # idle threads spin, and starve other workers
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 if "PERMSNR_TEST_CACHE" not in os.environ:
     os.environ["PERMSNR_TEST_CACHE"] = tempfile.mkdtemp(prefix="permsnr-tests-")
     atexit.register(shutil.rmtree, os.environ["PERMSNR_TEST_CACHE"], ignore_errors=True)
@@ -44,6 +46,13 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=100, database=None
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_collection():
+    """A run collects garbage after each model, and need not walk through every library for it."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

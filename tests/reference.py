@@ -1,7 +1,10 @@
 """transformers on torch, one unpadded prompt at a time."""
 
+import copy
+
 import numpy as np
 import pytest
+import tiny
 
 torch = pytest.importorskip("torch")
 
@@ -9,7 +12,27 @@ import transformers  # noqa: E402
 
 
 def load(name):
-    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    config = transformers.AutoConfig.from_pretrained(name)
+    capped = getattr(config, "attn_logit_softcapping", None)  # only eager attention applies it
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        name, dtype=torch.float32, attn_implementation="eager" if capped else None
+    ).eval()
+
+
+def write(folder, config, **save_options):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(**copy.deepcopy(config))
+    )
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if parameter.ndim == 1:
+                parameter.normal_(0 if name.endswith("bias") else 1, 0.3)
+            else:
+                parameter.normal_(0, 1.5 * model.config.get_text_config().hidden_size ** -0.5)
+    model.save_pretrained(folder, **save_options)
+    tiny.write_tokenizer(folder)
+    return folder
 
 
 @torch.no_grad()

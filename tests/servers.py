@@ -63,7 +63,9 @@ class _Hub(_Handler):
         hub, parts = self.server, path.removeprefix("/api/models").split("/", 5)[2:]
         name, verb, revision, file = [*parts, "", "", "", ""][:4]
         commits = {"": hub.main, "main": hub.main, "v1": FIRST, FIRST: FIRST, SECOND: SECOND}
+        commits |= hub.revisions
         files, commit = hub.models.get(name), commits.get(revision)
+        files = hub.models.get(f"{name}@{commit}", files)
         if files is None:
             return self.reply(404, X_Error_Code="RepoNotFound")
         if commit is None:
@@ -90,9 +92,10 @@ class _Hub(_Handler):
 
 
 def hub():
-    """`models` has each repository's files, by its name under org/."""
+    """`models` has each repository's files, by its name under org/, or by name@commit."""
     server = Server(_Hub)
     server.models, server.main, server.stale, server.fetched = {}, FIRST, None, set()
+    server.revisions = {}
     return server
 
 

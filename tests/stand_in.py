@@ -5,6 +5,7 @@ import zlib
 import numpy as np
 
 from permsnr_jax.backend import Outcome
+from permsnr_jax.models.placement import parameter_count
 
 
 def _rng(*tokens):
@@ -21,7 +22,7 @@ class StandIn:
         return {}
 
     def load(self, checkpoint, work):
-        self.arch = checkpoint.architecture
+        self.parameters = parameter_count(checkpoint.architecture)
         return self
 
     def run(self, requests, generation):

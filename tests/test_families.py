@@ -1,6 +1,5 @@
 """Shrunken random checkpoints, written by transformers, against transformers."""
 
-import copy
 import dataclasses
 import json
 
@@ -9,10 +8,15 @@ import pytest
 import reference
 import tiny
 import transformers
-from reference import torch
+from reference import torch, write
 
 import permsnr_jax as ps
+from permsnr_jax.backend import Generation, Request, workload
+from permsnr_jax.config.fields import Sampling
 from permsnr_jax.config.paper import paper_models
+from permsnr_jax.engine import platforms
+from permsnr_jax.engine.runner import Hardware, Runner
+from permsnr_jax.engine.verify.reference import FLOAT32_BITS, Reference, compute
 from permsnr_jax.models import checkpoint, decoder
 from permsnr_jax.models.architecture import Rotary
 from permsnr_jax.models.chat import Chat
@@ -50,7 +54,26 @@ VISION = {
     "num_hidden_layers": 1,
     "num_attention_heads": 1,
 }
+_USUAL = tiny.CONFIGS["qwen2"] | {"pad_token_id": None, "num_key_value_heads": 2}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+_LONGROPE = {"type": "longrope", "short_factor": [1.1, 1.5, 2.0], "long_factor": [4.0] * 3}
 CASES = distinct_paper_configs() | {
+    "pythia": _USUAL | {"model_type": "gpt_neox", "rotary_pct": 0.25, "num_attention_heads": 3},
+    "neox-serial": _USUAL
+    | {"model_type": "gpt_neox", "use_parallel_residual": False, "rotary_pct": 1.0},
+    "olmo2": _USUAL | {"model_type": "olmo2"},
+    "olmo3": _USUAL
+    | {"model_type": "olmo3", "num_hidden_layers": 4, "sliding_window": 20}
+    | {"rope_scaling": _YARN | {"attention_factor": 1.2, "beta_fast": 16}},
+    "phi3": _USUAL | {"model_type": "phi3", "sliding_window": 20},
+    "phi4-mini": _USUAL
+    | {"model_type": "phi3", "partial_rotary_factor": 0.75, "rope_scaling": _LONGROPE}
+    | {"original_max_position_embeddings": 256, "tie_word_embeddings": True},
+    "gemma2": _USUAL
+    | {"model_type": "gemma2", "head_dim": 16, "query_pre_attn_scalar": 12, "sliding_window": 20}
+    | {"attn_logit_softcapping": 5.0, "final_logit_softcapping": 4.0},
+    "smollm3": _USUAL | {"model_type": "smollm3", "no_rope_layer_interval": 2},
+    "qwen2-yarn": _USUAL | {"rope_scaling": _YARN},
     "qwen3": tiny.CONFIGS["qwen3"],
     "gpt2": tiny.CONFIGS["gpt2"],
     "mistral-window": tiny.CONFIGS["mistral"],
@@ -73,25 +96,10 @@ PROMPTS = [
 ]
 
 
-def write(folder, config, **save_options):
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(**copy.deepcopy(config))
-    )
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            if parameter.ndim == 1:
-                parameter.normal_(0 if name.endswith("bias") else 1, 0.3)
-            else:
-                parameter.normal_(0, 1.5 * model.config.get_text_config().hidden_size ** -0.5)
-    model.save_pretrained(folder, **save_options)
-    tiny.write_tokenizer(folder)
-    return folder
-
-
 def pooling_error(folder):
     return tiny.relative_error(
-        ps.load(folder).pool(PROMPTS), reference.pooled(reference.load(folder), PROMPTS)
+        ps.load(folder, backend="jax").pool(PROMPTS),
+        reference.pooled(reference.load(folder), PROMPTS),
     )
 
 
@@ -105,7 +113,7 @@ def test_matches_transformers(name, tmp_path):
     if list(CASES).index(name) % 2:
         (folder / "config.json").write_text(json.dumps(CASES[name] | {"torch_dtype": "float32"}))
 
-    expected, model = reference.load(folder), ps.load(folder)
+    expected, model = reference.load(folder), ps.load(folder, backend="jax")
     assert tiny.relative_error(model.pool(PROMPTS), reference.pooled(expected, PROMPTS)) < 1e-4
     # The penalty keeps a random model from repeating one token, which any decoder would match.
     replies = model.generate(PROMPTS, 24, temperature=0.0, repetition_penalty=1.5)
@@ -113,6 +121,29 @@ def test_matches_transformers(name, tmp_path):
     for reply, prompt in zip(replies, PROMPTS, strict=True):
         assert reply.tokens == reference.greedy(expected, prompt, 24, stops, repetition_penalty=1.5)
     assert len({token for reply in replies for token in reply.tokens}) > 8
+
+
+@pytest.mark.parametrize("name", ["pythia", "olmo3", "gemma2"])
+def test_a_split_model_on_a_tpus_layout_gives_transformers_logits(name, tmp_path, monkeypatch):
+    """Four parts pad the query heads and copy the key heads. Greedy tokens would hide a cap."""
+    monkeypatch.setattr("permsnr_jax.models.weights._ELEMENTS_PER_READ", 500)
+    folder, requests = write(tmp_path, CASES[name]), [Request(np.array(PROMPTS[0]), logit_steps=4)]
+    hardware = dataclasses.replace(Hardware.at_hand(), platform=platforms.TPU)
+    arch, read = locate(str(folder)).open_weights()
+    runner = Runner.place(arch, read, np.dtype("float32"), workload(requests, 4), 4, None, hardware)
+    generation = Generation(Sampling(max_new_tokens=4), (), np.zeros((1, 3), np.uint32))
+    shapes = dataclasses.replace(runner.shapes_for(requests, generation), logit_group=1)
+    (found,) = runner.run(requests, generation, shapes)
+    plain = Reference([*PROMPTS[0], *found.tokens[:-1]], len(PROMPTS[0]), FLOAT32_BITS)
+    compute(runner.stacks, [plain])
+    expected = reference.logits(reference.load(folder), PROMPTS[0], found.tokens)
+    for logits in (found.logits, plain.logits):
+        np.testing.assert_allclose(logits, expected, atol=2e-4)
+
+
+def test_phi3_may_name_the_code_that_is_built_in_and_stops_where_its_rotation_changes():
+    named = {"auto_map": {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"}}
+    assert read_architecture(CASES["phi4-mini"] | named).context == 256
 
 
 def test_a_stored_head_wins_over_a_config_that_says_tied(tmp_path):
@@ -138,6 +169,14 @@ def test_gemma_scale_is_rounded_to_the_weights_dtype(tmp_path):
         ("Qwen2.5-1.5B-Instruct", "biases"),
         ("gemma-3-1b-it", "window"),
         ("Qwen2.5-1.5B-Instruct", "final norm"),
+        ("pythia", "parallel"),
+        ("pythia", "partial rotation"),
+        ("olmo2", "norms of queries and keys"),
+        ("olmo3", "rotary gain"),
+        ("phi4-mini", "rotary scaling"),
+        ("gemma2", "cap"),
+        ("smollm3", "rotary scaling"),
+        ("qwen2-yarn", "rotary speeds"),
     ],
 )
 def test_the_comparison_notices_an_omission(name, omission, tmp_path, monkeypatch):
@@ -148,6 +187,14 @@ def test_the_comparison_notices_an_omission(name, omission, tmp_path, monkeypatc
         arch, read = open_weights(self)
         changes = {
             "rotary scaling": {"rotaries": tuple(Rotary(r.base) for r in arch.rotaries)},
+            "rotary gain": {"rotaries": tuple(Rotary(r.base, r.speeds) for r in arch.rotaries)},
+            "rotary speeds": {
+                "rotaries": tuple(Rotary(r.base, gain=r.gain) for r in arch.rotaries)
+            },
+            "parallel": {"parallel": False},
+            "partial rotation": {"unrotated": 0},
+            "norms of queries and keys": {"qk_norm": False, "qk_norm_spans_heads": False},
+            "cap": {"score_cap": 0.0},
             "biases": {"qkv_bias": False},
             "window": {"windows": (0,) * arch.layers},
             "final norm": {"context": arch.context - 1},  # only so that it compiles afresh
@@ -182,8 +229,6 @@ def test_the_comparison_notices_an_omission(name, omission, tmp_path, monkeypatc
     ],
 )
 def test_checkpoint_preset_resolves_as_transformers_does(shipped, own_llama):
-    from permsnr_jax.config.fields import Sampling
-
     tiny.edit_json(own_llama / "generation_config.json", eos_token_id=1, **shipped)
     expected, _ = reference.load(own_llama)._prepare_generation_config(None)
     found = resolve_sampling(

@@ -51,8 +51,13 @@ def test_bad_tensors_are_refused(own_llama, changes, message):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mamba"}, "architecture 'mamba' is not supported"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, "rotary type 'yarn'"),
+        (
+            {"model_type": "mamba"},
+            "lacks the architecture 'mamba'; run it with backend=transformers",
+        ),
+        ({"model_type": "unheard_of"}, "no causal model that transformers has built in"),
+        ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "has an encoder"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "mscale": 0.7}}, "mscale"),
         ({"rope_scaling": {"type": "dynamic", "factor": 4.0}}, "rotary type 'dynamic'"),
         (
             {
@@ -76,7 +81,7 @@ def test_bad_tensors_are_refused(own_llama, changes, message):
 def test_what_is_not_implemented_is_refused(own_llama, changes, message):
     tiny.edit_json(own_llama / "config.json", **changes)
     with pytest.raises(ps.ModelError, match=message) as caught:
-        ps.load(own_llama)
+        ps.load(own_llama, backend="jax")
     assert "\n" not in str(caught.value)
 
 

@@ -25,6 +25,7 @@ def paper_tokens(tokenizer, messages):
         (SMALL, 3, 4, 24),
         ("HuggingFaceTB/SmolLM2-360M-Instruct", 2, 2, 10),
         ("openai-community/gpt2", 2, 2, 16),
+        ("EleutherAI/pythia-160m", 2, 2, 16),
     ],
 )
 def test_matches_transformers(name, problems, orderings, new_tokens):
@@ -54,3 +55,14 @@ def test_matches_transformers(name, problems, orderings, new_tokens):
         )
         assert reply.text == tokenizer.decode(reply.tokens)
         assert reply.finished == (len(reply.tokens) < new_tokens)
+
+
+def test_the_two_back_ends_agree(cli, tmp_path):
+    fields = {"task__problems": 2, "task__orderings": 2, "sampling__temperature": 0}
+    fields |= {"controls__forced_choice": True, "controls__snr": False}
+    for backend in ("jax", "transformers"):
+        assert cli(*tiny.flags(SMALL, tmp_path / backend, backend=backend, **fields))[0] == 0
+    ours, theirs = (ps.open_workdir(tmp_path / backend) for backend in ("jax", "transformers"))
+    assert ours.responses() == theirs.responses()
+    assert ours.summary()["snr"] == pytest.approx(theirs.summary()["snr"], 1e-4)
+    np.testing.assert_allclose(*map(tiny.choice_scores, tmp_path.iterdir()), atol=1e-3)

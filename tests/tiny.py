@@ -127,6 +127,11 @@ def start(arguments, **options):
     )
 
 
+def choice_scores(workdir):
+    (path,) = workdir.glob("*/*/measurements.jsonl")
+    return [json.loads(line)["choice_scores"] for line in path.read_text().splitlines()]
+
+
 def relative_error(found, expected):
     difference = np.linalg.norm(np.asarray(found) - expected, axis=-1)
     return (difference / np.linalg.norm(expected, axis=-1)).max()

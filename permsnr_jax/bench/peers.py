@@ -17,9 +17,8 @@ import torch
 import transformers
 from transformers.initialization import no_init_weights
 
-Prompts = Sequence[Sequence[int]]
-
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+from permsnr_jax.reference import method
+from permsnr_jax.reference.method import DEVICE, Prompts
 
 
 def load(folder: str, dtype: str) -> Any:
@@ -69,20 +68,6 @@ def _batches(prompts: Prompts, size: int) -> Iterator[list[int]]:
     return (order[start : start + size] for start in range(0, len(order), size))
 
 
-def _padded(rows: Prompts, side: str) -> tuple[torch.Tensor, torch.Tensor]:
-    def pad(lists: Prompts) -> torch.Tensor:
-        tensors = [torch.tensor(row) for row in lists]
-        return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_side=side).to(
-            DEVICE
-        )
-
-    return pad(rows), pad([[1] * len(row) for row in rows])
-
-
-def _sums(hidden_states: Sequence[torch.Tensor], mask: torch.Tensor) -> torch.Tensor:
-    return torch.stack([(level.float() * mask[:, :, None]).sum(1) for level in hidden_states], 1)
-
-
 def _prefix(model: Any, prompts: Prompts) -> tuple[int, Any]:
     """The length of the common prefix, and the model's output for it."""
     lowest, highest = min(map(list, prompts)), max(map(list, prompts))
@@ -105,14 +90,11 @@ def _repeated(model: Any, output: Any, rows: int) -> dict[str, Any]:
     return {name: cache}
 
 
-@torch.inference_mode()
 def paper_pool(model: Any, prompts: Prompts, size: int) -> np.ndarray:
     pooled: dict[int, np.ndarray] = {}
     for batch in _batches(prompts, size):
-        tokens, mask = _padded([prompts[index] for index in batch], "right")
-        output = model(tokens, attention_mask=mask, output_hidden_states=True, use_cache=False)
-        means = _sums(output.hidden_states, mask) / mask.sum(1)[:, None, None]
-        pooled.update(zip(batch, means.cpu().numpy(), strict=True))
+        means = method.pool(model, [prompts[index] for index in batch])[:, 0]
+        pooled.update(zip(batch, means, strict=True))
     return np.stack([pooled[index] for index in range(len(prompts))])
 
 
@@ -120,32 +102,18 @@ def paper_pool(model: Any, prompts: Prompts, size: int) -> np.ndarray:
 def tuned_pool(model: Any, prompts: Prompts, size: int) -> np.ndarray:
     """No output head, and the common prefix computed once."""
     length, shared = _prefix(model, prompts)
-    shared_sums = _sums(shared.hidden_states, torch.ones(1, length, device=DEVICE))
+    shared_sums = method.sums(shared.hidden_states, torch.ones(1, length, device=DEVICE))
     pooled: dict[int, np.ndarray] = {}
     for batch in _batches(prompts, size):
         # Padding follows every real token, so causal attention needs no mask for it.
-        tokens, mask = _padded([prompts[index][length:] for index in batch], "right")
+        tokens, mask = method.padded([prompts[index][length:] for index in batch], "right")
         cache = _repeated(model, shared, len(batch))
         output = model.base_model(tokens, **cache, output_hidden_states=True)
-        means = (shared_sums + _sums(output.hidden_states, mask)) / (length + mask.sum(1))[
+        means = (shared_sums + method.sums(output.hidden_states, mask)) / (length + mask.sum(1))[
             :, None, None
         ]
         pooled.update(zip(batch, means.cpu().numpy(), strict=True))
     return np.stack([pooled[index] for index in range(len(prompts))])
-
-
-def _generation_config(sampling: Mapping[str, Any], stops: Sequence[int]) -> Any:
-    names = ("temperature", "top_k", "top_p") if sampling["temperature"] else ()
-    return transformers.GenerationConfig(
-        do_sample=bool(names),
-        eos_token_id=list(stops),
-        pad_token_id=stops[0],
-        **{name: sampling[name] for name in (*names, "repetition_penalty", "max_new_tokens")},
-    )
-
-
-def _until_stop(tokens: Sequence[int], stops: Sequence[int]) -> list[int]:
-    return list(tokens[: next((i for i, t in enumerate(tokens) if t in stops), len(tokens))])
 
 
 @torch.inference_mode()
@@ -161,7 +129,7 @@ def generate(
     length, shared = _prefix(model, prompts) if cache_prefix else (0, None)
     replies: dict[int, list[int]] = {}
     for batch in _batches(prompts, size):
-        tokens, mask = _padded([prompts[index][length:] for index in batch], "left")
+        tokens, mask = method.padded([prompts[index][length:] for index in batch], "left")
         cache = {}
         if shared is not None:  # the padding then lies between the prefix and the rest
             prefix = torch.tensor([list(prompts[0][:length])] * len(batch), device=DEVICE)
@@ -170,10 +138,9 @@ def generate(
                 torch.cat([torch.ones_like(prefix), mask], 1),
             )
             cache = _repeated(model, shared, len(batch))
-        config = _generation_config(sampling, stops)
-        output = model.generate(tokens, attention_mask=mask, generation_config=config, **cache)
-        replies.update(zip(batch, output[:, tokens.shape[1] :].tolist(), strict=True))
-    return [_until_stop(replies[index], stops) for index in range(len(prompts))]
+        responses = method.generate(model, (tokens, mask), sampling, stops, **cache)
+        replies.update(zip(batch, responses, strict=True))
+    return [replies[index] for index in range(len(prompts))]
 
 
 def generate_continuously(
@@ -190,10 +157,10 @@ def generate_continuously(
         seed=0,
     )
     outputs = model.generate_batch(
-        list(map(list, prompts)), _generation_config(sampling, stops), batching
+        list(map(list, prompts)), method.generation_config(sampling, stops), batching
     )
     by_prompt = {tuple(o.prompt_ids): o.generated_tokens for o in outputs.values() if not o.error}
-    return [_until_stop(by_prompt[tuple(prompt)], stops) for prompt in prompts]
+    return [method.until_stop(by_prompt[tuple(prompt)], stops) for prompt in prompts]
 
 
 def _paper_study(job: Mapping[str, Any]) -> dict[str, float]:

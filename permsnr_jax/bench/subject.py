@@ -37,11 +37,11 @@ class Subject:
 
 
 def real_subject(model: str, setting: Setting, config: Config, dtype: np.dtype) -> Subject:
-    checkpoint = locate(model)
+    checkpoint = locate(model, tokenizer=config.tokenizer)
     chat = Chat(checkpoint)
     prompts = tokenise(checkpoint, chat, setting, config)
     arch, read = checkpoint.open_weights(config.seed)
-    if not checkpoint.weight_files:  # transformers cannot read these
+    if not checkpoint.weight_files or checkpoint.lora or checkpoint.borrowed:  # no peer reads these
         return Subject(arch, read, prompts.requests, prompts.generation, None, None)
     folder = str(checkpoint.folder)
     paper_job = {

@@ -17,7 +17,7 @@ from permsnr_jax.engine.mesh import check_parts, resolve_dtype
 from permsnr_jax.engine.runner import Hardware, Runner
 from permsnr_jax.engine.verify import cases
 from permsnr_jax.engine.verify.compare import Verdict, compare
-from permsnr_jax.errors import one_line
+from permsnr_jax.errors import ModelError, one_line
 from permsnr_jax.io import files
 from permsnr_jax.models.architecture import Architecture
 from permsnr_jax.models.chat import Chat
@@ -52,7 +52,9 @@ def run_check(config: Config, workdir: str) -> dict[str, str]:
     skipped = {}
     for model in distinct_models(config.models):
         try:
-            checkpoint = locate(model, online=False)
+            checkpoint = locate(model, False, config.tokenizer, config.backend)
+            if checkpoint.backend != "jax":
+                raise ModelError("it runs through transformers")
             checks[model] = functools.partial(_check_real, checkpoint, setting, config, dtype)
         except Exception as error:
             skipped[model] = reason(error)

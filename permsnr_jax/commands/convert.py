@@ -23,7 +23,7 @@ def convert_models(config: Config, workdir: str) -> dict[str, str]:
     dtype = resolve_dtype(config.dtype, jax.default_backend())
     root, failures = files.as_path(workdir) / "converted", Failures()
     with locked(root):
-        for model, located in locate_all(distinct_models(config.models)).items():
+        for model, located in locate_all(distinct_models(config.models), config.tokenizer).items():
             target = root / folder_name(model)
             with failures.skipping(model):
                 checkpoint = located.result()
@@ -33,11 +33,12 @@ def convert_models(config: Config, workdir: str) -> dict[str, str]:
                 origin = {
                     "source": model,
                     "revision": checkpoint.commit,
+                    "step": checkpoint.step,
                     "source_fingerprint": checkpoint.fingerprint,
                 }
                 log.info("converting %s to %s", model, dtype.name)
                 converted.write(
-                    target, checkpoint.folder, *checkpoint.open_weights(), dtype, origin
+                    target, checkpoint.description(), *checkpoint.open_weights(), dtype, origin
                 )
                 print(os.fspath(target))
     return failures.reasons

@@ -14,11 +14,12 @@ def check_inputs(config: Config, intervene: bool) -> dict[str, str]:
     """Returns the reason for each model that a run would skip."""
     settings, failures = checked_settings(config), Failures()
     intervention = Intervention(config, settings) if intervene else None
-    located = locate_all(distinct_models(config.models))
+    located = locate_all(distinct_models(config.models), config.tokenizer, config.backend)
     for model, found in located.items():
         with failures.skipping(model):
             checkpoint = found.result()
-            chat = Chat(checkpoint)
+            checkpoint.announce()
+            chat, _ = Chat(checkpoint), checkpoint.lora
             for setting in settings:
                 check_length(chat, setting)
             resolve_sampling(config.sampling, checkpoint.generation_config)

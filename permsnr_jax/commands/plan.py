@@ -47,8 +47,8 @@ def run_plan(config: Config, workdir: str) -> dict[str, str]:
     check_parts(len(hardware.devices), config.mesh.model)
     planner = _Planner(config, settings, target)
     rows: list[dict[str, Any]] = []
-    failures, notes = {}, []
-    for model, located in locate_all(distinct_models(config.models)).items():
+    failures, notes, models = {}, [], distinct_models(config.models)
+    for model, located in locate_all(models, config.tokenizer, config.backend).items():
         checkpoint, access = None, "reachable"
         try:
             checkpoint = located.result()
@@ -119,6 +119,8 @@ class _Planner:
 
     def rows(self, model: str, checkpoint: Checkpoint | None) -> list[dict[str, Any]]:
         config, hardware, chip = self._config, self._target.hardware, self._target.chip
+        if checkpoint and checkpoint.backend != "jax":
+            return self._through_transformers(checkpoint)
         if checkpoint is None:
             arch = read_architecture(paper_models()[model]["config"])
             sampling = dataclasses.replace(config.sampling, preset="uniform")
@@ -175,6 +177,20 @@ class _Planner:
                     speeds = predict(compiled.modules, chip, split, copies, shapes, share)
                     row |= dataclasses.asdict(speeds) | {"speeds_are": "predicted"}
             rows.append(row)
+        return rows
+
+    def _through_transformers(self, checkpoint: Checkpoint) -> list[dict[str, Any]]:
+        """Its memory and speed are not ours to know."""
+        config, chat, rows, pooled = self._config, Chat(checkpoint), [], []
+        for setting in self._settings:
+            requests = tokenise(checkpoint, chat, setting, config).requests
+            pooled.append(
+                state_bytes(checkpoint.outline, len(requests) * (1 + len(requests[0].spans)))
+            )
+            row = {"setting": setting.name, "tokens": sum(len(each.tokens) for each in requests)}
+            rows.append(row | {"pooled_disk_gb": pooled[-1] / 1e9, "backend": "transformers"})
+        lacking = sum(checkpoint.to_download().values())
+        self.needs.append(Need(lacking, pooled, checkpoint.folder.resolve()))
         return rows
 
     def _stored(self, arch: Architecture, checkpoint: Checkpoint | None) -> int:

@@ -2,21 +2,40 @@
 
 import os
 from collections.abc import Callable
+from typing import Any
 
 from ml_collections import ConfigDict
 
-from permsnr_jax.backend import Backend
+from permsnr_jax.backend import Backend, Loaded, Workload
 from permsnr_jax.config.fields import Config
 from permsnr_jax.config.reading import load_config, validated
 from permsnr_jax.engine.backend import JaxBackend
 from permsnr_jax.engine.mesh import request_cpu_devices, request_gpu_memory
 from permsnr_jax.errors import ModelError, StorageError, UsageError
+from permsnr_jax.models.checkpoint import Checkpoint
+from permsnr_jax.reference.backend import TransformersModel
 from permsnr_jax.report.build import write_report
 from permsnr_jax.study.hosts import join
 from permsnr_jax.study.intervention import Intervention
 from permsnr_jax.study.run import run_study
 from permsnr_jax.study.settings import checked_settings
 from permsnr_jax.workdir.results import Results
+
+
+class _EitherBackend:
+    """Loads each model in the back end that its checkpoint has settled on."""
+
+    def __init__(self, config: Config) -> None:
+        self._jax, self._batch = JaxBackend(config), config.batch
+        self.dtype, self.chunk_prompts = self._jax.dtype, self._jax.chunk_prompts
+
+    def describe(self) -> dict[str, Any]:
+        return self._jax.describe()
+
+    def load(self, checkpoint: Checkpoint, work: Workload) -> Loaded:
+        if checkpoint.backend == "jax":
+            return self._jax.load(checkpoint, work)
+        return TransformersModel(checkpoint, self.dtype, self._batch)
 
 
 def _show(text: str) -> None:
@@ -50,7 +69,7 @@ def run_and_report(
     hosts = join(config.hosts)
     try:
         backends: list[Backend] = []
-        hosts.everyone(lambda: backends.append(JaxBackend(config)))
+        hosts.everyone(lambda: backends.append(_EitherBackend(config)))
         failures = run_study(config, settings, workdir, hosts, backends[0], intervention)
     except (UsageError, ModelError, StorageError):  # every host has been told
         hosts.leave()

@@ -8,6 +8,7 @@ from permsnr_jax.config.paper import paper_models
 from permsnr_jax.errors import UsageError
 
 DTYPES = ("auto", "float32", "bfloat16")
+BACKENDS = ("auto", "jax", "transformers")
 PRESETS = ("uniform", "checkpoint")
 POOLINGS = ("without_first", "rules", "question", "last_token")
 ACCURACY_MEASURES = ("auto", "accuracy", "strict_accuracy", "forced_choice_accuracy")
@@ -174,6 +175,8 @@ class Config:
     plan: PlanOptions = PlanOptions()
     bench: BenchOptions = BenchOptions()
     intervene: InterveneOptions = InterveneOptions()
+    backend: str = "auto"  # jax where it has the architecture, and transformers elsewhere
+    tokenizer: str | None = None  # a hub id or folder, for checkpoints that have none
 
     def __post_init__(self) -> None:
         check_seed(self.seed)
@@ -198,6 +201,7 @@ class Config:
                 raise UsageError(f"{name} is {too_small[0]}; use {least} or more")
         one_of = {
             "dtype": (DTYPES, [self.dtype]),
+            "backend": (BACKENDS, [self.backend]),
             "controls.poolings": (POOLINGS, self.controls.poolings),
             "report.accuracy": (ACCURACY_MEASURES, [self.report.accuracy]),
             "bench.parts": (BenchOptions.parts, self.bench.parts),
@@ -206,3 +210,5 @@ class Config:
         for name, (allowed, words) in one_of.items():
             if unknown := [word for word in words if word not in allowed]:
                 raise UsageError(f"{name} is {unknown[0]!r}; use one of {', '.join(allowed)}")
+        if self.backend == "transformers" and (self.mesh.model or self.plan.topology):
+            raise UsageError("mesh.model and plan.topology need backend=jax; drop one or the other")

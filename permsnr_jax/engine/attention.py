@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from permsnr_jax.models.decoder import product
+from permsnr_jax.models.decoder import capped, product
 
 # Finite, so that a piece in which a query sees nothing yields no NaN.
 HIDDEN = -1e30
@@ -28,9 +28,10 @@ class Attended(NamedTuple):
         scores: Float[Array, "b k *q c"],
         values: Float[Array, "b k c h"],
         visible: Bool[Array, "#b #k *#q c"],
+        cap: float,
         sum_by_product: bool = False,
     ) -> "Attended":
-        scores = jnp.where(visible, scores, HIDDEN)
+        scores = jnp.where(visible, capped(scores, cap), HIDDEN)
         peak = scores.max(-1, keepdims=True)
         weights = jnp.exp(scores - peak)
         if sum_by_product:

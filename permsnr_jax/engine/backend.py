@@ -16,9 +16,9 @@ from permsnr_jax.engine.mesh import check_parts, resolve_dtype
 from permsnr_jax.engine.platforms import platform_named
 from permsnr_jax.engine.runner import Runner
 from permsnr_jax.engine.verify.compare import confirm
-from permsnr_jax.models.architecture import Architecture
 from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.models.decoder import Edit
+from permsnr_jax.models.placement import parameter_count
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "numpy", "scipy", "transformers", "orbax-checkpoint")
 _CHECKED_STEPS = 64
@@ -65,8 +65,8 @@ class JaxModel:
     runner: Runner
 
     @property
-    def arch(self) -> Architecture:
-        return self.runner.arch
+    def parameters(self) -> int:
+        return parameter_count(self.runner.arch)
 
     def steered(self, steering: Steering) -> "JaxModel":
         return JaxModel(self.runner.with_edit(Edit(*steering)))

@@ -74,8 +74,8 @@ def run_layers(
         block, layer = decoder.block(index), cursor.layer[0] + index
         queries, new = block.project(x, rotations(layer))
         pool = pages.store(pool, index, targets, offsets, new, platform)
-        window = decoder.window(layer)
-        attended = pages.attend(queries, pool, index, ownership, positions, window, shapes)
+        window, cap = decoder.window(layer), decoder.arch.score_cap
+        attended = pages.attend(queries, pool, index, ownership, positions, window, cap, shapes)
         return block.finish(x, attended), pool
 
     x, pool = lax.fori_loop(0, decoder.stack_size, run_layer, (cursor.x, pool))

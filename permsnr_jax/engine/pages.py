@@ -132,6 +132,7 @@ def attend(
     ownership: Ownership,
     positions: Int[Array, "rows"],
     window: Array,
+    cap: float,
     shapes: Shapes,
 ) -> Float[Array, "kv_heads group head_width rows"]:
     platform = shapes.platform
@@ -158,7 +159,7 @@ def attend(
             lax.dynamic_slice_in_dim(x, start, size) for x in (owners_queries, in_sight)
         )
         scores = product(scoring, asking, read(pool.keys, start, size))
-        found = Attended.over(scores, read(pool.values, start, size), visible[:, None, None])
+        found = Attended.over(scores, read(pool.values, start, size), visible[:, None, None], cap)
         return [
             lax.dynamic_update_slice_in_dim(
                 whole, part.reshape(size, -1).astype(whole.dtype), start, 0
@@ -184,6 +185,7 @@ def attend(
         product(scoring, queries.transpose(1, 2, 0, 3)[None], keys),
         jnp.concatenate(list(values), 1)[None],
         visible[None, None, None],
+        cap,
     )
     shared = Attended(*(jnp.moveaxis(x[0], 2, 0) for x in shared))
     return jnp.moveaxis(packing.pick(own.join(shared).mean), 0, -1)

@@ -67,8 +67,8 @@ def run_layers(
             )
             rows = new.swapaxes(2, 3).astype(keys_values.dtype)
             keys_values = lax.dynamic_update_slice_in_dim(keys_values, rows, tile * size, 2)
-            window = decoder.window(layer)
-            attended = _attend(queries, keys_values, tree, tile * size, window, platform)
+            window, cap = decoder.window(layer), decoder.arch.score_cap
+            attended = _attend(queries, keys_values, tree, tile * size, window, cap, platform)
             states = _put(states, _turned(block.finish(x, attended), platform), tile)
             return states, keys_values, sums + _path_sums(x, tree, tile)
 
@@ -171,6 +171,7 @@ def _attend(
     tree: Tree,
     start: Int[Array, ""],
     window: Int[Array, ""],
+    cap: float,
     platform: Platform,
 ) -> Float[Array, "kv_heads group head_width tokens"]:
     """Attention for the tile of nodes that begins at `start`.
@@ -205,7 +206,9 @@ def _attend(
             heads = jnp.arange(kv_heads)[:, None, None]
             keys, values = _gather(keys_values, heads, key[None]).astype(queries.dtype)
             scores = product("kbgqh,kbch->kbgqc", queries, keys)
-            return Attended.over(scores, values, visible[None, :, None], platform.sums_by_product)
+            return Attended.over(
+                scores, values, visible[None, :, None], cap, platform.sums_by_product
+            )
 
         if most_keys <= size:
             return attend_block(0).mean

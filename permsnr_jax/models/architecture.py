@@ -1,6 +1,5 @@
 """What distinguishes one decoder from another."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,32 +8,30 @@ import numpy as np
 @dataclass(frozen=True)
 class Rotary:
     base: float
-    scaling: str = "default"
-    factor: float = 1.0
-    low_freq_factor: float = 1.0
-    high_freq_factor: float = 1.0
-    original_max_position_embeddings: int = 0
+    speeds: tuple[float, ...] = (1.0,)  # scale the frequencies: one for all, or one for each
+    gain: float = 1.0  # scales the cosines and sines
 
-    def frequencies(self, head_width: int) -> np.ndarray:
-        plain = self.base ** -(np.arange(0, head_width, 2) / head_width)
-        unscaled = np.zeros_like(plain)
-        if self.scaling == "llama3":  # short waves keep their frequency, long ones are slowed
-            turns = self.original_max_position_embeddings * plain / (2 * math.pi)
-            unscaled = np.interp(turns, [self.low_freq_factor, self.high_freq_factor], [0, 1])
-        return (plain * (unscaled + (1 - unscaled) / self.factor)).astype(np.float32)
+    def frequencies(self, width: int) -> np.ndarray:
+        return (self.base ** -(np.arange(0, width, 2) / width) * self.speeds).astype(np.float32)
 
 
 @dataclass(frozen=True)
-class Architecture:
+class Outline:
+    """What a study knows of a model, whichever back end runs it."""
+
     family: str
     layers: int
     width: int
+    vocabulary: int
+    context: int
+
+
+@dataclass(frozen=True)
+class Architecture(Outline):
     heads: int
     kv_heads: int
     head_width: int
     hidden_width: int
-    vocabulary: int
-    context: int
     norm_epsilon: float
     activation: str
     attention_scale: float
@@ -44,8 +41,14 @@ class Architecture:
     gated: bool = True
     centred_norm: bool = False  # LayerNorm with a bias, not RMSNorm
     gain_offset: float = 0.0  # a norm multiplies by gain_offset + gain
-    output_norms: bool = False  # norms after attention and the MLP as well as before
+    input_norms: bool = True  # before attention and the MLP
+    output_norms: bool = False  # after them
+    parallel: bool = False  # the MLP reads the layer's input, beside attention
     qk_norm: bool = False
+    qk_norm_spans_heads: bool = False
+    unrotated: int = 0  # so many of a head's last features take no part in the rotation
+    score_cap: float = 0.0  # attention's scores become cap * tanh(score / cap); 0 leaves them
+    logit_cap: float = 0.0
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False

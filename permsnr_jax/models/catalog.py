@@ -1,5 +1,6 @@
 """What can be said of a model from its name alone. A study itself always reads the real files."""
 
+import os
 import re
 import zlib
 from collections.abc import Mapping, Sequence
@@ -7,10 +8,15 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 _SIZE = re.compile(r"(?<![\d.x])(\d+(?:\.\d+)?)([BM])(?![A-Za-z0-9])", re.IGNORECASE)
+_STEP = re.compile(
+    r"(?<![A-Za-z0-9])(?:checkpoint|ckpt|(?:global_)?step)[-_]?(\d+)(?![A-Za-z0-9.])"
+)
 _ANCESTORS = {
     r"qwen2\.5|ace(instruct|math)": "Qwen2.5",
     r"qwen3": "Qwen3",
     r"qwen2": "Qwen2",
+    r"pythia": "Pythia",
+    r"olmo": "OLMo",
     r"smollm": "SmolLM",
     r"llama": "Llama",
     r"mistral": "Mistral",
@@ -31,6 +37,32 @@ def rough_tokens(messages: Sequence[Mapping[str, str]]) -> np.ndarray:
 def short_name(model: str) -> str:
     """Without the organisation, the parent folders or the revision."""
     return re.split(r"[/\\]", model.partition("@")[0].rstrip("/\\"))[-1]
+
+
+def run_and_step(model: str) -> tuple[str, int | None]:
+    """`run/checkpoint-2` and `org/name@step2` are step 2 of `run` and of `org/name`."""
+    path = os.path.normpath(model) if "://" not in model else model
+    if match := _STEP.search(path, path.rfind("/") + 1):
+        return path[: match.start()].rstrip("/@-_") or ".", int(match[1])
+    return path, None
+
+
+def labels(models: Sequence[str]) -> list[str]:
+    """For each, the shortest end of its name that no other has. A checkpoint keeps its run's."""
+    parts = {model: model.rstrip("/").split("/") for model in models}
+
+    def label(model: str) -> str:
+        own = parts[model]
+        least = 2 if _STEP.match(own[-1]) else 1
+        lengths = range(least, len(own))
+        unique = (
+            n for n in lengths if sum(other[-n:] == own[-n:] for other in parts.values()) == 1
+        )
+        return re.sub(
+            r"(@[0-9a-f]{7})[0-9a-f]{33}$", r"\1", "/".join(own[-next(unique, len(own)) :])
+        )
+
+    return list(map(label, models))
 
 
 def nominal_size(model: str) -> float | None:

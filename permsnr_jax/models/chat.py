@@ -12,7 +12,8 @@ import numpy as np
 
 from permsnr_jax.errors import ModelError, UsageError, one_line
 from permsnr_jax.io import files
-from permsnr_jax.models.checkpoint import Checkpoint
+from permsnr_jax.models.checkpoint import Checkpoint, has_tokenizer
+from permsnr_jax.models.config_keys import parsed
 
 Messages = Sequence[Mapping[str, str]]
 Prompt = Messages | str | Sequence[int] | np.ndarray
@@ -32,7 +33,7 @@ class TooLongError(ModelError):
 class Chat:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        self._arch = checkpoint.architecture
+        self._arch = checkpoint.outline
         self._tokenizer = _load_tokenizer(checkpoint)
 
     @cached_property
@@ -210,15 +211,15 @@ def _is_token_list(prompt: Any) -> bool:
 def _load_tokenizer(checkpoint: Checkpoint) -> Any:
     from transformers import AutoTokenizer
 
-    folder = checkpoint.folder
+    folder, options = checkpoint.tokenizer.folder, {}
     # Without these, transformers builds an empty tokenizer instead of failing.
-    if not any(
-        (folder / name).exists() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")
-    ):
-        raise ModelError("it has no tokenizer.json; save the tokenizer beside the weights")
+    if not has_tokenizer(folder):
+        raise ModelError("it has no tokenizer.json; set tokenizer to a hub id or a folder")
+    if not (folder / "config.json").exists():  # the model's type can decide the tokenizer's class
+        options["config"] = parsed(checkpoint.config)
     try:
         tokenizer = AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=False, local_files_only=True
+            folder, trust_remote_code=False, local_files_only=True, **options
         )
         # Multimodal checkpoints may keep the template with their processor alone.
         if not tokenizer.chat_template and (folder / "chat_template.json").exists():

@@ -2,26 +2,35 @@
 
 import contextlib
 import hashlib
+import importlib.util
+import logging
 import os
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
 from permsnr_jax.errors import ModelError, one_line
 from permsnr_jax.io import files
-from permsnr_jax.models.architecture import Architecture
-from permsnr_jax.models.families import read_architecture
+from permsnr_jax.models.architecture import Architecture, Outline
+from permsnr_jax.models.catalog import run_and_step
+from permsnr_jax.models.config_keys import UnsupportedError
+from permsnr_jax.models.families import read_architecture, read_outline
+from permsnr_jax.models.lora import Lora
 from permsnr_jax.models.placement import Reader
-from permsnr_jax.models.weights import SafetensorsReader, is_text_weight
+from permsnr_jax.models.tensors import is_text_weight
+from permsnr_jax.models.weights import SafetensorsReader
+
+log = logging.getLogger(__name__)
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 NO_CONFIG = "it has no config.json; give a checkpoint in Hugging Face format"
-DESCRIPTION_FILES = (
-    "config.json",
-    "generation_config.json",
+SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
+ADAPTER_CONFIG = "adapter_config.json"
+TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -29,11 +38,19 @@ DESCRIPTION_FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
+DESCRIPTION_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
 # Read only where there is no tokenizer.json.
 VOCABULARY_FILES = ("vocab.json", "merges.txt", "tokenizer.model")
 NOT_ON_DISK = "its weights are not on this disk"
 
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+_TRAINING_STATE = ("training_args", "optimizer", "scheduler", "scaler", "rng_state")
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    name: str  # a hub id or a folder, as the user would write it
+    folder: Path
 
 
 @dataclass(frozen=True)
@@ -44,6 +61,9 @@ class Checkpoint:
     folder: Path
     weight_files: tuple[str, ...]  # none, unless the weights are safetensors
     commit: str | None
+    _: KW_ONLY
+    borrowed: Tokenizer | None = None  # where the tokenizer is not in `folder`
+    asked_backend: str = "jax"
 
     is_twin: ClassVar[bool] = False
 
@@ -54,14 +74,14 @@ class Checkpoint:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        return _read_object(self.folder / "config.json")
+        return read_object(self.folder / "config.json")
 
     @cached_property
     def generation_config(self) -> dict[str, Any]:
         """As in transformers, config.json stands in for a missing generation_config.json."""
         path = self.folder / "generation_config.json"
         if path.exists():
-            return _read_object(path)
+            return read_object(path)
         return (self.config.get("text_config") or {}) | self.config
 
     @cached_property
@@ -69,11 +89,72 @@ class Checkpoint:
         return read_architecture(self.config)
 
     @cached_property
+    def backend(self) -> str:
+        """What the asked one resolves to. Refuses a model that it cannot run."""
+        why = "backend is transformers"
+        if self.asked_backend != "transformers":
+            try:
+                _ = self.architecture
+                return "jax"
+            except UnsupportedError as error:
+                why = str(error)
+        read_outline(self.config)
+        if not self.weight_files:
+            raise ModelError(f"{why}, and random twins and converted checkpoints need JAX")
+        if self.asked_backend == "jax":
+            raise ModelError(f"{why}; run it with backend=transformers")
+        if not importlib.util.find_spec("torch"):
+            raise ModelError(
+                f'{why}; to run it through transformers, pip install ".[transformers]"'
+            )
+        return "transformers"
+
+    @cached_property
+    def outline(self) -> Outline:
+        return self.architecture if self.backend == "jax" else read_outline(self.config)
+
+    def announce(self) -> None:
+        """Says what is not as the user may expect."""
+        if self.backend != "jax" and self.asked_backend == "auto":
+            log.info("%s runs through transformers, because the JAX decoder lacks it", self.name)
+        if self.config.get("auto_map"):
+            log.info("%s names remote code, which is not run: the built-in model is", self.name)
+
+    @property
+    def own_folder(self) -> Path:
+        return self.folder
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.borrowed or Tokenizer(self.name, self.folder)
+
+    @property
+    def lora(self) -> Lora | None:
+        return None
+
+    @property
+    def step(self) -> int | None:
+        return training_step(self.made_from or self.name, self.own_folder)
+
+    def description(self) -> dict[str, Path]:
+        """The configs and the tokenizer's files, by name."""
+        own = {name: self.folder / name for name in DESCRIPTION_FILES}
+        own |= {n: self.tokenizer.folder / n for n in (*TOKENIZER_FILES, *VOCABULARY_FILES)}
+        return {name: path for name, path in own.items() if path.exists()}
+
+    def identifying(self) -> list[str | Path]:
+        """Digests, or files to take them from."""
+        names = (*self.weight_files, *DESCRIPTION_FILES, *VOCABULARY_FILES)
+        return [path for name in names if (path := self.folder / name).exists()]
+
+    @cached_property
     def fingerprint(self) -> str:
         """Changes when the weights, the configs or the tokenizer do."""
-        names = (*self.weight_files, *DESCRIPTION_FILES, *VOCABULARY_FILES)
-        parts = [_file_digest(path) for name in names if (path := self.folder / name).exists()]
-        return hashlib.sha256("\n".join(parts).encode()).hexdigest()
+        parts = [*self.identifying(), *(self.description().values() if self.borrowed else ())]
+        digests = [part if isinstance(part, str) else _file_digest(part) for part in parts]
+        if len(digests) == 1:  # a hub's commit stays readable
+            return digests[0]
+        return hashlib.sha256("\n".join(digests).encode()).hexdigest()
 
     def to_download(self) -> dict[str, int]:
         """The bytes of each file that `fetch` would download."""
@@ -86,8 +167,19 @@ class Checkpoint:
         """The weights have the last word on whether the head is tied."""
         self.fetch()
         paths = [self.folder / name for name in self.weight_files]
-        reader = SafetensorsReader(paths, self.architecture)
+        reader = SafetensorsReader(paths, self.architecture, self.lora)
         return reader.arch, reader
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / n).exists() for n in ("tokenizer.json", "vocab.json", "tokenizer.model"))
+
+
+def training_step(name: str, folder: Path) -> int | None:
+    """From the Trainer's state, or else from the name."""
+    with contextlib.suppress(*files.MALFORMED):
+        return int(files.read_json(folder / "trainer_state.json")["global_step"])
+    return run_and_step(name)[1]
 
 
 def weight_files(folder: Path, names: Sequence[str]) -> tuple[str, ...]:
@@ -96,13 +188,15 @@ def weight_files(folder: Path, names: Sequence[str]) -> tuple[str, ...]:
     if SINGLE in names:  # the same precedence as transformers
         return (SINGLE,)
     if INDEX in names:
-        mapping = _read_object(folder / INDEX).get("weight_map")
+        mapping = read_object(folder / INDEX).get("weight_map")
         pairs = mapping.items() if isinstance(mapping, dict) else ()
         stored = sorted({str(file) for tensor, file in pairs if is_text_weight(tensor)})
         if not stored or any(Path(file).name != file for file in stored):
             raise ModelError(f"{INDEX} must name files in its own folder; download it again")
         return tuple(stored)
-    if any(name.endswith(_PICKLES) for name in names):
+    if any(map(SHARD.fullmatch, names)):
+        raise ModelError(f"it has shards but no {INDEX}; copy that too, or save the model again")
+    if any(n.endswith(_PICKLES) and not n.startswith(_TRAINING_STATE) for n in names):
         raise ModelError(
             "it has only pickled weights, which are never opened; save it as safetensors first"
         )
@@ -111,7 +205,7 @@ def weight_files(folder: Path, names: Sequence[str]) -> tuple[str, ...]:
     raise ModelError(f"it has neither {SINGLE} nor {INDEX}; download the weights")
 
 
-def _read_object(path: Path) -> dict[str, Any]:
+def read_object(path: Path) -> dict[str, Any]:
     try:
         value = files.read_json(path)
     except (OSError, ValueError) as error:

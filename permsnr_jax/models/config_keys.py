@@ -1,7 +1,11 @@
 """The keys of a Hugging Face config that families share, and those that the decoder lacks."""
 
-from collections.abc import Mapping
+import copy
+import math
+from collections.abc import Collection, Mapping
 from typing import Any
+
+import numpy as np
 
 from permsnr_jax.errors import ModelError, one_line
 from permsnr_jax.models.architecture import Architecture, Rotary
@@ -39,31 +43,52 @@ _UNIMPLEMENTED: dict[str, tuple[object, ...]] = {
     "use_bidirectional_attention": (False,),
     "use_mrope": (False,),
 }
+_ORIGINAL = "original_max_position_embeddings"
 _ROTARY_KEYS = {
     "default": (),
     "linear": ("factor",),
-    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", _ORIGINAL),
+    "yarn": ("factor", "attention_factor", "beta_fast", "beta_slow", _ORIGINAL),
+    "longrope": ("factor", "attention_factor", "short_factor", "long_factor", _ORIGINAL),
 }
 
 
-def refuse_unsupported(raw: Mapping[str, Any]) -> None:
+class UnsupportedError(ModelError):
+    """The JAX decoder lacks something that transformers may have."""
+
+
+def refuse_quantised(raw: Mapping[str, Any]) -> None:
     for section in (raw, raw.get("text_config") or {}):
         if section.get("quantization_config") or section.get("quantization"):
             raise ModelError("the checkpoint is quantised; use the unquantised original")
-        if section.get("auto_map"):
+
+
+def refuse_unsupported(raw: Mapping[str, Any], understood: Collection[str]) -> None:
+    for section in (raw, raw.get("text_config") or {}):
+        if section.get("auto_map") and "auto_map" not in understood:
             raise ModelError(
                 "config.json names remote code (auto_map), which is never run; "
                 "use a checkpoint that transformers loads without it"
             )
-        for key, harmless in _UNIMPLEMENTED.items():
-            if section.get(key) is not None and section[key] not in harmless:
+        for key in sorted(_UNIMPLEMENTED.keys() - understood):
+            if section.get(key) is not None and section[key] not in _UNIMPLEMENTED[key]:
                 raise unimplemented(key, section[key])
 
 
-def unimplemented(key: str, value: object) -> ModelError:
-    return ModelError(
-        f"config.json sets {key} = {one_line(repr(value), 80)}, which is not implemented; "
-        "use a checkpoint without it"
+def parsed(raw: Mapping[str, Any]) -> Any:
+    """transformers' config object, which reconciles the spellings and knows the defaults."""
+    # Imported late: it takes seconds, and a finished run never needs it.
+    from transformers import AutoConfig
+
+    try:
+        return AutoConfig.for_model(**copy.deepcopy(dict(raw)))
+    except Exception as error:  # its validators raise several unrelated types
+        raise ModelError(f"config.json is invalid ({one_line(error)}); correct it") from error
+
+
+def unimplemented(key: str, value: object) -> UnsupportedError:
+    return UnsupportedError(
+        f"config.json sets {key} = {one_line(repr(value), 80)}, which the JAX decoder lacks"
     )
 
 
@@ -73,19 +98,35 @@ def activation(name: str) -> str:
     return _ACTIVATIONS[name]
 
 
-def rotary(parameters: Mapping[str, Any]) -> Rotary:
-    scaling = parameters.get("rope_type", "default")
+def rotary(parameters: Mapping[str, Any], width: int, context: int) -> Rotary:
+    """`width` is that of the part of a head which is rotated."""
+    given = {key: value for key, value in parameters.items() if value is not None}
+    scaling, base = given.get("rope_type", "default"), float(given["rope_theta"])
     if scaling not in _ROTARY_KEYS:
-        raise ModelError(
-            f"the rotary type {scaling!r} is not supported; "
-            f"use a checkpoint whose rope_type is one of {', '.join(_ROTARY_KEYS)}"
+        raise UnsupportedError(f"the JAX decoder lacks the rotary type {scaling!r}")
+    usual = ("rope_type", "type", "rope_theta", "partial_rotary_factor")
+    for key in sorted(given.keys() - {*usual, *_ROTARY_KEYS[scaling]}):
+        raise unimplemented(f"the rotary parameter {key}", given[key])
+    if scaling == "default":
+        return Rotary(base)
+    factor, pairs = given.get("factor") or context / given[_ORIGINAL], np.arange(width // 2)
+    if scaling == "longrope":  # its long factors, which begin past the original context, never do
+        gain = math.sqrt(1 + math.log(max(factor, 1), given[_ORIGINAL]))
+        speeds = tuple(1 / each for each in given["short_factor"])
+        return Rotary(base, speeds, given.get("attention_factor", gain))
+    kept, gain = np.zeros(len(pairs)), 1.0  # short waves keep their frequency, long ones are slowed
+    if scaling == "llama3":
+        turns = given[_ORIGINAL] * base ** -(2 * pairs / width) / (2 * math.pi)
+        kept = np.interp(turns, [given["low_freq_factor"], given["high_freq_factor"]], [0, 1])
+    elif scaling == "yarn":
+        fast, slow = (
+            width / 2 * math.log(given[_ORIGINAL] / (2 * math.pi * turns), base)
+            for turns in (given.get("beta_fast") or 32, given.get("beta_slow") or 1)
         )
-    for key, value in parameters.items():
-        known = key in ("rope_type", "type", "rope_theta", *_ROTARY_KEYS[scaling])
-        if not known and value is not None and (key, value) != ("partial_rotary_factor", 1):
-            raise unimplemented(f"the rotary parameter {key}", value)
-    options = {key: parameters[key] for key in _ROTARY_KEYS[scaling]}
-    return Rotary(float(parameters["rope_theta"]), scaling, **options)
+        first, last = max(math.floor(fast), 0), min(math.ceil(slow), width - 1)
+        kept = 1 - np.clip((pairs - first) / (last - first or 0.001), 0, 1)
+        gain = given.get("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
+    return Rotary(base, tuple((kept + (1 - kept) / factor).tolist()), gain)
 
 
 def windows(config: Any, by_layer: bool = True) -> tuple[int, ...]:
@@ -99,27 +140,39 @@ def windows(config: Any, by_layer: bool = True) -> tuple[int, ...]:
     return tuple(by_kind[kind] for kind in kinds or uniform)
 
 
-def rotary_decoder(config: Any, **own: Any) -> Architecture:
-    """Llama's layout. `own` holds the fields in which a family differs."""
-    heads, layers = config.num_attention_heads, config.num_hidden_layers
+def rotary_decoder(config: Any, partial: bool = False, **own: Any) -> Architecture:
+    """Llama's layout. `own` holds the fields in which a family differs.
+
+    Only where `partial` is set does transformers rotate less than a whole head.
+    """
+    heads, context = config.num_attention_heads, config.max_position_embeddings
     head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
-    if heads % config.num_key_value_heads:
-        raise unimplemented("num_key_value_heads", config.num_key_value_heads)
+    if heads % (kv_heads := own.get("kv_heads") or config.num_key_value_heads):
+        raise unimplemented("num_key_value_heads", kv_heads)
+    shipped = config.rope_parameters  # one set, or one for each kind of layer
+    kinds = ["sliding_attention" if window else "full_attention" for window in windows(config)]
+    by_layer = [shipped.get(kind, shipped) for kind in kinds]
+    shares = {each.get("partial_rotary_factor") or 1 for each in by_layer}
+    rotated = int(head_width * min(shares))
+    if rotated % 2 or (shares != {1} and not partial):
+        raise unimplemented("partial_rotary_factor", min(shares))
+    exact = [each[_ORIGINAL] for each in by_layer if each.get("rope_type") == "longrope"]
     usual = {
         "family": config.model_type,
-        "layers": layers,
+        "layers": config.num_hidden_layers,
         "width": config.hidden_size,
         "heads": heads,
-        "kv_heads": config.num_key_value_heads,
+        "kv_heads": kv_heads,
         "head_width": head_width,
         "hidden_width": config.intermediate_size,
         "vocabulary": config.vocab_size,
-        "context": config.max_position_embeddings,
-        "norm_epsilon": config.rms_norm_eps,
+        "context": min([context, *exact]),
+        "norm_epsilon": own.get("norm_epsilon") or config.rms_norm_eps,
         "activation": own.get("activation") or activation(config.hidden_act),
         "attention_scale": head_width**-0.5,
         "tied": bool(config.tie_word_embeddings),
         "windows": windows(config),
-        "rotaries": own.get("rotaries") or (rotary(config.rope_parameters),) * layers,
+        "rotaries": tuple(rotary(each, rotated, context) for each in by_layer),
+        "unrotated": head_width - rotated,
     }
     return Architecture(**usual | own)

@@ -40,6 +40,10 @@ def product(subscripts: str, left: Array, right: Array, result: Any = jnp.float3
     return jnp.einsum(subscripts, left, right, precision=precision, preferred_element_type=result)
 
 
+def capped(x: Array, cap: float) -> Array:
+    return cap * jnp.tanh(x / cap) if cap else x
+
+
 def _sum_parts(partial: Array) -> Array:
     return lax.psum(partial, MODEL_AXIS) if lax.axis_size(MODEL_AXIS) > 1 else partial
 
@@ -83,11 +87,19 @@ class Norm(nnx.Module):
         self.bias = nnx.Param(fill(f"{name}.bias", (over,))) if arch.centred_norm else None
         self.epsilon = arch.norm_epsilon
         self.gain_offset = arch.gain_offset
+        self.spans_heads = over in SPLIT_DIMENSIONS
+        # Query heads may be padded with zeros, which must not count. Key heads are copied evenly.
+        self.features = arch.heads * arch.head_width if over == "queries" else 0
 
     def __call__(self, x: Float[Array, "*heads features tokens"]) -> Array:
         if self.bias is not None:
             x = x - x.mean(-2, keepdims=True)
-        x = x * lax.rsqrt(jnp.square(x).mean(-2, keepdims=True) + self.epsilon)
+        if self.spans_heads:
+            features = self.features or x[..., 0].size * lax.axis_size(MODEL_AXIS)
+            square = _sum_parts(jnp.square(x).sum((0, 1), keepdims=True)) / features
+        else:
+            square = jnp.square(x).mean(-2, keepdims=True)
+        x = x * lax.rsqrt(square + self.epsilon)
         x = x * jnp.broadcast_to(self.gain_offset + _column(self.gain), x.shape)
         return x if self.bias is None else x + _column(self.bias)
 
@@ -120,15 +132,16 @@ class Block(nnx.Module):
             return Norm(fill, name, arch, over) if present else None
 
         self.arch = arch
-        self.attention_norm = Norm(fill, "attention_norm", arch)
+        self.attention_norm = norm("attention_norm", arch.input_norms)
         self.query = Linear(fill, "query", "queries", "width", arch.qkv_bias)
         self.key = Linear(fill, "key", "keys", "width", arch.qkv_bias)
         self.value = Linear(fill, "value", "keys", "width", arch.qkv_bias)
-        self.query_norm = norm("query_norm", arch.qk_norm, "head_width")
-        self.key_norm = norm("key_norm", arch.qk_norm, "head_width")
+        over = ("queries", "keys") if arch.qk_norm_spans_heads else ("head_width",) * 2
+        self.query_norm = norm("query_norm", arch.qk_norm, over[0])
+        self.key_norm = norm("key_norm", arch.qk_norm, over[1])
         self.output = Linear(fill, "output", "width", "queries", arch.output_bias)
         self.attention_output_norm = norm("attention_output_norm", arch.output_norms)
-        self.mlp_norm = Norm(fill, "mlp_norm", arch)
+        self.mlp_norm = norm("mlp_norm", arch.input_norms)
         self.gate = Linear(fill, "gate", "hidden", "width", arch.mlp_bias) if arch.gated else None
         self.up = Linear(fill, "up", "hidden", "width", arch.mlp_bias)
         self.down = Linear(fill, "down", "width", "hidden", arch.mlp_bias)
@@ -142,7 +155,7 @@ class Block(nnx.Module):
         Float[Array, "2 kv_heads head_width tokens"],
     ]:
         """Scaled queries, and keys stacked on values, in the weights' dtype."""
-        x, scale = self.attention_norm.deferred(x)
+        x, scale = (x, None) if self.attention_norm is None else self.attention_norm.deferred(x)
         queries, keys, values = (linear(x, scale) for linear in (self.query, self.key, self.value))
         if self.query_norm is not None and self.key_norm is not None:
             queries, keys = self.query_norm(queries), self.key_norm(keys)
@@ -156,10 +169,12 @@ class Block(nnx.Module):
         update = self.output(attended.reshape(-1, x.shape[-1]))
         if self.attention_output_norm is not None:
             update = self.attention_output_norm(update)
-        x = x + update
+        fed = x if self.arch.parallel else x + update
+        x = x + update if self.arch.parallel else fed
         activation, dtype = _ACTIVATIONS[self.arch.activation], self.up.weight[...].dtype
         # Without the barriers, a TPU would work these out again for each tile of the next product.
-        normed = lax.optimization_barrier(self.mlp_norm(x).astype(dtype))
+        normed = fed if self.mlp_norm is None else self.mlp_norm(fed)
+        normed = lax.optimization_barrier(normed.astype(dtype))
         hidden = self.up(normed, rounded=True)
         if self.gate is None:
             hidden = activation(hidden)
@@ -173,8 +188,10 @@ class Block(nnx.Module):
 
 def _rotate(x: Float[Array, "heads head_width tokens"], rotation: Array) -> Array:
     cos, sin = rotation[0][None], rotation[1][None]
-    first, second = jnp.split(x, 2, axis=1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=1)
+    half = cos.shape[1]
+    cuts = [half, 2 * half] if 2 * half < x.shape[1] else [half]
+    first, second, *rest = jnp.split(x, cuts, axis=1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, *rest], axis=1)
 
 
 class Decoder(nnx.Module):
@@ -233,6 +250,9 @@ class Decoder(nnx.Module):
         stack.query, stack.key, stack.value = jax.tree.map(
             by_head, (stack.query, stack.key, stack.value)
         )
+        if self.arch.qk_norm_spans_heads:
+            norms = (stack.query_norm, stack.key_norm)
+            stack.query_norm, stack.key_norm = jax.tree.map(by_head, norms)
         return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, 0, False), stack)
 
     def window(self, layer: Int[Array, ""]) -> Int[Array, ""]:
@@ -244,10 +264,13 @@ class Decoder(nnx.Module):
         kinds = list(dict.fromkeys(self.arch.rotaries))
         if not kinds:
             return lambda layer: None
-        frequencies = np.stack([kind.frequencies(self.arch.head_width) for kind in kinds])
+        rotated = self.arch.head_width - self.arch.unrotated
+        frequencies = np.stack([kind.frequencies(rotated) for kind in kinds])
         # Elementwise: as a matrix product, a TPU would round the positions to bfloat16.
         angles = frequencies[:, :, None] * positions.astype(jnp.float32)[None, None]
         table = jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=1)
+        if any(kind.gain != 1 for kind in kinds):
+            table *= np.array([kind.gain for kind in kinds], np.float32)[:, None, None, None]
         kind_of_layer = jnp.array([kinds.index(rotary) for rotary in self.arch.rotaries])
         return lambda layer: table[kind_of_layer[layer]]
 
@@ -256,7 +279,7 @@ class Decoder(nnx.Module):
         if len(table) % LOGIT_GROUP == 0:  # a TPU then finds each group's maximum as it multiplies
             table = table.reshape(-1, LOGIT_GROUP, len(normed))
         logits = product("...i,it->...t", table, normed.astype(table.dtype))
-        logits = logits.reshape(-1, normed.shape[1])
+        logits = capped(logits, self.arch.logit_cap).reshape(-1, normed.shape[1])
         if lax.axis_size(MODEL_AXIS) > 1:
             logits = lax.all_gather(logits, MODEL_AXIS, tiled=True)
         return logits[: self.arch.vocabulary]

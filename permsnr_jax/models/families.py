@@ -1,21 +1,25 @@
 """One entry for each family: how its config is read, and what its tensors are called."""
 
-import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from permsnr_jax.errors import ModelError, one_line
-from permsnr_jax.models.architecture import Architecture
+from permsnr_jax.errors import ModelError
+from permsnr_jax.models.architecture import Architecture, Outline, Rotary
 from permsnr_jax.models.config_keys import (
+    UnsupportedError,
     activation,
+    parsed,
+    refuse_quantised,
     refuse_unsupported,
-    rotary,
     rotary_decoder,
     unimplemented,
     windows,
 )
 
+_ENDLESS = 1 << 20  # as the context length of a model that states none
+_PARTIAL = ("partial_rotary_factor",)
+_QKV = ("query", "key", "value")
 _LLAMA_NAMES = {
     "embedding": "embed_tokens",
     "head": "lm_head",
@@ -36,6 +40,19 @@ _GEMMA_NAMES = _LLAMA_NAMES | {
     "attention_output_norm": "layers.{}.post_attention_layernorm",
     "mlp_norm": "layers.{}.pre_feedforward_layernorm",
     "mlp_output_norm": "layers.{}.post_feedforward_layernorm",
+}
+_PHI3_NAMES = (
+    _LLAMA_NAMES
+    | dict.fromkeys(_QKV, "layers.{}.self_attn.qkv_proj")
+    | dict.fromkeys(("gate", "up"), "layers.{}.mlp.gate_up_proj")
+)
+_NEOX_NAMES = _LLAMA_NAMES | {
+    "embedding": "embed_in",
+    "final_norm": "final_layer_norm",
+    **dict.fromkeys(_QKV, "layers.{}.attention.query_key_value"),
+    "output": "layers.{}.attention.dense",
+    "up": "layers.{}.mlp.dense_h_to_4h",
+    "down": "layers.{}.mlp.dense_4h_to_h",
 }
 _GPT2_NAMES = {
     "embedding": "wte",
@@ -58,7 +75,9 @@ class Family:
     read: Callable[[Any], Architecture]  # from transformers' config object
     names: Mapping[str, str] = field(default_factory=_LLAMA_NAMES.copy)  # by the decoder's names
     transposed: bool = False  # the layers' matrices are stored as [inputs, outputs]
-    fused: tuple[str, ...] = ()  # three modules that are stored side by side
+    fused: tuple[tuple[str, ...], ...] = ()  # modules whose outputs are stored side by side
+    fused_by_head: bool = False  # they take turns, a head at a time
+    understood: tuple[str, ...] = ()  # config keys that are refused in the other families
 
 
 def _attention_biases(config: Any) -> dict[str, bool]:
@@ -71,19 +90,54 @@ def _llama(config: Any) -> Architecture:
     return rotary_decoder(config, mlp_bias=config.mlp_bias, **_attention_biases(config))
 
 
-def _gemma3_text(config: Any) -> Architecture:
-    kinds = ["sliding_attention" if window else "full_attention" for window in windows(config)]
+def _gemma(config: Any, **own: Any) -> Architecture:
     return rotary_decoder(
         config,
         activation=activation(config.hidden_activation),
-        rotaries=tuple(rotary(config.rope_parameters[kind]) for kind in kinds),
         attention_scale=config.query_pre_attn_scalar**-0.5,
         gain_offset=1.0,
         output_norms=True,
-        qk_norm=True,
         embedding_scale=config.hidden_size**0.5,
+        **_attention_biases(config) | own,
+    )
+
+
+def _gemma2(config: Any) -> Architecture:
+    caps = config.attn_logit_softcapping, config.final_logit_softcapping
+    return _gemma(config, score_cap=float(caps[0] or 0), logit_cap=float(caps[1] or 0))
+
+
+def _gemma3_text(config: Any) -> Architecture:
+    return _gemma(config, qk_norm=True)
+
+
+def _gpt_neox(config: Any) -> Architecture:
+    return rotary_decoder(
+        config,
+        partial=True,
+        kv_heads=config.num_attention_heads,
+        norm_epsilon=config.layer_norm_eps,
+        windows=(0,) * config.num_hidden_layers,
+        parallel=config.use_parallel_residual,
+        gated=False,
+        centred_norm=True,
+        mlp_bias=True,
         **_attention_biases(config),
     )
+
+
+def _olmo(config: Any) -> Architecture:
+    if config.model_type == "olmo2" and (window := getattr(config, "sliding_window", None)):
+        raise unimplemented("sliding_window", window)
+    norms = {"input_norms": False, "output_norms": True, "qk_norm_spans_heads": True}
+    return rotary_decoder(config, qk_norm=True, **norms, **_attention_biases(config))
+
+
+def _smollm3(config: Any) -> Architecture:
+    arch = rotary_decoder(config, mlp_bias=config.mlp_bias, **_attention_biases(config))
+    # Despite its name, the list has 1 for each layer that does rotate.
+    pairs = zip(arch.rotaries, config.no_rope_layers, strict=False)
+    return replace(arch, rotaries=tuple(own if on else Rotary(1.0, (0.0,)) for own, on in pairs))
 
 
 def _gpt2(config: Any) -> Architecture:
@@ -121,23 +175,55 @@ FAMILIES = {
     "gemma3": Family(
         lambda c: replace(_gemma3_text(c.text_config), tied=bool(c.tie_word_embeddings))
     ),
-    "gpt2": Family(_gpt2, _GPT2_NAMES, transposed=True, fused=("query", "key", "value")),
+    "gpt2": Family(_gpt2, _GPT2_NAMES, transposed=True, fused=(_QKV,)),
+    "gpt_neox": Family(
+        _gpt_neox, _NEOX_NAMES, fused=(_QKV,), fused_by_head=True, understood=_PARTIAL
+    ),
+    "olmo2": Family(_olmo, _GEMMA_NAMES),
+    "olmo3": Family(_olmo, _GEMMA_NAMES),
+    # Microsoft's checkpoints still name the code that transformers has since built in.
+    "phi3": Family(
+        lambda c: rotary_decoder(c, partial=True, windows=windows(c, by_layer=False)),
+        _PHI3_NAMES,
+        fused=(_QKV, ("gate", "up")),
+        understood=(*_PARTIAL, "auto_map"),
+    ),
+    "gemma2": Family(
+        _gemma2, _GEMMA_NAMES, understood=("attn_logit_softcapping", "final_logit_softcapping")
+    ),
+    "smollm3": Family(_smollm3, understood=("no_rope_layers",)),
 }
 
 
 def read_architecture(raw: Mapping[str, Any]) -> Architecture:
     """The architecture that a config.json describes. What we do not implement is refused."""
+    refuse_quantised(raw)
     if raw.get("model_type") not in list(FAMILIES):
-        raise ModelError(
-            f"the architecture {raw.get('model_type')!r} is not supported; "
-            f"use a model of type {', '.join(FAMILIES)}"
-        )
-    refuse_unsupported(raw)
-    # Imported late: it takes seconds, and a finished run never needs it.
-    from transformers import AutoConfig
+        raise UnsupportedError(f"the JAX decoder lacks the architecture {raw.get('model_type')!r}")
+    family = FAMILIES[raw["model_type"]]
+    refuse_unsupported(raw, family.understood)
+    return family.read(parsed(raw))
 
+
+def read_outline(raw: Mapping[str, Any]) -> Outline:
+    """Of any causal model that transformers has built in."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    refuse_quantised(raw)
+    if raw.get("model_type") not in list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
+        raise ModelError(
+            f"the architecture {raw.get('model_type')!r} is no causal model that transformers has "
+            "built in, and remote code is never run; upgrade transformers, or use another model"
+        )
+    config = parsed(raw)
+    text = config.get_text_config()
+    # Encoders have causal heads too, but only a flag keeps them from looking ahead.
+    trained_as = "".join(raw.get("architectures") or ())
+    if config.is_encoder_decoder or "MaskedLM" in trained_as:
+        raise ModelError("it has an encoder, whose tokens see later ones; use a causal model")
     try:
-        config = AutoConfig.for_model(**copy.deepcopy(dict(raw)))
-    except Exception as error:  # its validators raise several unrelated types
-        raise ModelError(f"config.json is invalid ({one_line(error)}); correct it") from error
-    return FAMILIES[raw["model_type"]].read(config)
+        sizes = text.num_hidden_layers, text.hidden_size, text.vocab_size
+    except AttributeError as error:
+        raise ModelError(f"its config lacks a size ({error}); use another model") from error
+    limits = (getattr(text, key, None) or 0 for key in ("max_position_embeddings", "max_seq_len"))
+    return Outline(raw["model_type"], *sizes, next((n for n in limits if n > 0), _ENDLESS))

@@ -1,39 +1,22 @@
 """Reading Hugging Face safetensors into the decoder's parameters."""
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the bfloat16 that safetensors asks it for)
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
-from permsnr_jax.errors import ModelError, one_line
+from permsnr_jax.errors import ModelError
 from permsnr_jax.models.architecture import Architecture
 from permsnr_jax.models.families import FAMILIES
+from permsnr_jax.models.lora import Lora
 from permsnr_jax.models.placement import aligned_empty, parameter_shapes
+from permsnr_jax.models.tensors import read_headers
 
-_WRAPPERS = re.compile(r"^(?:(?:model|transformer|language_model)\.)+")
-# Gemma 3's image encoder, and buffers that older versions of transformers saved.
-_NOT_TEXT_WEIGHTS = re.compile(
-    r"^(?:vision_tower|multi_modal_projector)\.|rotary_emb\.inv_freq$|\.attn\.(?:masked_)?bias$"
-)
-_FLOATS = ("BF16", "F16", "F32", "F64")
+_HEAD = "lm_head.weight"
 _ELEMENTS_PER_READ = 1 << 22
 _READERS = 4
-
-
-def is_text_weight(stored_name: str) -> bool:
-    return not _NOT_TEXT_WEIGHTS.search(_WRAPPERS.sub("", stored_name))
-
-
-@dataclass(frozen=True)
-class _Stored:
-    file: Path
-    name: str
-    shape: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -43,7 +26,7 @@ class Origin:
     name: str
     shape: tuple[int, ...]
     transposed: bool = False
-    third: int | None = None  # of three fused modules
+    part: tuple[int, int, int] | None = None  # of fused outputs: start, stop, and how they repeat
 
 
 def origins(arch: Architecture, name: str, shape: tuple[int, ...]) -> Iterator[Origin]:
@@ -53,21 +36,31 @@ def origins(arch: Architecture, name: str, shape: tuple[int, ...]) -> Iterator[O
     if not in_block:
         yield Origin(pattern, shape)
         return
-    stored = shape[:0:-1] if family.transposed else shape[1:]
-    third = family.fused.index(module) if module in family.fused else None
-    if third is not None:
-        stored = (*stored[:-1], 3 * stored[-1])
+    stored, part = shape[1:], None
+    for group in (group for group in family.fused if module in group):
+        sizes = [parameter_shapes(arch)[f"blocks.{each}.weight"][1] for each in group]
+        stored = (sum(sizes), *stored[1:])
+        sizes = [arch.head_width] * len(group) if family.fused_by_head else sizes
+        start = sum(sizes[: group.index(module)])
+        part = start, start + sizes[group.index(module)], sum(sizes)
+    stored = stored[::-1] if family.transposed else stored
     for layer in range(arch.layers):
-        yield Origin(pattern.format(layer), stored, family.transposed, third)
+        yield Origin(pattern.format(layer), stored, family.transposed, part)
 
 
 class SafetensorsReader:
     """Checks every name, shape and dtype on opening, before a weight is read."""
 
-    def __init__(self, files: Sequence[Path], arch: Architecture) -> None:
-        self._stored = _read_headers(files)
+    def __init__(self, files: Sequence[Path], arch: Architecture, lora: Lora | None = None) -> None:
+        self._stored, self._lora = read_headers(files), lora or Lora({}, {})
+        embedding = f"{FAMILIES[arch.family].names['embedding']}.weight"
+        if arch.tied and embedding not in self._stored and _HEAD in self._stored:
+            self._stored[embedding] = self._stored.pop(_HEAD)
+        if arch.tied and embedding in self._stored and self._lora.changes(embedding, _HEAD):
+            self._stored.setdefault(_HEAD, self._stored[embedding])  # each changes on its own
+        self._stored |= self._lora.replacements
         # A stored output head wins over a config that says tied.
-        self.arch = replace(arch, tied=False) if "lm_head.weight" in self._stored else arch
+        self.arch = replace(arch, tied=False) if _HEAD in self._stored else arch
         self._check()
 
     def __call__(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -87,13 +80,20 @@ class SafetensorsReader:
         return parameter
 
     def _read_rows(self, origin: Origin, start: int, rows: int, target: np.ndarray) -> None:
-        stored = self._stored[origin.name]
-        # Reopened for each piece: the pages of an open file count as resident memory.
-        with safe_open(stored.file, "numpy") as file:
-            piece = file.get_slice(stored.name)[start : min(start + rows, stored.shape[0])]
-        if origin.third is not None:
-            piece = np.split(piece, 3, axis=-1)[origin.third]
-        target[start : start + rows] = piece
+        stop, picked = min(start + rows, len(target)), None
+        first, last = start, stop
+        if origin.part:
+            places = np.arange(origin.shape[-1 if origin.transposed else 0]) % origin.part[2]
+            picked = np.flatnonzero((origin.part[0] <= places) & (places < origin.part[1]))
+            if not origin.transposed or target.ndim == 1:
+                first, last = int(picked[start]), int(picked[stop - 1]) + 1
+                picked = picked[start:stop] - first
+        piece = self._stored[origin.name].read(first, last)
+        if update := self._lora.updates.get(origin.name):
+            piece = piece.astype(np.float32) + update.rows(first, last, origin.transposed)
+        if picked is not None:
+            piece = piece.take(picked, -1 if origin.transposed else 0)
+        target[start:stop] = piece
 
     def _check(self) -> None:
         expected = {
@@ -112,32 +112,8 @@ class SafetensorsReader:
                     f"misshapen tensor {name}: it has shape {self._stored[name].shape} where "
                     f"config.json implies {shape}; {fix}"
                 )
-
-
-def _read_headers(files: Sequence[Path]) -> dict[str, _Stored]:
-    found: dict[str, _Stored] = {}
-    for path in files:
-        try:
-            with safe_open(path, "numpy") as file:
-                slices = {
-                    name: file.get_slice(name) for name in filter(is_text_weight, file.keys())
-                }
-                headers = {name: (s.get_dtype(), s.get_shape()) for name, s in slices.items()}
-        except (SafetensorError, OSError) as error:
-            raise ModelError(
-                f"{path.name} is truncated or damaged ({one_line(error)}); "
-                f"delete {path.resolve()} and download it again"
-            ) from error
-        for name, (dtype, shape) in headers.items():
-            if dtype not in _FLOATS:
-                raise ModelError(
-                    f"the checkpoint is quantised ({name} is {dtype}); use the unquantised original"
-                )
-            plain = _WRAPPERS.sub("", name)
-            if plain in found:
-                raise ModelError(f"repeated tensor {name}; keep one copy of it in the checkpoint")
-            found[plain] = _Stored(path, name, tuple(shape))
-    return found
+        transposed = FAMILIES[self.arch.family].transposed
+        self._lora.check(expected, lambda name: transposed and name != _HEAD)
 
 
 def _some(names: Iterable[str]) -> str:

@@ -100,6 +100,7 @@ def _write_files(collection: Collection, target: epath.Path) -> None:
     correlations = control_tables.correlation_tables(collection)
     sections = {
         "paper": [paper_tables.table_one(collection), paper_tables.headline(collection)],
+        "training": [paper_tables.trajectory(collection)],
         "seeds": seed_tables(collection),
         "snr": control_tables.snr_tables(collection),
         "accuracy": control_tables.accuracy_tables(collection),

@@ -31,10 +31,20 @@ class Entry:
     setting: Setting  # as far as it was measured; among several seeds, its name has the seed
     summary: dict[str, Any]
     folder: ResultFolder
+    label: str  # short, and no other model's
 
     @property
     def source(self) -> str:
         return self.summary["source"]
+
+    @property
+    def run(self) -> str:
+        """The training run that it may be a checkpoint of."""
+        return catalog.run_and_step(self.source)[0]
+
+    @property
+    def step(self) -> int | None:
+        return self.summary["step"]
 
     @property
     def extent(self) -> tuple[int, int, int]:
@@ -99,11 +109,37 @@ class Collection:
     def _largest(self) -> dict[str, tuple[int, int, int]]:
         return {e.setting.name: e.extent for e in sorted(self.entries, key=lambda e: e.extent)}
 
+    def trajectories(self) -> dict[str, dict[str, list[Entry]]]:
+        """By setting and run, in step order."""
+        found: dict[str, dict[str, list[Entry]]] = {}
+        stepped = [e for e in self.comparable() if e.step is not None and not e.summary["twin"]]
+        for entry in sorted(stepped, key=lambda entry: entry.step or 0):
+            if sum((e.setting.name, e.run) == (entry.setting.name, entry.run) for e in stepped) > 1:
+                found.setdefault(entry.setting.name, {}).setdefault(entry.run, []).append(entry)
+        return found
+
+    @cached_property
+    def earlier(self) -> set[tuple[str, str]]:
+        """The settings and models of checkpoints that a later one of their run stands for."""
+        runs: dict[tuple[str, str], list[Entry]] = {}
+        for entry in self.comparable():
+            if not entry.summary["twin"]:
+                runs.setdefault((entry.setting.name, entry.run.partition("@")[0]), []).append(entry)
+        return {
+            (entry.setting.name, entry.model)
+            for own in runs.values()
+            if any(entry.step is not None for entry in own)
+            # One without a step is the finished model. Stages of a run count steps afresh.
+            for entry in sorted(own, key=lambda e: (e.step is None, e.run, e.step or 0))[:-1]
+        }
+
     def by_setting(self, twins: bool = False) -> dict[str, list[Entry]]:
-        """Random twins are a control, and take no part in correlations."""
+        """Correlations take no random twin, and of each training run only the last checkpoint."""
         groups: dict[str, list[Entry]] = {}
         for entry in self.entries if twins else self.comparable():
-            if twins or not entry.summary["twin"]:
+            if twins or not (
+                entry.summary["twin"] or (entry.setting.name, entry.model) in self.earlier
+            ):
                 groups.setdefault(entry.setting.name, []).append(entry)
         return groups
 
@@ -148,17 +184,20 @@ def collect(workdirs: Sequence[Workdir], options: ReportOptions) -> Collection:
             if (summary := folder.summary()) is None:
                 unfinished[setting, model] = None
                 continue
-            named = summary["source"]
+            named, step = catalog.run_and_step(summary["source"])
+            summary = {"backend": "jax", "step": step} | summary  # earlier releases stored neither
             size = sizes[model] * 1e9 if model in sizes else catalog.nominal_size(named)
             family = families.get(model) or catalog.ancestry(named)
             size = float(summary["parameters"] if size is None else size)
             measured = replace(settings[name].first(*_extent(summary)[:2]), name=setting)
-            entry = Entry(model, numbers[model], size, family, measured, summary, folder)
+            entry = Entry(model, numbers[model], size, family, measured, summary, folder, "")
             if entry.extent > entries.setdefault((setting, model), entry).extent:
                 entries[setting, model] = entry
 
     order = {name: index for index, name in enumerate(dict.fromkeys(s for s, _ in entries))}
     ordered = sorted(entries.values(), key=lambda entry: (order[entry.setting.name], entry.number))
+    labels = catalog.labels([entry.source.removeprefix("random:") for entry in ordered])
+    ordered = [replace(entry, label=label) for entry, label in zip(ordered, labels, strict=True)]
     failures = {m: why for workdir in workdirs for m, why in workdir.manifest["failures"].items()}
     notes = [f"{model} was skipped: {why}" for model, why in failures.items()]
     notes += [
@@ -179,6 +218,8 @@ def collect(workdirs: Sequence[Workdir], options: ReportOptions) -> Collection:
         for setting, model in entries
         if (setting, model) not in compared
     ]
+    if collection.earlier:
+        notes.append("Of each training run, only the last checkpoint counts in correlations.")
     return collection
 
 
@@ -209,6 +250,6 @@ def _warnings(entries: list[Entry], models: dict[str, Any]) -> list[str]:
         twice = first_with.setdefault(
             (name, models[entry.model]["fingerprint"], summary["twin"]), entry
         )
-        if twice is not entry:
+        if twice.run != entry.run or (twice is not entry and entry.step is twice.step is None):
             warnings.append(f"{twice.model} and {entry.model} are the same model, counted twice.")
     return list(dict.fromkeys(warnings))

@@ -17,7 +17,7 @@ from matplotlib.ticker import MaxNLocator
 
 from permsnr_jax.analysis import behaviour
 from permsnr_jax.analysis.correlation import spearman
-from permsnr_jax.models.catalog import short_name
+from permsnr_jax.models.catalog import labels
 from permsnr_jax.report.entries import Collection, Entry
 from permsnr_jax.report.labels import number_points
 from permsnr_jax.report.paper_tables import column, or_reason
@@ -65,6 +65,16 @@ def _figures(collection: Collection, by_depth: Table) -> Iterator[tuple[str, str
     if groups:
         caption = "The paper's Figure 1. Dashed lines are linear fits, as visual guides."
         yield "paper", "figure1", caption, _figure_one(groups, measure)
+    for name, runs in collection.trajectories().items():
+        runs = dict(zip(labels(list(runs)), runs.values(), strict=True))
+        yield (
+            "training",
+            f"{name}_trajectory",
+            f"{name}: each run by step.",
+            _by_step(runs, measure),
+        )
+        caption = f"{name}: SNR by layer and step. Each column is a checkpoint."
+        yield "training", f"{name}_snr_by_layer_and_step", caption, _by_layer_and_step(runs)
     for name, entries in collection.by_setting(twins=True).items():
         caption = f"{name}: SNR by layer, over the range of 95% of label shuffles."
         yield (
@@ -102,8 +112,12 @@ def _look(index: int) -> dict[str, Any]:
 
 def _label(entry: Entry) -> str:
     twin = " (random)" if entry.summary["twin"] else ""
-    name = short_name(entry.source.removeprefix("random:"))
-    return f"{entry.number}  {name if len(name) <= 32 else name[:29] + '...'}{twin}"
+    return f"{entry.number}  {_shortened(entry.label)}{twin}"
+
+
+def _shortened(name: str) -> str:
+    """Runs differ at the start of a name, and checkpoints at its end."""
+    return name if len(name) <= 32 else f"{name[:14]}...{name[-15:]}"
 
 
 def _grid(
@@ -170,6 +184,38 @@ def _by_ordering(axes: Axes, entry: Entry) -> None:
             distances, accuracy, s=14, linewidths=0, alpha=0.85, label=label, **_look(index)
         )
     axes.set(xlim=(-0.05, 1), ylim=(-0.05, 1.05))
+
+
+def _by_step(runs: dict[str, list[Entry]], measure: str) -> Figure:
+    everyone = [entry for entries in runs.values() for entry in entries]
+    names = ["snr"] if None in column(everyone, measure) else [measure, "snr"]
+    figure, axes = _grid(len(names), 2, 3.2, 2.6, extra=0.5)
+    steps = [entry.step for entry in everyone if entry.step]
+    for each, name in zip(axes, names, strict=True):
+        for index, (run, entries) in enumerate(runs.items()):
+            points = (np.array(column(entries, key), float) for key in ("step", name))
+            each.plot(*points, markersize=4, label=_shortened(run), **_look(index))
+        each.set(xlabel="step", ylabel=name.replace("_", " ").replace("snr", "SNR"))
+        each.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        if steps and max(steps) > 100 * min(steps):  # as Pythia's, which double
+            each.set_xscale("symlog", linthresh=min(steps))
+            each.xaxis.set_major_formatter("{x:g}")
+            each.tick_params("x", labelrotation=45)
+    _legend(figure, axes)
+    return figure
+
+
+def _by_layer_and_step(runs: dict[str, list[Entry]]) -> Figure:
+    figure, axes = _grid(len(runs), 2, 3.2, 2.6, extra=0.2)
+    for each, (run, entries) in zip(axes, runs.items(), strict=True):
+        by_layer = itertools.zip_longest(*(e.summary["snr_by_layer"] for e in entries))
+        image = each.imshow(np.array([*by_layer], float), "cividis", aspect="auto", origin="lower")
+        shown = range(0, len(entries), math.ceil(len(entries) / 6))
+        each.set_xticks(shown, [str(entries[index].step) for index in shown], rotation=45)
+        each.set(xlabel="step", ylabel="layer", title=_shortened(run))
+        each.yaxis.set_major_locator(MaxNLocator(6, integer=True))
+        figure.colorbar(image, ax=each, label="SNR")
+    return figure
 
 
 def _depth(by_depth: Table) -> Figure:

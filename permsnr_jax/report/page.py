@@ -14,6 +14,7 @@ from permsnr_jax.report.table import Table
 
 _HEADINGS = {
     "paper": "The paper's measures",
+    "training": "What changes during training?",
     "seeds": "How much does the seed matter?",
     "snr": "Is the SNR real?",
     "accuracy": "Is the accuracy real?",

@@ -11,7 +11,7 @@ from permsnr_jax.report.table import Table
 RESULT_COLUMNS = [
     *("model", "setting", "accuracy", "snr", "strict_accuracy", "forced_choice_accuracy"),
     *("unparsed", "cut_off", "problems", "orderings", "id", "size", "family", "parameters"),
-    *("dtype", "revision", "seed"),
+    *("dtype", "revision", "seed", "step", "backend"),
 ]
 # Spearman, partial Spearman and its p-value.
 PUBLISHED = {
@@ -35,7 +35,20 @@ def headline(collection: Collection) -> Table:
         for name in ("seed", "problems", "orderings")
         if len({entry.summary[name] for entry in collection.entries}) > 1
     ]
+    for name, usual in (("step", None), ("backend", "jax")):
+        varying += [name] * any(entry.summary[name] != usual for entry in collection.entries)
     return results(collection, ["id", *RESULT_COLUMNS[:8], *varying])
+
+
+def trajectory(collection: Collection) -> Table:
+    rows = [
+        {"run": run, "setting": setting, "step": entry.step}
+        | {name: entry.summary[name] for name in (collection.measure, "snr")}
+        for setting, runs in collection.trajectories().items()
+        for run, entries in runs.items()
+        for entry in entries
+    ]
+    return Table("trajectory", "Accuracy and SNR at each checkpoint", rows)
 
 
 def or_reason(statistic: Callable[..., Any], *columns: Sequence[float | None]) -> Any:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from permsnr_jax.errors import ModelError
 from permsnr_jax.io import files
-from permsnr_jax.models.architecture import Architecture
+from permsnr_jax.models.architecture import Outline
 from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.models.sources import downloads
 
@@ -23,7 +23,7 @@ class Need:
     snapshot: Path | None = None
 
 
-def state_bytes(arch: Architecture, vectors: int) -> int:
+def state_bytes(arch: Outline, vectors: int) -> int:
     return vectors * (arch.layers + 1) * arch.width * 4
 
 

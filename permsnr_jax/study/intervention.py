@@ -39,6 +39,8 @@ class Intervention:
         self._config, options = config, config.intervene
         if not config.keep_pooled:
             raise UsageError("--mode=intervene reads pooled states; set keep_pooled=True")
+        if config.backend == "transformers":
+            raise UsageError("--mode=intervene is for the JAX back end; drop backend")
         if not options.scales:
             raise UsageError("intervene.scales is empty; give scales such as 0,2")
         for setting in settings:
@@ -66,7 +68,11 @@ class Intervention:
         return all(final) and measured >= set(self._conditions)
 
     def check(self, checkpoint: Checkpoint) -> None:
-        """A last chance to refuse a model, before its weights are fetched."""
+        """Refuses a model before any work."""
+        if checkpoint.backend != "jax":
+            raise ModelError(
+                "it runs through transformers, and interventions need the JAX back end"
+            )
         arch = checkpoint.architecture
         if max(self._levels, default=1) >= arch.layers or self._config.intervene.rank >= arch.width:
             raise ModelError(

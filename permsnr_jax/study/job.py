@@ -6,6 +6,7 @@ from typing import Any
 
 from permsnr_jax.backend import Generation, Request
 from permsnr_jax.config.fields import Config
+from permsnr_jax.models.architecture import Architecture
 from permsnr_jax.models.chat import TEMPLATE_DATE, Chat
 from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.models.placement import parameter_count
@@ -33,6 +34,9 @@ class Provenance:
     dtype: str
     architecture: str
     parameters: int
+    backend: str
+    tokenizer: str
+    step: int | None  # of training
 
 
 @dataclass(frozen=True)
@@ -83,7 +87,8 @@ class Job:
 def prepare(
     model: str, checkpoint: Checkpoint, chat: Chat, target: Target, config: Config, dtype: str
 ) -> Job:
-    setting, size, arch = target.setting, target.size, checkpoint.architecture
+    setting, size, arch = target.setting, target.size, checkpoint.outline
+    counted = parameter_count(arch) if isinstance(arch, Architecture) else 0  # until it is loaded
     prompts = tokenise(checkpoint, chat, setting, config, size)
     example = chat.render(setting.problems[0].messages(setting.orderings[0]))
     provenance = Provenance(
@@ -100,6 +105,9 @@ def prepare(
         tokens_digest=prompts.digest(size.problems, size.orderings),
         dtype=dtype,
         architecture=arch.family,
-        parameters=(target.folder.read("run.json") or {}).get("parameters", parameter_count(arch)),
+        parameters=(target.folder.read("run.json") or {}).get("parameters", counted),
+        backend=checkpoint.backend,
+        tokenizer=checkpoint.tokenizer.name,
+        step=checkpoint.step,
     )
     return Job(target, checkpoint, prompts, provenance)

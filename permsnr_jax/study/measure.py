@@ -11,7 +11,6 @@ import numpy as np
 from permsnr_jax.backend import Loaded, Outcome
 from permsnr_jax.errors import ModelError
 from permsnr_jax.io import files
-from permsnr_jax.models.placement import parameter_count
 from permsnr_jax.study.hosts import Hosts
 from permsnr_jax.study.job import Job
 from permsnr_jax.study.progress import Progress
@@ -38,7 +37,7 @@ class Measurer:
         hosts.leader(lambda: _refuse_other_tokens(job))
         hosts.agree(look)
         if gaps:  # only the weights say whether the head is tied
-            job = job.noting(parameters=parameter_count(load().arch))
+            job = job.noting(parameters=load().parameters)
         hosts.leader(lambda: _record_start(job))
         if gaps:
             problems = np.array_split(sorted({gap.key[0] for gap in gaps}), hosts.count)

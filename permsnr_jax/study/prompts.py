@@ -55,7 +55,7 @@ def tokenise(
         for problem in setting.problems
     ]
     requests = [Request(p, spans[i], replies[i // size.orderings]) for i, p in enumerate(prompts)]
-    work, context = workload(requests, 0), checkpoint.architecture.context
+    work, context = workload(requests, 0), checkpoint.outline.context
     if work.longest + work.choice_length - 1 > context:
         raise ModelError(
             f"a prompt and its choices pass the context length of {context}; use shorter prompts"

@@ -22,7 +22,6 @@ from permsnr_jax.study.measure import Measurer
 from permsnr_jax.study.progress import Progress
 from permsnr_jax.study.summarise import summarise
 from permsnr_jax.study.survey import Located, Pending, claim, find_pending, refuse_long_prompts
-from permsnr_jax.study.target import Target
 from permsnr_jax.tasks.problem import Setting
 from permsnr_jax.workdir.lock import locked
 from permsnr_jax.workdir.manifest import Workdir
@@ -41,7 +40,7 @@ def run_study(
     intervention: Intervention | None = None,
 ) -> dict[str, str]:
     """Brings the workdir up to date. Returns the reason for each model that failed."""
-    failures, is_done = Failures(), intervention.is_done if intervention else Target.is_final
+    failures = Failures()
     hosts.agree(lambda: determinants(config, settings, backend.dtype, bool(intervention)))
     located: Located = {}
     hosts.leader(lambda: refuse_long_prompts(config, settings, path, located))
@@ -53,7 +52,7 @@ def run_study(
         wanted = claim(config, settings, path, hosts, backend)
         # A summary can meet damage, or a device that is full. A second round mends both.
         for is_last in (False, True):
-            pending = find_pending(config, wanted, path, hosts, failures, is_done, located)
+            pending = find_pending(config, wanted, path, hosts, failures, intervention, located)
             listing.close()  # from here on, every host writes
             summaries = _work_through(pending, config, hosts, backend, failures, disk, intervention)
             if not hosts.leader(functools.partial(_any_failed, summaries)):
@@ -74,6 +73,8 @@ def _work_through(
     disk: Disk,
     intervention: Intervention | None,
 ) -> Summaries:
+    # JAX never gives back a GPU's memory, so torch has it first.
+    pending = sorted(pending, key=lambda each: each.checkpoint.backend == "jax")
     progress = Progress(sum(len(each.targets) for each in pending))
     measurer = Measurer(hosts, config.chunk_prompts or backend.chunk_prompts, progress)
     summaries: Summaries = []
@@ -93,8 +94,6 @@ def _work_through(
             prepare(each.model, each.checkpoint, chat, target, config, backend.dtype)
             for target in each.targets
         ]
-        if intervention:
-            intervention.check(each.checkpoint)
         fetch(index, on_devices=max(index - 1, 0))
         return jobs
 
@@ -144,7 +143,7 @@ def _need(each: Pending) -> Need:
     if each.has_gaps:
         with contextlib.suppress(ModelError):  # the model is skipped for it in its turn
             weights = sum(checkpoint.to_download().values())
-    states = [state_bytes(checkpoint.architecture, count) for count in each.vectors]
+    states = [state_bytes(checkpoint.outline, count) for count in each.vectors]
     return Need(weights, states, checkpoint.folder.resolve())
 
 

@@ -1,5 +1,6 @@
 """From a result's chunks to its SNR, its controls and its summary."""
 
+import jax
 import numpy as np
 
 from permsnr_jax.analysis.controls import snr_controls
@@ -15,8 +16,11 @@ _TERMS = ("snr", "snr_by_layer", "between_by_layer", "within_by_layer")
 
 
 def summarise(job: Job, config: Config) -> None:
+    # On a GPU, JAX's first program would take the memory that torch needs.
+    device = None if job.provenance.backend == "jax" else jax.local_devices(backend="cpu")[0]
     try:
-        _summarise(job, config)
+        with jax.default_device(device):
+            _summarise(job, config)
     except DamagedError:  # in files that kept their size and time
         job.target.folder.chunks.sweep(trust_stamps=False)
         raise

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import logging
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +19,7 @@ from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.models.sources import distinct_models, is_on_hub, locate_all
 from permsnr_jax.study.failures import Failures
 from permsnr_jax.study.hosts import Hosts
+from permsnr_jax.study.intervention import Intervention
 from permsnr_jax.study.prompts import check_length
 from permsnr_jax.study.settings import check_size
 from permsnr_jax.study.target import Target
@@ -51,7 +52,7 @@ def refuse_long_prompts(
     new = [each for each in settings if stored.get(each.name) != identity(each)]
     if not new:
         return
-    located |= locate_all(distinct_models(config.models))
+    located |= locate_all(distinct_models(config.models), config.tokenizer, config.backend)
     refusals = []
     for model, found in located.items():
         try:
@@ -78,6 +79,15 @@ def claim(
         fixed |= {f"sampling.{k}": v for k, v in dataclasses.asdict(config.sampling).items()}
         del fixed["sampling.max_new_tokens"]
         grown = workdir.admit(fixed, settings)
+        for model in map(workdir.recorded_name, distinct_models(config.models)):
+            if config.backend not in (
+                "auto",
+                before := workdir.backend_of(model) or config.backend,
+            ):
+                raise UsageError(
+                    f"backend is {config.backend}, but {workdir.path} holds results of {model} "
+                    f"from {before}; use backend=auto, or another --workdir"
+                )
         for asked, stored in zip(settings, grown, strict=True):
             least = Size.asked(config, asked)
             size = sizes[stored.name] = least | (workdir.finished_size(stored.name) or least)
@@ -115,16 +125,17 @@ def find_pending(
     path: str,
     hosts: Hosts,
     failures: Failures,
-    is_done: Callable[[Target], bool],
+    intervention: Intervention | None,
     located: Located,
 ) -> list[Pending]:
     """Finished hub models need no network. Finished folders are checked for changes."""
+    is_done = intervention.is_done if intervention else Target.is_final
 
     def target(workdir: Workdir, model: str, setting: str) -> Target:
         return Target(workdir.result(setting, model), *wanted[setting])
 
-    def unfinished() -> dict[str, tuple[str, list[str]]]:
-        """For each model to look at: the name to load, and the settings that it lacks."""
+    def unfinished() -> dict[str, tuple[str, list[str], str]]:
+        """For each model to look at: the name to load, the settings it lacks, and its back end."""
         workdir, found, finished = Workdir.open(path), {}, 0
         sources = {workdir.recorded_name(name): name for name in distinct_models(config.models)}
         for model, source in sources.items():
@@ -137,30 +148,36 @@ def find_pending(
                     own.folder.drop_states(summary)
             finished += len(wanted) - len(lacking)
             if (lacking or not is_on_hub(source)) and model not in failures.reasons:
-                found[model] = source, lacking
+                found[model] = source, lacking, workdir.backend_of(model) or config.backend
         if finished:
             log.info("reusing %d of %d results whole", finished, len(sources) * len(wanted))
         return found
 
     todo, checkpoints = hosts.leader(unfinished), {}  # hosts may disagree on what is a folder
-    located |= locate_all(source for source, _ in todo.values() if source not in located)
+    located |= locate_all({own[0] for own in todo.values()} - located.keys(), config.tokenizer)
 
     def inspect(model: str) -> dict[str, str]:
-        checkpoint = located[todo[model][0]].result()
-        if todo[model][1]:
-            _ = checkpoint.architecture  # refuses what is unsupported
-        return {f"the weights, config or tokenizer of {model}": checkpoint.fingerprint}
+        source, lacking, backend = todo[model]
+        own = found[model] = dataclasses.replace(located[source].result(), asked_backend=backend)
+        if lacking:
+            own.announce()  # and refuses what is unsupported
+            _ = own.lora
+            if intervention:
+                intervention.check(own)
+        return {f"the weights, config or tokenizer of {model}": own.fingerprint}
 
-    for model, (source, lacking) in todo.items():
+    found: dict[str, Checkpoint] = {}
+    for model, (_, lacking, _) in todo.items():
         # A finished model whose folder has gone has not failed.
         with failures.skipping(model) if lacking else contextlib.suppress(ModelError):
             hosts.agree(functools.partial(inspect, model))
-            checkpoints[model] = located[source].result()
+            checkpoints[model] = found[model]
 
     def register() -> dict[str, list[tuple[int, int]]]:
         workdir = Workdir.open(path)
         for model, checkpoint in checkpoints.items():
-            workdir.register(model, checkpoint.commit, checkpoint.fingerprint)
+            backend = checkpoint.backend if todo[model][1] else todo[model][2]
+            workdir.register(model, checkpoint.commit, checkpoint.fingerprint, backend)
         workdir.save()
         return {
             model: [_take_stock(model, own, target(workdir, model, s)) for s in todo[model][1]]

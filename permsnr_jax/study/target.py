@@ -57,7 +57,7 @@ class Target:
 
     def token_limit(self, checkpoint: Checkpoint, prompt_tokens: int) -> int:
         """0 where nothing is sampled: a random twin would only babble to the limit."""
-        room = max(checkpoint.architecture.context - prompt_tokens, 1)
+        room = max(checkpoint.outline.context - prompt_tokens, 1)
         return 0 if checkpoint.is_twin else min(self.size.new_tokens, room)
 
     def gaps(self, checkpoint: Checkpoint) -> list[Gap]:

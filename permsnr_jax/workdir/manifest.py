@@ -30,7 +30,7 @@ class Workdir:
             "format_version": FORMAT_VERSION,
             "fixed": {},  # values that every result shares
             "settings": {},  # for each: the count and digest of its stored problems and orderings
-            "models": {},  # for each: its folder name, revision and fingerprint
+            "models": {},  # for each: its folder name, revision, fingerprint and back end
             "failures": {},
         }
         try:
@@ -110,7 +110,12 @@ class Workdir:
         self.manifest["failures"] = dict(reasons)
         self.save()
 
-    def register(self, model: str, revision: str | None, fingerprint: str) -> None:
+    def backend_of(self, model: str) -> str | None:
+        """The one that the model's results come from, if it has any."""
+        entry = self.manifest["models"].get(model)
+        return entry.get("backend", "jax") if entry and self._holds_work(model) else None
+
+    def register(self, model: str, revision: str | None, fingerprint: str, backend: str) -> None:
         """Records which weights a name stands for. Follow with `save`."""
         entry = self.manifest["models"].get(model)
         if entry and entry["fingerprint"] != fingerprint and self._holds_work(model):
@@ -129,6 +134,7 @@ class Workdir:
             "folder": folder,
             "revision": revision,
             "fingerprint": fingerprint,
+            "backend": backend,
         }
 
     def recorded_name(self, model: str) -> str:

@@ -20,12 +20,24 @@ _FROM_THE_PAPER = (
     "mistralai/Mistral-7B-Instruct-v0.3",
     "google/gemma-3-1b-it",
 )
-_QWEN3 = {"model_type": "qwen3", "num_attention_heads": 16, "num_key_value_heads": 8}
+_OTHERS = {  # heads, key-value heads and their width
+    "qwen3": (16, 8, 128),
+    "gpt_neox": (4, 4, 64),
+    "olmo3": (4, 4, 128),
+    "phi3": (4, 4, 96),
+    "gemma2": (8, 4, 256),
+    "smollm3": (16, 4, 128),
+}
+_BINDING: dict[str, dict[str, Any]] = {
+    "gpt_neox": {"hidden_size": 256},
+    "gemma2": {"attn_logit_softcapping": 5.0, "final_logit_softcapping": 5.0},
+    "smollm3": {"no_rope_layer_interval": 2},
+}
 _GPT2 = {"model_type": "gpt2", "n_layer": 2, "vocab_size": _VOCABULARY - 47}
 
 
 def architectures() -> list[Architecture]:
-    """Each family with its real heads, in two narrow layers. Gemma's window is made to bind."""
+    """Each family with heads of its real width, in two narrow layers. Windows and caps bind."""
 
     def narrowed(config: dict[str, Any]) -> dict[str, Any]:
         heads = config["num_attention_heads"]
@@ -34,11 +46,12 @@ def architectures() -> list[Architecture]:
         small |= {"num_hidden_layers": 2, "vocab_size": _VOCABULARY}
         if "sliding_window_pattern" in config:
             small |= {"hidden_size": 256, "sliding_window_pattern": 2, "sliding_window": 140}
-        return config | small
+        return config | small | _BINDING.get(config["model_type"], {})
 
     configs = [paper_models()[name]["config"] for name in _FROM_THE_PAPER]
-    configs.append(_QWEN3 | {"head_dim": 128})
-    no_special_tokens = {"bos_token_id": None, "eos_token_id": None}
+    keys = ("model_type", "num_attention_heads", "num_key_value_heads", "head_dim")
+    configs += [dict(zip(keys, (name, *own), strict=True)) for name, own in _OTHERS.items()]
+    no_special_tokens = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
     return [read_architecture(c | no_special_tokens) for c in [*map(narrowed, configs), _GPT2]]
 
 

@@ -47,23 +47,28 @@ class Reference:
         self._pool()
         normed = _norm(block.attention_norm, x)
         queries, keys, values = (
-            self._linear(linear, normed).reshape(len(x), -1, arch.head_width).swapaxes(0, 1)
-            for linear in (block.query, block.key, block.value)
+            _norm(norm, self._linear(linear, normed)).reshape(len(x), -1, arch.head_width)
+            for linear, norm in zip(
+                (block.query, block.key, block.value),
+                (block.query_norm, block.key_norm, None),
+                strict=True,
+            )
         )
-        queries = _rotated(_norm(block.query_norm, queries), arch, layer) * arch.attention_scale
-        keys = _rotated(_norm(block.key_norm, keys), arch, layer)
+        queries = _rotated(queries.swapaxes(0, 1), arch, layer) * arch.attention_scale
+        keys, values = _rotated(keys.swapaxes(0, 1), arch, layer), values.swapaxes(0, 1)
         distance = np.subtract.outer(np.arange(len(x)), np.arange(len(x)))
         visible = (distance >= 0) & (distance < (arch.windows[layer] or len(x)))
         attended = []
         for head, own in enumerate(queries):
             shared = head * len(keys) // len(queries)
-            scores = self._rounded(own) @ self._rounded(keys[shared]).T
+            scores = _capped(self._rounded(own) @ self._rounded(keys[shared]).T, arch.score_cap)
             weights = special.softmax(np.where(visible, scores, -np.inf), -1)
             attended.append(self._rounded(weights) @ self._rounded(values[shared]))
         update = self._linear(block.output, np.hstack(attended))
         x = x + _norm(block.attention_output_norm, update)
 
-        normed, activation = _norm(block.mlp_norm, x), _ACTIVATIONS[arch.activation]
+        normed = _norm(block.mlp_norm, self._x if arch.parallel else x)
+        activation = _ACTIVATIONS[arch.activation]
         hidden = self._rounded(self._linear(block.up, normed))
         if block.gate is None:
             hidden = activation(hidden)
@@ -81,7 +86,8 @@ class Reference:
         table = (ends.embedding if ends.head is None else ends.head).get_value()
         last = self._rounded(self._x[self._prompt_length - 1 :])
         pieces = np.array_split(table[: ends.arch.vocabulary], 1 + len(table) // _HEAD_ROWS)
-        self.logits = np.hstack([last @ piece.astype(np.float32).T for piece in pieces])
+        logits = np.hstack([last @ piece.astype(np.float32).T for piece in pieces])
+        self.logits = _capped(logits, ends.arch.logit_cap)
 
     def _pool(self) -> None:
         self.pooled.append(self._x[: self._prompt_length].mean(0, dtype=np.float64))
@@ -124,20 +130,27 @@ def _fetch(blocks: Block, index: int) -> Block:
 
 
 def _norm(norm: Norm | None, x: np.ndarray) -> np.ndarray:
+    """Over each stretch of a row that is as long as the gain."""
     if norm is None:
         return x
+    shape, gain = x.shape, norm.gain.get_value().astype(np.float32)
+    x = x.reshape(-1, len(gain))
     if norm.bias is not None:
         x = x - x.mean(-1, keepdims=True)
-    x = x / np.sqrt(np.square(x).mean(-1, keepdims=True) + norm.epsilon)
-    x = x * (norm.gain_offset + norm.gain.get_value().astype(np.float32))
-    return x if norm.bias is None else x + norm.bias.get_value().astype(np.float32)
+    square = np.square(x).sum(-1, keepdims=True) / (norm.features or len(gain))
+    x = x / np.sqrt(square + norm.epsilon) * (norm.gain_offset + gain)
+    return (x if norm.bias is None else x + norm.bias.get_value().astype(np.float32)).reshape(shape)
+
+
+def _capped(x: np.ndarray, cap: float) -> np.ndarray:
+    return cap * np.tanh(x / cap) if cap else x
 
 
 def _rotated(x: np.ndarray, arch: Architecture, layer: int) -> np.ndarray:
     if not arch.rotaries:
         return x
-    positions = np.arange(x.shape[1], dtype=np.float32)
-    angles = np.outer(positions, arch.rotaries[layer].frequencies(arch.head_width))
-    first, second = np.split(x, 2, -1)
-    turned = (first + 1j * second) * np.exp(1j * angles)
-    return np.concatenate([turned.real, turned.imag], -1)
+    rotary, width = arch.rotaries[layer], arch.head_width - arch.unrotated
+    angles = np.outer(np.arange(x.shape[1], dtype=np.float32), rotary.frequencies(width))
+    first, second = np.split(x[..., :width], 2, -1)
+    turned = (first + 1j * second) * np.exp(1j * angles) * rotary.gain
+    return np.concatenate([turned.real, turned.imag, x[..., width:]], -1)

@@ -3,23 +3,57 @@
 import os
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
 
+from permsnr_jax.errors import ModelError
 from permsnr_jax.io import files
-from permsnr_jax.models.checkpoint import Checkpoint
-from permsnr_jax.models.sources import converted, folder, hub, twin
+from permsnr_jax.models.checkpoint import Checkpoint, Tokenizer, has_tokenizer
+from permsnr_jax.models.sources import adapter, converted, folder, hub, twin
 
 
-def locate(name: str, online: bool = True) -> Checkpoint:
+def locate(
+    name: str, online: bool = True, tokenizer: str | None = None, backend: str = "jax"
+) -> Checkpoint:
     """Finds a model and fetches its small files. Takes seconds, and downloads no weights."""
     if name.startswith(twin.PREFIX):
-        return twin.Twin.of(locate(name.removeprefix(twin.PREFIX), online))
-    return hub.find(name, online) or converted.find(name, online) or folder.find(name)
+        original = locate(name.removeprefix(twin.PREFIX), online, tokenizer, backend)
+        return twin.Twin.of(original)
+    found = (
+        hub.find(name, online)
+        or converted.find(name, online)
+        or adapter.find(name, online)
+        or folder.find(name)
+    )
+    return replace(found, borrowed=_borrowed(found, tokenizer, online), asked_backend=backend)
 
 
-def locate_all(names: Iterable[str]) -> dict[str, Future[Checkpoint]]:
+def locate_all(
+    names: Iterable[str], tokenizer: str | None = None, backend: str = "jax"
+) -> dict[str, Future[Checkpoint]]:
     """All at once, so that one slow answer from the hub holds up no other."""
     with ThreadPoolExecutor(16) as pool:
-        return {name: pool.submit(locate, name) for name in names}
+        return {name: pool.submit(locate, name, True, tokenizer, backend) for name in names}
+
+
+def _borrowed(checkpoint: Checkpoint, field: str | None, online: bool) -> Tokenizer | None:
+    """For a checkpoint with none: its parent folder's, else its base's, else the config's."""
+    own = checkpoint.own_folder
+    if has_tokenizer(own):
+        return Tokenizer(checkpoint.name, own) if own != checkpoint.folder else None
+    if not is_on_hub(checkpoint.name) and has_tokenizer(own.parent):
+        return Tokenizer(os.path.normpath(os.path.join(checkpoint.name, "..")), own.parent)
+    if isinstance(checkpoint, adapter.Adapted) and has_tokenizer(checkpoint.folder):
+        return Tokenizer(checkpoint.base.name, checkpoint.folder)
+    if not field:
+        return None
+    try:
+        place = hub.find_tokenizer(field, online) or Path(files.as_path(field))
+        if not has_tokenizer(place):
+            raise ModelError("it has no tokenizer.json; give a hub id or a folder that has one")
+    except ModelError as error:
+        raise ModelError(f"tokenizer {field}: {error}") from error
+    return Tokenizer(field, place)
 
 
 def is_on_hub(name: str) -> bool:
@@ -27,14 +61,14 @@ def is_on_hub(name: str) -> bool:
 
 
 def distinct_models(models: tuple[str, ...]) -> list[str]:
-    """One spelling for each folder: a model counted twice would inflate every correlation."""
+    """Expands patterns and runs. A model counted twice would inflate every correlation."""
     found: dict[str, str] = {}
     for name in models:
         source = name.removeprefix(twin.PREFIX)
         prefix = name[: len(name) - len(source)]
         if is_on_hub(source) or files.is_remote(source):
             found.setdefault(name.rstrip("/"), name.rstrip("/"))
-        else:
-            key = prefix + os.path.realpath(os.path.expanduser(source))
-            found.setdefault(key, name.rstrip("/") or name)
+            continue
+        for path in folder.expanded(source.rstrip("/") or source):
+            found.setdefault(prefix + os.path.realpath(os.path.expanduser(path)), prefix + path)
     return list(found.values())

@@ -35,8 +35,11 @@ class Converted(Checkpoint):
         return self.marker["source"]
 
     @property
-    def fingerprint(self) -> str:
-        return self.marker["fingerprint"]
+    def step(self) -> int | None:
+        return self.marker.get("step", super().step)
+
+    def identifying(self) -> list[str | Path]:
+        return [self.marker["fingerprint"]]
 
     def open_weights(self, seed: int = 0) -> tuple[Architecture, Reader]:
         arch = replace(self.architecture, tied=self.marker["tied"])
@@ -94,7 +97,7 @@ def read_marker(name: str | epath.Path) -> dict[str, Any] | None:
 
 def write(
     target: epath.Path,
-    source: Path,
+    description: dict[str, Path],
     arch: Architecture,
     read: Reader,
     dtype: np.dtype,
@@ -102,12 +105,12 @@ def write(
 ) -> None:
     """An earlier conversion stays until the whole source has been read."""
     if not files.exists(target / MARKER):
-        return _write(target, source, arch, read, dtype, origin)
+        return _write(target, description, arch, read, dtype, origin)
     with tempfile.TemporaryDirectory() as scratch:
         remote = files.is_remote(target)
         staged = files.as_path(scratch) if remote else target.with_name(target.name + files.PARTIAL)
         try:
-            _write(staged, source, arch, read, dtype, origin)
+            _write(staged, description, arch, read, dtype, origin)
             files.remove(target / MARKER)
             files.remove(target / "params")
             with files.writing(target):
@@ -124,7 +127,7 @@ def write(
 
 def _write(
     target: epath.Path,
-    source: Path,
+    description: dict[str, Path],
     arch: Architecture,
     read: Reader,
     dtype: np.dtype,
@@ -138,9 +141,8 @@ def _write(
         parameter = read(name, shape, dtype)
         checksums[name] = arrays.checksum(parameter)
         arrays.save_arrays(target / "params" / name, {"value": parameter})
-    for name in (*DESCRIPTION_FILES, *VOCABULARY_FILES):
-        if (source / name).exists():
-            files.write_file(target / name, (source / name).read_bytes())
+    for name, path in description.items():
+        files.write_file(target / name, path.read_bytes())
     content = json.dumps([origin["source_fingerprint"], checksums], sort_keys=True)
     files.write_json(
         target / MARKER,

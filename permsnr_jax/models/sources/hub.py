@@ -24,7 +24,9 @@ from huggingface_hub.utils.tqdm import are_progress_bars_disabled
 from tqdm.auto import tqdm
 
 from permsnr_jax.errors import ModelError, one_line
+from permsnr_jax.models.catalog import run_and_step
 from permsnr_jax.models.checkpoint import (
+    ADAPTER_CONFIG,
     DESCRIPTION_FILES,
     INDEX,
     NO_CONFIG,
@@ -57,8 +59,11 @@ class HubCheckpoint(Checkpoint):
     repo: str
 
     @property
-    def fingerprint(self) -> str:
-        return self.folder.name
+    def step(self) -> int | None:
+        return run_and_step(self.name)[1]
+
+    def identifying(self) -> list[str | Path]:
+        return [self.folder.name]
 
     def fetch(self) -> None:
         with _explained(self.repo, self.commit):
@@ -93,6 +98,15 @@ def find(name: str, online: bool) -> HubCheckpoint | None:
     return HubCheckpoint(name, folder, stored, folder.name, where[0])
 
 
+def find_tokenizer(name: str, online: bool) -> Path | None:
+    if not (where := hub_id(name)):
+        return None
+    found = fetch_description(*where, "tokenizer_config.json") if online else in_cache(*where)
+    if not found[1]:
+        raise ModelError("it is not on this disk")
+    return found[0]
+
+
 class _Bar(tqdm):
     """The hub's own bar is hidden in a log file, where a long download would look like a hang."""
 
@@ -107,7 +121,9 @@ class _NoBar(tqdm):
         super().__init__(*args, **kwargs)
 
 
-def fetch_description(repo: str, revision: str | None) -> tuple[Path, list[str], bool]:
+def fetch_description(
+    repo: str, revision: str | None, config: str = "config.json"
+) -> tuple[Path, list[str], bool]:
     """The snapshot folder with the small files in it, all file names, and whether the hub is up."""
     with _explained(repo, revision):
         try:
@@ -119,10 +135,15 @@ def fetch_description(repo: str, revision: str | None) -> tuple[Path, list[str],
                 raise
             return _cached_instead(repo, revision, error)
         names = [file.rfilename for file in info.siblings or ()]
-        if "config.json" not in names:
-            raise ModelError(NO_CONFIG)
+        if ADAPTER_CONFIG in names and config == "config.json":
+            raise ModelError(
+                f"it holds an adapter; fetch it with `hf download {repo} --local-dir DIR`, and "
+                "give that folder"
+            )
+        if config not in names:
+            raise ModelError(NO_CONFIG.replace("config.json", config))
         # As in transformers, the config's commit is the one that every other file comes from.
-        folder = Path(*_download(repo, revision, ["config.json"])).parent
+        folder = Path(*_download(repo, revision, [config])).parent
         if folder.name != info.sha:  # the branch has just moved, or a mirror's listing is stale
             names = HfApi().list_repo_files(repo, revision=folder.name)
         wanted = {*DESCRIPTION_FILES, INDEX}

@@ -1,8 +1,9 @@
 """Untrained weights, for twins and benchmarks."""
 
+import functools
 import zlib
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -25,13 +26,15 @@ class Twin(Checkpoint):
 
     @classmethod
     def of(cls, original: Checkpoint) -> "Twin":
-        return cls(original.name, original.folder, (), original.commit, original)
+        shared: dict[str, Any] = {"borrowed": original.borrowed}
+        shared["asked_backend"] = original.asked_backend
+        return cls(original.name, original.folder, (), original.commit, original, **shared)
 
     @property
     def made_from(self) -> str | None:
         return self.original.made_from
 
-    @property
+    @functools.cached_property
     def fingerprint(self) -> str:
         return self.original.fingerprint
 

@@ -1,0 +1,1 @@
+"""The transformers back end. Its worker, and the benchmark, alone import torch."""

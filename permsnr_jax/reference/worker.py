@@ -1,0 +1,149 @@
+"""One model in a process of its own, which answers the calls that come on its standard input."""
+
+import hashlib
+import inspect
+import os
+import pickle
+import signal
+import traceback
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from permsnr_jax.backend import Generation, Outcome, Request
+from permsnr_jax.config.fields import Sampling
+from permsnr_jax.errors import ModelError, one_line
+from permsnr_jax.reference import loading, method
+
+_NOT_FINITE_FIX = "check the checkpoint for NaN or infinite weights, or try dtype=float32"
+_PROBE_TOKENS = 8
+
+
+class Worker:
+    def load(self, *checkpoint: Any) -> tuple[int, int]:
+        """Returns the numbers of parameters, and of prompts for a batch."""
+        self._model = loading.load(*checkpoint)
+        self._trims = "logits_to_keep" in inspect.signature(self._model.forward).parameters
+        self._probe()
+        return self._model.num_parameters(), 64 if method.DEVICE == "cuda" else 16
+
+    def _probe(self) -> None:
+        """Refuses states that are no vector a token, or that depend on later tokens."""
+        stem = list(range(3, 3 + _PROBE_TOKENS))
+        prompts, spans = [[*stem, 1], [*stem, 2]], np.array([[(0, _PROBE_TOKENS)]] * 2)
+        try:
+            first, second = method.pool(self._model, prompts, spans)[:, 1]
+        except (RuntimeError, TypeError) as error:
+            raise ModelError(
+                f"its hidden states cannot be pooled ({one_line(error, 150)}); use another model"
+            ) from error
+        rounding = 30 * torch.finfo(self._model.dtype).eps + 1e-4
+        if np.linalg.norm(first - second) > rounding * np.linalg.norm(first):
+            raise ModelError("its tokens see later ones; use a causal model")
+
+    def run(
+        self, requests: Sequence[Request], generation: Generation | None, context: int
+    ) -> list[Outcome]:
+        """The prompts are of one length, and so are the responses to go on from."""
+        prompts = [request.tokens.tolist() for request in requests]
+        spans = np.array([request.spans for request in requests]) if requests[0].spans else None
+        pooled = method.pool(self._model, prompts, spans, **self._last_logits(1))
+        if not (finite := np.isfinite(pooled).all((0, 1, 3))).all():
+            raise ModelError(
+                f"hidden states are not finite at level {finite.argmin()}; {_NOT_FINITE_FIX}"
+            )
+        outcomes = [Outcome(i, pooled[i], self._scores(own)) for i, own in enumerate(requests)]
+        if generation is None:
+            return outcomes
+        begun, sampling = len(requests[0].response), generation.sampling
+        left = min(sampling.max_new_tokens, max(context - len(prompts[0]), 1)) - begun
+        responses = method.generate(
+            self._model,
+            method.padded([request.sequences()[0].tolist() for request in requests], "left"),
+            asdict(replace(sampling, temperature=0, max_new_tokens=left)),
+            generation.stop_tokens,
+            logits_processor=[_Draw(sampling, generation.identities, len(prompts[0]))],
+        )
+        for outcome, request, more in zip(outcomes, requests, responses, strict=True):
+            outcome.tokens, outcome.finished = [*request.response, *more], len(more) < left
+        return outcomes
+
+    def _last_logits(self, count: int) -> dict[str, int]:
+        return {"logits_to_keep": count} if self._trims else {}
+
+    @torch.inference_mode()
+    def _scores(self, request: Request) -> list[float]:
+        if not request.continuations:
+            return []
+        tokens, mask = method.padded([each.tolist() for each in request.sequences()[1:]], "right")
+        targets, counted = method.padded([c.tolist() for c in request.continuations], "right")
+        count = targets.shape[1]
+        output = self._model(
+            tokens, attention_mask=mask, use_cache=False, **self._last_logits(count)
+        )
+        logits = _finite(output.logits[:, -count:].to(method.DEVICE).float())
+        return (
+            (logits.log_softmax(-1).gather(2, targets[..., None])[..., 0] * counted).sum(1).tolist()
+        )
+
+
+class _Draw(transformers.LogitsProcessor):
+    """Leaves one token for greedy decoding to take. torch's own draws depend on the batch."""
+
+    def __init__(self, sampling: Sampling, identities: np.ndarray, prompt_length: int) -> None:
+        self._sampling, self._identities, self._start = sampling, identities, prompt_length
+
+    def __call__(self, tokens: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        sampling, logits, step = self._sampling, _finite(logits), tokens.shape[1] - self._start
+        if not sampling.temperature:
+            return logits
+        logits = (logits - logits.amax(-1, keepdim=True)) / sampling.temperature
+        if sampling.top_k:
+            logits = transformers.TopKLogitsWarper(sampling.top_k)(tokens, logits)
+        if sampling.top_p < 1:
+            logits = transformers.TopPLogitsWarper(sampling.top_p)(tokens, logits)
+        cumulative = logits.double().softmax(-1).cumsum(-1)
+        uniform = cumulative.new_tensor([[_uniform(*own, step)] for own in self._identities])
+        reached = (cumulative >= uniform * cumulative[:, -1:]) & logits.isfinite()
+        return torch.zeros_like(logits).scatter(1, reached.byte().argmax(-1, keepdim=True), 1.0)
+
+
+def _uniform(*identity: int) -> float:
+    digest = hashlib.sha256("/".join(map(str, identity)).encode()).digest()
+    return int.from_bytes(digest[:6]) / 2**48
+
+
+def _finite(logits: torch.Tensor) -> torch.Tensor:
+    if not logits.amax(-1).isfinite().all():
+        raise ModelError(f"logits are not finite; {_NOT_FINITE_FIX}")
+    return logits
+
+
+def _serve() -> None:
+    """Both ends of the pipes are our own code. Ends when its parent closes them, or dies."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # in a notebook, the model outlives an interrupt
+    calls, answers, worker = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb"), Worker()
+    os.dup2(2, 1)  # so that nothing which a library prints is taken for an answer
+    while calls.peek(1):
+        name, arguments = pickle.load(calls)
+        try:
+            answer = getattr(worker, name)(*arguments)
+        except torch.OutOfMemoryError:
+            answer = MemoryError()
+        except Exception as error:
+            cause = f"transformers fails ({type(error).__name__}: {one_line(error)})"
+            answer = ModelError(str(error) if isinstance(error, ModelError) else cause)
+            answer.add_note(traceback.format_exc())
+        try:
+            pickle.dump(answer, answers)
+            answers.flush()
+        except BrokenPipeError:
+            os._exit(0)
+
+
+if __name__ == "__main__":
+    _serve()
