@@ -18,7 +18,7 @@ def write_workdir(path, models, pairs=((2, 4),), problems=6, orderings=6, seed=0
     sizes = {setting.name: Size.asked(Config(), setting) for setting in settings}
     workdir.claim({"seed": seed}, settings, sizes, {"config": dataclasses.asdict(Config())})
     for model in models:
-        workdir.register(model, None, model)
+        workdir.register(model, None, model, "jax")
         skill = rng.beta(0.7, 0.9)
         for setting in settings:
             strength = np.sin(np.linspace(0, 2.6, 9))[:, None] * (

@@ -12,7 +12,8 @@ from permsnr_jax.bench.subject import shaped_subject
 from permsnr_jax.config.paper import paper_models
 
 
-def test_the_benchmark_reports_every_part(cli, llama, tmp_path):
+def test_the_benchmark_reports_every_part(cli, llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("permsnr_jax.bench.timing._CPU_PRODUCTS", [(256,) * 3])
     fields = {
         "bench__rounds": 1,
         "bench__peer_batches": "2,8",

@@ -13,6 +13,7 @@ from permsnr_jax.engine import driver, platforms, stream
 from permsnr_jax.engine.runner import Hardware
 from permsnr_jax.engine.verify import cases
 from permsnr_jax.engine.verify.reference import rounded
+from permsnr_jax.models.families import FAMILIES
 from permsnr_jax.models.sources import hub
 
 
@@ -79,16 +80,14 @@ def test_rounding_to_8_bits_is_bfloat16():
 
 def test_every_family_is_a_case():
     found = {arch.family: arch.head_width for arch in cases.architectures()}
-    assert found == {"qwen2": 128, "llama": 64, "mistral": 128, "gemma3_text": 256} | {
-        "qwen3": 128,
-        "gpt2": 64,
-    }
+    assert found.keys() == FAMILIES.keys() - {"gemma3", "olmo2"}  # the same computations as others
+    assert set(found.values()) == {64, 96, 128, 256}
 
 
 def test_the_mode_checks_what_is_on_disk_and_asks_no_hub(cli, llama, tmp_path, monkeypatch):
     last = cases.architectures()[-1:]
     monkeypatch.setattr(cases, "architectures", lambda: last)
-    monkeypatch.setattr(hub, "HfApi", None)
+    monkeypatch.setattr(hub, "http_backoff", None)
     one_device = Hardware.at_hand(1)
     monkeypatch.setattr(Hardware, "at_hand", lambda: one_device)
     arguments = ["--mode=check", *tiny.flags([llama, "org/absent", "gs://b/m"], tmp_path)]

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import tiny
 
 from permsnr_jax.engine.plan.hlo import Module
 from permsnr_jax.engine.plan.prediction import kernel_seconds
@@ -63,6 +64,25 @@ def test_a_model_fits_and_no_program_copies_pool_or_weights(
         chip = CHIPS[topology.partition(":")[0]]
         limit = row["slots"] * chip.bandwidth / (row["weights_disk_gb"] * 1e9)
         assert 0.05 * limit < row["new_tokens_per_second"] < limit
+
+
+# transformers' defaults are real models: Gemma 2 2B, OLMo 7B, Phi-3-mini and SmolLM3 3B.
+PYTHIA = {"hidden_size": 4096, "intermediate_size": 16384}  # 6.9B
+PYTHIA |= {"num_hidden_layers": 32, "num_attention_heads": 32}
+OTHERS = ["gemma2", "gpt_neox", "olmo2", "olmo3", "phi3", "smollm3"]
+
+
+@pytest.mark.parametrize("topology", ["h100", "v6e:2x2"])
+@pytest.mark.parametrize("family", OTHERS if os.environ.get("PERMSNR_FAMILIES") else OTHERS[:1])
+def test_a_family_compiles_at_full_size(family, topology, tmp_path):
+    """PERMSNR_FAMILIES=all takes each one that the paper lacks."""
+    tiny.edit_json(
+        tmp_path / "config.json", model_type=family, **PYTHIA if "neox" in family else {}
+    )
+    tiny.write_tokenizer(tmp_path)
+    (tmp_path / "model.safetensors").touch()
+    row, copies = plan(topology, tmp_path, tmp_path)
+    assert (copies, row["temporaries_gib"] < 4) == ([], True)
 
 
 def test_planted_copies_are_found(tmp_path):

@@ -87,7 +87,7 @@ def test_checkpoints_of_one_shape_compile_once(cli, tmp_path, monkeypatch, caplo
     monkeypatch.setattr(Runner, "place", lambda *a: loads.append(len(caplog.messages)) or place(*a))
     with jax.log_compiles():
         assert cli(*tiny.flags(tmp_path, tmp_path / "study"))[0] == 0
-    ours = re.compile(r"Compiling \S*(pass|layers|step|round)")  # a summary's are not the model's
+    ours = re.compile(r"Compiling \S*(prefill|decode|programs)_")  # a summary's are not the model's
     compiled = [index for index, text in enumerate(caplog.messages) if ours.match(text)]
     assert len(loads) == 3
     assert loads[0] <= min(compiled) < max(compiled) < loads[1]

@@ -197,6 +197,8 @@ def _by_step(runs: dict[str, list[Entry]], measure: str) -> Figure:
             each.plot(*points, markersize=4, label=_shortened(run), **_look(index))
         each.set(xlabel="step", ylabel=name.replace("_", " ").replace("snr", "SNR"))
         each.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        if name == measure:
+            each.set_ylim(-0.05, 1.05)
         if steps and max(steps) > 100 * min(steps):  # as Pythia's, which double
             each.set_xscale("symlog", linthresh=min(steps))
             each.xaxis.set_major_formatter("{x:g}")
