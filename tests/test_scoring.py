@@ -1,4 +1,5 @@
 import pytest
+import tiny
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -83,6 +84,148 @@ def test_unusual_numbers_and_no_answer(text, answer):
     assert ps.extract_answer(text) == answer
 
 
+# Model-labelled, by the kind of mistake that each guards against.
+KINDS = {
+    "a question of its own": [
+        ("Answer: -8\n\nQuestion: Given x = 1, what is z?\nG(2) = 30\nAnswer: 30", -8),
+        ("So the answer is 21.\n\nQ: What is 3 + 3?\nA: The answer is 6.", 21),
+        ("\\boxed{5}\n\n**Problem 2:** Find y.\n\\boxed{6}", 5),
+        ("F(1) = 2 is a rule.\nQuestion: what is z?\nAnswer: 9", 9),
+    ],
+    "hashes": [
+        ("7 + 1 = 8\n#### 8\nThat took 2 lines.", 8),
+        ("It packs #### 1,250 jars over 5 days.", 1250),
+        ("#### 1. Find y\nF(3) = 4\n#### 2. Find z\nG(4) = 17", 17),
+    ],
+    "a conclusion, then its setting": [
+        ("So z is -6 when x = 12.", -6),
+        ("Hence z = 5, given that F(2) = 9.", 5),
+        ("F(3) = 11, and since G(11) = 7, z = 7.", 7),
+        ("y = 11 and since G(11) = 7 then z = 7", 7),
+        ("The train runs 240 km in 3 hours.", 240),
+        ("She is done in 3 hours.", 3),
+        ("They hire 4 vans (4 vans x 6 seats = 24 seats).", 4),
+        ("z = 2 * (31)", 31),
+    ],
+    "a sentence after the marker": [
+        ("Answer: The value of z from the rules above is -15.", -15),
+        ("Answer: Dr. Lee earns 90 dollars.", 90),
+        ("Answer: It can be as long as 12 m.", 12),
+        ("Answer: After 2 years the tree is 14 feet tall.", 14),
+        ("Final Answer: With 5 helpers she folds 80 shirts.", 80),
+        ("Answer: 40 dollars in 2 days", 40),
+        ("Answer: unknown. F(1) = 5", None),
+    ],
+    "a marker that opens the working": [
+        ("Answer: 8 + 4 = 12 rows\n12 x 5 = 60 seats\nThe hall has 60 seats.", 60),
+        ("Answer: F(8) = 31\nG(31) = -2", -2),
+        ("Answer: 3 * 4 = 12\nCheck: 12 / 4 = 3", 12),
+        ("Answer: G(F(8)) = 7\nF(8) = 31 is the first step.", 7),
+    ],
+    "a passing marker": [
+        ("One may think the answer is 2. But G(2) = 50.\n\\boxed{50}", 50),
+        ("Either way gives the same answer: 10.\nAdding the fee, the bill is $14.", 14),
+        ("The answer is 3, but that is y. So z is 18.", 18),
+        ("The answer is 7. Check: F(8) = 31.", 7),
+        ("The answer is \\boxed{7} after 2 steps", 7),
+    ],
+    "groups of digits": [
+        ("Answer: 18 500", 18500),
+        ("\\boxed{2\u202f000\u202f000}", 2000000),
+        ("Answer: 9007199254740993", 9007199254740993),
+        ("Answer: 123,456,789,012,345,678,901", 123456789012345678901),
+    ],
+    "an expression": [
+        ("The answer is $3^{4}$.", 81),
+        ("Answer: 2^10", 1024),
+        ("Answer: 2**10", 1024),
+        ("Answer: \\sqrt[1/99999999]{99999}", None),
+        ("Answer: \\sqrt{144}", 12),
+        ("\\boxed{\\frac{\\sqrt{16}}{8}}", 0.5),
+        ("Answer: 1.5 \\times 10^{3}", 1500),
+        ("Answer: 0.1 + 0.2", 0.3),
+        ("Answer: 20 - 26", -6),
+        ("Answer: 3.4 billion", 3400000000),
+        ("Answer: 45^\\circ", 45),
+        ("Answer: 12 (3 + 9)", 12),
+        ("Answer: 30 - the value of z", 30),
+        ("Answer: 9^{9^{9^{9}}}", None),
+        ("Answer: (99^{99})^{99}", None),
+        ("Answer: \\sqrt{-4}", None),
+    ],
+    "a mixed number": [
+        ("\\boxed{3\\frac{1}{4}}", 3.25),
+        ("The answer is $-1\\tfrac{1}{2}$ degrees.", -1.5),
+        ("Answer: 5 1/2 hours", 5.5),
+    ],
+    "no single number": [
+        ("\\boxed{2, 3, 11}", None),
+        ("Answer: 4 or 5", None),
+        ("The answer is 5y + 2.", None),
+        ("Answer: 2\\pi", None),
+        ("Answer: 16kg", 16),
+        ("Answer: x + 3 = 10", 10),
+    ],
+    "tags and JSON": [
+        ("<answer>-3</answer> after 2 lookups", -3),
+        ("<ANSWER>\n70\n</ANSWER> All 10 rules agree.", 70),
+        ('{"answer": 19, "steps": 2}', 19),
+        ('{"final_answer": "-5", "confidence": 0.9}', -5),
+    ],
+}
+
+
+@pytest.mark.parametrize(("text", "answer"), [case for own in KINDS.values() for case in own])
+def test_each_kind_of_mistake_is_avoided(text, answer):
+    found = ps.extract_answer(text)
+    assert (found, type(found)) == (answer, type(answer))
+
+
+@pytest.mark.parametrize(
+    ("choices", "text", "chosen"),
+    [
+        ("ABC", "B. Oslo is a city in Norway.", "b"),
+        ("ABC", "The answer is a town called Oslo.", None),
+        ("ABC", "A town lies there.", None),
+        ("ABC", "Answer: B) the second one", "b"),
+        ("ABC", "The correct answer is (C), a river.", "c"),
+        ("ABC", "answer: c", "c"),
+        ("ABC", "I would pick option B, as A is wrong.", "b"),
+        ("ABC", "A) no\nB) no\nC) yes\nSo it must be C.", "c"),
+        ("ABC", "Answer: A) or B)", "a) or b)"),
+        ("ABC", "Answer: B\n\nQuestion: And next?\nAnswer: C", "b"),
+        (("True", "False"), "The statement is not true.", "false"),
+        (("True", "False"), "Answer: It isn't false", "true"),
+        (("True", "False", "Unknown"), "Is it true? It is not true.", None),
+        (("True", "False", "Unknown"), "It is false, not true.", "false"),
+        (
+            ("True", "False", "Unknown"),
+            "The answer is true at first sight. \\boxed{False}",
+            "false",
+        ),
+    ],
+)
+def test_a_choice_is_read_as_it_is_meant(choices, text, chosen):
+    problem = Problem("", "", (), "", choices[0], tuple(choices))
+    assert mark(problem, text, True)["extracted"] == chosen
+
+
+def test_results_of_earlier_rules_are_marked_again(stand_in, cli, llama, tmp_path, monkeypatch):
+    def lenient(*arguments):
+        return mark(*arguments) | {"correct": True}
+
+    for command in (tiny.flags(llama, tmp_path), ["--mode=report", f"--workdir={tmp_path}"]):
+        with monkeypatch.context() as patch:
+            patch.setattr("permsnr_jax.workdir.folder.mark", lenient)
+            patch.setattr("permsnr_jax.workdir.folder.RULES", 1)
+            cli(*command)
+        assert ps.open_workdir(tmp_path).summary()["accuracy"] == 1
+        log = cli(*command)[2]
+        wrong = sum(not row["correct"] for row in ps.open_workdir(tmp_path).responses())
+        assert (wrong > 20, f"{wrong} mark(s) changed" in log) == (True, True)
+    assert "rescored" not in cli(*tiny.flags(llama, tmp_path))[2]
+
+
 def test_a_response_that_was_cut_off_has_no_last_number():
     assert ps.extract_answer("First, F(8) = 31", finished=False) is None
     assert ps.extract_answer("Answer: 4\nTo check, F(8) = 31", finished=False) == 4
@@ -90,6 +233,7 @@ def test_a_response_that_was_cut_off_has_no_last_number():
 
 def test_strict_takes_only_the_exact_line():
     assert strict_answer("Working.\nAnswer: -4\n") == -4
+    assert strict_answer("Answer: -4\nQuestion: And then?\nAnswer: 5") == -4
     for text in (
         "answer: 4",
         "Answer: 4.",
@@ -120,6 +264,7 @@ PIECES = st.sampled_from(
         "/",
         "e",
         "*",
+        *("^", "\\sqrt{", "\\frac{", "####", "\nQ:", "+", "9", " when ", "<answer>"),
     ]
 )
 

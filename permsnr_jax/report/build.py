@@ -23,17 +23,15 @@ log = logging.getLogger(__name__)
 def rescore(paths: Sequence[str], add_controls: bool) -> None:
     """Marks saved responses by today's rules, and adds SNR controls that a run skipped."""
     for workdir in open_compatible(paths):
-        settings = {name: workdir.setting(name) for name in workdir.manifest["settings"]}
-        for name, _, folder in workdir.results():
-            if summary := folder.summary(scored=False):
-                folder.rescore(settings[name], summary)
-                if add_controls and not folder.read("controls.json") and folder.has_states(summary):
-                    states = folder.states(summary)
-                    lengths = [row["prompt_tokens"] for row in folder.measurements()]
-                    controls = snr_controls(
-                        states, np.reshape(lengths, states.shape[:2]), summary["seed"]
-                    )
-                    files.write_json(folder.path / "controls.json", controls)
+        workdir.rescore()
+        for _, _, folder in workdir.results() if add_controls else ():
+            summary = None if folder.read("controls.json") else folder.summary()
+            if summary and folder.has_states(summary):
+                states = folder.states(summary)
+                lengths = [row["prompt_tokens"] for row in folder.measurements()]
+                by_problem = np.reshape(lengths, states.shape[:2])
+                controls = snr_controls(states, by_problem, summary["seed"])
+                files.write_json(folder.path / "controls.json", controls)
 
 
 def write_report(

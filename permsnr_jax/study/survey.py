@@ -101,6 +101,7 @@ def claim(
         stored_config = as_values(config) | {"dtype": backend.dtype}
         about = {"config": stored_config, "run": uuid.uuid4().hex, **backend.describe()}
         workdir.claim(fixed, grown, sizes, about)
+        workdir.rescore(outdated_only=True)
         return about["run"]
 
     run, wanted = hosts.leader(on_leader), {}

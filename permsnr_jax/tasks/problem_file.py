@@ -176,9 +176,11 @@ def _answer(value: Any, key: str) -> Answer:
     text = _text(value, key)
     digits = text.replace("\u2212", "-")
     if _PLAIN_NUMBER.fullmatch(digits):
+        if re.fullmatch(r"[-+]?\d{1,200}", digits):
+            return int(digits)
         number = float(digits)
         if abs(number) >= 2**53:
-            raise _Fault(f'"{key}" is too large to compare exactly; keep it below 2**53')
+            raise _Fault(f'"{key}" is too large to compare exactly; write it in plain digits')
         return int(number) if number.is_integer() else number
     if not comparable(text) or len(text) > MAX_ANSWER_CHARACTERS or "\n" in text:
         raise _Fault(

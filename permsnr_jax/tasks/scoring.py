@@ -9,6 +9,18 @@ from permsnr_jax.tasks.problem import Answer, Problem
 
 OUTCOMES = ("correct", "other_chain", "intermediate", "other", "unparsed")
 
+RULES = 2  # goes up whenever a response may get another mark
+
+_CLAUSE_END = re.compile(r"[,;.]\s|(?<!is)\s\(|\s(?:since|because)\b", re.I)
+# A letter is an option only where it is written as one: "a" and "A" are also words.
+_OPENING_LETTER = re.compile(r"^[ \t]*\(?([A-Z])(?:[):]|\.(?!\w)| - |[ \t]*$)", re.M)
+_NAMED_LETTER = re.compile(
+    r"(?<!\w)\(?([A-Z])\)|\b(?i:option|choice|letter) ([A-Z])\b"
+    r"|\b(?:is|be|not|or) ([A-Z])\b(?! (?!or\b)[a-z])|\b([A-Z])(?= (?:is|or)\b)"
+)
+_DENIED_BEFORE = re.compile(r"(?:\b(?:not|never|cannot|neither|nor)|n't)(?: \w+){0,2} $", re.I)
+_DENIED_AFTER = re.compile(r"(?: \w+)? (?:is not|isn't|is wrong|is incorrect|cannot)\b")
+_OPPOSITES = ({"true", "false"}, {"yes", "no"})
 _QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 
 
@@ -54,44 +66,70 @@ def _outcome(problem: Problem, extracted: Answer | None) -> str:
 
 
 def _strict_text(text: str) -> str | None:
-    lines = map(str.strip, reversed(answers.without_thinking(text).splitlines()))
+    lines = reversed(answers.answering_lines(text))
     return next((line[len("Answer: ") :] for line in lines if line.startswith("Answer: ")), None)
 
 
 def _text_answer(problem: Problem, text: str, finished: bool) -> str | None:
-    """The same order as for numbers: marker, box, then the last choice that a response names."""
-    text = answers.without_markup(answers.without_thinking(text))
-    known = [str(comparable(value)) for value in (problem.answer, *problem.choices)]
-    for marker in reversed(list(answers.MARKER.finditer(text))):
-        line = text[marker.end() :].lstrip().partition("\n")[0]
-        stated, found = _stated_text(answers.BOX.sub(r"\1", line), known, bool(problem.choices))
-        is_placeholder = stated == "x" and not found
-        if stated and not is_placeholder and (found or marker["heading"] or marker["label"]):
-            return stated
-    if boxes := answers.BOX.findall(text):
-        return _stated_text(boxes[-1], known, bool(problem.choices))[0] or None
-    if not finished:
-        return None
-    if (whole := str(comparable(text))) in known:
-        return whole
-    named = _mentions(whole, known) if problem.choices else []
-    return named[-1] if named else None
+    reader = _TextReader(problem)
+    return reader.read(answers.own_part(text, lambda p: bool(reader.read(p, False))), finished)
 
 
-def _stated_text(line: str, known: list[str], has_choices: bool) -> tuple[str, bool]:
-    """What a line states, and whether that is a known value."""
-    whole = str(comparable(line))
-    clause = str(comparable(re.split(r"[,;.]\s|\s\(|\s(?:since|because)\b", whole)[0]))
-    for candidate in (whole, clause):
-        if candidate in known:
-            return candidate, True
-    # With rivals to tell it from, a choice counts inside a phrase, if it is the only one there.
-    named = set(_mentions(clause, known)) if has_choices else set()
-    if len(named) == 1 and not re.search(r"\bnot\b|n't\b", clause):
-        return named.pop(), True
-    return clause, False
+class _TextReader:
+    def __init__(self, problem: Problem) -> None:
+        self._known = {str(comparable(value)) for value in (problem.answer, *problem.choices)}
+        self._has_choices = bool(problem.choices)
+        self._lettered = all(re.fullmatch("[a-z]", value) for value in self._known)
 
+    def read(self, text: str, finished: bool) -> str | None:
+        """The same order as for numbers: marker, box, then the last choice that it names."""
+        for _, line, is_formal in answers.markers(text):
+            stated, found = self._stated(answers.BOX.sub(r"\1", line))
+            is_placeholder = stated == "x" and not found
+            if stated and not is_placeholder and (found or is_formal):
+                return stated
+        if boxes := answers.BOX.findall(text):
+            return self._stated(boxes[-1])[0] or None
+        if not finished:
+            return None
+        if (whole := str(comparable(text))) in self._known:
+            return whole
+        # A response that opens with its option may go on to discuss the others.
+        if self._lettered and len(opening := _OPENING_LETTER.findall(text)) == 1:
+            return opening[0].lower()
+        affirmed = self._affirmed(text) if self._has_choices or self._lettered else []
+        return affirmed[-1] if affirmed else None
 
-def _mentions(text: str, known: list[str]) -> list[str]:
-    longest_first = "|".join(map(re.escape, sorted(known, key=len, reverse=True)))
-    return re.findall(rf"(?<!\w)(?:{longest_first})(?!\w)", text)
+    def _stated(self, line: str) -> tuple[str, bool]:
+        """What a line states, and whether that is a known value."""
+        whole, clause = str(comparable(line)), _CLAUSE_END.split(line)[0]
+        for candidate in (whole, str(comparable(clause))):
+            if candidate in self._known:
+                return candidate, True
+        if self._lettered and (opening := _OPENING_LETTER.match(line)):
+            if not re.match(r"\s*(?:or|and|,)\s*\(?[A-Z]\b", line[opening.end() :]):
+                return opening[1].lower(), True
+        # With rivals to tell it from, a choice counts inside a phrase, if it is the only one there.
+        elif self._has_choices and len(named := set(self._affirmed(clause))) == 1:
+            return named.pop(), True
+        return str(comparable(clause)), False
+
+    def _affirmed(self, text: str) -> list[str]:
+        """The choices that a text names and does not go on to deny."""
+        if self._lettered:
+            found = [(m, m[m.lastindex or 0].lower()) for m in _NAMED_LETTER.finditer(text)]
+        else:
+            text = str(comparable(text))
+            longest_first = "|".join(map(re.escape, sorted(self._known, key=len, reverse=True)))
+            found = [(m, m[0]) for m in re.finditer(rf"(?<!\w)(?:{longest_first})(?!\w)", text)]
+        affirmed: dict[str, None] = {}
+        for mention, value in (each for each in found if each[1] in self._known):
+            at, end = mention.start(mention.lastindex or 0), mention.end()
+            denied = _DENIED_BEFORE.search(text[max(at - 40, 0) : at].rstrip("("))
+            denied = denied or _DENIED_AFTER.match(text[end : end + 40])
+            affirmed.pop(value, None)
+            if not denied:
+                affirmed[value] = None
+            elif self._known in _OPPOSITES:
+                affirmed = dict.fromkeys(self._known - {value})
+        return list(affirmed)

@@ -13,7 +13,7 @@ from etils import epath
 from permsnr_jax.errors import UsageError
 from permsnr_jax.io import files
 from permsnr_jax.tasks.problem import Setting
-from permsnr_jax.tasks.scoring import comparable, mark
+from permsnr_jax.tasks.scoring import RULES, comparable, mark
 from permsnr_jax.workdir.chunks import Chunks, Row, checksum, key_of
 from permsnr_jax.workdir.size import MEAN, Size
 
@@ -99,8 +99,12 @@ class ResultFolder:
         summary = summary | {"rows_checksum": _rows_checksum(responses, measurements)}
         self._write_scored(setting, summary, responses, measurements)
 
-    def rescore(self, setting: Setting, summary: Json) -> None:
-        self._write_scored(setting, summary, self.responses(), self.measurements())
+    def rescore(self, setting: Setting, summary: Json) -> int:
+        """Returns how many responses went from right to wrong, or back."""
+        responses = self.responses()
+        before = [row.get("correct") for row in responses]
+        self._write_scored(setting, summary, responses, self.measurements())
+        return sum(was != row["correct"] for was, row in zip(before, responses, strict=True))
 
     def drop_states(self, summary: Json) -> None:
         if summary.get("pooled_kept", True):
@@ -123,6 +127,7 @@ class ResultFolder:
         chosen = [row["correct"] for row in forced_choices(setting, measured)]
         scores = _response_scores(responses) | {"forced_choice_accuracy": _share(chosen)}
         summary = {key: summary[key] for key in ("model", "setting")} | scores | summary | scores
+        summary["scoring_rules"] = RULES
         summary["checksum"] = _measured_checksum(summary)
         summary["scores_checksum"] = checksum([scores, responses])
         files.write_file(self.path / "responses.jsonl", files.json_lines(responses))
@@ -164,7 +169,7 @@ def _scores_hold(summary: Json, responses: list[Json]) -> bool:
 
 
 def _measured_checksum(summary: Json) -> int:
-    later = (*_SCORES, "pooled_kept", "checksum", "scores_checksum")
+    later = (*_SCORES, "scoring_rules", "pooled_kept", "checksum", "scores_checksum")
     measured = {key: value for key, value in summary.items() if key not in later}
     return checksum([measured, Size.of(summary).fields()])
 
