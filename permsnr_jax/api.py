@@ -1,8 +1,10 @@
 """A loaded model, for use from Python."""
 
+import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,7 +14,7 @@ from permsnr_jax.config.fields import BACKENDS, BatchOptions, Sampling, check_se
 from permsnr_jax.engine import mesh as devices
 from permsnr_jax.engine.runner import Runner
 from permsnr_jax.errors import ModelError, UsageError
-from permsnr_jax.models.chat import Chat, Prompt
+from permsnr_jax.models.chat import Chat, Prompt, is_conversation
 from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.models.sampling import resolve_sampling
 from permsnr_jax.models.sources import locate
@@ -37,9 +39,12 @@ class Model:
     ) -> None:
         self._checkpoint, self._chat, self._runner = checkpoint, chat, runner
 
-    def pool(self, prompts: Sequence[Prompt]) -> np.ndarray:
-        """Hidden states, averaged over tokens: [prompts, layers + 1, width], float32."""
-        tokens, outline = self._chat.encode(prompts), self._checkpoint.outline
+    def pool(self, prompts: Sequence[Prompt], **wording: Any) -> np.ndarray:
+        """Hidden states, averaged over tokens: [prompts, layers + 1, width], float32.
+
+        It takes `system`, `suffix` and `template_kwargs` as `generate` does.
+        """
+        tokens, outline = self._encode(prompts, **wording), self._checkpoint.outline
         pooled = np.empty((0, outline.layers + 1, outline.width), np.float32)
         for outcome in self._runner.run(list(map(Request, tokens)), None):
             if not len(pooled):  # transformers has the last word on a model's levels
@@ -57,25 +62,59 @@ class Model:
         repetition_penalty: float = Sampling.repetition_penalty,
         seed: int = 0,
         preset: str = Sampling.preset,
+        *,
+        stop: str | Sequence[str] = (),
+        system: str | None = None,
+        suffix: str = "",
+        template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[Reply]:
-        """One reply a prompt. Its random draws depend on the seed and its place in the list."""
-        sampling = Sampling(temperature, top_k, top_p, repetition_penalty, max_new_tokens, preset)
+        """One reply a prompt. Its random draws depend on the seed and its place in the list.
+
+        `system`, `suffix` and `template_kwargs` are for prompts that are lists of messages.
+        """
+        stops = (stop,) if isinstance(stop, str) else tuple(stop)
+        values = temperature, top_k, top_p, repetition_penalty, max_new_tokens, preset
+        sampling = Sampling(*values, stops)
         check_seed(seed)
-        tokens = self._chat.encode(prompts)
+        tokens = self._encode(prompts, system, suffix, template_kwargs)
         if not max_new_tokens:
             return [Reply("", [], False) for _ in tokens]
         generation = Generation(
             resolve_sampling(sampling, self._checkpoint.generation_config),
             self._chat.stop_tokens,
             np.array([(seed, index, 0) for index in range(len(tokens))], np.uint32),
+            functools.partial(self._chat.holds, stops) if stops else None,
         )
         replies = {
-            outcome.index: Reply(
-                self._chat.decode(outcome.tokens), outcome.tokens, outcome.finished
-            )
+            outcome.index: Reply(*self._chat.response(outcome.tokens, outcome.finished, stops))
             for outcome in self._runner.run(list(map(Request, tokens)), generation)
         }
         return [replies[index] for index in range(len(tokens))]
+
+    def _encode(
+        self,
+        prompts: Sequence[Prompt],
+        system: str | None = None,
+        suffix: str = "",
+        template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[np.ndarray]:
+        def worded(messages: Any) -> Prompt:
+            if not is_conversation(messages):
+                raise UsageError(
+                    "system, suffix and template_kwargs need prompts that are messages"
+                )
+            *earlier, last = messages
+            if system is not None:
+                earlier = [each for each in earlier if each["role"] != "system"]
+                earlier[:0] = [{"role": "system", "content": system}] * bool(system)
+            return [
+                *earlier,
+                {**last, "content": "\n\n".join(filter(None, [last["content"], suffix]))},
+            ]
+
+        if system is not None or suffix or template_kwargs:
+            prompts = list(map(worded, prompts))
+        return self._chat.using((template_kwargs or {}).items()).encode(prompts)
 
 
 def load(

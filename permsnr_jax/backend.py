@@ -1,6 +1,6 @@
 """What a study asks of a back end, and what comes back."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -42,6 +42,8 @@ class Generation:
     sampling: Sampling
     stop_tokens: tuple[int, ...]
     identities: np.ndarray  # [prompts, 3]: the seed, problem and ordering that draws depend on
+    # Whether a response holds a stop string. A back end may then end it, at any later token.
+    has_stopped: Callable[[list[int]], bool] | None = None
 
 
 @dataclass(frozen=True)

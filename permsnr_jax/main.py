@@ -78,7 +78,12 @@ def _chosen_config(flags: argparse.Namespace, overrides: dict[str, str]) -> Conf
         if workdir.exists:
             values = workdir.stored_config()
             if overrides.keys() & {"task.settings", "task.kind"}:  # a file would hide them
-                values["task"]["file"] = None
+                values["task"] |= {
+                    "file": None,
+                    "columns": (),
+                    "split": "lines",
+                    "reorder": "lines",
+                }
             return ConfigDict(values, type_safe=False)
     return reading.load_config(_FIRST_CONFIG if flags.config is None else flags.config)
 

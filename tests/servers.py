@@ -4,6 +4,7 @@ import datetime
 import hashlib
 import http.server
 import json
+import re
 import threading
 import urllib.parse
 
@@ -60,7 +61,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
 class _Hub(_Handler):
     def answer(self, path, query, body):
-        hub, parts = self.server, path.removeprefix("/api/models").split("/", 5)[2:]
+        hub, parts = self.server, re.sub("^/api/models|^/datasets", "", path).split("/", 5)[2:]
         name, verb, revision, file = [*parts, "", "", "", ""][:4]
         commits = {"": hub.main, "main": hub.main, "v1": FIRST, FIRST: FIRST, SECOND: SECOND}
         commits |= hub.revisions

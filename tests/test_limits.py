@@ -75,7 +75,7 @@ def test_a_files_limits_count_what_is_used(tmp_path):
 
 
 def test_a_fault_far_into_a_file_is_placed(tmp_path, monkeypatch):
-    monkeypatch.setattr(problem_file, "MAX_RECORD_CHARACTERS", 50)
+    monkeypatch.setattr("permsnr_jax.tasks.records.MAX_RECORD_CHARACTERS", 50)
     (path := tmp_path / "own.jsonl").write_text(SMALLEST * 20 + '{"a" 1}\n' + SMALLEST * 20)
     with pytest.raises(UsageError, match=r"line 21: .* line 21, column 6"):
         problem_file.read_problems(str(path))

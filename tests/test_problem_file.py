@@ -77,10 +77,9 @@ def test_ordinary_variants_read_like_the_clean_file(read, content):
         (lines([RECORDS[0] | {"answer": float("nan")}]), "is nan"),
         (lines([RECORDS[0] | {"answer": None}]), "missing"),
         (lines([RECORDS[0] | {"Answer": 11}]), "twice"),
-        (lines([RECORDS[0] | {"lines": "A\nB"}]), "not a list"),
-        (lines([RECORDS[0] | {"lines": ["A"]}]), "from 2"),
+        (lines([RECORDS[0] | {"lines": 3}]), "not a list"),
+        (lines([RECORDS[0] | {"lines": "['A' 'B']"}]), "looks like a list"),
         (lines([RECORDS[0] | {"lines": ["A"] * 1001}]), "to 1000"),
-        (lines([RECORDS[0] | {"lines": ["A\nB", "C"]}]), "spans lines"),
         (lines([RECORDS[0] | {"choices": [1, 2]}]), "hold the answer"),
         (lines([RECORDS[0] | {"after": "x" * 200_001}]), "limit is 200000"),
         ('{"lines": ["A", ', "not valid JSON"),
@@ -98,7 +97,10 @@ def test_doubtful_content_is_kept_with_a_warning(read, monkeypatch):
     warnings = []
     monkeypatch.setattr(problem_file.log, "warning", lambda _, *parts: warnings.append(parts[1:]))
     assert read(lines([RECORDS[0] | {"after": "C\xa0?"}, RECORDS[1]]))[0].after == "C\xa0?"
-    assert [(line, text.split()[0]) for line, text in warnings] == [(1, "invisible"), (2, "some")]
+    assert [(line, text.split()[0]) for line, text in warnings] == [
+        ("line 1", "invisible"),
+        ("line 2", "some"),
+    ]
 
 
 def test_faults_of_the_whole_file(read, monkeypatch):
@@ -108,7 +110,7 @@ def test_faults_of_the_whole_file(read, monkeypatch):
         read(json.dumps(RECORDS)[:-1])
     with pytest.raises(ps.UsageError, match="no problems"):
         read("")
-    monkeypatch.setattr(problem_file, "MAX_FILE_BYTES", 10)
+    monkeypatch.setattr("permsnr_jax.tasks.records.MAX_FILE_BYTES", 10)
     with pytest.raises(ps.UsageError, match="over the limit"):
         read(lines(RECORDS))
 

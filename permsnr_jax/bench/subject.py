@@ -47,7 +47,7 @@ def real_subject(model: str, setting: Setting, config: Config, dtype: np.dtype) 
     paper_job = {
         "folder": folder,
         "dtype": dtype.name,
-        "texts": list(map(chat.render, setting.conversations())),
+        "texts": list(map(prompts.chat.render, setting.conversations())),
         "add_special_tokens": chat.style == "no template",
         "orderings": len(setting.orderings),
         "sampling": dataclasses.asdict(prompts.sampling),

@@ -1,14 +1,17 @@
 """Every config field with its default, meaning and limits."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from numbers import Integral
+from typing import Any
 
+from permsnr_jax.config.limits import MAX_SHOTS
 from permsnr_jax.config.paper import paper_models
 from permsnr_jax.errors import UsageError
 
 DTYPES = ("auto", "float32", "bfloat16")
 BACKENDS = ("auto", "jax", "transformers")
+ROLES = ("before", "lines", "after", "answer", "system", "choices")
 PRESETS = ("uniform", "checkpoint")
 POOLINGS = ("without_first", "rules", "question", "last_token")
 ACCURACY_MEASURES = ("auto", "accuracy", "strict_accuracy", "forced_choice_accuracy")
@@ -34,8 +37,17 @@ class TaskOptions:
     orderings: int = 50
     file: str | None = None  # the user's own problems, in place of `settings` and `kind`
     kind: str = "composition"  # or question_first, fixed_functions, deduction
+    columns: tuple[tuple[str, str], ...] = ()  # (role, the file's column) pairs
+    split: str = "lines"  # how a text column becomes items; or sentences
+    reorder: str = "lines"  # or choices: the options move, and are lettered afresh
+    separator: str = "\n"  # joins the items
 
     def __post_init__(self) -> None:
+        if len(dict(self.columns)) < len(self.columns):
+            raise UsageError("task.columns gives a role twice; keep one")
+        for name in ("columns", "split", "reorder"):
+            if not self.file and getattr(self, name) != getattr(TaskOptions, name):
+                raise UsageError(f"task.{name} is for a file of problems; set task.file")
         for name in ("problems", "orderings"):
             if getattr(self, name) < 1:
                 raise UsageError(f"task.{name} is {getattr(self, name)}; use 1 or more")
@@ -57,6 +69,12 @@ class Sampling:
     repetition_penalty: float = 1.0
     max_new_tokens: int = 1024  # 0 skips generation
     preset: str = "uniform"  # "checkpoint" takes the first four from generation_config.json
+    stop: tuple[str, ...] = ()  # strings that end a response
+
+    def values(self) -> dict[str, Any]:
+        """As a workdir stores them. Earlier releases had no `stop`."""
+        found = asdict(self) | {"stop": sorted(set(self.stop))}
+        return {name: value for name, value in found.items() if value != []}
 
     def __post_init__(self) -> None:
         rules = {
@@ -65,6 +83,10 @@ class Sampling:
             "top_p": (0 < self.top_p <= 1, "a value above 0 and at most 1"),
             "repetition_penalty": (0 < self.repetition_penalty < math.inf, "a value above 0"),
             "max_new_tokens": (_is_count(self.max_new_tokens), "a whole number, 0 or more"),
+            "stop": (
+                all(isinstance(s, str) and s for s in self.stop),
+                "strings that are not empty",
+            ),
             "preset": (self.preset in PRESETS, " or ".join(PRESETS)),
         }
         for name, (holds, allowed) in rules.items():
@@ -77,6 +99,18 @@ class Sampling:
                         f"sampling.{name} is set, but sampling.preset=checkpoint would override "
                         "it; drop one of the two"
                     )
+
+
+@dataclass(frozen=True)
+class PromptOptions:
+    system: str | None = None  # in place of the task's; empty for no system message
+    suffix: str = ""  # follows the question
+    shots: int = 0  # worked examples before the problem
+    template_kwargs: tuple[tuple[str, Any], ...] = ()  # for the chat template
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.shots <= MAX_SHOTS:
+            raise UsageError(f"prompt.shots is {self.shots}; use 0 to {MAX_SHOTS}")
 
 
 @dataclass(frozen=True)
@@ -177,6 +211,7 @@ class Config:
     intervene: InterveneOptions = InterveneOptions()
     backend: str = "auto"  # jax where it has the architecture, and transformers elsewhere
     tokenizer: str | None = None  # a hub id or folder, for checkpoints that have none
+    prompt: PromptOptions = PromptOptions()
 
     def __post_init__(self) -> None:
         check_seed(self.seed)
@@ -201,6 +236,9 @@ class Config:
                 raise UsageError(f"{name} is {too_small[0]}; use {least} or more")
         one_of = {
             "dtype": (DTYPES, [self.dtype]),
+            "task.columns": (ROLES, [role for role, _ in self.task.columns]),
+            "task.split": (("lines", "sentences"), [self.task.split]),
+            "task.reorder": (("lines", "choices"), [self.task.reorder]),
             "backend": (BACKENDS, [self.backend]),
             "controls.poolings": (POOLINGS, self.controls.poolings),
             "report.accuracy": (ACCURACY_MEASURES, [self.report.accuracy]),

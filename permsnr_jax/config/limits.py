@@ -5,6 +5,7 @@ from permsnr_jax.errors import UsageError
 MAX_PROBLEMS = 100_000
 MAX_ORDERINGS = 100_000
 MAX_PROMPTS = 1_000_000  # in one setting
+MAX_SHOTS = 100
 MAX_STUDY_CHARACTERS = 2_000_000_000  # of all prompts together
 
 MAX_FILE_BYTES = 256 << 20

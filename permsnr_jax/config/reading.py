@@ -56,8 +56,19 @@ def validated(config: ConfigDict, overrides: Mapping[str, str] | None = None) ->
     for name, text in overrides.items():
         group, _, leaf = name.rpartition(".")
         hint = _field_types().get(name) or _raise_unknown(name)
-        (values.setdefault(group, {}) if group else values)[leaf] = _parse(text, hint)
+        (values.setdefault(group, {}) if group else values)[leaf] = _flag_value(name, text, hint)
     return build(Config, values)
+
+
+def _flag_value(name: str, text: str, hint: Any) -> Any:
+    """A shell makes it hard to type a line break, so two fields take \\n for one."""
+    if name in ("prompt.system", "prompt.suffix"):
+        return text
+    if name == "task.separator":
+        return text.replace("\\n", "\n")
+    if name == "sampling.stop" and not text.startswith(("('", '("', "['", '["', "()", "[]")):
+        return [part.replace("\\n", "\n") for part in text.split(",") if part]
+    return _parse(text, hint)
 
 
 def build(kind: Any, values: Any, prefix: str = "") -> Any:
@@ -88,6 +99,7 @@ _EXAMPLES: dict[Any, str] = {
     tuple[tuple[int, int], ...]: "pairs such as '((2,4),(3,4))' or d2m4,d3m4",
     tuple[tuple[str, float], ...]: "pairs such as org/a=1.5,org/b=7",
     tuple[tuple[str, str], ...]: "pairs such as org/a=Llama,org/b=Qwen",
+    tuple[tuple[str, Any], ...]: "pairs such as enable_thinking=False",
 }
 
 
@@ -114,6 +126,8 @@ def _parse(text: str, hint: Any) -> Any:
         return text
     if isinstance(hint, types.UnionType):
         return None if text in ("", "None", "none") else text
+    if hint is Any and text.lower() in ("true", "false"):  # as text, "false" would be true
+        return text.lower() == "true"
     if hint is bool:
         return {"true": True, "1": True, "false": False, "0": False}.get(text.lower(), text)
     if typing.get_origin(hint) is tuple and not text.startswith(("(", "[")):
@@ -140,10 +154,14 @@ def _parse(text: str, hint: Any) -> Any:
 def _checked(value: Any, hint: Any) -> Any:
     if isinstance(hint, types.UnionType):
         return None if value is None else _checked(value, str)
+    if hint is Any and isinstance(value, str | int | float | None):
+        return value
     if typing.get_origin(hint) is tuple:
         items = typing.get_args(hint)
-        if isinstance(value, str) and items == (str, ...):
-            value = _parse(value, hint)
+        if isinstance(value, str) and items[-1] is ...:
+            value = _parse(value, hint) if items[0] is str or "=" in value else value
+        if isinstance(value, Mapping):
+            value = list(value.items())
         if not isinstance(value, list | tuple):
             raise TypeError
         if items[-1] is ...:

@@ -33,7 +33,8 @@ class Driver:
         self, stacks: Sequence[Decoder], mesh: Mesh, shapes: Shapes, sampling: Sampling | None
     ) -> None:
         self._stacks, self._mesh, self._shapes = stacks, mesh, shapes
-        self._sampling = sampling and replace(sampling, max_new_tokens=0)  # rows carry the limit
+        # Rows carry the limit, and the host looks for stop strings.
+        self._sampling = sampling and replace(sampling, max_new_tokens=0, stop=())
         if self._sampling and shapes.platform.stacked:
             compile_programs(stacks[0], mesh, shapes, self._sampling)
         self._sized = {"mesh": mesh, "shapes": shapes}

@@ -205,6 +205,8 @@ class Generating:
                         outcome.finished = True
                         break
                     outcome.tokens.append(token)
+                if (has_stopped := self._generation.has_stopped) and has_stopped(outcome.tokens):
+                    outcome.finished = True
                 if outcome.finished or len(outcome.tokens) == self._limit(index):
                     self._schedulers[copy].finish(index)
                     self._saved.pop(index, None)

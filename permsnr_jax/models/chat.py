@@ -1,8 +1,10 @@
 """Messages to tokens and tokens to text, as the checkpoint's tokenizer and template say."""
 
+import bisect
+import copy
 import datetime
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from numbers import Integral
 from typing import Any
@@ -17,12 +19,15 @@ from permsnr_jax.models.config_keys import parsed
 
 Messages = Sequence[Mapping[str, str]]
 Prompt = Messages | str | Sequence[int] | np.ndarray
+Keywords = Iterable[tuple[str, Any]]
 
 # Templates that print today's date get this one, which Llama 3.1 has built in.
 TEMPLATE_DATE = "26 Jul 2024"
 
 _CLOCK_CALL = re.compile(r"""strftime_now\(\s*(["'])([^"']*)\1\s*\)""")
 _PROBE = "Zq7Probe"
+_MASK = "\ue000"  # of private use
+_RECENT_TOKENS = 64
 _TEXTS_AT_ONCE = 256  # the tokenizer keeps over 100 bytes a token until a call returns
 
 
@@ -32,9 +37,15 @@ class TooLongError(ModelError):
 
 class Chat:
     def __init__(self, checkpoint: Checkpoint) -> None:
+        self._keywords: dict[str, Any] = {}
         self._checkpoint = checkpoint
         self._arch = checkpoint.outline
         self._tokenizer = _load_tokenizer(checkpoint)
+
+    def using(self, template_kwargs: Keywords) -> "Chat":
+        other = copy.copy(self)
+        other._keywords = dict(template_kwargs)
+        return other
 
     @cached_property
     def style(self) -> str:
@@ -65,7 +76,9 @@ class Chat:
         for index, prompt in enumerate(prompts):
             if isinstance(prompt, str):
                 texts[not self._starts_with_bos(prompt)][index] = prompt
-            elif _is_conversation(prompt):
+            elif is_conversation(prompt) and self._spells_special(prompt):
+                encoded[index] = self._with_offsets(prompt)[0]  # type: ignore[arg-type]
+            elif is_conversation(prompt):
                 text = self.render(prompt)  # type: ignore[arg-type]
                 # A template writes BOS itself where the model wants one.
                 texts[self.style == "no template" and not self._starts_with_bos(text)][index] = text
@@ -93,11 +106,7 @@ class Chat:
         spans = []
         for messages, own_parts in zip(conversations, parts, strict=True):
             text = self.render(messages)
-            special = self.style == "no template" and not self._starts_with_bos(text)
-            encoded = self._tokenizer(
-                text, add_special_tokens=special, return_offsets_mapping=True, verbose=False
-            )
-            starts, stops = np.array(encoded["offset_mapping"]).T
+            starts, stops = np.array(self._with_offsets(messages)[1]).T
             message = messages[-1]["content"].strip()  # templates often trim it
             found = []
             for part in map(str.strip, own_parts):
@@ -111,6 +120,68 @@ class Chat:
                 found.append((int(inside[0]), int(inside[-1]) + 1))
             spans.append(found)
         return spans
+
+    @cached_property
+    def _special(self) -> re.Pattern[str]:
+        added = self._tokenizer.added_tokens_decoder.values()
+        spellings = sorted((token.content for token in added if token.special), key=len)
+        return re.compile("|".join(map(re.escape, reversed(spellings))) or "(?!)")
+
+    def _spells_special(self, messages: Any) -> bool:
+        return any(self._special.search(message["content"]) for message in messages)
+
+    def _with_offsets(self, messages: Messages) -> tuple[list[int], list[tuple[int, int]]]:
+        """Only the template's special tokens are control tokens: a message's stay text."""
+
+        def hidden(content: str) -> str:
+            return self._special.sub(lambda found: _MASK * len(found[0]), content)
+
+        def tokenised(start: int, stop: int, **options: bool) -> list[tuple[int, tuple[int, int]]]:
+            own = self._tokenizer(
+                text[start:stop], return_offsets_mapping=True, verbose=False, **options
+            )
+            places = [(start + first, start + last) for first, last in own["offset_mapping"]]
+            return list(zip(own["input_ids"], places, strict=True))
+
+        text = self.render(messages)
+        masked = self.render([{**each, "content": hidden(each["content"])} for each in messages])
+        if self.style == "no template" or masked == text:
+            adds = self.style == "no template" and not self._starts_with_bos(masked)
+            found = tokenised(
+                0, len(text), add_special_tokens=adds, split_special_tokens=masked != text
+            )
+        elif len(masked) != len(text):
+            raise ModelError("its template acts on a special token in the prompt; remove that")
+        else:
+            found, start = [], 0
+            for control in [*self._special.finditer(masked), None]:
+                stop = control.start() if control else len(text)
+                found += tokenised(start, stop, add_special_tokens=False, split_special_tokens=True)
+                if control:
+                    found.append(
+                        (self._tokenizer.convert_tokens_to_ids(control[0]), control.span())
+                    )
+                    start = control.end()
+        return [token for token, _ in found], [place for _, place in found]
+
+    def holds(self, stops: Sequence[str], tokens: Sequence[int]) -> bool:
+        """Whether a stop string has just appeared. Only then is the whole response decoded."""
+        texts = (self.decode(part) for part in (tokens[-_RECENT_TOKENS:], tokens))
+        return all(any(stop in text for stop in stops) for text in texts)
+
+    def response(
+        self, tokens: list[int], finished: bool, stops: Sequence[str]
+    ) -> tuple[str, list[int], bool]:
+        """Up to the first stop string. The token that completes one counts as a stop token does."""
+
+        def ends(count: int) -> list[int]:
+            text = self.decode(tokens[:count])
+            return [text.index(stop) for stop in stops if stop in text]
+
+        if not stops or not ends(len(tokens)):
+            return self.decode(tokens), tokens, finished
+        count = bisect.bisect(range(len(tokens)), False, key=lambda count: bool(ends(count)))
+        return self.decode(tokens[:count])[: min(ends(count))], tokens[: count - 1], True
 
     def reply_tokens(self, text: str) -> np.ndarray:
         """What the model would sample to say `text` and end its turn."""
@@ -162,7 +233,7 @@ class Chat:
                 tokenize=False,
                 add_generation_prompt=reply,
                 chat_template=self._template,
-                date_string=TEMPLATE_DATE,
+                **{"date_string": TEMPLATE_DATE} | self._keywords,
             )
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise ModelError(
@@ -189,7 +260,7 @@ class Chat:
         return tokens.astype(np.int32)
 
 
-def _is_conversation(prompt: Any) -> bool:
+def is_conversation(prompt: Any) -> bool:
     return (
         isinstance(prompt, Sequence)
         and len(prompt) > 0

@@ -53,6 +53,7 @@ def resolve_sampling(asked: Sampling, generation_config: Mapping[str, Any]) -> S
             top_p=float(shipped.get("top_p", 1.0)) if samples else 1.0,
             repetition_penalty=float(shipped.get("repetition_penalty", 1.0)),
             max_new_tokens=asked.max_new_tokens,
+            stop=asked.stop,
         )
     except (TypeError, ValueError) as error:
         raise ModelError(f"generation_config.json is invalid: {error}") from error

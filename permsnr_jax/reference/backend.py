@@ -48,6 +48,8 @@ class TransformersModel:
         """A batch has one length, because padding on the left is not exact in every model."""
         size = (self._batch.slots if generation else self._batch.prompts) or self._usual_batch
 
+        generation = generation and replace(generation, has_stopped=None)  # it cannot be sent
+
         def kind(index: int) -> tuple[int, ...]:
             own = requests[index]
             return index // _SORTED_TOGETHER, len(own.tokens), len(own.response)

@@ -65,6 +65,7 @@ def _report(
     results = paper_tables.results(collection)
     files.write_file(target / "results.csv", results.csv(paper_tables.RESULT_COLUMNS))
     shown = (
+        paper_tables.overall(collection),
         paper_tables.headline(collection),
         paper_tables.table_one(collection),
         *seed_tables(collection),
@@ -97,7 +98,11 @@ def _write_files(collection: Collection, target: epath.Path) -> None:
 
     correlations = control_tables.correlation_tables(collection)
     sections = {
-        "paper": [paper_tables.table_one(collection), paper_tables.headline(collection)],
+        "paper": [
+            paper_tables.overall(collection),
+            paper_tables.table_one(collection),
+            paper_tables.headline(collection),
+        ],
         "training": [paper_tables.trajectory(collection)],
         "seeds": seed_tables(collection),
         "snr": control_tables.snr_tables(collection),

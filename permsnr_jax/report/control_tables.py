@@ -26,7 +26,7 @@ def _ranged(entry: Entry, *names: str) -> Estimate | None:
 
 def snr_tables(collection: Collection) -> list[Table]:
     checks, variants, by_layer = [], [], []
-    for entry in collection.entries:
+    for entry in (entry for entry in collection.entries if entry.has_snr):
         shares = {
             f"{part}_share": entry.control(f"{part}_share")
             for part in ("problem", "ordering", "interaction")
@@ -92,6 +92,13 @@ def accuracy_tables(collection: Collection) -> list[Table]:
     ]
 
 
+def _given(entry: Entry, index: int, extracted: Any) -> Any:
+    """An option is the same answer under whichever letter it has."""
+    problem = entry.setting.asked(*divmod(index, len(entry.setting.orderings)))
+    texts = dict(zip(map(comparable, problem.choices), problem.options, strict=False))
+    return None if extracted is None else texts.get(comparable(extracted), comparable(extracted))
+
+
 def invariance_tables(collection: Collection) -> list[Table]:
     summaries, per_ordering = [], []
     for entry in collection.entries:
@@ -116,9 +123,7 @@ def invariance_tables(collection: Collection) -> list[Table]:
                 )
             if not shuffled.size:
                 continue
-            given = [
-                None if row["extracted"] is None else comparable(row["extracted"]) for row in rows
-            ]
+            given = [_given(entry, index, row["extracted"]) for index, row in enumerate(rows)]
             row = who | {
                 "reference": float(hits[:, 0].mean()),
                 "shuffled": float(shuffled.mean()),

@@ -14,7 +14,7 @@ from permsnr_jax.io import files
 from permsnr_jax.models import catalog
 from permsnr_jax.tasks.problem import Setting
 from permsnr_jax.workdir.folder import Json, ResultFolder, forced_choices
-from permsnr_jax.workdir.manifest import Workdir, identity
+from permsnr_jax.workdir.manifest import Workdir, identity, is_optional
 from permsnr_jax.workdir.size import Size
 
 ACCURACIES = ("accuracy", "strict_accuracy", "forced_choice_accuracy")
@@ -45,6 +45,11 @@ class Entry:
     @property
     def step(self) -> int | None:
         return self.summary["step"]
+
+    @cached_property
+    def has_snr(self) -> bool:
+        """With one set of lines, the within term is all but zero."""
+        return min(len(self.setting.by_premises()), len(self.setting.orderings)) > 1
 
     @property
     def extent(self) -> tuple[int, int, int]:
@@ -137,6 +142,8 @@ class Collection:
         """Correlations take no random twin, and of each training run only the last checkpoint."""
         groups: dict[str, list[Entry]] = {}
         for entry in self.entries if twins else self.comparable():
+            if not entry.has_snr:
+                continue
             if twins or not (
                 entry.summary["twin"] or (entry.setting.name, entry.model) in self.earlier
             ):
@@ -147,9 +154,10 @@ class Collection:
 def open_compatible(paths: Sequence[str]) -> list[Workdir]:
     workdirs = [Workdir.open(path) for path in paths]
     seen: dict[str, tuple[Any, Workdir]] = {}
+    optional = [f for workdir in workdirs for f in workdir.manifest["fixed"] if is_optional(f)]
     for workdir in workdirs:
         manifest = workdir.manifest
-        values = dict(manifest["fixed"])
+        values = dict.fromkeys(optional) | manifest["fixed"]
         seed = values.pop("seed")
         for name in manifest["settings"]:
             if size := workdir.finished_size(name):
@@ -240,8 +248,8 @@ def _warnings(entries: list[Entry], models: dict[str, Any]) -> list[str]:
     first_with: dict[tuple[str, str, bool], Entry] = {}
     for entry in entries:
         name, summary = entry.setting.name, entry.summary
-        if min(summary["problems"], summary["orderings"]) < 2:
-            warnings.append(f"{name} has one problem or one ordering: its SNR means nothing.")
+        if doubt := entry.setting.doubt():
+            warnings.append(f"{doubt}.")
         if (summary["cut_off"] or 0) > 0.2:
             warnings.append(
                 f"{entry.model} was cut off in {summary['cut_off']:.0%} of {name}'s responses, "

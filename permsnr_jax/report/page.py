@@ -47,7 +47,8 @@ def render_page(
         entry.setting.name: {
             "orderings": entry.setting.orderings,
             "problems": [
-                [p.before, p.lines, p.after, p.answer] for p in entry.setting.problems[:shown]
+                [p.before, p.lines, p.after, p.answer, p.separator, p.lettered]
+                for p in entry.setting.problems[:shown]
             ],
         }
         for entry in sorted(answered, key=lambda entry: entry.extent)  # the largest stays

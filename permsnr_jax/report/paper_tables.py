@@ -1,6 +1,8 @@
 """The paper's own numbers: each model's result, and its Table 1."""
 
+import re
 from collections.abc import Callable, Sequence
+from statistics import fmean
 from typing import Any
 
 from permsnr_jax.analysis.correlation import UndefinedCorrelationError, partial_spearman, spearman
@@ -25,6 +27,7 @@ def results(collection: Collection, columns: Sequence[str] = RESULT_COLUMNS) -> 
     rows = []
     for entry in collection.entries:
         values = entry.summary | {"id": entry.number, "size": entry.size, "family": entry.family}
+        values |= {} if entry.has_snr else {"snr": None}
         rows.append({name: values[name] for name in columns})
     return Table("results", "Results", rows)
 
@@ -38,6 +41,27 @@ def headline(collection: Collection) -> Table:
     for name, usual in (("step", None), ("backend", "jax")):
         varying += [name] * any(entry.summary[name] != usual for entry in collection.entries)
     return results(collection, ["id", *RESULT_COLUMNS[:8], *varying])
+
+
+def overall(collection: Collection) -> Table:
+    """A row for each model and file, where the file's line counts make several settings."""
+    groups: dict[tuple[str, str], list[Entry]] = {}
+    for entry in collection.entries:
+        if (file := re.sub(r"-\d+lines(?=$|_seed)", "", entry.setting.name)) != entry.setting.name:
+            groups.setdefault((entry.model, file), []).append(entry)
+
+    def mean(entries: Sequence[Entry], name: str) -> float | None:
+        own = [e for e in entries if e.summary[name] is not None and (name != "snr" or e.has_snr)]
+        return fmean([e.summary[name] for e in own], [e.extent[0] for e in own]) if own else None
+
+    rows = [
+        {"model": model, "file": file, "settings": len(own)}
+        | {"problems": sum(entry.extent[0] for entry in own)}
+        | {name: mean(own, name) for name in ("accuracy", "forced_choice_accuracy", "snr")}
+        for (model, file), own in groups.items()
+    ]
+    note = "Means over the finished settings, weighted by their problems."
+    return Table("overall", "Overall", rows, note)
 
 
 def trajectory(collection: Collection) -> Table:

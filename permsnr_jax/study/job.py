@@ -25,7 +25,7 @@ class Provenance:
     seed: int
     revision: str | None
     twin: bool
-    sampling: dict[str, float | str]
+    sampling: Json
     stop_tokens: list[int]
     prompt_style: str
     template_date: str
@@ -90,14 +90,14 @@ def prepare(
     setting, size, arch = target.setting, target.size, checkpoint.outline
     counted = parameter_count(arch) if isinstance(arch, Architecture) else 0  # until it is loaded
     prompts = tokenise(checkpoint, chat, setting, config, size)
-    example = chat.render(setting.problems[0].messages(setting.orderings[0]))
+    example = prompts.chat.render(setting.problems[0].messages(setting.orderings[0]))
     provenance = Provenance(
         model=model,
         source=checkpoint.made_from or model,
         seed=config.seed,
         revision=checkpoint.commit,
         twin=checkpoint.is_twin,
-        sampling=asdict(prompts.sampling) | {"preset": config.sampling.preset},
+        sampling=prompts.sampling.values() | {"preset": config.sampling.preset},
         stop_tokens=list(chat.stop_tokens),
         prompt_style=chat.style,
         template_date=TEMPLATE_DATE,

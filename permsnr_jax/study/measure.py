@@ -95,9 +95,10 @@ def _commit(job: Job, gaps: Sequence[Gap], outcomes: Sequence[Outcome]) -> None:
         row = Row(problem=gap.key[0], ordering=gap.key[1], choice_scores=outcome.scores)
         row["prompt_tokens"] = len(job.request(gap.key).tokens)
         if gap.response is not None:
-            text = job.prompts.chat.decode(outcome.tokens)
-            row |= {"text": text, "finished": outcome.finished, "tokens": len(outcome.tokens)}
-            row |= {} if outcome.finished else {"token_ids": outcome.tokens}
+            chat, stops = job.prompts.chat, job.prompts.sampling.stop
+            text, tokens, finished = chat.response(outcome.tokens, outcome.finished, stops)
+            row |= {"text": text, "finished": finished, "tokens": len(tokens)}
+            row |= {} if finished else {"token_ids": tokens}
         rows.append(row)
     states = {
         pooling: np.stack([outcome.pooled[index] for outcome in outcomes])

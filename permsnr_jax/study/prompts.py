@@ -1,5 +1,6 @@
 """A setting, tokenised for one model: tokens, spans, choices and sampling values."""
 
+import functools
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -45,6 +46,7 @@ def tokenise(
     checkpoint: Checkpoint, chat: Chat, setting: Setting, config: Config, size: Size | None = None
 ) -> Prompts:
     size = size or Size.asked(config, setting)
+    chat = chat.using(config.prompt.template_kwargs)
     check_length(chat, setting)
     prompts = chat.encode(setting.conversations())
     spans = _spans(chat, setting, prompts, size.poolings[1:])
@@ -64,7 +66,10 @@ def tokenise(
     sampling, generation = resolve_sampling(asked, checkpoint.generation_config), None
     if size.new_tokens and not checkpoint.is_twin:
         identities = [(config.seed, *divmod(i, size.orderings)) for i in range(len(prompts))]
-        generation = Generation(sampling, chat.stop_tokens, np.array(identities, np.uint32))
+        stopped = functools.partial(chat.holds, sampling.stop) if sampling.stop else None
+        generation = Generation(
+            sampling, chat.stop_tokens, np.array(identities, np.uint32), stopped
+        )
     return Prompts(chat, requests, size.orderings, sampling, generation)
 
 

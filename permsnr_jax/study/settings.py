@@ -13,13 +13,13 @@ log = logging.getLogger(__name__)
 
 
 def checked_settings(config: Config) -> list[Setting]:
-    settings = make_settings(config.task, config.seed)
+    settings = make_settings(config.task, config.seed, config.prompt)
     if config.report.accuracy == "forced_choice_accuracy" and not config.controls.forced_choice:
         raise UsageError("report.accuracy is forced choice; set controls.forced_choice=True")
     for setting in settings:
         check_size(setting, Size.asked(config, setting))
-        if min(len(setting.problems), len(setting.orderings)) < 2:
-            log.warning("%s has one problem or one ordering: its SNR means nothing", setting.name)
+        if doubt := setting.doubt():
+            log.warning("%s", doubt)
     return settings
 
 

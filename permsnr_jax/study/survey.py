@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from permsnr_jax.backend import Backend
-from permsnr_jax.config.fields import Config
+from permsnr_jax.config.fields import Config, PromptOptions
 from permsnr_jax.config.reading import as_values
 from permsnr_jax.errors import ModelError, UsageError
 from permsnr_jax.models.chat import Chat, TooLongError
@@ -76,7 +76,8 @@ def claim(
     def on_leader() -> str:
         workdir, sizes = Workdir(path), {}
         fixed: dict[str, Any] = {"seed": config.seed, "dtype": backend.dtype}
-        fixed |= {f"sampling.{k}": v for k, v in dataclasses.asdict(config.sampling).items()}
+        fixed |= {f"sampling.{k}": v for k, v in config.sampling.values().items()}
+        fixed |= _prompt_values(config.prompt)
         del fixed["sampling.max_new_tokens"]
         grown = workdir.admit(fixed, settings)
         for model in map(workdir.recorded_name, distinct_models(config.models)):
@@ -118,6 +119,12 @@ def claim(
 
     hosts.everyone(on_every_host)
     return wanted
+
+
+def _prompt_values(prompt: PromptOptions) -> dict[str, Any]:
+    """Those that are set, so that the workdirs of earlier releases agree with the defaults."""
+    values = dataclasses.asdict(prompt) | {"template_kwargs": dict(prompt.template_kwargs) or ()}
+    return {f"prompt.{k}": v for k, v in values.items() if v != getattr(PromptOptions, k)}
 
 
 def find_pending(

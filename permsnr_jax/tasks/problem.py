@@ -1,9 +1,21 @@
 """A problem whose lines can be reordered, and a setting: problems that share orderings."""
 
-from dataclasses import dataclass
+import string
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 Ordering = tuple[int, ...]
 Answer = int | float | str
+
+LETTERS = string.ascii_uppercase
+
+
+def paragraphs(*parts: str) -> str:
+    return "\n\n".join(filter(None, parts))
+
+
+def with_letters(options: Sequence[str]) -> list[str]:
+    return [f"{letter}) {option}" for letter, option in zip(LETTERS, options, strict=False)]
 
 
 @dataclass(frozen=True)
@@ -17,17 +29,39 @@ class Problem:
     intermediates: tuple[Answer, ...] = ()  # values on the way to the answer
     needed: tuple[int, ...] = ()  # the lines that lead to the answer, in the order they apply
     question: str = ""  # where that is not `after`
+    separator: str = "\n"
+    options: tuple[str, ...] = ()  # what the choices stand for, where those are letters
+    lettered: bool = False  # the lines are the options, and get their letters where they stand
+    working: str = field(default="", compare=False)  # for its use as a worked example
+    other_columns: str = field(default="", compare=False)  # the file's, as JSON
 
     @property
     def characters(self) -> int:
-        return sum(map(len, (self.system, self.before, self.after, *self.lines)))
+        own = (self.system, self.before, self.after, *self.lines)
+        return sum(map(len, own)) + (len(self.separator) - 1) * len(self.lines)
+
+    def layout(self) -> tuple[object, ...]:
+        """Nothing, unless it differs from the only one that earlier releases had."""
+        own = (self.separator, self.options, self.lettered)
+        return () if own == ("\n", (), False) else own
+
+    def stored(self) -> dict[str, object]:
+        later = ("separator", "options", "lettered", "working", "other_columns")
+        return {k: v for k, v in vars(self).items() if k not in later or v != getattr(Problem, k)}
+
+    def under(self, ordering: Ordering) -> "Problem":
+        """With the answer that is right in this ordering."""
+        if not self.lettered:
+            return self
+        letter = LETTERS[ordering.index(LETTERS.index(str(self.answer)))]
+        return replace(self, answer=letter, options=tuple(self.lines[i] for i in ordering))
 
     def lines_text(self, ordering: Ordering) -> str:
-        return "\n".join(self.lines[index] for index in ordering)
+        lines = [self.lines[index] for index in ordering]
+        return self.separator.join(with_letters(lines) if self.lettered else lines)
 
     def user_text(self, ordering: Ordering) -> str:
-        parts = (self.before, self.lines_text(ordering), self.after)
-        return "\n\n".join(part for part in parts if part)
+        return paragraphs(self.before, self.lines_text(ordering), self.after)
 
     def messages(self, ordering: Ordering) -> list[dict[str, str]]:
         user = {"role": "user", "content": self.user_text(ordering)}
@@ -43,6 +77,29 @@ class Setting:
     def first(self, problems: int, orderings: int) -> "Setting":
         return Setting(self.name, self.problems[:problems], self.orderings[:orderings])
 
+    def asked(self, problem: int, ordering: int) -> Problem:
+        return self.problems[problem].under(self.orderings[ordering])
+
+    def by_premises(self) -> list[list[int]]:
+        """Problems that differ only after their lines have nearly the same states."""
+        groups: dict[object, list[int]] = {}
+        for index, problem in enumerate(self.problems):
+            groups.setdefault((problem.before, *sorted(problem.lines)), []).append(index)
+        return list(groups.values())
+
+    def doubt(self) -> str | None:
+        """Why its SNR is not to be trusted."""
+        groups = self.by_premises()
+        if min(len(self.problems), len(self.orderings)) < 2:
+            return f"{self.name} has one problem or one ordering: its SNR means nothing"
+        if shared := [group for group in groups if len(group) > 1]:
+            some = "; ".join(", ".join(map(str, group[:6])) for group in shared[:3])
+            return (
+                f"in {self.name}, {sum(map(len, shared))} of {len(self.problems)} problems share "
+                f"their lines with another (such as problems {some}), which inflates the SNR"
+            )
+        return None
+
     def conversations(self) -> list[list[dict[str, str]]]:
         """Every prompt, problem by problem."""
         return [problem.messages(order) for problem in self.problems for order in self.orderings]
@@ -55,7 +112,7 @@ class Setting:
                 "ordering": ordering_index,
                 "system": problem.system,
                 "user": problem.user_text(ordering),
-                "answer": problem.answer,
+                "answer": problem.under(ordering).answer,
             }
             for problem_index, problem in enumerate(self.problems)
             for ordering_index, ordering in enumerate(self.orderings)

@@ -2,12 +2,14 @@
 
 import re
 import unicodedata
+from dataclasses import replace
 from typing import Any
 
 from permsnr_jax.tasks import answers
 from permsnr_jax.tasks.problem import Answer, Problem
 
 OUTCOMES = ("correct", "other_chain", "intermediate", "other", "unparsed")
+UNDECIDED = {"uncertain", "unknown"}  # data sets use the two for one label
 
 RULES = 2  # goes up whenever a response may get another mark
 
@@ -72,14 +74,23 @@ def _strict_text(text: str) -> str | None:
 
 def _text_answer(problem: Problem, text: str, finished: bool) -> str | None:
     reader = _TextReader(problem)
-    return reader.read(answers.own_part(text, lambda p: bool(reader.read(p, False))), finished)
+    if len(own := reader.known & UNDECIDED) == 1:
+        text = re.sub(rf"\b(?:{'|'.join(UNDECIDED)})\b", own.pop(), text, flags=re.I)
+    text = answers.own_part(text, lambda part: bool(reader.read(part, False)))
+    if (found := reader.read(text, finished)) in reader.known or not problem.options:
+        return found
+    # It may name an option by its text.
+    by_text = dict(zip(map(comparable, problem.options), problem.choices, strict=True))
+    worded = replace(problem, answer=problem.options[0], choices=problem.options, options=())
+    named = _text_answer(worded, text, finished)
+    return str(by_text[named]).lower() if named in by_text else found
 
 
 class _TextReader:
     def __init__(self, problem: Problem) -> None:
-        self._known = {str(comparable(value)) for value in (problem.answer, *problem.choices)}
+        self.known = {str(comparable(value)) for value in (problem.answer, *problem.choices)}
         self._has_choices = bool(problem.choices)
-        self._lettered = all(re.fullmatch("[a-z]", value) for value in self._known)
+        self._lettered = all(re.fullmatch("[a-z]", value) for value in self.known)
 
     def read(self, text: str, finished: bool) -> str | None:
         """The same order as for numbers: marker, box, then the last choice that it names."""
@@ -92,7 +103,7 @@ class _TextReader:
             return self._stated(boxes[-1])[0] or None
         if not finished:
             return None
-        if (whole := str(comparable(text))) in self._known:
+        if (whole := str(comparable(text))) in self.known:
             return whole
         # A response that opens with its option may go on to discuss the others.
         if self._lettered and len(opening := _OPENING_LETTER.findall(text)) == 1:
@@ -104,7 +115,7 @@ class _TextReader:
         """What a line states, and whether that is a known value."""
         whole, clause = str(comparable(line)), _CLAUSE_END.split(line)[0]
         for candidate in (whole, str(comparable(clause))):
-            if candidate in self._known:
+            if candidate in self.known:
                 return candidate, True
         if self._lettered and (opening := _OPENING_LETTER.match(line)):
             if not re.match(r"\s*(?:or|and|,)\s*\(?[A-Z]\b", line[opening.end() :]):
@@ -120,16 +131,16 @@ class _TextReader:
             found = [(m, m[m.lastindex or 0].lower()) for m in _NAMED_LETTER.finditer(text)]
         else:
             text = str(comparable(text))
-            longest_first = "|".join(map(re.escape, sorted(self._known, key=len, reverse=True)))
+            longest_first = "|".join(map(re.escape, sorted(self.known, key=len, reverse=True)))
             found = [(m, m[0]) for m in re.finditer(rf"(?<!\w)(?:{longest_first})(?!\w)", text)]
         affirmed: dict[str, None] = {}
-        for mention, value in (each for each in found if each[1] in self._known):
+        for mention, value in (each for each in found if each[1] in self.known):
             at, end = mention.start(mention.lastindex or 0), mention.end()
             denied = _DENIED_BEFORE.search(text[max(at - 40, 0) : at].rstrip("("))
             denied = denied or _DENIED_AFTER.match(text[end : end + 40])
             affirmed.pop(value, None)
             if not denied:
                 affirmed[value] = None
-            elif self._known in _OPPOSITES:
-                affirmed = dict.fromkeys(self._known - {value})
+            elif self.known in _OPPOSITES:
+                affirmed = dict.fromkeys(self.known - {value})
         return list(affirmed)

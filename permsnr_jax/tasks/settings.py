@@ -4,14 +4,15 @@ import functools
 import logging
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import PurePath
 
-from permsnr_jax.config.fields import TaskOptions, Unset
+from permsnr_jax.config.fields import PromptOptions, TaskOptions, Unset
 from permsnr_jax.config.limits import MAX_LINES, MAX_PROBLEMS, check_characters, check_counts
 from permsnr_jax.errors import UsageError
 from permsnr_jax.tasks import composition, deduction
 from permsnr_jax.tasks.orderings import count_orderings, ordering_bank
-from permsnr_jax.tasks.problem import Problem, Setting
+from permsnr_jax.tasks.problem import Problem, Setting, paragraphs
 from permsnr_jax.tasks.problem_file import read_problems
 
 log = logging.getLogger(__name__)
@@ -26,11 +27,14 @@ _MAKERS: dict[str, Callable[[int, int, str], Problem]] = {
 _RESERVED = ("figures", "tables", "converted", "combined", "trace")
 
 
-def make_settings(task: TaskOptions, seed: int) -> list[Setting]:
+def make_settings(
+    task: TaskOptions, seed: int, prompt: PromptOptions | None = None
+) -> list[Setting]:
+    prompt = prompt or PromptOptions()
     if task.kind not in _MAKERS:
         raise UsageError(f"task.kind is {task.kind!r}; use one of {', '.join(_MAKERS)}")
     if task.file:
-        return _from_file(task, task.file, seed)
+        return _from_file(task, task.file, seed, prompt)
     pairs, characters = dict.fromkeys(task.settings), 0
     for depth, distractors in pairs:
         name = f"d{depth}m{distractors}"
@@ -41,35 +45,69 @@ def make_settings(task: TaskOptions, seed: int) -> list[Setting]:
                 "lower the depth or the distractors"
             )
         example = _MAKERS[task.kind](depth, distractors, name)
-        characters += example.characters * task.problems * task.orderings
+        worded = _worded([example], [example] * prompt.shots, task, prompt)[0]
+        characters += worded.characters * task.problems * task.orderings
     check_characters(characters)
-    return [_generated(task, *pair, seed) for pair in pairs]
+    return [_generated(task, *pair, seed, prompt) for pair in pairs]
 
 
-def _generated(task: TaskOptions, depth: int, distractors: int, seed: int) -> Setting:
+def _generated(
+    task: TaskOptions, depth: int, distractors: int, seed: int, prompt: PromptOptions
+) -> Setting:
     name = f"d{depth}m{distractors}"
     # The variants get the same values as the paper's task, so that they pair with it.
-    problems = tuple(
-        _MAKERS[task.kind](depth, distractors, f"{seed}/{name}/problem/{index}")
-        for index in range(task.problems)
+    made = (
+        [_MAKERS[task.kind](depth, distractors, f"{seed}/{name}/{use}/{i}") for i in range(count)]
+        for use, count in (("problem", task.problems), ("example", prompt.shots))
     )
+    problems = tuple(_worded(next(made), next(made), task, prompt))
     kinds = depth if task.kind == "fixed_functions" else 1
     bank = ordering_bank(len(problems[0].lines), task.orderings, seed, kinds)
     return Setting(name if task.kind == "composition" else f"{name}-{task.kind}", problems, bank)
 
 
-def _from_file(task: TaskOptions, file: str, seed: int) -> list[Setting]:
-    problems = read_problems(file)
-    if not isinstance(task.problems, Unset):
-        if task.problems > len(problems) <= MAX_PROBLEMS:
-            log.info("%s holds only %d problems: all are used", file, len(problems))
-        problems = problems[: task.problems]
+def _worded(
+    problems: list[Problem], examples: list[Problem], task: TaskOptions, prompt: PromptOptions
+) -> list[Problem]:
+    if (task.separator, prompt.system, prompt.suffix, examples) == ("\n", None, "", []):
+        return problems
+
+    def worded(problem: Problem, shown: list[str]) -> Problem:
+        return replace(
+            problem,
+            system=problem.system if prompt.system is None else prompt.system,
+            before=paragraphs(*shown, problem.before),
+            after=paragraphs(problem.after, prompt.suffix),
+            question=problem.question or problem.after * bool(prompt.suffix),
+            separator=task.separator,
+        )
+
+    def solved(example: Problem) -> str:
+        steps = [example.lines[index] for index in example.needed] or [example.working]
+        solution = "\n".join(filter(None, [*steps, f"Answer: {example.answer}"]))
+        return paragraphs(example.user_text(tuple(range(len(example.lines)))), solution)
+
+    shown = [solved(worded(example, [])) for example in examples]
+    check_characters(len(problems) * (sum(map(len, shown)) + len(prompt.suffix)))
+    return [worded(problem, shown) for problem in problems]
+
+
+def _from_file(task: TaskOptions, file: str, seed: int, prompt: PromptOptions) -> list[Setting]:
+    is_set = not isinstance(task.problems, Unset)
+    most = min(task.problems, MAX_PROBLEMS + 1) if is_set else MAX_PROBLEMS + 1
+    problems = read_problems(file, task, most + prompt.shots)
+    examples, problems = problems[: prompt.shots], problems[prompt.shots :]
+    if not problems:
+        raise UsageError(f"prompt.shots takes all {len(examples)} problems of {file}; lower it")
+    if is_set and len(problems) < most:
+        log.info("%s holds only %d problems: all are used", file, len(problems))
     if len(problems) > MAX_PROBLEMS:
         raise UsageError(
             f"{file} is past the limit of {MAX_PROBLEMS:,} problems; set task.problems to use "
             "the first so many"
         )
     by_length: dict[int, list[Problem]] = {}
+    problems = _worded(problems, examples, task, prompt)
     for problem in problems:
         by_length.setdefault(len(problem.lines), []).append(problem)
     stem = re.sub(r'[\\/:*?"<>|\x00-\x1f]', "_", PurePath(file).stem).lstrip(".") or "problems"

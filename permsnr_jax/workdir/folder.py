@@ -1,6 +1,7 @@
 """The folder of one model in one setting. summary.json is written last, and marks it final."""
 
 import contextlib
+import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -123,7 +124,10 @@ class ResultFolder:
     ) -> None:
         opening = "<think>" if summary["opens_thinking"] else ""
         for row in responses:
-            row |= mark(setting.problems[row["problem"]], opening + row["text"], row["finished"])
+            problem = setting.asked(*key_of(row))
+            row |= mark(problem, opening + row["text"], row["finished"])
+            if "id" in (others := json.loads(problem.other_columns or "{}")):
+                row["id"] = others["id"]
         chosen = [row["correct"] for row in forced_choices(setting, measured)]
         scores = _response_scores(responses) | {"forced_choice_accuracy": _share(chosen)}
         summary = {key: summary[key] for key in ("model", "setting")} | scores | summary | scores
@@ -139,7 +143,7 @@ def forced_choices(setting: Setting, measurements: list[Json]) -> list[Json]:
     rows = []
     for row in measurements:
         if row["choice_scores"]:
-            problem = setting.problems[row["problem"]]
+            problem = setting.asked(*key_of(row))
             choice = problem.choices[int(np.argmax(row["choice_scores"]))]
             correct = comparable(choice) == comparable(problem.answer)
             rows.append({"extracted": choice, "correct": correct})

@@ -63,11 +63,11 @@ class Workdir:
         if not self._holds_work():
             self.manifest["settings"] = {}
             return settings
-        for field, value in fixed.items():
-            if (before := self.manifest["fixed"].get(field)) != value:
+        for field in [*fixed, *filter(is_optional, self.manifest["fixed"])]:
+            if (before := self.manifest["fixed"].get(field)) != (value := fixed.get(field)):
                 raise UsageError(
-                    f"{field} is {value}, but {self.path} holds results for {field} = {before}; "
-                    "change it back, or use another --workdir"
+                    f"{field} is {_shown(value)}, but {self.path} holds results for {field} = "
+                    f"{_shown(before)}; change it back, or use another --workdir"
                 )
         return [self._joined(self._as_named_here(setting)) for setting in settings]
 
@@ -206,7 +206,7 @@ class Workdir:
     def _write_setting(self, setting: Setting, size: Size) -> None:
         orderings = ({"ordering": i, "lines": each} for i, each in enumerate(setting.orderings))
         for name, rows in {
-            "problems.jsonl": map(dataclasses.asdict, setting.problems),
+            "problems.jsonl": (problem.stored() for problem in setting.problems),
             "orderings.jsonl": orderings,
             "prompts.jsonl": setting.first(size.problems, size.orderings).records(),
         }.items():
@@ -260,6 +260,15 @@ class Workdir:
         return f"{name}-{_digest(model)[:8]}" if name.lower() in taken else name
 
 
+def is_optional(field: str) -> bool:
+    """Among the fixed values, these are absent while they have their defaults."""
+    return field.startswith(("prompt.", "sampling.stop"))
+
+
+def _shown(value: Any) -> str:
+    return "the default" if value is None else one_line(str(value) or "empty", 60)
+
+
 def folder_name(model: str) -> str:
     """One safe folder name, distinct for distinct models."""
     if _PLAIN_HUB_ID.fullmatch(model):
@@ -283,7 +292,8 @@ def _as_far_as(setting: Setting, known: Mapping[str, Any]) -> Setting:
 
 def identity(setting: Setting) -> dict[str, Any]:
     content = [
-        [p.system, p.before, p.lines, p.after, p.answer, p.choices] for p in setting.problems
+        [p.system, p.before, p.lines, p.after, p.answer, p.choices, *p.layout()]
+        for p in setting.problems
     ]
     return {
         "task.problems": len(setting.problems),

@@ -1,5 +1,6 @@
 """A workdir opened for reading, from Python."""
 
+import json
 import os
 from typing import Any
 
@@ -53,7 +54,11 @@ class Results:
     def responses(
         self, model: str | None = None, setting: str | None = None
     ) -> list[dict[str, Any]]:
-        return self._finished(model, setting)[0].responses()
+        """A problem file's other columns come first."""
+        folder, summary = self._finished(model, setting)
+        problems = self._workdir.setting(summary["setting"]).problems
+        others = [json.loads(problem.other_columns or "{}") for problem in problems]
+        return [others[row["problem"]] | row for row in folder.responses()]
 
     def pooled(
         self, model: str | None = None, setting: str | None = None, pooling: str = MEAN
