@@ -73,6 +73,7 @@ def test_ordinary_variants_read_like_the_clean_file(read, content):
     [
         (lines([RECORDS[0] | {"answer": "1,024"}]), "several ways"),
         (lines([RECORDS[0] | {"answer": "10%"}]), "several ways"),
+        (lines([RECORDS[0] | {"answer": "#DIV/0!"}]), "spreadsheet"),
         (lines([RECORDS[0] | {"answer": True}]), "neither text nor a number"),
         (lines([RECORDS[0] | {"answer": float("nan")}]), "is nan"),
         (lines([RECORDS[0] | {"answer": None}]), "missing"),

@@ -122,6 +122,12 @@ def test_no_tensor_is_made_up_and_no_named_code_runs(own_llama):
             loaded(own_llama)
 
 
+def test_a_config_that_holds_an_infinity_is_read(tmp_path):
+    reference.transformers.Mamba2Config().save_pretrained(tmp_path)
+    (tmp_path / "model.safetensors").touch()
+    assert locate(str(tmp_path), backend="auto").outline.family == "mamba2"
+
+
 def test_a_model_that_looks_ahead_is_refused(tmp_path):
     config = tiny.CONFIGS["qwen2"] | {"model_type": "bert"}
     with pytest.raises(ps.ModelError, match="see later ones"):

@@ -98,6 +98,7 @@ KINDS = {
         ("#### 1. Find y\nF(3) = 4\n#### 2. Find z\nG(4) = 17", 17),
     ],
     "a conclusion, then its setting": [
+        ("z is 7 when x = 3", 7),
         ("So z is -6 when x = 12.", -6),
         ("Hence z = 5, given that F(2) = 9.", 5),
         ("F(3) = 11, and since G(11) = 7, z = 7.", 7),
@@ -109,6 +110,7 @@ KINDS = {
     ],
     "a sentence after the marker": [
         ("Answer: The value of z from the rules above is -15.", -15),
+        ("Answer: The value of u from these rules is -7", -7),
         ("Answer: Dr. Lee earns 90 dollars.", 90),
         ("Answer: It can be as long as 12 m.", 12),
         ("Answer: After 2 years the tree is 14 feet tall.", 14),
@@ -186,6 +188,8 @@ def test_each_kind_of_mistake_is_avoided(text, answer):
     [
         ("ABC", "B. Oslo is a city in Norway.", "b"),
         ("ABC", "The answer is a town called Oslo.", None),
+        ("ABC", "B. Rome is a city in Italy.", "b"),
+        ("ABC", "The answer is a city called Rome.", None),
         ("ABC", "A town lies there.", None),
         ("ABC", "Answer: B) the second one", "b"),
         ("ABC", "The correct answer is (C), a river.", "c"),

@@ -1,6 +1,6 @@
 """The keys of a Hugging Face config that families share, and those that the decoder lacks."""
 
-import copy
+import json
 import math
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -80,8 +80,11 @@ def parsed(raw: Mapping[str, Any]) -> Any:
     # Imported late: it takes seconds, and a finished run never needs it.
     from transformers import AutoConfig
 
+    def decoded(value: dict[str, Any]) -> Any:  # how transformers saves an infinity
+        return float(value["__float__"]) if value.keys() == {"__float__"} else value
+
     try:
-        return AutoConfig.for_model(**copy.deepcopy(dict(raw)))
+        return AutoConfig.for_model(**json.loads(json.dumps(dict(raw)), object_hook=decoded))
     except Exception as error:  # its validators raise several unrelated types
         raise ModelError(f"config.json is invalid ({one_line(error)}); correct it") from error
 

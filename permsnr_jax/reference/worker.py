@@ -39,7 +39,7 @@ class Worker:
             first, second = method.pool(self._model, prompts, spans)[:, 1]
         except (RuntimeError, TypeError) as error:
             raise ModelError(
-                f"its hidden states cannot be pooled ({one_line(error, 150)}); use another model"
+                f"it gives no states to pool ({one_line(error, 150)}); use another model"
             ) from error
         rounding = 30 * torch.finfo(self._model.dtype).eps + 1e-4
         if np.linalg.norm(first - second) > rounding * np.linalg.norm(first):

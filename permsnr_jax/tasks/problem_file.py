@@ -250,6 +250,8 @@ def _answer(value: Any, key: str) -> Answer:
         raise _Fault(
             f'"{key}" must be a number or one line of 1 to {MAX_ANSWER_CHARACTERS} characters'
         )
+    if re.fullmatch(r"#(?:N/A|[A-Z]+(?:/0)?[!?])", text):
+        raise _Fault(f'"{key}" is {text}, an error of a spreadsheet; mend that cell')
     if _DRESSED_NUMBER.fullmatch(digits):
         raise _Fault(
             f'"{key}" is {text!r}, which could be read in several ways; '

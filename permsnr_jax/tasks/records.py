@@ -49,7 +49,7 @@ def _table_records(file: str, text: str, delimiter: str) -> Iterator[tuple[str, 
     except csv.Error as error:
         raise UsageError(
             f"{file}, line {rows.line_num}: {one_line(error)}; the first row must name the "
-            f"columns, with {delimiter!r} between them, and a cell that holds one needs double quotes"
+            f"columns, with {delimiter!r} between them; quote a cell that holds one"
         ) from None
 
 
