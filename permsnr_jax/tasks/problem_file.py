@@ -158,6 +158,8 @@ def _choices(
     listed: list[str], given: Any, task: TaskOptions
 ) -> tuple[tuple[str, ...], Answer, tuple[Answer, ...]]:
     """The options' texts where they go by letter, then the answer and the choices."""
+    if not listed and task.reorder == "lines":
+        return (), _answer(given, "answer"), ()
     stated, keys = comparable(_text(given, "answer")), list(map(comparable, listed))
     letters = [letter.lower() for letter in LETTERS[: len(listed)]]
     is_letter = stated in letters and stated not in keys

@@ -174,8 +174,11 @@ def _download(repo: str, revision: str | None, names: Sequence[str], **options: 
     def fetch(name: str, retries: int = 0) -> Any:
         try:
             return hf_hub_download(repo, name, revision=revision, **options)
-        except errors.HfHubHTTPError as error:  # the client retries all but a 5xx for the content
+        except errors.HfHubHTTPError as error:  # the client does not retry a 5xx for the content
             if error.response.status_code < 500 or retries == _RETRIES:
+                raise
+        except httpx.RemoteProtocolError:  # nor, in older versions, a dropped request for the size
+            if retries == _RETRIES:
                 raise
         time.sleep(FIRST_WAIT_SECONDS * 2**retries)
         return fetch(name, retries + 1)
