@@ -32,7 +32,7 @@ from permsnr_jax.report.table import Table
 from permsnr_jax.study.disk import Disk, Need, state_bytes
 from permsnr_jax.study.failures import reason
 from permsnr_jax.study.prompts import tokenise
-from permsnr_jax.study.settings import checked_settings
+from permsnr_jax.study.settings import checked_settings, warn_of_doubts
 from permsnr_jax.tasks.problem import Setting
 
 log = logging.getLogger(__name__)
@@ -41,6 +41,7 @@ log = logging.getLogger(__name__)
 def run_plan(config: Config, workdir: str) -> dict[str, str]:
     """Returns the reason for each model that could not run as planned."""
     settings = checked_settings(config)
+    warn_of_doubts(settings)
     topology = config.plan.topology
     target = find_target(topology) if topology else Target(Hardware.at_hand())
     hardware, path = target.hardware, files.as_path(workdir) / "plan.json"

@@ -20,6 +20,7 @@ from permsnr_jax.study.intervention import Intervention
 from permsnr_jax.study.job import Job, prepare
 from permsnr_jax.study.measure import Measurer
 from permsnr_jax.study.progress import Progress
+from permsnr_jax.study.settings import warn_of_doubts
 from permsnr_jax.study.summarise import summarise
 from permsnr_jax.study.survey import Located, Pending, claim, find_pending, refuse_long_prompts
 from permsnr_jax.tasks.problem import Setting
@@ -44,6 +45,7 @@ def run_study(
     hosts.agree(lambda: determinants(config, settings, backend.dtype, bool(intervention)))
     located: Located = {}
     hosts.leader(lambda: refuse_long_prompts(config, settings, path, located))
+    warn_of_doubts(settings)
     disk = Disk(path, config.keep_pooled)
     with contextlib.ExitStack() as stack:
         hosts.leader(lambda: stack.enter_context(locked(files.as_path(path))))

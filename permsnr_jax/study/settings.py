@@ -18,9 +18,12 @@ def checked_settings(config: Config) -> list[Setting]:
         raise UsageError("report.accuracy is forced choice; set controls.forced_choice=True")
     for setting in settings:
         check_size(setting, Size.asked(config, setting))
-        if doubt := setting.doubt():
-            log.warning("%s", doubt)
     return settings
+
+
+def warn_of_doubts(settings: list[Setting]) -> None:
+    for doubt in filter(None, map(Setting.doubt, settings)):
+        log.warning("%s", doubt)
 
 
 def check_size(setting: Setting, size: Size) -> None:
