@@ -57,9 +57,14 @@ def model(request, tmp_path_factory):
         for parameter in loaded.parameters():
             parameter.data = parameter.data.to(getattr(torch, dtype)).float()
         directions = torch.tensor(basis[0])
-        loaded.model.layers[0].register_forward_hook(
-            lambda _, __, x: (x - (x.float() @ directions.T - 0.5) @ directions).to(x.dtype)
-        )
+        forward = loaded.model.layers[0].forward
+
+        def edited(*arguments, **options):
+            x = forward(*arguments, **options)
+            return (x - (x.float() @ directions.T - 0.5) @ directions).to(x.dtype)
+
+        # Not a hook: transformers 5.0 records a layer's output before its hooks run.
+        loaded.model.layers[0].forward = edited
         return loaded
 
     return folder, Edit(basis, centre, -basis.swapaxes(1, 2)), expected
