@@ -9,6 +9,8 @@ import numpy as np
 from permsnr_jax.config.fields import Sampling
 from permsnr_jax.models.checkpoint import Checkpoint
 
+NOT_FINITE_FIX = "check the checkpoint for NaN or infinite weights, or try dtype=float32"
+
 
 @dataclass(frozen=True)
 class Request:

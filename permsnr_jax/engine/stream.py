@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import jax
 import numpy as np
 
-from permsnr_jax.backend import Generation, Outcome, Request, workload
+from permsnr_jax.backend import NOT_FINITE_FIX, Generation, Outcome, Request, workload
 from permsnr_jax.engine.decode import NO_ROW, Rows
 from permsnr_jax.engine.driver import Driver, SavedPage
 from permsnr_jax.engine.intake import Intake
@@ -19,7 +19,6 @@ from permsnr_jax.engine.tables import make_fills, make_rows
 from permsnr_jax.engine.tree import build_tree
 from permsnr_jax.errors import ModelError
 
-_NOT_FINITE_FIX = "check the checkpoint for NaN or infinite weights, or try dtype=float32"
 # A forward pass waits until this share of the slots can be refilled, so that its tiles are full.
 _REFILL = 1 / 8
 
@@ -59,10 +58,10 @@ def _read_pass(
             finite = np.isfinite(pooled[row]).all(axis=(0, 2))
             if not finite.all():
                 raise ModelError(
-                    f"hidden states are not finite at level {finite.argmin()}; {_NOT_FINITE_FIX}"
+                    f"hidden states are not finite at level {finite.argmin()}; {NOT_FINITE_FIX}"
                 )
             if not np.isfinite(own_scores).all():
-                raise ModelError(f"logits are not finite; {_NOT_FINITE_FIX}")
+                raise ModelError(f"logits are not finite; {NOT_FINITE_FIX}")
             yield Outcome(index, pooled[row].copy(), own_scores, list(requests[index].response))
 
 
@@ -197,7 +196,7 @@ class Generating:
                     continue
                 for step, token in enumerate(chosen[copy][row][:steps]):
                     if token == NOT_FINITE:
-                        raise ModelError(f"logits are not finite; {_NOT_FINITE_FIX}")
+                        raise ModelError(f"logits are not finite; {NOT_FINITE_FIX}")
                     if len(outcome.logits) < self._requests[index].logit_steps:
                         own = np.split(np.asarray(logits), len(rounds))[copy]
                         outcome.logits.append(own[step, :, row].copy())

@@ -14,12 +14,11 @@ import numpy as np
 import torch
 import transformers
 
-from permsnr_jax.backend import Generation, Outcome, Request
+from permsnr_jax.backend import NOT_FINITE_FIX, Generation, Outcome, Request
 from permsnr_jax.config.fields import Sampling
 from permsnr_jax.errors import ModelError, one_line
 from permsnr_jax.reference import loading, method
 
-_NOT_FINITE_FIX = "check the checkpoint for NaN or infinite weights, or try dtype=float32"
 _PROBE_TOKENS = 8
 
 
@@ -54,7 +53,7 @@ class Worker:
         pooled = method.pool(self._model, prompts, spans, **self._last_logits(1))
         if not (finite := np.isfinite(pooled).all((0, 1, 3))).all():
             raise ModelError(
-                f"hidden states are not finite at level {finite.argmin()}; {_NOT_FINITE_FIX}"
+                f"hidden states are not finite at level {finite.argmin()}; {NOT_FINITE_FIX}"
             )
         outcomes = [Outcome(i, pooled[i], self._scores(own)) for i, own in enumerate(requests)]
         if generation is None:
@@ -119,7 +118,7 @@ def _uniform(*identity: int) -> float:
 
 def _finite(logits: torch.Tensor) -> torch.Tensor:
     if not logits.amax(-1).isfinite().all():
-        raise ModelError(f"logits are not finite; {_NOT_FINITE_FIX}")
+        raise ModelError(f"logits are not finite; {NOT_FINITE_FIX}")
     return logits
 
 
