@@ -47,7 +47,7 @@ class Model:
         tokens, outline = self._encode(prompts, **wording), self._checkpoint.outline
         pooled = np.empty((0, outline.layers + 1, outline.width), np.float32)
         for outcome in self._runner.run(list(map(Request, tokens)), None):
-            if not len(pooled):  # transformers has the last word on a model's levels
+            if not len(pooled):  # transformers has the last word on a model's layers
                 pooled = np.empty((len(tokens), *outcome.pooled.shape[1:]), np.float32)
             pooled[outcome.index] = outcome.pooled[0]
         return pooled

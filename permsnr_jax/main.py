@@ -105,7 +105,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 1 if dry_run.check_inputs(config, flags.mode == "intervene") else 0
         request_cpu_devices(config.mesh.cpu_devices)
         if flags.mode == "report":
-            report.run_report(config, workdirs, flags.output)
+            report.run_report(config, workdirs, flags.output, overrides)
             return 0
         if flags.mode not in ("run", "intervene") and config.hosts != HostOptions():
             raise UsageError(f"--mode={flags.mode} runs on one host; drop the hosts.* fields")

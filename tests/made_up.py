@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from permsnr_jax.analysis.controls import snr_controls
-from permsnr_jax.analysis.snr import snr_terms
+from permsnr_jax.analysis.snr import shuffled_snr, snr_terms
 from permsnr_jax.config.fields import Config, TaskOptions
 from permsnr_jax.tasks.settings import make_settings
 from permsnr_jax.workdir.manifest import Workdir
@@ -46,19 +46,20 @@ def write_workdir(path, models, pairs=((2, 4),), problems=6, orderings=6, seed=0
                     }
                 )
             terms, folder = snr_terms(states), workdir.result(setting.name, model)
-            controls = snr_controls(states, np.zeros(states.shape[:2]), 0)
+            controls = snr_controls(states, 0)
             summary = {
                 "model": model,
                 "source": model,
                 "setting": setting.name,
                 "snr": terms.ratio.mean(),
+                "snr_shuffled": shuffled_snr(states),
             }
             summary |= {
                 "problems": problems,
                 "orderings": orderings,
                 "problem_range": [0, problems],
                 "poolings": ["mean"],
-                "sampling": {"max_new_tokens": 9},
+                "sampling": {"max_new_tokens": 9, "temperature": 0.7, "top_k": 50},
                 "seed": seed,
                 "parameters": 1000,
                 "dtype": "float32",

@@ -1,5 +1,6 @@
 import itertools
 
+import calibration
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -7,7 +8,7 @@ import tiny
 from scipy import stats
 
 import permsnr_jax as ps
-from permsnr_jax.analysis import behaviour, controls, correlation, subspaces
+from permsnr_jax.analysis import behaviour, controls, correlation, intervals, subspaces
 from permsnr_jax.config.paper import paper_models
 from permsnr_jax.models.catalog import ancestry, nominal_size
 
@@ -111,57 +112,74 @@ def test_sizes_and_families_of_the_papers_models():
     assert nominal_size("runs/7B/gpt2") is None
 
 
-@pytest.mark.parametrize(
-    ("strength", "problems"), [(0.0, 20), (0.1, 20), (0.3, 12), (0.3, 40), (1.0, 20)]
-)
-def test_the_corrected_snr_is_unbiased_and_its_interval_covers(strength, problems, monkeypatch):
+@pytest.mark.parametrize(("strength", "problems"), [(0.0, 20), (0.1, 20), (0.3, 12), (1.0, 20)])
+def test_the_corrected_snr_is_unbiased(strength, problems, monkeypatch):
     monkeypatch.setattr(controls, "SHUFFLES", 1)
     rng, trials = np.random.default_rng(0), 400
-    effects = strength * rng.standard_normal((8, 1, 24))
-    truth = effects.var(0, ddof=1).mean()
     # Each trial is a layer.
-    states = simulate(rng, np.repeat(effects, trials, axis=1), problems)
-    found = controls.snr_controls(states, np.zeros((problems, 8)), 0)["values"]
-    value, low, high = (
-        np.array(found[f"corrected{end}"]["by_layer"]) for end in ("", "_low", "_high")
-    )
-    assert abs(value.mean() - truth) < 3 * stats.sem(value)
-    assert 0.90 <= np.mean((low <= truth) & (truth <= high)) <= 0.98
-    assert found["corrected_low"]["average"] < truth < found["corrected_high"]["average"]
+    states = simulate(rng, strength * rng.standard_normal((8, trials, 24)), problems)
+    found = controls.snr_controls(states, 0)["values"]
+    for name in ("corrected", "shuffled_corrected"):
+        value = np.array(found[name]["by_layer"])
+        assert abs(value.mean() - strength**2) < 3 * stats.sem(value)
+        assert found[f"{name}_low"]["average"] < strength**2 < found[f"{name}_high"]["average"]
     if strength < 0.2:
-        assert ps.permutation_snr(states).mean() > truth + 10 * stats.sem(value)
+        assert ps.permutation_snr(states).mean() > strength**2 + 10 * stats.sem(value)
+
+
+@pytest.mark.parametrize("size", calibration.SIZES)
+def test_intervals_cover_and_tests_keep_their_level(size, monkeypatch):
+    monkeypatch.setattr(controls, "SHUFFLES", 19)  # the fewest with which a p-value can be 0.05
+    rng = np.random.default_rng(0)
+    # Too few trials to judge each case alone, as the whole simulation does.
+    trials = [*calibration.answer_trials(rng, *size, 50), *calibration.snr_trials(rng, *size, 100)]
+    found = calibration.rates((name, "", outcome) for name, _, outcome in trials)
+    assert (len(found), calibration.misses(found)) == (12, {})
+
+
+def test_correlations_keep_their_level(monkeypatch):
+    monkeypatch.setattr(correlation, "_PERMUTATIONS", 199)
+    found = calibration.rates(calibration.correlation_trials(np.random.default_rng(0), 400))
+    assert (len(found), calibration.misses(found)) == (13, {})
+
+
+def test_two_way_intervals_reduce_to_scipys():
+    rng = np.random.default_rng(0)
+    values, distances = rng.random(9), rng.random(9)
+    expected = stats.ttest_1samp(values, 0).confidence_interval()
+    for grid in (np.tile(values, (5, 1)), np.tile(values, (5, 1)).T):
+        assert intervals.mean_interval(grid)[1:] == pytest.approx(expected)
+    fit = stats.linregress(distances, values)
+    margin = stats.t.ppf(0.975, 7) * fit.stderr
+    assert intervals.slope_interval(np.tile(values, (5, 1)), distances) == pytest.approx(
+        (fit.slope, fit.slope - margin, fit.slope + margin)
+    )
+    hits = np.tile(np.arange(2000) < 30, (2000, 1))
+    wilson = stats.binomtest(30, 2000).proportion_ci(method="wilson")
+    assert intervals.share_interval(hits)[1:] == pytest.approx(wilson, 1e-3)
+    assert intervals.share_interval(np.zeros((30, 20), bool)).high > 0.05
+    assert intervals.share_interval(np.ones((30, 1), bool)) == (1, None, None)
 
 
 def test_the_null_p_value_is_uniform_without_an_effect():
-    rng, lengths = np.random.default_rng(0), np.zeros((10, 5))
+    rng = np.random.default_rng(0)
     found = [
-        controls.snr_controls(simulate(rng, np.zeros((5, 2, 8)), 10), lengths, seed)
-        for seed in range(300)
+        controls.snr_controls(simulate(rng, np.zeros((5, 2, 8)), 10), seed) for seed in range(300)
     ]
     p_values = [each["values"]["null_p"]["average"] for each in found]
     assert stats.kstest(p_values, "uniform").pvalue > 0.01
-    strong = controls.snr_controls(simulate(rng, rng.standard_normal((5, 2, 8)), 10), lengths, 0)
-    assert strong["values"]["null_p"]["average"] == 1 / 200
+    effects = np.zeros((5, 2, 8))
+    effects[0] = 2
+    sorted_apart = controls.snr_controls(simulate(rng, effects, 10), 0)["values"]
+    assert sorted_apart["null_p"]["average"] == 1 / 200
+    assert sorted_apart["shuffled_null_p"]["average"] > 0.05
 
 
 def test_the_other_controls_match_float64_transcriptions():
     rng = np.random.default_rng(0)
-    lengths = rng.integers(190, 210, (12, 1)) + rng.integers(0, 2, (12, 5))
-    states = (
-        simulate(rng, 0.5 * rng.standard_normal((5, 1, 6)), 12) * np.arange(1, 7)
-        + lengths[:, :, None, None] / 4
-    )
-    found = {
-        name: each["average"]
-        for name, each in controls.snr_controls(states.astype(np.float32), lengths, 0)[
-            "values"
-        ].items()
-    }
-    flat, design = states.reshape(60, 6), np.column_stack([np.ones(60), lengths.ravel()])
-    residuals = flat - design @ np.linalg.lstsq(design, flat)[0]
-    assert found["length_regressed"] == pytest.approx(
-        tiny.float64_snr(residuals.reshape(states.shape))[0], 1e-4
-    )
+    states = simulate(rng, 0.5 * rng.standard_normal((5, 1, 6)), 12) * np.arange(1, 7) + 50
+    values = controls.snr_controls(states.astype(np.float32), 0)["values"]
+    found, flat = {name: each["average"] for name, each in values.items()}, states.reshape(60, 6)
     assert found["standardised"] == pytest.approx(
         tiny.float64_snr(stats.zscore(flat).reshape(states.shape))[0], 1e-4
     )
@@ -174,15 +192,24 @@ def test_the_other_controls_match_float64_transcriptions():
     assert found["null_mean"] == pytest.approx(np.mean(shuffled), 0.15)
 
 
-@pytest.mark.parametrize("shape", [(2, 2), (0.4, 4), (40, 40)])
-def test_the_accuracy_interval_allows_for_hard_and_easy_problems(shape):
-    rng, truth = np.random.default_rng(0), shape[0] / sum(shape)
-    intervals = [
-        behaviour.share_interval(rng.random((30, 20)) < rng.beta(*shape, (30, 1)))
-        for _ in range(500)
+def test_permuting_within_families_ignores_what_differs_between_them():
+    accuracy, snr = np.array([1, 2, 3, 5, 4, 6, 7]), np.array([3, 1, 2, 4, 6, 5, 7])
+    products = [
+        np.array([*a, *b, 7]) @ snr
+        for a in itertools.permutations(accuracy[:3])
+        for b in itertools.permutations(accuracy[3:6])
     ]
-    assert 0.9 <= np.mean([low <= truth <= high for _, low, high in intervals]) <= 0.99
-    assert behaviour.share_interval(np.zeros((30, 20), bool)).high > 0.05
+    offsets = np.abs(products - np.mean(products))
+    p = correlation.permutation_p_value(accuracy, snr, list("aaabbbc"))
+    assert p == pytest.approx(np.mean(offsets >= offsets[0] - 1e-9))
+    assert correlation.permutation_p_value(range(16), range(16), calibration.PAPER_FAMILIES) == 5e-5
+    with pytest.raises(ValueError, match="no two relatives"):
+        correlation.permutation_p_value(accuracy, snr, list("abcdefg"))
+
+
+def test_a_partial_p_value_is_one_that_the_sample_can_support():
+    assert ps.partial_spearman([1, 2, 3, 4], [1, 2, 3, 4], [2, 1, 4, 3]) == (1, 2 / 24)
+    assert ps.partial_spearman([0, 0, 0, 1], [0, 0, 0, 1], [2, 1, 4, 3]) == (1, 2 / 4)
 
 
 def test_measures_of_order_invariance():
@@ -192,10 +219,8 @@ def test_measures_of_order_invariance():
         [(1 - stats.kendalltau(o, range(4))[0]) / 2 for o in orderings]
     )
     assert [behaviour.in_order(o, (0, 1)) for o in orderings] == [True, False, True]
-    hits = np.array([[1.0, 0, 1], [1, 0, 0]])
-    assert behaviour.slope(hits, distances).value == pytest.approx(
-        stats.linregress(distances, hits.mean(0)).slope
-    )
+    effects = behaviour.order_effects(np.array([[1, 0, 1], [1, 0, 0]], bool), orderings, (0, 1))
+    assert [each.value for each in effects.values()] == pytest.approx([0.75, -1, 0.5])
     assert behaviour.agreement([[1, 1, 2], [None, None, 3]]).value == pytest.approx(1 / 6)
 
 
@@ -204,25 +229,31 @@ def test_the_subspaces_are_what_they_claim():
     planted = np.linalg.qr(rng.standard_normal((60, 2)))[0].T
     states = simulate(rng, 3 * rng.standard_normal((8, 1, 2)) @ planted, 40)[:, :, 0] + 7
     states += 5 * rng.standard_normal((40, 1, 3)) @ np.linalg.qr(rng.standard_normal((60, 3)))[0].T
-    found = subspaces.find_subspaces(states, 2, rng)
-    for each in found.values():
+    found = subspaces.find_subspaces(states[:20], states[20:], 2, rng)
+    for name, each in found.items():
+        own = states[20:] if name == "matched" else states[:20]
         np.testing.assert_allclose(each.basis @ each.basis.T, np.eye(2), atol=1e-8)
-        np.testing.assert_allclose(each.centre, (states @ each.basis.T).mean((0, 1)), atol=1e-6)
+        np.testing.assert_allclose(each.centre, (own @ each.basis.T).mean((0, 1)), atol=1e-6)
     assert np.square(found["ordering"].basis @ planted.T).sum() > 1.9
-    assert found["matched"].variance_share == pytest.approx(found["ordering"].variance_share, 1e-3)
+    held_out = states[20:].reshape(-1, 60).astype(float)
+    share = (held_out @ found["ordering"].basis.T).var(0).sum() / held_out.var(0).sum()
+    assert subspaces.variance_share(states[20:], found["matched"].basis) == pytest.approx(
+        share, 1e-3
+    )
     assert np.abs(found["matched"].basis @ found["ordering"].basis.T).max() < 1e-8
 
 
-def test_the_jackknife_leaves_out_each_problem():
+def test_the_jackknife_leaves_out_each_problem_and_shuffle():
     rng = np.random.default_rng(0)
     states = simulate(rng, rng.standard_normal((4, 2, 5)), 6)
     expected = [
         tiny.float64_snr(states),
         *(tiny.float64_snr(np.delete(states, t, 0)) for t in range(6)),
+        *(tiny.float64_snr(np.delete(states, p, 1)) for p in range(1, 4)),
     ]
     np.testing.assert_allclose(subspaces.jackknife_snr(states), expected, rtol=1e-9)
     values = rng.random(9)
     means = np.array([values.mean(), *(np.delete(values, i).mean() for i in range(9))])
-    assert subspaces.jackknife_interval(means)[1:] == pytest.approx(
+    assert intervals.jackknife_interval(means[0], means[1:], np.zeros(3))[1:] == pytest.approx(
         stats.ttest_1samp(values, 0).confidence_interval()
     )

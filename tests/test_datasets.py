@@ -195,7 +195,9 @@ def test_the_key_follows_the_right_option_through_every_ordering(cli, llama, tmp
     monkeypatch.setattr("permsnr_jax.commands.run.JaxBackend", Knowing)
     fields = {"task__file": write(tmp_path / "a.jsonl", CAPITALS), "task__reorder": "choices"}
     fields |= {"task__orderings": 24, "controls__forced_choice": True, "controls__snr": False}
-    assert cli(*tiny.flags(llama, tmp_path, **fields), figures=True)[0] == 0
+    assert (
+        cli(*tiny.flags(llama, tmp_path, sampling__temperature=0, **fields), figures=True)[0] == 0
+    )
     results = ps.open_workdir(tmp_path)
     assert len({row["user"] for row in results.prompts()}) == 48
     assert all(row["answer"] == right_letter(row["user"]) for row in results.prompts())

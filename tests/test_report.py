@@ -17,9 +17,11 @@ import permsnr_jax as ps
 from permsnr_jax.config.fields import ReportOptions
 from permsnr_jax.config.paper import paper_models
 from permsnr_jax.models.catalog import nominal_size
-from permsnr_jax.report import control_tables, figures, paper_tables
+from permsnr_jax.report import canvas, paper_tables
 from permsnr_jax.report.build import write_report
-from permsnr_jax.report.entries import collect, open_compatible
+from permsnr_jax.report.correlation_tables import correlation_tables
+from permsnr_jax.report.figure_one import figure_one
+from permsnr_jax.report.gather import collect, open_compatible
 
 HOSTILE = "=cmd|<b>x_1</b> & $\\bad{$ 50%"
 SCRIPT = "</script><script>document.title=1</script><img src=x onerror=document.title=2>\n"
@@ -64,13 +66,13 @@ def test_table_one_and_the_family_checks_match_scipy(sixteen):
     )[0]
     p = 2 * stats.t.sf(abs(partial) * np.sqrt(13 / (1 - partial**2)), 13)
     assert (row["partial_spearman"], row["partial_p"]) == pytest.approx((partial, p))
-    robustness, variants, _ = control_tables.correlation_tables(sixteen)
+    robustness, variants, _ = correlation_tables(sixteen)
     kept = {r["models_kept"]: r for r in robustness.rows if r["setting"] == "d2m7"}
     assert (kept["only Qwen2.5"]["models"], kept["without Qwen2.5"]["models"]) == (11, 5)
     assert kept["without Llama"]["spearman"].value == pytest.approx(
         rho([e for e in entries if "Llama" not in e.model])
     )
-    assert (len(variants.rows), len(variants.columns)) == (3 * 4, 2 + 3)
+    assert (len(variants.rows), len(variants.columns)) == (3 * 7, 2 + 3)
 
 
 def test_published_values_appear_for_the_papers_study_only(sixteen):
@@ -84,7 +86,8 @@ def test_published_values_appear_for_the_papers_study_only(sixteen):
 
 
 def test_figure_one_has_no_overlapping_labels(sixteen):
-    figure = figures._figure_one(sixteen.by_setting(), "accuracy")
+    with canvas.style([]):
+        figure = figure_one([*sixteen.by_setting().values()], "accuracy")
     figure.draw_without_rendering()
     assert len(figure.axes) == 3
     for axes in figure.axes:

@@ -71,7 +71,7 @@ def test_failed_models_are_skipped_and_memory_is_freed(
         *tiny.flags([own_llama, llama, tmp_path / "absent", other, f"{llama}/"], tmp_path / "run")
     )
     assert status == 1
-    assert (output + log).count("not finite at level 2") == 1
+    assert (output + log).count("not finite at layer 2") == 1
     assert "2 model(s) were skipped" in output
     assert log.index("no such folder") < log.index("loading")
     assert [row["model"] for row in ps.open_workdir(tmp_path / "run").table()] == [

@@ -1,45 +1,17 @@
-"""What the answers show, with problems as the unit that is sampled."""
+"""How answers depend on the order of the lines."""
 
 import itertools
-import math
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
 
 import numpy as np
-import scipy  # loads scipy.stats, which takes a second, on first use
 
-
-class Estimate(NamedTuple):
-    """A value with its 95% interval, where there are enough problems for one."""
-
-    value: float
-    low: float | None = None
-    high: float | None = None
-
-
-def mean_interval(per_problem: np.ndarray) -> Estimate:
-    mean, problems = float(per_problem.mean()), len(per_problem)
-    if problems < 2 or np.ptp(per_problem) == 0:  # no spread seen is no proof of none
-        return Estimate(mean)
-    margin = float(scipy.stats.t.ppf(0.975, problems - 1) * scipy.stats.sem(per_problem))
-    return Estimate(mean, mean - margin, mean + margin)
-
-
-def share_interval(hits: np.ndarray) -> Estimate:
-    """From booleans [problems, orderings]: Wilson's interval at the effective sample size.
-
-    One problem's orderings tend to succeed together, so they count for less than their number.
-    """
-    share, problems = float(hits.mean()), len(hits)
-    if problems < 2:
-        return Estimate(share)
-    variance = hits.mean(1).var(ddof=1) / problems
-    size = min(share * (1 - share) / variance, hits.size) if variance > 1e-12 else problems
-    spread = scipy.stats.t.ppf(0.975, problems - 1) ** 2 / size
-    centre = (share + spread / 2) / (1 + spread)
-    margin = math.sqrt(spread * share * (1 - share) + spread**2 / 4) / (1 + spread)
-    return Estimate(share, max(float(centre - margin), 0), min(float(centre + margin), 1))
+from permsnr_jax.analysis.intervals import (
+    Estimate,
+    difference_interval,
+    share_interval,
+    slope_interval,
+)
 
 
 def kendall_distances(orderings: Sequence[Sequence[int]]) -> np.ndarray:
@@ -54,26 +26,31 @@ def in_order(ordering: Sequence[int], needed: Sequence[int]) -> bool:
     return all(ordering.index(a) < ordering.index(b) for a, b in itertools.pairwise(needed))
 
 
-def slope(hits: np.ndarray, distances: np.ndarray) -> Estimate | None:
-    """The least-squares change in accuracy from distance 0 to distance 1."""
-    if len(distances) < 2 or np.ptp(distances) == 0:
-        return None
-    offsets = distances - distances.mean()
-    return mean_interval((hits - hits.mean(1, keepdims=True)) @ offsets / (offsets @ offsets))
+def order_effects(
+    hits: np.ndarray, orderings: Sequence[Sequence[int]], needed: Sequence[int]
+) -> dict[str, Estimate | None]:
+    """From hits [problems, orderings]. The last two omit the reference, which would rule both."""
+    shuffled = hits[:, 1:].astype(float)
+    reference = np.broadcast_to(hits[:, :1], shuffled.shape)
+    ordered = np.array([in_order(each, needed) for each in orderings[1:]])
+    return {
+        "reference_gain": difference_interval(reference, shuffled),
+        "slope_on_distance": slope_interval(shuffled, kendall_distances(orderings)[1:]),
+        "in_order_gain": slope_interval(shuffled, ordered),
+    }
 
 
-def agreement(answers: Sequence[Sequence[Hashable]]) -> Estimate | None:
+def agreement(answers: Sequence[Sequence[Hashable]]) -> Estimate:
     """How often two orderings of one problem get the same answer. No answer agrees with none."""
-    orderings = len(answers[0])
-    if orderings < 2:
-        return None
-    equal_pairs = [
-        sum(math.comb(count, 2) for answer, count in Counter(row).items() if answer is not None)
-        for row in answers
-    ]
-    value, low, high = mean_interval(np.array(equal_pairs) / math.comb(orderings, 2))
-    return (
-        Estimate(value)
-        if low is None or high is None
-        else Estimate(value, max(low, 0), min(high, 1))
-    )
+
+    def matches(row: Sequence[Hashable]) -> list[int]:
+        counts = Counter(row)
+        return [0 if answer is None else counts[answer] - 1 for answer in row]
+
+    others = len(answers[0]) - 1
+    shares = np.array([matches(row) for row in answers]) / others
+    if others < 2:
+        return Estimate(float(shares.mean()))
+    # The jackknife's pseudo-values: an ordering counts twice, as either member of a pair.
+    by_problem = shares.mean(1, keepdims=True)
+    return share_interval(by_problem + (shares - by_problem) * 2 * others / (others - 1))

@@ -5,120 +5,161 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy  # loads scipy.stats, which takes a second, on first use
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from permsnr_jax.analysis.snr import EPSILON, centred, layer_terms
+from permsnr_jax.analysis.intervals import jackknife_margin, outwards, quantile
+from permsnr_jax.analysis.snr import EPSILON, centred, layer_terms, left_out_snr
 
+RULES = 2  # goes up whenever a control may get another value; the first held the orderings fixed
 SHUFFLES = 199
-FEWEST_PROBLEMS = 4  # for the interval
+FEWEST = 4  # problems for the corrected value, and orderings too for an interval
 
-# An SNR this close to a shuffled one is a tie: at the embedding both are rounding error.
+# An SNR this close to a relabelled one is a tie: at the embedding both are rounding error.
 _TIE = 1e-9
 _DRAWN_PROBLEMS, _DRAWN_ORDERINGS = 40, 6
 
+Columns = dict[str, np.ndarray]  # each has a value for each layer, and then for their average
 
-def snr_controls(states: np.ndarray, lengths: np.ndarray, seed: int) -> dict[str, Any]:
-    """From states [problems, orderings, layers, width] and prompt lengths [problems, orderings].
 
-    Each entry has a value `by_layer` and for the `average` over layers.
+def snr_controls(states: np.ndarray, seed: int) -> dict[str, Any]:
+    """From states [problems, orderings, layers, width].
+
+    Each entry of `values` has a value `by_layer` and for the `average` over layers.
     """
-    labels = np.broadcast_to(
-        np.arange(lengths.shape[1], dtype=np.int32), (SHUFFLES, *lengths.shape)
-    )
-    shuffles = jax.device_put(np.random.default_rng(seed).permuted(labels, axis=-1))
-    deviations = (lengths - lengths.mean()).astype(np.float32)
-    measured = [
-        jax.device_get(_measure_layer(states[:, :, layer], deviations, shuffles))
-        for layer in range(states.shape[2])
-    ]
-    peak = int(np.argmax([found["snr"] for found in measured]))
+    rng = np.random.default_rng(seed)
+    found = _measure(states, rng)
+    columns = _null(found) | _corrected(found) | _plain_interval(found)
+    if states.shape[1] > 2:
+        shuffled = _measure(states[:, 1:], rng)
+        columns |= {f"shuffled_{n}": c for n, c in (_null(shuffled) | _corrected(shuffled)).items()}
+    columns["standardised"] = _with_average(found["standardised"])
+    total = np.maximum(found["problem"] + found["ordering"] + found["interaction"], 1e-300)
+    for part in ("problem", "ordering", "interaction"):
+        columns[f"{part}_share"] = _with_average(found[part] / total)
+    peak = int(found["snr"].argmax())
     return {
+        "rules": RULES,
         "shuffles": SHUFFLES,
-        "values": _values(measured, *lengths.shape),
+        "values": {
+            name: {"by_layer": column[:-1].tolist(), "average": float(column[-1])}
+            for name, column in columns.items()
+        },
         "projection": {"layer": peak, "points": _projection(states[:, :, peak]).tolist()},
     }
 
 
-def _values(measured: list[dict[str, np.ndarray]], problems: int, orderings: int) -> dict[str, Any]:
-    found = {key: np.array([m[key] for m in measured], np.float64) for key in measured[0]}
-    snr, total = found["snr"], found["problem"] + found["ordering"] + found["interaction"]
+def _with_average(by_layer: np.ndarray) -> np.ndarray:
+    return np.concatenate([by_layer, by_layer.mean(0, keepdims=True)])
 
-    def with_average(by_layer: np.ndarray) -> np.ndarray:
-        return np.concatenate([by_layer, by_layer.mean(0, keepdims=True)])
 
-    null, observed = with_average(found["null"]), with_average(snr)
-    reached = (null >= observed[:, None] * (1 - 1e-6) - _TIE).sum(-1)
-    columns = {
-        "null_mean": null.mean(-1),
-        "null_low": np.quantile(null, 0.025, axis=-1),
-        "null_high": np.quantile(null, 0.975, axis=-1),
-        "null_p": (1 + reached) / (1 + SHUFFLES),
-        "length_regressed": with_average(found["length_regressed"]),
-        "standardised": with_average(found["standardised"]),
-    }
-    for part in ("problem", "ordering", "interaction"):
-        columns[f"{part}_share"] = with_average(found[part] / np.maximum(total, 1e-300))
-    if problems >= FEWEST_PROBLEMS and orderings > 1:
-        columns |= corrected_snr(found["effects"], found["means"], orderings)
-    return {
-        name: {"by_layer": column[:-1].tolist(), "average": float(column[-1])}
-        for name, column in columns.items()
-    }
+def _measure(states: np.ndarray, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    problems, orderings, layers, _ = states.shape
+    labels = np.broadcast_to(np.arange(orderings, dtype=np.int32), (SHUFFLES, problems, orderings))
+    shuffles = jax.device_put(rng.permuted(labels, axis=-1))
+    measured = [jax.device_get(_measure_layer(states[:, :, n], shuffles)) for n in range(layers)]
+    return {key: np.array([each[key] for each in measured], np.float64) for key in measured[0]}
 
 
 @jax.jit
 def _measure_layer(
     states: Float[Array, "problems orderings width"],
-    lengths: Float[Array, "problems orderings"],
     shuffles: Int[Array, "shuffles problems orderings"],
 ) -> dict[str, Array]:
-    def snr(states: Array) -> Array:
-        between, within = layer_terms(states)
-        return between / (within + EPSILON)
-
     def gram(rows: Array) -> Array:
         return jnp.matmul(rows, rows.T, precision=lax.Precision.HIGHEST)
 
     def energy(vectors: Array) -> Array:
-        return jnp.square(vectors).sum(-1).mean()
+        """For each ordering."""
+        return jnp.square(vectors).sum(-1).mean(0)
 
     problems, orderings, _ = states.shape
     states = centred(states)
     means = states.mean(1, keepdims=True)
     effects = states - means
     centres = effects.mean(0, keepdims=True)
-    problem, interaction = energy(means), energy(effects - centres)
+    problem, moved = energy(means).mean(), energy(effects)
 
-    def shuffled_snr(labels: Array) -> Array:
+    def relabelled_snr(labels: Array) -> Array:
         def add(index: Array, total: Array) -> Array:
             return total + effects[index, labels[index]]
 
-        between = energy(lax.fori_loop(0, problems, add, jnp.zeros_like(effects[0])) / problems)
-        # Shuffling moves variance between the ordering and interaction terms only.
-        return between / (problem + jnp.maximum(energy(effects) - between, 0) + EPSILON)
+        total = lax.fori_loop(0, problems, add, jnp.zeros_like(effects[0]))
+        between = energy(total / problems)
+        # Relabelling moves variance between the ordering and interaction terms only.
+        return between / (problem + jnp.maximum(moved.mean() - between, 0) + EPSILON)
 
-    slope = (states * lengths[:, :, None]).sum((0, 1), keepdims=True)
-    slope = slope / jnp.maximum(jnp.square(lengths).sum(), 1e-6)
     spread = jnp.sqrt(jnp.square(states).mean((0, 1), keepdims=True))
     # A dimension that varies by rounding error alone is left out, not blown up.
-    varies = spread > 1e-6 * spread.max()
+    between, within = layer_terms(jnp.where(spread > 1e-6 * spread.max(), states / spread, 0))
+    snr, without_problem, without_shuffle = left_out_snr(states)
     return {
-        "snr": snr(states),
+        "snr": snr,
+        "without_problem": without_problem,
+        "without_shuffle": without_shuffle,
         "problem": problem,
-        "ordering": energy(centres),
-        "interaction": interaction,
-        "null": lax.map(shuffled_snr, shuffles),
-        "length_regressed": snr(states - lengths[:, :, None] * slope),
-        "standardised": snr(jnp.where(varies, states / spread, 0)),
+        "ordering": energy(centres).mean(),
+        "interaction": energy(effects - centres).mean(),
+        "null": lax.map(relabelled_snr, shuffles),
+        "standardised": between / (within + EPSILON),
         "effects": gram(effects.reshape(problems, -1)) / orderings,
         "means": gram(means[:, 0]),
+        # For each ordering, and free of bias but for a factor that they share.
+        "signal": problems * energy(centres) - moved,
+        "within": problems * energy(states - centres),
     }
 
 
-def corrected_snr(effects: np.ndarray, means: np.ndarray, orderings: int) -> dict[str, np.ndarray]:
-    """The bias-corrected SNR and its 95% interval, for each layer and then their average.
+def _null(found: dict[str, np.ndarray]) -> Columns:
+    null, observed = _with_average(found["null"]), _with_average(found["snr"])
+    reached = (null >= observed[:, None] * (1 - 1e-6) - _TIE).sum(-1)
+    return {
+        "null_mean": null.mean(-1),
+        "null_low": np.quantile(null, 0.025, axis=-1),
+        "null_high": np.quantile(null, 0.975, axis=-1),
+        "null_p": (1 + reached) / (1 + SHUFFLES),
+    }
+
+
+def _plain_interval(found: dict[str, np.ndarray]) -> Columns:
+    """For the mean SNR of studies of this size, bias included."""
+    left_out = [_with_average(found[name]) for name in ("without_problem", "without_shuffle")]
+    if min(left_out[0].shape[1], left_out[1].shape[1] + 1) < FEWEST:
+        return {}
+    snr, (problems, orderings) = _with_average(found["snr"]), map(jackknife_margin, left_out)
+    return {
+        "snr_low": np.maximum(snr - np.hypot(problems, orderings), 0),
+        "snr_high": snr + np.hypot(problems, outwards(orderings, snr)),
+    }
+
+
+def _corrected(found: dict[str, np.ndarray]) -> Columns:
+    """The SNR of all problems under all orderings, with its 95% interval."""
+    problems, orderings = found["means"].shape[1], found["signal"].shape[1]
+    if problems < FEWEST or orderings < 2:
+        return {}
+    value, by_problem, noise = _over_problems(found["effects"], found["means"], orderings)
+    if orderings < FEWEST:
+        return {"corrected": value}
+    signal, within = found["signal"], found["within"]
+    signal = (signal.sum(-1, keepdims=True) - signal * orderings / (orderings - 1)) / (
+        orderings - 2
+    )
+    within = (within.sum(-1, keepdims=True) - within) / (orderings - 1)
+    by_ordering = jackknife_margin(_with_average(signal / (within + EPSILON)))
+    upwards = outwards(by_ordering, _with_average(found["snr"]))
+    # The spread of the orderings holds the noise too.
+    return {
+        "corrected": value,
+        "corrected_low": value - np.hypot(by_problem, np.maximum(by_ordering, noise)),
+        "corrected_high": value + np.hypot(by_problem, np.maximum(upwards, noise)),
+    }
+
+
+def _over_problems(
+    effects: np.ndarray, means: np.ndarray, orderings: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The corrected SNR, and its margins for the draw of problems and for noise.
 
     Takes two Gram matrices [layers, problems, problems]: of the states less their problem's mean
     (averaged over orderings), and of those means. Products of different problems carry no noise
@@ -138,29 +179,21 @@ def corrected_snr(effects: np.ndarray, means: np.ndarray, orderings: int) -> dic
     signal, cross, owns = (x.sum(-1, keepdims=True) for x in (signal_rows, cross_rows, own))
     whole = estimate(signal, cross, owns, problems)
     without = estimate(signal - 2 * signal_rows, cross - 2 * cross_rows, owns - own, problems - 1)
-    pseudo = problems * whole - (problems - 1) * without  # the jackknife removes the ratio's bias
-    pseudo = np.concatenate([pseudo, pseudo.mean(0, keepdims=True)])
+    pseudo = _with_average(problems * whole - (problems - 1) * without)  # free of the ratio's bias
 
     # The jackknife counts the variance of pairwise noise twice; near zero SNR that is all there is.
     within = owns / problems - cross / (problems * (problems - 1)) + EPSILON
     row = signal_rows / (problems - 2)
     grand = signal / ((problems - 1) * (problems - 2))
     noise = (effects - row[:, :, None] - row[:, None] + grand[:, :, None]) * distinct
-    noise *= scale / within[:, :, None]
-    noise = np.concatenate([noise, noise.mean(0, keepdims=True)])
+    noise = _with_average(noise * (scale / within[:, :, None]))
     pairwise = 2 * np.square(noise).sum((1, 2)) / (problems**2 * (problems - 1) * (problems - 3))
     per_problem = np.maximum(pseudo.var(-1, ddof=1) / problems - 2 * pairwise, 0)
-
-    corrected = pseudo.mean(-1)
-    # Each part of the variance gets the quantile for its own degrees of freedom.
-    freedoms = (problems - 1, problems * (problems - 3) // 2)
-    quantiles = [scipy.stats.t.ppf(0.975, freedom) for freedom in freedoms]
-    margin = np.sqrt(quantiles[0] ** 2 * per_problem + quantiles[1] ** 2 * pairwise)
-    return {
-        "corrected": corrected,
-        "corrected_low": corrected - margin,
-        "corrected_high": corrected + margin,
-    }
+    return (
+        pseudo.mean(-1),
+        quantile(problems - 1) * np.sqrt(per_problem),
+        quantile(problems * (problems - 3) // 2) * np.sqrt(pairwise),
+    )
 
 
 def _projection(states: np.ndarray) -> np.ndarray:

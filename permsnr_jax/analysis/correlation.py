@@ -1,6 +1,9 @@
 """Rank correlations across models (paper 3.1 and Appendix C)."""
 
+import itertools
 import math
+from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 import scipy  # loads scipy.stats, which takes a second, on first use
@@ -23,15 +26,17 @@ def spearman(accuracy: ArrayLike, snr: ArrayLike) -> float:
 def partial_spearman(accuracy: ArrayLike, snr: ArrayLike, size: ArrayLike) -> tuple[float, float]:
     """Spearman's rho given size, and its two-sided p-value from t with n - 3 degrees of freedom.
 
+    The p-value is never below the least that a permutation test of these ranks could give.
     Where it is undefined, a ValueError says why; the result is never NaN.
     """
     x, y, z = _unit_ranks(4, accuracy=accuracy, SNR=snr, size=size)
+    least = 2 / min(_arrangements(x), _arrangements(y), 10**300)
     x, y = x - (x @ z) * z, y - (y @ z) * z
     for name, residual in (("accuracy", x), ("SNR", y)):
         if residual @ residual < 1e-12:
             raise UndefinedCorrelationError(f"size alone determines the ranks of {name}")
     rho = _clipped(x @ y / math.sqrt((x @ x) * (y @ y)))
-    return rho, partial_p_value(rho, len(x))
+    return rho, max(partial_p_value(rho, len(x)), least)
 
 
 def partial_p_value(rho: float, models: int) -> float:
@@ -41,19 +46,34 @@ def partial_p_value(rho: float, models: int) -> float:
     return float(2 * scipy.stats.t.sf(abs(t), models - 3))
 
 
-def permutation_p_value(accuracy: ArrayLike, snr: ArrayLike) -> float:
-    """Two-sided, for Spearman's rho. Exact up to seven models."""
+def permutation_p_value(
+    accuracy: ArrayLike, snr: ArrayLike, families: Sequence[str] | None = None
+) -> float:
+    """Two-sided, for Spearman's rho. With `families`, a model trades places with relatives only.
+
+    Exact where there are few permutations: without families, up to seven models.
+    """
     x, y = _unit_ranks(3, accuracy=accuracy, SNR=snr)
-    result = scipy.stats.permutation_test(
-        (x,),
-        lambda shuffled, axis: np.round(np.abs(shuffled @ y), 10),  # so that ties stay ties
-        permutation_type="pairings",
-        vectorized=True,
-        n_resamples=_PERMUTATIONS,
-        alternative="greater",
-        rng=0,
-    )
-    return float(result.pvalue)
+    names = np.array(families or [""] * len(x))
+    groups = [np.flatnonzero(names == name) for name in dict.fromkeys(names)]
+    # What differs between families is the same in every permutation, and is taken out.
+    pairs = [(x[g] - x[g].mean(), y[g]) for g in groups if np.ptp(x[g]) and np.ptp(y[g])]
+    if not pairs:
+        raise UndefinedCorrelationError("no two relatives differ in both measures")
+    if math.prod(math.factorial(len(a)) for a, _ in pairs) <= _PERMUTATIONS:
+        parts = [np.array([*itertools.permutations(a)]) @ b for a, b in pairs]
+        null = np.sum([*itertools.product(*parts)], axis=1)
+    else:
+        rng = np.random.default_rng(0)
+        draws = [rng.permuted(np.tile(a, (_PERMUTATIONS, 1)), axis=1) @ b for a, b in pairs]
+        null = np.append(np.sum(draws, axis=0), np.inf)  # the observed order is one of them
+    observed = abs(sum(a @ b for a, b in pairs))
+    return float(np.mean(np.abs(null) >= observed - 1e-10))  # so that ties stay ties
+
+
+def _arrangements(ranks: np.ndarray) -> int:
+    ties = Counter(ranks.tolist()).values()
+    return math.factorial(len(ranks)) // math.prod(map(math.factorial, ties))
 
 
 def spearman_interval(rho: float, models: int) -> tuple[float, float]:

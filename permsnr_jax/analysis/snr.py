@@ -38,6 +38,29 @@ def layer_terms(states: Float[Array, "problems orderings width"]) -> tuple[Array
     return between, jnp.square(states - centres).sum(-1).mean()
 
 
+def left_out_snr(states: Any) -> tuple[Any, Any, Any]:
+    """One layer's SNR: whole, without each problem, and without each shuffle.
+
+    Takes NumPy or JAX states [problems, orderings, width] of mean zero. Every bank has the
+    reference ordering, so that is never left out.
+    """
+    problems, orderings, _ = states.shape
+    centres = states.mean(0, keepdims=True)
+    spread = states - centres
+    between, within = (centres[0] ** 2).sum(-1), (spread**2).sum(-1)
+    moved = centres - (spread - spread.mean(1, keepdims=True)) / max(problems - 1, 1)
+
+    def without(squares: Any, count: int, about_own_mean: bool = True) -> Any:
+        rest = max(count - 1, 1)
+        return (squares.sum() - squares * (count / rest if about_own_mean else 1)) / rest
+
+    return (
+        between.mean() / (within.mean() + EPSILON),
+        (moved**2).sum(-1).mean(-1) / (without(within.mean(1), problems) + EPSILON),
+        (without(between, orderings) / (without(within.mean(0), orderings, False) + EPSILON))[1:],
+    )
+
+
 def snr_terms(states: np.ndarray) -> SnrTerms:
     """One layer is on the device at a time."""
     terms = []
@@ -50,6 +73,11 @@ def snr_terms(states: np.ndarray) -> SnrTerms:
             raise UsageError(f"states are not finite at layer {layer}; remove NaN and infinities")
     between, within = np.array(terms, np.float64).T
     return SnrTerms(between, within)
+
+
+def shuffled_snr(states: np.ndarray) -> float | None:
+    """The paper's number without the reference ordering, where two shuffles are left."""
+    return float(snr_terms(states[:, 1:]).ratio.mean()) if states.shape[1] > 2 else None
 
 
 def permutation_snr(states: Any) -> np.ndarray:

@@ -1,11 +1,11 @@
-"""The ordering subspace of one level, its random controls, and SNR changes paired by problem."""
+"""The ordering subspace of one layer, its random controls, and what an edit changes."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from permsnr_jax.analysis.behaviour import Estimate, mean_interval
-from permsnr_jax.analysis.snr import EPSILON
+from permsnr_jax.analysis.intervals import Estimate, jackknife_interval
+from permsnr_jax.analysis.snr import left_out_snr
 
 SUBSPACES = ("ordering", "random", "matched")
 
@@ -14,25 +14,35 @@ SUBSPACES = ("ordering", "random", "matched")
 class Subspace:
     basis: np.ndarray  # [rank, width], orthonormal rows
     centre: np.ndarray  # [rank]: the mean state's coordinates
-    variance_share: float  # of the pooled states' variance
 
 
-def find_subspaces(states: np.ndarray, rank: int, rng: np.random.Generator) -> dict[str, Subspace]:
-    """From one level's states [problems, orderings, width]."""
-    mean = states.mean((0, 1), dtype=np.float64)
-    centred = states - mean
-    flat = centred.reshape(-1, len(mean))
-    ordering = np.linalg.svd(centred.mean(0), full_matrices=False)[2][:rank]
-    bases = {
-        "ordering": ordering,
-        "random": _orthonormal(rng.standard_normal(ordering.shape)),
-        "matched": _matched(flat, ordering, rng),
-    }
-    total = max(np.square(flat).sum(), 1e-300)
+def find_subspaces(
+    fitted: np.ndarray, held_out: np.ndarray, rank: int, rng: np.random.Generator
+) -> dict[str, Subspace]:
+    """From one layer's states [problems, orderings, width] of the two halves.
+
+    The ordering subspace knows nothing of the held-out half. Its control is matched on that half,
+    which is the one that is edited, and knows nothing of which ordering a state has.
+    """
+    mean = fitted.mean((0, 1), dtype=np.float64)
+    ordering = np.linalg.svd((fitted - mean).mean(0), full_matrices=False)[2][:rank]
+    random = _orthonormal(rng.standard_normal(ordering.shape))
+    matched = _matched(_flat(held_out), ordering, rng)
     return {
-        name: Subspace(basis, basis @ mean, float(np.square(flat @ basis.T).sum() / total))
-        for name, basis in bases.items()
+        "ordering": Subspace(ordering, ordering @ mean),
+        "random": Subspace(random, random @ mean),
+        "matched": Subspace(matched, matched @ held_out.mean((0, 1), dtype=np.float64)),
     }
+
+
+def variance_share(states: np.ndarray, basis: np.ndarray) -> float:
+    flat = _flat(states)
+    inside = flat @ np.reshape(basis, (-1, flat.shape[1])).T
+    return float(np.square(inside).sum() / max(np.square(flat).sum(), 1e-300))
+
+
+def _flat(states: np.ndarray) -> np.ndarray:
+    return (states - states.mean((0, 1), dtype=np.float64)).reshape(-1, states.shape[-1])
 
 
 def _orthonormal(rows: np.ndarray) -> np.ndarray:
@@ -68,26 +78,11 @@ def _matched(flat: np.ndarray, ordering: np.ndarray, rng: np.random.Generator) -
 
 
 def jackknife_snr(states: np.ndarray) -> np.ndarray:
-    """[1 + problems, levels]: the paper's SNR of all problems, then with each one left out."""
-    problems, _, levels, _ = states.shape
-    result = np.empty((1 + problems, levels))
-    counts = np.array([problems] + [problems - 1] * problems)
-    for level in range(levels):
-        x = states[:, :, level] - states[:, :, level].mean((0, 1), dtype=np.float64)
-        x = np.concatenate([np.zeros_like(x[:1]), x])  # leaving out zeros leaves out nothing
-        centres = (x.sum(0) - x) / counts[:, None, None]
-        energies = np.square(x).sum(-1).mean(-1)
-        within = (energies.sum() - energies) / counts - np.square(centres).sum(-1).mean(-1)
-        between = np.square(centres - centres.mean(1, keepdims=True)).sum(-1).mean(-1)
-        result[:, level] = between / (within + EPSILON)
-    return result
+    """[1 + problems + shuffles, layers]: the paper's SNR, then with each of those left out."""
+    layers = (states[:, :, n] for n in range(states.shape[2]))
+    return np.column_stack([np.hstack(left_out_snr(_flat(x).reshape(x.shape))) for x in layers])
 
 
-def jackknife_interval(values: np.ndarray) -> Estimate:
-    """From a statistic of all problems, followed by its value with each left out."""
-    whole, without = float(values[0]), values[1:]
-    spread = mean_interval(without * (len(without) - 1))
-    if spread.high is None:
-        return Estimate(whole)
-    margin = spread.high - spread.value
-    return Estimate(whole, whole - margin, whole + margin)
+def snr_interval(values: np.ndarray, problems: int) -> Estimate:
+    """From a column of `jackknife_snr`, or a difference of two."""
+    return jackknife_interval(float(values[0]), values[1 : 1 + problems], values[1 + problems :])

@@ -165,6 +165,7 @@ class ReportOptions:
     accuracy: str = "auto"  # what is correlated with SNR; auto is forced choice without generation
     sizes: tuple[tuple[str, float], ...] = ()  # (model, billions of parameters)
     families: tuple[tuple[str, str], ...] = ()  # (model, family)
+    exclude: tuple[str, ...] = ()  # models, runs or patterns that the report leaves out
 
 
 @dataclass(frozen=True)
@@ -187,7 +188,9 @@ class BenchOptions:
 
 @dataclass(frozen=True)
 class InterveneOptions:
-    layers: tuple[int, ...] = ()  # levels to edit, 1 to layers - 1; empty is the peak of the SNR
+    layers: tuple[
+        int, ...
+    ] = ()  # to edit, from 1 to the last but one; empty is the peak of the SNR
     rank: int = 4  # directions in the ordering subspace
     scales: tuple[float, ...] = (0.0, 0.5, 2.0)  # 0 removes the component; 1 leaves it
 

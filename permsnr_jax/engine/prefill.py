@@ -92,7 +92,7 @@ def run_layers(
 
 
 def finish(decoder: Decoder, tree: Tree, so_far: Pass, shapes: Shapes) -> Measured:
-    """As in transformers, the last level follows the final norm."""
+    """As in transformers, the last layer follows the final norm."""
 
     def add_tile(tile: Array, sums: Array) -> Array:
         x = _turned(so_far.states[tile], shapes.platform)

@@ -58,7 +58,7 @@ def _read_pass(
             finite = np.isfinite(pooled[row]).all(axis=(0, 2))
             if not finite.all():
                 raise ModelError(
-                    f"hidden states are not finite at level {finite.argmin()}; {NOT_FINITE_FIX}"
+                    f"hidden states are not finite at layer {finite.argmin()}; {NOT_FINITE_FIX}"
                 )
             if not np.isfinite(own_scores).all():
                 raise ModelError(f"logits are not finite; {NOT_FINITE_FIX}")

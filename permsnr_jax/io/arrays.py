@@ -25,6 +25,8 @@ from permsnr_jax.io.files import (
     writing,
 )
 
+EVERY = slice(None)
+
 _FILE_BYTES = 1 << 27  # an array is stored in pieces of about this size
 
 
@@ -41,20 +43,27 @@ def save_arrays(folder: epath.Path, arrays: Mapping[str, np.ndarray]) -> None:
             copy_folder(as_path(scratch) / "arrays", folder)
 
 
-def checksum(array: np.ndarray) -> int:
-    return zlib.crc32(np.ascontiguousarray(array).view(np.uint8).data)
+def checksum(array: np.ndarray, so_far: int = 0) -> int:
+    return zlib.crc32(np.ascontiguousarray(array).view(np.uint8).data, so_far)
 
 
-def load_array(folder: epath.Path, name: str, expected: int, fix: str) -> np.ndarray:
-    """Reads the plain Zarr files itself: through Orbax, a failed read looks like damage."""
+def load_array(
+    folder: epath.Path, name: str, expected: int, fix: str, third_axis: slice = EVERY
+) -> np.ndarray:
+    """Reads the plain Zarr files itself: through Orbax, a failed read looks like damage.
+
+    The checksum covers all of the array, but only what `third_axis` selects is kept.
+    """
     try:
-        zarr = read_json(folder / name / ".zarray")
-        array, rows = np.empty(zarr["shape"], zarr["dtype"]), zarr["chunks"][0]
+        zarr, found = read_json(folder / name / ".zarray"), 0
+        shape, rows = zarr["shape"], zarr["chunks"][0]
+        kept = (EVERY, EVERY, third_axis)[: len(shape)]
+        array = np.empty(np.broadcast_to(0, shape)[kept].shape, zarr["dtype"])
         for number, start in enumerate(range(0, len(array), rows)):
             data = read_bytes(folder / name / f"{number}{'.0' * (array.ndim - 1)}")
-            piece = np.frombuffer(data, array.dtype).reshape(zarr["chunks"])
-            array[start : start + rows] = piece[: len(array) - start]
-        if checksum(array) != expected:
+            piece = np.frombuffer(data, array.dtype).reshape(zarr["chunks"])[: len(array) - start]
+            array[start : start + rows], found = piece[kept], checksum(piece, found)
+        if found != expected:
             raise ValueError("wrong checksum")
     except MALFORMED as error:
         raise DamagedError(f"{folder} is damaged ({one_line(error, 100)}); {fix}") from error

@@ -53,7 +53,7 @@ class Worker:
         pooled = method.pool(self._model, prompts, spans, **self._last_logits(1))
         if not (finite := np.isfinite(pooled).all((0, 1, 3))).all():
             raise ModelError(
-                f"hidden states are not finite at level {finite.argmin()}; {NOT_FINITE_FIX}"
+                f"hidden states are not finite at layer {finite.argmin()}; {NOT_FINITE_FIX}"
             )
         outcomes = [Outcome(i, pooled[i], self._scores(own)) for i, own in enumerate(requests)]
         if generation is None:

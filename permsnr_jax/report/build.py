@@ -1,37 +1,23 @@
 """Writes results.csv, tables/, figures/ and report.html."""
 
 import contextlib
-import dataclasses
 import logging
+import textwrap
 from collections.abc import Callable, Sequence
 
-import numpy as np
 from etils import epath
 
-from permsnr_jax.analysis.controls import snr_controls
 from permsnr_jax.config.fields import ReportOptions
-from permsnr_jax.config.reading import build
 from permsnr_jax.io import files
 from permsnr_jax.report import control_tables, paper_tables
-from permsnr_jax.report.entries import Collection, collect, open_compatible
+from permsnr_jax.report.correlation_tables import correlation_tables
+from permsnr_jax.report.entries import Collection
+from permsnr_jax.report.findings import findings
+from permsnr_jax.report.gather import collect, open_compatible
 from permsnr_jax.report.seeds import seed_tables
 from permsnr_jax.workdir.manifest import Workdir
 
 log = logging.getLogger(__name__)
-
-
-def rescore(paths: Sequence[str], add_controls: bool) -> None:
-    """Marks saved responses by today's rules, and adds SNR controls that a run skipped."""
-    for workdir in open_compatible(paths):
-        workdir.rescore()
-        for _, _, folder in workdir.results() if add_controls else ():
-            summary = None if folder.read("controls.json") else folder.summary()
-            if summary and folder.has_states(summary):
-                states = folder.states(summary)
-                lengths = [row["prompt_tokens"] for row in folder.measurements()]
-                by_problem = np.reshape(lengths, states.shape[:2])
-                controls = snr_controls(states, by_problem, summary["seed"])
-                files.write_json(folder.path / "controls.json", controls)
 
 
 def write_report(
@@ -59,7 +45,7 @@ def _report(
     show: Callable[[str], None],
     said: Sequence[str],
 ) -> None:
-    collection = collect(workdirs, _with_recorded(options, workdirs))
+    collection = collect(workdirs, options)
     target = workdirs[0].path / "combined" if len(workdirs) > 1 else workdirs[0].path
     target = files.as_path(output) if output else target
     results = paper_tables.results(collection)
@@ -67,11 +53,12 @@ def _report(
     shown = (
         paper_tables.overall(collection),
         paper_tables.headline(collection),
-        paper_tables.table_one(collection),
+        paper_tables.table_one(collection).defined(),
         *seed_tables(collection),
-        control_tables.intervention_table(collection),
+        *control_tables.intervention_tables(collection),
     )
     parts = [table.text() for table in shown if table.rows] or ["No result is finished."]
+    parts.append("\n".join(textwrap.fill(text, 100) for text in findings(collection)))
     told = tuple(f"{model} was skipped: " for model in said)
     notes = [note for note in collection.notes if not note.startswith(told)]
     notes += [f"{len(said)} model(s) were skipped; the log and the report say why."] * bool(said)
@@ -80,23 +67,12 @@ def _report(
     log.info("the report is %s", target / "report.html")
 
 
-def _with_recorded(options: ReportOptions, workdirs: Sequence[Workdir]) -> ReportOptions:
-    """What the runs were configured with holds, unless it is set again."""
-    recorded = [build(ReportOptions, w.manifest["config"]["report"], "report.") for w in workdirs]
-    return dataclasses.replace(
-        options,
-        accuracy=recorded[0].accuracy if options.accuracy == "auto" else options.accuracy,
-        sizes=tuple(pair for each in (*recorded, options) for pair in each.sizes),
-        families=tuple(pair for each in (*recorded, options) for pair in each.families),
-    )
-
-
 def _write_files(collection: Collection, target: epath.Path) -> None:
     # Imported late: matplotlib takes a second, and the results are shown first.
     from permsnr_jax.report.figures import draw_all
     from permsnr_jax.report.page import render_page
 
-    correlations = control_tables.correlation_tables(collection)
+    correlations = correlation_tables(collection)
     sections = {
         "paper": [
             paper_tables.overall(collection),
@@ -109,7 +85,7 @@ def _write_files(collection: Collection, target: epath.Path) -> None:
         "accuracy": control_tables.accuracy_tables(collection),
         "invariance": control_tables.invariance_tables(collection),
         "correlation": correlations,
-        "interventions": [control_tables.intervention_table(collection)],
+        "interventions": control_tables.intervention_tables(collection),
     }
     tables = {key: [table for table in group if table.rows] for key, group in sections.items()}
     pictures = draw_all(collection, by_depth=correlations[-1])

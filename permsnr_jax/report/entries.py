@@ -1,20 +1,19 @@
-"""Finished results, gathered from one workdir or several that agree."""
+"""Finished results, as the report's tables and figures read them."""
 
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from permsnr_jax.config.fields import ReportOptions
-from permsnr_jax.errors import UsageError
+from permsnr_jax.analysis import controls
+from permsnr_jax.analysis.intervals import Estimate, share_interval
 from permsnr_jax.io import files
 from permsnr_jax.models import catalog
+from permsnr_jax.tasks.positions import answer_positions
 from permsnr_jax.tasks.problem import Setting
 from permsnr_jax.workdir.folder import Json, ResultFolder, forced_choices
-from permsnr_jax.workdir.manifest import Workdir, identity, is_optional
 from permsnr_jax.workdir.size import Size
 
 ACCURACIES = ("accuracy", "strict_accuracy", "forced_choice_accuracy")
@@ -53,11 +52,18 @@ class Entry:
 
     @property
     def extent(self) -> tuple[int, int, int]:
-        return _extent(self.summary)
+        return extent_of(self.summary)
+
+    @property
+    def numbered(self) -> str:
+        return f"{self.number}  {self.label}{' (random)' * self.summary['twin']}"
 
     @cached_property
     def controls(self) -> dict[str, Any]:
-        return self.folder.read("controls.json") or {"values": {}}
+        """Without what earlier releases stored that is no evidence."""
+        stored, void = self.folder.controls(), ["length_regressed"]
+        void += ["corrected_low", "corrected_high"] * (stored.get("rules") != controls.RULES)
+        return stored | {"values": {k: v for k, v in stored["values"].items() if k not in void}}
 
     @cached_property
     def responses(self) -> list[Json]:
@@ -76,9 +82,27 @@ class Entry:
         parent, found = self.folder.path / "interventions", []
         for root in (parent / name for name in files.listing(parent)):
             conditions = (ResultFolder(root / name).stated() for name in files.listing(root))
-            if any(each and _extent(each) == self.extent for each in conditions):
+            if any(each and extent_of(each) == self.extent for each in conditions):
                 found.append(ResultFolder(root).read("effects.json"))
-        return [effects for effects in found if effects]
+        return [_without_old_intervals(effects) for effects in found if effects]
+
+    @cached_property
+    def hits(self) -> dict[str, np.ndarray]:
+        """By measure: booleans [problems, orderings]."""
+        found = {measure: self.grid(rows, "correct") for measure, rows in self.answers.items()}
+        if self.responses:
+            found["strict_accuracy"] = self.grid(self.responses, "strict_correct")
+        return found
+
+    def accuracy(self, measure: str) -> Estimate | None:
+        return share_interval(self.hits[measure]) if measure in self.hits else None
+
+    def by_position(self, measure: str) -> Iterator[dict[str, Any]]:
+        for among, positions in answer_positions(self.setting).items():
+            for position in np.unique(positions).tolist():
+                own = self.hits[measure][positions == position]
+                place = {"among": among, "position": position}
+                yield place | {"prompts": len(own), "accuracy": float(own.mean())}
 
     def grid(self, rows: list[Json], field: str) -> np.ndarray:
         return np.reshape([row[field] for row in rows], (-1, len(self.setting.orderings)))
@@ -86,15 +110,26 @@ class Entry:
     def control(self, name: str) -> float | None:
         return self.controls["values"].get(name, {}).get("average")
 
+    def ranged(self, name: str, value: float | None) -> Estimate | None:
+        """With the stored ends of that name."""
+        ends = self.control(f"{name}_low"), self.control(f"{name}_high")
+        return None if value is None else Estimate(value, *ends)
+
     def snr_variants(self) -> dict[str, float]:
-        found = {"paper": self.summary["snr"]}
-        found |= {
-            name: self.control(name) for name in ("corrected", "length_regressed", "standardised")
-        }
+        found = {name: self.summary[name] for name in ("snr", "snr_shuffled")}
+        found |= {n: self.control(n) for n in ("corrected", "shuffled_corrected", "standardised")}
         found |= {
             f"pooled_{name}": np.mean(snr) for name, snr in self.summary["snr_by_pooling"].items()
         }
         return {name: float(value) for name, value in found.items() if value is not None}
+
+
+def _without_old_intervals(effects: Json) -> Json:
+    """Those of earlier releases hold the orderings fixed."""
+    if any("held_out_share" not in each for each in effects["conditions"]):
+        for values in (effects["baseline"], *(each["change"] for each in effects["conditions"])):
+            values |= {name: [estimate[0], None, None] for name, estimate in values.items()}
+    return effects
 
 
 @dataclass(frozen=True)
@@ -151,113 +186,6 @@ class Collection:
         return groups
 
 
-def open_compatible(paths: Sequence[str]) -> list[Workdir]:
-    workdirs = [Workdir.open(path) for path in paths]
-    seen: dict[str, tuple[Any, Workdir]] = {}
-    optional = [f for workdir in workdirs for f in workdir.manifest["fixed"] if is_optional(f)]
-    for workdir in workdirs:
-        manifest = workdir.manifest
-        values = dict.fromkeys(optional) | manifest["fixed"]
-        seed = values.pop("seed")
-        for name in manifest["settings"]:
-            if size := workdir.finished_size(name):
-                values |= {f"{field} of {name}": value for field, value in size.fields().items()}
-                setting = workdir.setting(name).first(size.problems, size.orderings)
-                values[f"the prompts of {name} with seed {seed}"] = identity(setting)
-                if not re.match(r"d\d+m\d+", name):  # not generated, so the same under every seed
-                    values[f"the problems of {name}"] = setting.problems
-        for field in ("sampling.max_new_tokens", "controls.poolings", "controls.forced_choice"):
-            values.pop(field, None)  # fixed in format version 1 only
-        values |= {f"the weights of {m}": e["fingerprint"] for m, e in manifest["models"].items()}
-        for field, value in values.items():
-            earlier, other = seen.setdefault(field, (value, workdir))
-            if earlier != value:
-                raise UsageError(
-                    f"{other.path} and {workdir.path} differ in {field}; report on them separately"
-                )
-    return workdirs
-
-
-def collect(workdirs: Sequence[Workdir], options: ReportOptions) -> Collection:
-    models = {m: entry for workdir in workdirs for m, entry in workdir.manifest["models"].items()}
-    numbers = {model: number for number, model in enumerate(models, 1)}
-    sizes, families = dict(options.sizes), dict(options.families)
-    entries: dict[tuple[str, str], Entry] = {}
-    unfinished: dict[tuple[str, str], None] = {}
-    several = len({workdir.manifest["fixed"]["seed"] for workdir in workdirs}) > 1
-    for workdir in workdirs:
-        settings = {name: workdir.setting(name) for name in workdir.manifest["settings"]}
-        for name, model, folder in workdir.results():
-            setting = f"{name}_seed{workdir.manifest['fixed']['seed']}" if several else name
-            if (summary := folder.summary()) is None:
-                unfinished[setting, model] = None
-                continue
-            named, step = catalog.run_and_step(summary["source"])
-            summary = {"backend": "jax", "step": step} | summary  # earlier releases stored neither
-            size = sizes[model] * 1e9 if model in sizes else catalog.nominal_size(named)
-            family = families.get(model) or catalog.ancestry(named)
-            size = float(summary["parameters"] if size is None else size)
-            measured = replace(settings[name].first(*_extent(summary)[:2]), name=setting)
-            entry = Entry(model, numbers[model], size, family, measured, summary, folder, "")
-            if entry.extent > entries.setdefault((setting, model), entry).extent:
-                entries[setting, model] = entry
-
-    order = {name: index for index, name in enumerate(dict.fromkeys(s for s, _ in entries))}
-    ordered = sorted(entries.values(), key=lambda entry: (order[entry.setting.name], entry.number))
-    labels = catalog.labels([entry.source.removeprefix("random:") for entry in ordered])
-    ordered = [replace(entry, label=label) for entry, label in zip(ordered, labels, strict=True)]
-    failures = {m: why for workdir in workdirs for m, why in workdir.manifest["failures"].items()}
-    notes = [f"{model} was skipped: {why}" for model, why in failures.items()]
-    notes += [
-        f"{model} is not finished in {setting}."
-        for setting, model in unfinished
-        if (setting, model) not in entries and model not in failures
-    ]
-    notes += [
-        f"report.sizes or report.families names {model}, which has no results."
-        for model in sorted({*sizes, *families} - set(models))
-    ]
-    notes += _warnings(ordered, models)
-    collection = Collection(ordered, _measure(options, ordered), workdirs[0].manifest, notes)
-    compared = {(entry.setting.name, entry.model) for entry in collection.comparable()}
-    notes += [
-        f"{model} has not grown with {setting}, and is left out of its correlations; run the "
-        "study with it among the models."
-        for setting, model in entries
-        if (setting, model) not in compared
-    ]
-    if collection.earlier:
-        notes.append("Of each training run, only the last checkpoint counts in correlations.")
-    return collection
-
-
-def _extent(summary: dict[str, Any]) -> tuple[int, int, int]:
+def extent_of(summary: dict[str, Any]) -> tuple[int, int, int]:
     size = Size.of(summary)
     return size.problems, size.orderings, size.new_tokens
-
-
-def _measure(options: ReportOptions, entries: list[Entry]) -> str:
-    present = [name for name in ACCURACIES if any(e.summary[name] is not None for e in entries)]
-    if options.accuracy == "auto":
-        return present[0] if present else "accuracy"
-    return options.accuracy
-
-
-def _warnings(entries: list[Entry], models: dict[str, Any]) -> list[str]:
-    warnings = []
-    first_with: dict[tuple[str, str, bool], Entry] = {}
-    for entry in entries:
-        name, summary = entry.setting.name, entry.summary
-        if doubt := entry.setting.doubt():
-            warnings.append(f"{doubt}.")
-        if (summary["cut_off"] or 0) > 0.2:
-            warnings.append(
-                f"{entry.model} was cut off in {summary['cut_off']:.0%} of {name}'s responses, "
-                "which lowers its accuracy; sampling.max_new_tokens sets the limit."
-            )
-        twice = first_with.setdefault(
-            (name, models[entry.model]["fingerprint"], summary["twin"]), entry
-        )
-        if twice.run != entry.run or (twice is not entry and entry.step is twice.step is None):
-            warnings.append(f"{twice.model} and {entry.model} are the same model, counted twice.")
-    return list(dict.fromkeys(warnings))

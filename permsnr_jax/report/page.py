@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 from collections.abc import Mapping, Sequence
 from importlib import resources
 from typing import Any
@@ -10,6 +11,7 @@ import jinja2
 
 from permsnr_jax.report.entries import Collection, Entry
 from permsnr_jax.report.figures import Picture
+from permsnr_jax.report.findings import counted, findings
 from permsnr_jax.report.table import Table
 
 _HEADINGS = {
@@ -23,7 +25,8 @@ _HEADINGS = {
     "interventions": "Does the ordering signal matter?",
 }
 _PROVENANCE = ("fixed", "sizes", "versions", "devices")
-_LONGEST_TABLE = 200  # longer ones are in tables/ only
+_MOST_ROWS, _MOST_COLUMNS = 200, 16  # larger tables are in tables/ only
+_EXAMPLE_CHARACTERS = 4000
 _RESPONSE_CHARACTERS = 12_000_000  # a full study's responses would make the page too large to open
 
 
@@ -35,10 +38,19 @@ def render_page(
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
     template = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+    shown_tables = {
+        key: [own for table in group if (own := table.defined()).rows]
+        for key, group in tables.items()
+    }
     sections = [
-        {"key": key, "heading": heading, "tables": tables[key], "pictures": pictures.get(key, [])}
+        {
+            "key": key,
+            "heading": heading,
+            "tables": shown_tables[key],
+            "pictures": pictures.get(key, []),
+        }
         for key, heading in _HEADINGS.items()
-        if tables[key]
+        if shown_tables[key]
     ]
     answered = [entry for entry in collection.entries if entry.responses]
     browsable = [_browsable(entry, _RESPONSE_CHARACTERS // len(answered)) for entry in answered]
@@ -55,12 +67,49 @@ def render_page(
     }
     provenance = {key: collection.manifest.get(key) for key in _PROVENANCE}
     return environment.from_string(template).render(
+        study=_study(collection),
+        findings=findings(collection),
+        opening=pictures.get("opening", []),
         sections=sections,
         notes=collection.notes,
-        longest=_LONGEST_TABLE,
+        most_rows=_MOST_ROWS,
+        most_columns=_MOST_COLUMNS,
         responses={"results": browsable, "settings": settings},
         provenance=json.dumps(provenance, indent=2),
     )
+
+
+def _study(collection: Collection) -> dict[str, Any] | None:
+    """The study's size, what each setting's name means, and one problem in two orderings."""
+    if not collection.entries:
+        return None
+    largest = {entry.setting.name: entry for entry in collection.comparable()}
+    setting = next(iter(largest.values())).setting
+    prompts = [setting.problems[0].user_text(ordering) for ordering in setting.orderings[:2]]
+    half = _EXAMPLE_CHARACTERS // 2
+    return {
+        "models": counted(len({entry.model for entry in collection.entries}), "model"),
+        "prompts": counted(sum(e.extent[0] * e.extent[1] for e in collection.entries), "prompt"),
+        "settings": {name: _described(entry) for name, entry in largest.items()},
+        "example": [
+            (text if len(text) <= 2 * half else f"{text[:half]}\n[...]\n{text[-half:]}", own.answer)
+            for index, text in enumerate(prompts)
+            for own in [setting.asked(0, index)]
+        ],
+    }
+
+
+def _described(entry: Entry) -> str:
+    (problems, orderings, _), first = entry.extent, entry.setting.problems[0]
+    text = f"{counted(problems, 'problem')}, each in the same {counted(orderings, 'ordering')}. "
+    if first.needed and (named := re.match(r"d(\d+)m(\d+)", entry.setting.name)):
+        depth, distractors = map(int, named.groups())
+        return text + (
+            f"The answer takes a chain of {counted(depth, 'rule')} (the depth, d), hidden among "
+            f"{counted(distractors, 'other chain')} (the distractors, m)."
+        )
+    moved = counted(len(first.lines), "option" if first.lettered else "line")
+    return text + f"They come from a file, and have {moved} to reorder."
 
 
 def _browsable(entry: Entry, budget: int) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from permsnr_jax.report.table import Table
 RESULT_COLUMNS = [
     *("model", "setting", "accuracy", "snr", "strict_accuracy", "forced_choice_accuracy"),
     *("unparsed", "cut_off", "problems", "orderings", "id", "size", "family", "parameters"),
-    *("dtype", "revision", "seed", "step", "backend"),
+    *("dtype", "revision", "seed", "step", "backend", "snr_shuffled", "position_baseline"),
 ]
 # Spearman, partial Spearman and its p-value.
 PUBLISHED = {
@@ -27,7 +27,7 @@ def results(collection: Collection, columns: Sequence[str] = RESULT_COLUMNS) -> 
     rows = []
     for entry in collection.entries:
         values = entry.summary | {"id": entry.number, "size": entry.size, "family": entry.family}
-        values |= {} if entry.has_snr else {"snr": None}
+        values |= {} if entry.has_snr else {"snr": None, "snr_shuffled": None}
         rows.append({name: values[name] for name in columns})
     return Table("results", "Results", rows)
 
@@ -40,7 +40,8 @@ def headline(collection: Collection) -> Table:
     ]
     for name, usual in (("step", None), ("backend", "jax")):
         varying += [name] * any(entry.summary[name] != usual for entry in collection.entries)
-    return results(collection, ["id", *RESULT_COLUMNS[:8], *varying])
+    measures = ["accuracy", "position_baseline", "snr", "snr_shuffled", *RESULT_COLUMNS[4:8]]
+    return results(collection, ["id", "model", "setting", *measures, *varying])
 
 
 def overall(collection: Collection) -> Table:
@@ -51,13 +52,16 @@ def overall(collection: Collection) -> Table:
             groups.setdefault((entry.model, file), []).append(entry)
 
     def mean(entries: Sequence[Entry], name: str) -> float | None:
-        own = [e for e in entries if e.summary[name] is not None and (name != "snr" or e.has_snr)]
+        own = [
+            e for e in entries if e.summary[name] is not None and (e.has_snr or "snr" not in name)
+        ]
         return fmean([e.summary[name] for e in own], [e.extent[0] for e in own]) if own else None
 
+    names = ("accuracy", "forced_choice_accuracy", "position_baseline", "snr", "snr_shuffled")
     rows = [
         {"model": model, "file": file, "settings": len(own)}
         | {"problems": sum(entry.extent[0] for entry in own)}
-        | {name: mean(own, name) for name in ("accuracy", "forced_choice_accuracy", "snr")}
+        | {name: mean(own, name) for name in names}
         for (model, file), own in groups.items()
     ]
     note = "Means over the finished settings, weighted by their problems."
@@ -65,9 +69,10 @@ def overall(collection: Collection) -> Table:
 
 
 def trajectory(collection: Collection) -> Table:
+    names = (collection.measure, "position_baseline", "snr", "snr_shuffled")
     rows = [
         {"run": run, "setting": setting, "step": entry.step}
-        | {name: entry.summary[name] for name in (collection.measure, "snr")}
+        | {name: entry.summary[name] for name in names}
         for setting, runs in collection.trajectories().items()
         for run, entries in runs.items()
         for entry in entries
@@ -75,7 +80,7 @@ def trajectory(collection: Collection) -> Table:
     return Table("trajectory", "Accuracy and SNR at each checkpoint", rows)
 
 
-def or_reason(statistic: Callable[..., Any], *columns: Sequence[float | None]) -> Any:
+def or_reason(statistic: Callable[..., Any], *columns: Sequence[Any]) -> Any:
     """A statistic across models, or the words that say why there is none."""
     if any(value is None for column in columns for value in column):
         return "n/a: not measured"

@@ -15,7 +15,9 @@ def seed_tables(collection: Collection) -> list[Table]:
     for entry in collection.comparable():
         summaries.setdefault((entry.model, entry.summary["setting"]), []).append(entry.summary)
     results = [
-        {"model": model, "setting": setting} | _spread(own, (collection.measure, "snr"))
+        {"model": model, "setting": setting}
+        | _spread(own, (collection.measure, "snr"))
+        | _spread(own, ("position_baseline", "snr_shuffled"), only="mean")
         for (model, setting), own in summaries.items()
         if len(own) > 1
     ]
@@ -38,11 +40,12 @@ def seed_tables(collection: Collection) -> list[Table]:
     ]
 
 
-def _spread(rows: list[dict[str, Any]], names: Sequence[str]) -> dict[str, Any]:
+def _spread(rows: list[dict[str, Any]], names: Sequence[str], only: str = "") -> dict[str, Any]:
     found: dict[str, Any] = {"seeds": len(rows)}
     for name in names:
         values = [row[name] for row in rows]
         if all(isinstance(value, float) for value in values):
             for label, statistic in {"mean": fmean, "sd": stdev, "min": min, "max": max}.items():
-                found[f"{name}_{label}"] = statistic(values)  # type: ignore[operator]
+                if only in ("", label):
+                    found[f"{name}_{label}"] = statistic(values)  # type: ignore[operator]
     return found

@@ -2,12 +2,16 @@
 
 import csv
 import io
+import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from permsnr_jax.analysis.behaviour import Estimate
+import numpy as np
 
+from permsnr_jax.analysis.intervals import Estimate
+
+_SMALLEST = 1e-6  # that is shown
 _LATEX = {char: "\\" + char for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -36,8 +40,18 @@ class Table:
     def cells(self) -> list[list[str]]:
         """The heading and the rows, rounded for reading."""
         columns = self.columns
-        heading = [name.replace("_", " ") for name in columns]
-        return [heading, *([display(row.get(name)) for name in columns] for row in self.rows)]
+        rows = ([_cell(name, row.get(name)) for name in columns] for row in self.rows)
+        return [list(map(heading, columns)), *rows]
+
+    def defined(self) -> "Table":
+        """Without the rows that hold only reasons why there is no value."""
+
+        def is_defined(row: dict[str, Any]) -> bool:
+            values = row.values()
+            has_reason = any(isinstance(v, str) and v.startswith("n/a: ") for v in values)
+            return not has_reason or any(isinstance(v, float | Estimate) for v in values)
+
+        return replace(self, rows=list(filter(is_defined, self.rows)))
 
     def text(self) -> str:
         cells = self.cells()
@@ -66,30 +80,51 @@ class Table:
         def escaped(cell: str) -> str:
             return re.sub(r"([\\`*_|<>\[\]&$~])", r"\\\1", cell)
 
-        heading, *rows = ([escaped(cell) for cell in row] for row in self.cells())
-        return "".join(
-            f"| {' | '.join(row)} |\n" for row in [heading, ["---"] * len(heading), *rows]
-        )
+        head, *rows = ([escaped(cell) for cell in row] for row in self.cells())
+        return "".join(f"| {' | '.join(row)} |\n" for row in [head, ["---"] * len(head), *rows])
 
     def latex(self) -> str:
-        heading, *rows = (
+        head, *rows = (
             " & ".join("".join(_LATEX.get(char, char) for char in cell) for cell in row) + r" \\"
             for row in self.cells()
         )
         begin = rf"\begin{{tabular}}{{{'l' * len(self.columns)}}}"
         return "\n".join(
-            [begin, r"\hline", heading, r"\hline", *rows, r"\hline", r"\end{tabular}", ""]
+            [begin, r"\hline", head, r"\hline", *rows, r"\hline", r"\end{tabular}", ""]
         )
+
+
+def heading(name: str) -> str:
+    return name.replace("_", " ").replace("snr", "SNR")
+
+
+def _cell(column: str, value: Any) -> str:
+    if column.endswith("_p") and isinstance(value, float) and value < _SMALLEST:
+        return f"< {display(_SMALLEST)}"
+    return (
+        heading(value)
+        if column in ("measure", "snr") and isinstance(value, str)
+        else display(value)
+    )
+
+
+def _number(value: float, scale: float) -> str:
+    """Three decimals, or three digits where `scale` is small. Rounding error prints as 0."""
+    decimals = (
+        3 if scale >= 0.0095 or scale < _SMALLEST else min(2 - math.floor(math.log10(scale)), 6)
+    )
+    return np.format_float_positional(round(value, decimals) + 0.0, decimals, min_digits=3)
 
 
 def display(value: Any) -> str:
     if value is None:
         return "-"
     if isinstance(value, Estimate):
-        interval = "" if value.low is None else f" [{display(value.low)}, {display(value.high)}]"
-        return display(value.value) + interval
+        parts = [part for part in value if part is not None]
+        first, *ends = (_number(part, max(map(abs, parts))) for part in parts)
+        return f"{first} [{', '.join(ends)}]" if ends else first
     if isinstance(value, float):
-        return f"{value:.3f}" if value == 0 or abs(value) >= 0.0995 else f"{value:#.3g}"
+        return _number(value, abs(value))
     return re.sub(r"[\x00-\x1f\x7f]", " ", str(value))
 
 

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from permsnr_jax.analysis.controls import snr_controls
-from permsnr_jax.analysis.snr import snr_terms
+from permsnr_jax.analysis.snr import shuffled_snr, snr_terms
 from permsnr_jax.config.fields import Config
 from permsnr_jax.errors import DamagedError, ModelError, UsageError
 from permsnr_jax.study.job import Job
@@ -41,15 +41,15 @@ def _summarise(job: Job, config: Config) -> None:
     def states(pooling: str) -> np.ndarray:
         return folder.chunks.states(pooling, target.problems, size.orderings)
 
-    measured: Json = {name: earlier[name] for name in _TERMS if earlier}
+    measured: Json = {name: earlier[name] for name in (*_TERMS, "snr_shuffled") if name in earlier}
     if not measured or lacks_controls:
         pooled = states(MEAN)
         terms = snr_terms(pooled)
         by_layer = [each.tolist() for each in (terms.ratio, terms.between, terms.within)]
         measured = dict(zip(_TERMS, [float(terms.ratio.mean()), *by_layer], strict=True))
+        measured["snr_shuffled"] = shuffled_snr(pooled)
         if lacks_controls:
-            lengths = np.reshape([row["prompt_tokens"] for row in rows], pooled.shape[:2])
-            controls = snr_controls(pooled, lengths, config.seed)
+            controls = snr_controls(pooled, config.seed)
         del pooled
     known = earlier.get("snr_by_pooling", {})
     summary = (

@@ -25,6 +25,7 @@ from permsnr_jax.study.settings import check_size
 from permsnr_jax.study.target import Target
 from permsnr_jax.tasks.problem import Setting
 from permsnr_jax.workdir.manifest import Workdir, identity
+from permsnr_jax.workdir.refresh import refresh
 from permsnr_jax.workdir.size import Size
 
 log = logging.getLogger(__name__)
@@ -102,7 +103,7 @@ def claim(
         stored_config = as_values(config) | {"dtype": backend.dtype}
         about = {"config": stored_config, "run": uuid.uuid4().hex, **backend.describe()}
         workdir.claim(fixed, grown, sizes, about)
-        workdir.rescore(outdated_only=True)
+        refresh(workdir, config.controls.snr, outdated_only=True)
         return about["run"]
 
     run, wanted = hosts.leader(on_leader), {}

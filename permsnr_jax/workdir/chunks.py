@@ -84,7 +84,7 @@ class Chunks:
     folder: epath.Path  # of one result
 
     def commit(self, rows: Sequence[Row], states: Mapping[str, np.ndarray]) -> None:
-        """`states` has [rows, levels, width] for each pooling. Only one host writes a problem."""
+        """`states` has [rows, layers, width] for each pooling. Only one host writes a problem."""
         counts = collections.Counter(row["problem"] for row in rows)
         names = (f"{min(counts):06d}{f'-{n}' if n else ''}" for n in itertools.count())
         name = next(each for each in names if not files.exists(self._record_path(each)))
@@ -151,8 +151,10 @@ class Chunks:
                 files.remove(self._record_path(name))
         return list(filter(None, records.values()))
 
-    def states(self, pooling: str, problems: range, orderings: int) -> np.ndarray:
-        """[problems, orderings, levels, width]. Each chunk is read once."""
+    def states(
+        self, pooling: str, problems: range, orderings: int, layers: slice = arrays.EVERY
+    ) -> np.ndarray:
+        """[problems, orderings, layers, width]. Each chunk is read once."""
         stored = set(files.listing(self.folder / "pooled"))
         missing = set(itertools.product(problems, range(orderings)))
         sources: list[tuple[Record, dict[int, Key]]] = []
@@ -169,7 +171,7 @@ class Chunks:
         made: dict[None, np.ndarray] = {}
 
         def place(source: tuple[Record, dict[int, Key]]) -> None:
-            part = self._read(source[0], pooling)
+            part = self._read(source[0], pooling, layers)
             shape = (len(problems), orderings, *part.shape[1:])
             whole = made.setdefault(None, np.empty(shape, np.float32))  # the first thread's stays
             for index, (problem, ordering) in source[1].items():
@@ -203,10 +205,10 @@ class Chunks:
                 return record
         return None
 
-    def _read(self, record: Record, pooling: str) -> np.ndarray:
+    def _read(self, record: Record, pooling: str, layers: slice = arrays.EVERY) -> np.ndarray:
         folder = self.folder / "pooled" / record["name"]
         fix = "delete it and run the same command again to recompute it"
-        array = arrays.load_array(folder, pooling, record["checksums"][pooling], fix)
+        array = arrays.load_array(folder, pooling, record["checksums"][pooling], fix, layers)
         return array.reshape(-1, *array.shape[2:])
 
 

@@ -13,6 +13,8 @@ from etils import epath
 
 from permsnr_jax.errors import UsageError
 from permsnr_jax.io import files
+from permsnr_jax.io.arrays import EVERY
+from permsnr_jax.tasks.positions import position_baseline
 from permsnr_jax.tasks.problem import Setting
 from permsnr_jax.tasks.scoring import RULES, comparable, mark
 from permsnr_jax.workdir.chunks import Chunks, Row, checksum, key_of
@@ -66,7 +68,10 @@ class ResultFolder:
     def measurements(self) -> list[Json]:
         return files.read_json_lines(self.path / "measurements.jsonl")
 
-    def states(self, summary: Json, pooling: str = MEAN) -> np.ndarray:
+    def controls(self) -> Json:
+        return {"values": {}} | (self.read("controls.json") or {})
+
+    def states(self, summary: Json, pooling: str = MEAN, layers: slice = EVERY) -> np.ndarray:
         if not self.has_states(summary):
             raise UsageError(
                 f"the pooled states of {self.path} were dropped; run with keep_pooled=True "
@@ -74,7 +79,8 @@ class ResultFolder:
             )
         if pooling not in summary["poolings"]:
             raise UsageError(f"no pooling {pooling!r}; use one of {', '.join(summary['poolings'])}")
-        return self.chunks.states(pooling, range(*summary["problem_range"]), summary["orderings"])
+        problems = range(*summary["problem_range"])
+        return self.chunks.states(pooling, problems, summary["orderings"], layers)
 
     def recover_rows(self) -> None:
         """Commits final rows that no chunk holds: format version 1 dropped them with the states."""
@@ -131,6 +137,10 @@ class ResultFolder:
         chosen = [row["correct"] for row in forced_choices(setting, measured)]
         scores = _response_scores(responses) | {"forced_choice_accuracy": _share(chosen)}
         summary = {key: summary[key] for key in ("model", "setting")} | scores | summary | scores
+        shown = setting.problems[slice(*summary["problem_range"])]
+        summary["position_baseline"] = position_baseline(
+            Setting(setting.name, shown, setting.orderings[: summary["orderings"]])
+        )
         summary["scoring_rules"] = RULES
         summary["checksum"] = _measured_checksum(summary)
         summary["scores_checksum"] = checksum([scores, responses])

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import hashlib
 import json
-import logging
 import operator
 import os
 import re
@@ -15,11 +14,8 @@ from typing import Any
 from permsnr_jax.errors import UsageError, one_line
 from permsnr_jax.io import files
 from permsnr_jax.tasks.problem import Problem, Setting
-from permsnr_jax.tasks.scoring import RULES
 from permsnr_jax.workdir.folder import ResultFolder
 from permsnr_jax.workdir.size import Size
-
-log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2  # every workdir of version 1 is also one of version 2
 MANIFEST = "manifest.json"
@@ -109,17 +105,6 @@ class Workdir:
             used = sum(each["task.problems"] for each in self.manifest["settings"].values())
             task["problems"] = max(100, used)
         return values
-
-    def rescore(self, outdated_only: bool = False) -> None:
-        """Marks saved responses by today's rules, so that no two results follow different ones."""
-        setting, changed = functools.cache(self.setting), []
-        for name, _, folder in self.results():
-            if outdated_only and (folder.stated() or {}).get("scoring_rules") == RULES:
-                continue
-            if summary := folder.summary(scored=False):
-                changed.append(folder.rescore(setting(name), summary))
-        if changed:
-            log.info("rescored %d result(s): %d mark(s) changed", len(changed), sum(changed))
 
     def record_failures(self, reasons: Mapping[str, str]) -> None:
         self.manifest["failures"] = dict(reasons)

@@ -1,16 +1,21 @@
 """A workdir opened for reading, from Python."""
 
 import json
+import logging
 import os
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 
+from permsnr_jax.analysis import controls
 from permsnr_jax.errors import UsageError
 from permsnr_jax.io import files
-from permsnr_jax.workdir.folder import ResultFolder
+from permsnr_jax.workdir.folder import ResultFolder, forced_choices
 from permsnr_jax.workdir.manifest import Workdir
 from permsnr_jax.workdir.size import MEAN
+
+log = logging.getLogger(__name__)
 
 
 class Results:
@@ -51,6 +56,47 @@ class Results:
         name = _pick("setting", setting, self.settings)
         return files.read_json_lines(self._workdir.path / name / "prompts.jsonl")
 
+    def orderings(self, setting: str | None = None) -> list[dict[str, Any]]:
+        """`lines` holds the index of each line in the reference, in the order shown."""
+        bank = self._workdir.setting(_pick("setting", setting, self.settings)).orderings
+        return [{"ordering": index, "lines": list(lines)} for index, lines in enumerate(bank)]
+
+    def controls(self, model: str | None = None, setting: str | None = None) -> dict[str, Any]:
+        """The SNR controls: for each name, a list `by_layer` and their `average`."""
+        folder = self._finished(model, setting)[0]
+        stored = folder.controls()
+        if not stored["values"]:
+            raise UsageError(f"{folder.path} has no controls; add them with --mode=report")
+        if stored.get("rules") != controls.RULES:
+            log.warning(
+                "the intervals of %s hold the orderings fixed; --mode=report redoes them",
+                folder.path,
+            )
+        return stored["values"]
+
+    def measurements(
+        self, model: str | None = None, setting: str | None = None
+    ) -> list[dict[str, Any]]:
+        """A row for each prompt: its length and, where it was scored, the forced choice."""
+        folder, summary = self._finished(model, setting)
+        rows, asked = folder.measurements(), self._workdir.setting(summary["setting"])
+        for row, chosen in zip(rows, forced_choices(asked, rows), strict=False):
+            row["choices"] = list(asked.problems[row["problem"]].choices)
+            row |= {
+                "forced_choice": chosen["extracted"],
+                "forced_choice_correct": chosen["correct"],
+            }
+        return rows
+
+    def all_responses(self) -> list[dict[str, Any]]:
+        """Those of every finished result, each with its `model` and `setting`."""
+        return [
+            row | {"model": model, "setting": setting}
+            for setting, model, folder in self._workdir.results()
+            if folder.summary()
+            for row in self.responses(model, setting)
+        ]
+
     def responses(
         self, model: str | None = None, setting: str | None = None
     ) -> list[dict[str, Any]]:
@@ -61,11 +107,23 @@ class Results:
         return [others[row["problem"]] | row for row in folder.responses()]
 
     def pooled(
-        self, model: str | None = None, setting: str | None = None, pooling: str = MEAN
+        self,
+        model: str | None = None,
+        setting: str | None = None,
+        pooling: str = MEAN,
+        layer: int | None = None,
     ) -> np.ndarray:
-        """[problems, orderings, layers + 1, width], float32."""
+        """[problems, orderings, layers + 1, width], float32.
+
+        With `layer` it is [problems, orderings, width], and the others are never held in memory.
+        """
         folder, summary = self._finished(model, setting)
-        return folder.states(summary, pooling)
+        if layer is None:
+            return folder.states(summary, pooling)
+        count = len(summary["snr_by_layer"])
+        if not isinstance(layer, Integral) or not -count <= layer < count:
+            raise UsageError(f"layer is {layer!r}; use 0 (the embedding) to {count - 1}")
+        return folder.states(summary, pooling, slice(layer % count, layer % count + 1))[:, :, 0]
 
     def _finished(
         self, model: str | None, setting: str | None

@@ -37,7 +37,7 @@ def compile_run(
     sampling: Sampling,
     states: tuple[int, ...],
 ) -> Compiled:
-    """`states` is the shape of one level of the pooled states."""
+    """`states` is the shape of one layer of the pooled states."""
     if arch.rotaries:  # without the constants that change no buffer, models of a shape compile once
         kinds = list(dict.fromkeys(arch.rotaries))
         rotaries = tuple(Rotary(1e4 * (1 + kinds.index(rotary))) for rotary in arch.rotaries)

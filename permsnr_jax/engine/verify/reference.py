@@ -33,7 +33,7 @@ class Reference:
     def __init__(self, tokens: Sequence[int], prompt_length: int, bits: int) -> None:
         self._tokens, self._prompt_length = np.array(tokens), prompt_length
         self._rounded = functools.partial(rounded, bits=bits)
-        self.pooled: list[np.ndarray] = []  # by level
+        self.pooled: list[np.ndarray] = []  # by layer
         self.logits = np.empty(0)  # [steps, vocabulary], from the prompt's last token on
 
     def start(self, ends: Decoder) -> None:

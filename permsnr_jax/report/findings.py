@@ -1,0 +1,92 @@
+"""What a study found, in a few plain sentences that claim no more than its controls allow."""
+
+from collections.abc import Iterator, Sequence
+
+from permsnr_jax.report.correlation_tables import tested
+from permsnr_jax.report.entries import Collection, Entry
+from permsnr_jax.report.table import display, heading
+
+_ALPHA = 0.05
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def findings(collection: Collection) -> list[str]:
+    measured = [
+        entry
+        for entry in collection.comparable()
+        if not entry.summary["twin"] and (entry.setting.name, entry.model) not in collection.earlier
+    ]
+    return [
+        *_accuracy(measured, collection.measure),
+        *_snr([entry for entry in measured if entry.has_snr]),
+        *_correlations(collection),
+    ]
+
+
+def _span(values: Sequence[float]) -> str:
+    low, high = display(min(values)), display(max(values))
+    return f"is {low}" if low == high else f"runs from {low} to {high}"
+
+
+def _share(holds: Sequence[bool]) -> str:
+    if len(holds) == 1:
+        return "this result" if holds[0] else "no result"
+    return f"{sum(holds) or 'none'} of the {len(holds)} results"
+
+
+def _accuracy(entries: Sequence[Entry], measure: str) -> Iterator[str]:
+    found = [(own, e.summary["position_baseline"]) for e in entries if (own := e.accuracy(measure))]
+    if not found:
+        return
+    text = f"The {heading(measure)} {_span([own.value for own, _ in found])}."
+    if compared := [(own, baseline) for own, baseline in found if baseline is not None]:
+        above = [own.low is not None and own.low > baseline for own, baseline in compared]
+        text += (
+            " The score of the best rule that only copies by position "
+            f"{_span([baseline for _, baseline in compared])}. The whole 95% interval lies above "
+            f"it in {_share(above)}"
+        )
+        text += "." if any(above) else ", so no model is shown to do more than copy."
+    yield text
+
+
+def _snr(entries: Sequence[Entry]) -> Iterator[str]:
+    if not entries:
+        return
+    text = f"The SNR {_span([entry.summary['snr'] for entry in entries])}."
+    if shuffled := [snr for e in entries if (snr := e.summary["snr_shuffled"]) is not None]:
+        text += f" Without the reference ordering it {_span(shuffled)}"
+        if beats := [p <= _ALPHA for e in entries if (p := e.control("shuffled_null_p"))]:
+            text += f", and exceeds its null (p at most {_ALPHA}) in {_share(beats)}"
+            text += ". That shows that the order is represented, not that it is used" * any(beats)
+        text += "."
+    yield text
+
+
+def _correlations(collection: Collection) -> Iterator[str]:
+    undefined: dict[str, list[str]] = {}
+    for name, entries in collection.by_setting().items():
+        found = tested(entries, collection.measure)
+        if isinstance(rho := found["spearman"], str):
+            undefined.setdefault(rho.removeprefix("n/a: "), []).append(name)
+            continue
+        p, within = found["permutation_p"], found["within_family_p"]
+        text = (
+            f"In {name}, the rank correlation of {heading(collection.measure)} with SNR across "
+            f"{len(entries)} models is {display(rho.value)} (p = {display(p)}"
+        )
+        has_relatives = not isinstance(within, str)
+        text += f"; within families, p = {display(within)}). " if has_relatives else "). "
+        if has_relatives and within <= _ALPHA:
+            yield text + "The two are linked among relatives, which does not show a cause."
+        elif p > _ALPHA:
+            yield text + "That is no evidence of a link, nor of its absence."
+        elif len({entry.family for entry in entries}) < len(entries):
+            yield text + "Differences between families could explain it."
+        else:
+            yield text + "The two are linked if these models are unrelated; that is not a cause."
+    for reason, names in undefined.items():
+        yield f"No correlation is given for {', '.join(names)} ({reason})."
