@@ -177,9 +177,9 @@ def test_the_null_p_value_is_uniform_without_an_effect():
 
 def test_the_other_controls_match_float64_transcriptions():
     rng = np.random.default_rng(0)
-    states = simulate(rng, 0.5 * rng.standard_normal((5, 1, 6)), 12) * np.arange(1, 7) + 50
+    states = simulate(rng, 0.5 * rng.standard_normal((5, 1, 70)), 12) * np.arange(1, 71) + 50
     values = controls.snr_controls(states.astype(np.float32), 0)["values"]
-    found, flat = {name: each["average"] for name, each in values.items()}, states.reshape(60, 6)
+    found, flat = {name: each["average"] for name, each in values.items()}, states.reshape(60, 70)
     assert found["standardised"] == pytest.approx(
         tiny.float64_snr(stats.zscore(flat).reshape(states.shape))[0], 1e-4
     )
@@ -189,7 +189,7 @@ def test_the_other_controls_match_float64_transcriptions():
     shuffled = [
         tiny.float64_snr([row[rng.permutation(5)] for row in states])[0] for _ in range(400)
     ]
-    assert found["null_mean"] == pytest.approx(np.mean(shuffled), 0.15)
+    assert found["null_mean"] == pytest.approx(np.mean(shuffled), 0.05)
 
 
 def test_permuting_within_families_ignores_what_differs_between_them():

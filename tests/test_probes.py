@@ -65,6 +65,7 @@ def test_forced_choice_and_poolings_match_transformers(cli, tmp_path):
             found = pooled[name][row["problem"], row["ordering"]]
             assert tiny.relative_error(found, states[:, span].mean(1)) < 1e-4, name
     assert results.summary()["forced_choice_accuracy"] == np.mean(hits)
+    assert [row["forced_choice_correct"] for row in results.measurements()] == hits
 
 
 def test_an_intervention_matches_a_forward_hook(cli, llama, tmp_path):
@@ -113,7 +114,18 @@ def test_an_intervention_matches_a_forward_hook(cli, llama, tmp_path):
         (tiny.float64_snr(expected) - tiny.float64_snr(plain.pooled()[6:])).mean(), 1e-3
     )
     assert change["ordering"] < min(change["random"], change["matched"], 0)
+    ordering, matched = (c for c in conditions if not c["scale"] and c["subspace"] != "random")
+    assert matched["held_out_share"] == pytest.approx(ordering["held_out_share"], 1e-3)
+    value, low, high = matched["ordering_minus"]["snr"]
+    assert low < value == pytest.approx(change["ordering"] - change["matched"])
+    assert value < high
+
+    # As an earlier release stored them.
+    older = [{k: v for k, v in c.items() if k != "held_out_share"} for c in conditions]
+    tiny.edit_json(root / "effects.json", conditions=older)
+    assert "intervals are outdated" in cli("--mode=report", "--workdir", tmp_path)[1]
     assert "loading" not in cli(*arguments)[2]
+    assert json.loads((root / "effects.json").read_text())["conditions"] == conditions
 
 
 @pytest.mark.parametrize(

@@ -7,21 +7,25 @@ import re
 import shutil
 import subprocess
 
+import matplotlib
 import numpy as np
 import pytest
 from made_up import write_workdir
+from matplotlib import font_manager
 from matplotlib.text import Text
 from scipy import stats
 
 import permsnr_jax as ps
+from permsnr_jax.analysis.intervals import Estimate
 from permsnr_jax.config.fields import ReportOptions
 from permsnr_jax.config.paper import paper_models
 from permsnr_jax.models.catalog import nominal_size
-from permsnr_jax.report import canvas, paper_tables
+from permsnr_jax.report import canvas, control_tables, figures, paper_tables
 from permsnr_jax.report.build import write_report
 from permsnr_jax.report.correlation_tables import correlation_tables
 from permsnr_jax.report.figure_one import figure_one
 from permsnr_jax.report.gather import collect, open_compatible
+from permsnr_jax.report.table import Table
 
 HOSTILE = "=cmd|<b>x_1</b> & $\\bad{$ 50%"
 SCRIPT = "</script><script>document.title=1</script><img src=x onerror=document.title=2>\n"
@@ -72,6 +76,9 @@ def test_table_one_and_the_family_checks_match_scipy(sixteen):
     assert kept["without Llama"]["spearman"].value == pytest.approx(
         rho([e for e in entries if "Llama" not in e.model])
     )
+    within = [stats.gmean(e.summary["within_by_layer"][1:]) for e in entries]
+    (term,) = (r for r in variants.rows if (r["setting"], r["snr"]) == ("d2m7", "within"))
+    assert term["accuracy"] == pytest.approx(stats.spearmanr(accuracy, within)[0])
     assert (len(variants.rows), len(variants.columns)) == (3 * 7, 2 + 3)
 
 
@@ -89,8 +96,11 @@ def test_figure_one_has_no_overlapping_labels(sixteen):
     with canvas.style([]):
         figure = figure_one([*sixteen.by_setting().values()], "accuracy")
     figure.draw_without_rendering()
-    assert len(figure.axes) == 3
+    assert (len(figure.axes), figure.get_figwidth()) == (3, 6.5)
+    assert figure.bbox.containsx(figure.legends[0].get_window_extent().x1)
     for axes in figure.axes:
+        assert sum(bars.has_xerr and bars.has_yerr for bars in axes.containers) == 16
+        assert "position baseline" in axes.get_legend_handles_labels()[1]
         assert [text.get_text() for text in axes.texts] == [str(n) for n in range(1, 17)]
         boxes = [Text.get_window_extent(text).padded(-1) for text in axes.texts]
         assert not any(a.overlaps(b) for a, b in itertools.combinations(boxes, 2))
@@ -105,12 +115,70 @@ def test_the_answer_tables_count_what_the_responses_hold(hostile):
         float(errors[1][k]) for k in ("correct", "other_chain", "intermediate", "other", "unparsed")
     ) == pytest.approx(1)
     row = next(r for r in invariance if (r["model"], r["measure"]) == ("a/b-1B", "accuracy"))
+    assert row["agreement"] == ""  # the responses were sampled
     assert float(row["reference"]) == pytest.approx(
         sum(r["correct"] for r in responses if not r["ordering"]) / 6
     )
     assert float(row["shuffled"]) == pytest.approx(
         sum(r["correct"] for r in responses if r["ordering"]) / 30
     )
+
+
+def test_the_page_opens_with_the_study_and_what_it_found(hostile):
+    opening = (hostile / "report.html").read_text(encoding="utf-8").partition("<details id=")[0]
+    for expected in ("4 models, and 144 prompts", "a chain of 2 rules", "across 4 models"):
+        assert expected in opening
+    assert all(row["user"] in opening for row in ps.open_workdir(hostile).prompts()[:2])
+    assert all(re.fullmatch(figures.FILE_NAME, path.name) for path in hostile.glob("figures/*"))
+
+
+def test_accuracy_by_position_counts_what_the_prompts_show(hostile):
+    results, hits = ps.open_workdir(hostile), {}
+    for prompt, row in zip(results.prompts(), results.responses("a/b-1B"), strict=True):
+        values = re.findall(r"^G\(.*= (.*)", prompt["user"], re.M)
+        hits.setdefault(values.index(str(prompt["answer"])) + 1, []).append(row["correct"])
+    table = control_tables.accuracy_tables(collect(open_compatible([hostile]), ReportOptions()))[-1]
+    wanted = {"model": "a/b-1B", "measure": "accuracy", "among": "final rules"}.items()
+    found = {row["position"]: row["accuracy"] for row in table.rows if row.items() >= wanted}
+    assert found == {position: np.mean(own) for position, own in hits.items()}
+
+
+def test_numbers_print_without_exponents():
+    row = {"a": 2.78e-17, "b": -3e-18, "c": 0.000213, "d": Estimate(0.1, -1e-4, 0.2), "x_p": 1e-9}
+    cells = Table("", "", [row]).cells()[1]
+    assert cells == ["0.000", "0.000", "0.000213", "0.100 [0.000, 0.200]", "< 0.000001"]
+
+
+def test_a_figure_loses_no_glyph(monkeypatch):
+    has_no = os.path.join(matplotlib.get_data_path(), "fonts", "ttf", "STIXGeneral.ttf")
+    monkeypatch.setattr(font_manager, "findSystemFonts", lambda: [has_no])
+    with canvas.style(["aの模"]):
+        assert matplotlib.rcParams["font.family"] == ["DejaVu Sans", "STIXGeneral"]
+    assert canvas.fitted("aの模", 30) == r"aの\u6a21"
+
+
+def test_a_report_leaves_out_the_models_that_it_is_told_to(cli, hostile, tmp_path):
+    workdir = shutil.copytree(hostile, tmp_path / "copy")
+    (workdir / "figures" / "mine.png").touch()
+
+    def reported(*flags, figures=False):
+        status, output, _ = cli("--mode=report", "--workdir", workdir, *flags, figures=figures)
+        assert status == 0
+        return [row["model"] for row in read_csv(workdir / "results.csv")], output
+
+    assert reported("--config.report.exclude==*,c-2B")[0] == ["a/b-1B", "a/d-3B"]
+    models, output = reported("--config.models=a/b-1B,a/c-2B", figures=True)
+    assert models == ["a/b-1B", "a/c-2B"]
+    assert "Left out on request" in output
+    assert "n/a" not in output
+    assert "<td>n/a" not in (workdir / "report.html").read_text().replace(' class="long"', "")
+    assert not list(workdir.glob("*/correlation_by_depth.*"))
+    assert (workdir / "figures" / "mine.png").exists()
+    assert len(reported()[0]) == 4
+    for field in ("models", "report.exclude"):
+        status, _, log = cli("--mode=report", "--workdir", workdir, f"--config.{field}=a/typo")
+        assert (status, f"{field} names a/typo" in log) == (2, True)
+    assert "whatever seed" in cli("--mode=report", "--workdir", workdir, "--config.seed=3")[2]
 
 
 def test_a_models_name_stays_text_in_every_form(hostile):

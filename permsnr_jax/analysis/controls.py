@@ -1,5 +1,6 @@
 """Checks on the SNR that the paper does not make. docs/controls.md gives the formulas."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -19,6 +20,7 @@ FEWEST = 4  # problems for the corrected value, and orderings too for an interva
 _TIE = 1e-9
 _DRAWN_PROBLEMS, _DRAWN_ORDERINGS = 40, 6
 
+Measure = Callable[[Array], dict[str, Array]]  # of one layer
 Columns = dict[str, np.ndarray]  # each has a value for each layer, and then for their average
 
 
@@ -28,7 +30,7 @@ def snr_controls(states: np.ndarray, seed: int) -> dict[str, Any]:
     Each entry of `values` has a value `by_layer` and for the `average` over layers.
     """
     rng = np.random.default_rng(seed)
-    found = _measure(states, rng)
+    found = _measure(states, rng, _variants)
     columns = _null(found) | _corrected(found) | _plain_interval(found)
     if states.shape[1] > 2:
         shuffled = _measure(states[:, 1:], rng)
@@ -53,60 +55,84 @@ def _with_average(by_layer: np.ndarray) -> np.ndarray:
     return np.concatenate([by_layer, by_layer.mean(0, keepdims=True)])
 
 
-def _measure(states: np.ndarray, rng: np.random.Generator) -> dict[str, np.ndarray]:
+def _measure(states: np.ndarray, rng: np.random.Generator, *more: Measure) -> dict[str, np.ndarray]:
     problems, orderings, layers, _ = states.shape
     labels = np.broadcast_to(np.arange(orderings, dtype=np.int32), (SHUFFLES, problems, orderings))
-    shuffles = jax.device_put(rng.permuted(labels, axis=-1))
-    measured = [jax.device_get(_measure_layer(states[:, :, n], shuffles)) for n in range(layers)]
+    shuffles, measured = jax.device_put(rng.permuted(labels, axis=-1)), []
+    for layer in (jax.device_put(states[:, :, n]) for n in range(layers)):
+        found = _against_null(layer, shuffles)
+        for measure in more:
+            found |= measure(layer)
+        measured.append(jax.device_get(found))
     return {key: np.array([each[key] for each in measured], np.float64) for key in measured[0]}
 
 
+def _energy(vectors: Array) -> Array:
+    """For each ordering."""
+    return jnp.square(vectors).sum(-1).mean(0)
+
+
 @jax.jit
-def _measure_layer(
+def _against_null(
     states: Float[Array, "problems orderings width"],
     shuffles: Int[Array, "shuffles problems orderings"],
 ) -> dict[str, Array]:
     def gram(rows: Array) -> Array:
         return jnp.matmul(rows, rows.T, precision=lax.Precision.HIGHEST)
 
-    def energy(vectors: Array) -> Array:
-        """For each ordering."""
-        return jnp.square(vectors).sum(-1).mean(0)
-
     problems, orderings, _ = states.shape
     states = centred(states)
     means = states.mean(1, keepdims=True)
     effects = states - means
     centres = effects.mean(0, keepdims=True)
-    problem, moved = energy(means).mean(), energy(effects)
-
-    def relabelled_snr(labels: Array) -> Array:
-        def add(index: Array, total: Array) -> Array:
-            return total + effects[index, labels[index]]
-
-        total = lax.fori_loop(0, problems, add, jnp.zeros_like(effects[0]))
-        between = energy(total / problems)
-        # Relabelling moves variance between the ordering and interaction terms only.
-        return between / (problem + jnp.maximum(moved.mean() - between, 0) + EPSILON)
-
-    spread = jnp.sqrt(jnp.square(states).mean((0, 1), keepdims=True))
-    # A dimension that varies by rounding error alone is left out, not blown up.
-    between, within = layer_terms(jnp.where(spread > 1e-6 * spread.max(), states / spread, 0))
-    snr, without_problem, without_shuffle = left_out_snr(states)
+    problem, moved = _energy(means).mean(), _energy(effects)
+    between, within = _energy(centres), _energy(states - centres)
+    relabelled = _relabelled_between(effects, shuffles)
     return {
-        "snr": snr,
-        "without_problem": without_problem,
-        "without_shuffle": without_shuffle,
+        "snr": between.mean() / (within.mean() + EPSILON),
+        # Relabelling moves variance between the ordering and interaction terms only.
+        "null": relabelled / (problem + jnp.maximum(moved.mean() - relabelled, 0) + EPSILON),
         "problem": problem,
-        "ordering": energy(centres).mean(),
-        "interaction": energy(effects - centres).mean(),
-        "null": lax.map(relabelled_snr, shuffles),
-        "standardised": between / (within + EPSILON),
+        "ordering": between.mean(),
+        "interaction": jnp.maximum(moved - between, 0).mean(),
         "effects": gram(effects.reshape(problems, -1)) / orderings,
         "means": gram(means[:, 0]),
         # For each ordering, and free of bias but for a factor that they share.
-        "signal": problems * energy(centres) - moved,
-        "within": problems * energy(states - centres),
+        "signal": problems * between - moved,
+        "within": problems * within,
+    }
+
+
+def _relabelled_between(effects: Array, shuffles: Array) -> Array:
+    """A few dimensions at a time, so that all the shuffles read them from the cache."""
+    problems, orderings, width = effects.shape
+    block = max(min(width, 64, 4096 // orderings), 1)
+
+    def add(totals: Array, problem: tuple[Array, Array]) -> tuple[Array, None]:
+        return totals + problem[0].at[problem[1]].get(mode="promise_in_bounds"), None
+
+    def between(part: Array) -> Array:
+        zeros = jnp.zeros((len(shuffles), orderings, block))
+        totals, _ = lax.scan(add, zeros, (part, shuffles.swapaxes(0, 1)))
+        return jnp.square(totals / problems).sum(-1).mean(-1)
+
+    padded = jnp.pad(effects, ((0, 0), (0, 0), (0, -width % block)))
+    return lax.map(between, jnp.moveaxis(padded.reshape(problems, orderings, -1, block), 2, 0)).sum(
+        0
+    )
+
+
+@jax.jit
+def _variants(states: Float[Array, "problems orderings width"]) -> dict[str, Array]:
+    states = centred(states)
+    spread = jnp.sqrt(jnp.square(states).mean((0, 1), keepdims=True))
+    # A dimension that varies by rounding error alone is left out, not blown up.
+    between, within = layer_terms(jnp.where(spread > 1e-6 * spread.max(), states / spread, 0))
+    _, without_problem, without_shuffle = left_out_snr(states)
+    return {
+        "standardised": between / (within + EPSILON),
+        "without_problem": without_problem,
+        "without_shuffle": without_shuffle,
     }
 
 

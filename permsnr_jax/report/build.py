@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 import textwrap
 from collections.abc import Callable, Sequence
 
@@ -69,7 +70,7 @@ def _report(
 
 def _write_files(collection: Collection, target: epath.Path) -> None:
     # Imported late: matplotlib takes a second, and the results are shown first.
-    from permsnr_jax.report.figures import draw_all
+    from permsnr_jax.report.figures import FILE_NAME, draw_all
     from permsnr_jax.report.page import render_page
 
     correlations = correlation_tables(collection)
@@ -101,3 +102,9 @@ def _write_files(collection: Collection, target: epath.Path) -> None:
     contents["report.html"] = render_page(collection, tables, pictures)
     for name, content in contents.items():
         files.write_file(target / name, content)
+    # What an earlier report drew from other models would pass for part of this one.
+    ours = "|".join(table.name for group in sections.values() for table in group)
+    for folder, pattern in {"tables": rf"({ours})\.(csv|md|tex)", "figures": FILE_NAME}.items():
+        for name in files.listing(target / folder):
+            if re.fullmatch(pattern, name) and f"{folder}/{name}" not in contents:
+                files.remove(target / folder / name)

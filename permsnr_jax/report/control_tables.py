@@ -57,9 +57,9 @@ def snr_tables(collection: Collection) -> list[Table]:
         ),
         Table(
             "snr_shuffled",
-            "The same, without the reference ordering",
+            "SNR without the reference ordering",
             shuffled,
-            "Among few orderings, much of the SNR is the reference against all the shuffles.",
+            "Among few orderings, much of the SNR can be the reference against all the shuffles.",
         ),
         Table("snr_variants", "SNR measured in other ways", variants),
         Table("snr_by_layer", "Every SNR control by layer", by_layer),
@@ -71,7 +71,7 @@ def accuracy_tables(collection: Collection) -> list[Table]:
     for entry in (entry for entry in collection.entries if entry.answers):
         row = _who(entry) | {name: entry.accuracy(name) for name in ACCURACIES}
         if rule := best_position_rule(entry.setting):
-            row |= {"position_baseline": rule[0], "which_copies": f"{rule[2]} of the {rule[1]}"}
+            row |= {"position_baseline": rule[0], "which_copies": f"no. {rule[2]} of the {rule[1]}"}
         if "forced_choice_accuracy" in entry.answers:
             row["chance"] = float(np.mean([1 / len(p.choices) for p in entry.setting.problems]))
         intervals.append(row)

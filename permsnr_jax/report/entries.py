@@ -56,7 +56,7 @@ class Entry:
 
     @property
     def numbered(self) -> str:
-        return f"{self.number}  {self.label}{' (random)' * self.summary['twin']}"
+        return f"{self.number}\xa0\xa0{self.label}{' (random)' * self.summary['twin']}"
 
     @cached_property
     def controls(self) -> dict[str, Any]:

@@ -20,10 +20,14 @@ from permsnr_jax.report.entries import Collection, Entry
 from permsnr_jax.report.figure_one import BASELINE, figure_one
 from permsnr_jax.report.paper_tables import column
 from permsnr_jax.report.table import Table, heading
-from permsnr_jax.tasks.positions import best_position_rule
+from permsnr_jax.tasks.positions import answer_positions
 
 T = TypeVar("T")
 
+FILE_NAME = (  # of any figure here
+    r"(figure1|correlation_by_depth|.+_(trajectory|snr_by_layer(_and_step)?|projection"
+    r"|accuracy_by_(ordering|position)|model\d+_intervention\d+))(_page\d+)?\.(png|pdf)"
+)
 _MEASURES = {"accuracy": "generated", "forced_choice_accuracy": "forced choice"}
 
 
@@ -88,12 +92,10 @@ def _figures(
         caption = f"{name}: each point is one ordering. The reference is at distance 0."
         figures = _panels(drawn, _by_ordering, "Kendall distance from the reference", "accuracy")
         yield "invariance", f"{name}_accuracy_by_ordering", caption, figures
-        if drawn and (rule := best_position_rule(drawn[0].setting)):
+        if drawn and (among := next(iter(answer_positions(drawn[0].setting)), None)):
             caption = f"{name}: a model that copies by position is right at one position only."
-            draw = functools.partial(_by_position, among=rule[1])
-            figures = _panels(
-                drawn, draw, f"position of the answer among the {rule[1]}", "accuracy"
-            )
+            draw = functools.partial(_by_position, among=among)
+            figures = _panels(drawn, draw, f"position of the answer among the {among}", "accuracy")
             yield "accuracy", f"{name}_accuracy_by_position", caption, figures
         for entry in everyone:
             for index, effects in enumerate(entry.interventions, 1):

@@ -19,10 +19,12 @@ def findings(collection: Collection) -> list[str]:
         for entry in collection.comparable()
         if not entry.summary["twin"] and (entry.setting.name, entry.model) not in collection.earlier
     ]
+    measures = dict.fromkeys([collection.measure, "forced_choice_accuracy"])
     return [
-        *_accuracy(measured, collection.measure),
+        *(text for measure in measures for text in _accuracy(measured, measure)),
         *_snr([entry for entry in measured if entry.has_snr]),
         *_correlations(collection),
+        *_interventions(collection),
     ]
 
 
@@ -34,7 +36,7 @@ def _span(values: Sequence[float]) -> str:
 def _share(holds: Sequence[bool]) -> str:
     if len(holds) == 1:
         return "this result" if holds[0] else "no result"
-    return f"{sum(holds) or 'none'} of the {len(holds)} results"
+    return f"{'each' if all(holds) else sum(holds) or 'none'} of the {len(holds)} results"
 
 
 def _accuracy(entries: Sequence[Entry], measure: str) -> Iterator[str]:
@@ -45,7 +47,7 @@ def _accuracy(entries: Sequence[Entry], measure: str) -> Iterator[str]:
     if compared := [(own, baseline) for own, baseline in found if baseline is not None]:
         above = [own.low is not None and own.low > baseline for own, baseline in compared]
         text += (
-            " The score of the best rule that only copies by position "
+            " The position baseline, which is the best score that copying from one position gets, "
             f"{_span([baseline for _, baseline in compared])}. The whole 95% interval lies above "
             f"it in {_share(above)}"
         )
@@ -83,10 +85,28 @@ def _correlations(collection: Collection) -> Iterator[str]:
         if has_relatives and within <= _ALPHA:
             yield text + "The two are linked among relatives, which does not show a cause."
         elif p > _ALPHA:
-            yield text + "That is no evidence of a link, nor of its absence."
+            yield text + "That shows neither a link nor its absence."
         elif len({entry.family for entry in entries}) < len(entries):
             yield text + "Differences between families could explain it."
         else:
             yield text + "The two are linked if these models are unrelated; that is not a cause."
     for reason, names in undefined.items():
         yield f"No correlation is given for {', '.join(names)} ({reason})."
+
+
+def _interventions(collection: Collection) -> Iterator[str]:
+    contrasts = [
+        condition["ordering_minus"]
+        for entry in collection.entries
+        for effects in entry.interventions
+        for condition in effects["conditions"]
+        if condition["subspace"] == "matched" and "ordering_minus" in condition
+    ]
+    for measure in ("snr_from_edit", collection.measure):
+        if found := [each[measure] for each in contrasts if measure in each]:
+            apart = sum(low is not None and low * high > 0 for _, low, high in found)
+            yield (
+                f"Editing the ordering subspace and editing its matched control differ in "
+                f"{heading(measure)} in {apart or 'none'} of {counted(len(found), 'comparison')}, "
+                "by the 95% interval."
+            )
