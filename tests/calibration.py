@@ -3,11 +3,10 @@
     python tests/calibration.py [trials]
 
 Problems and orderings are drawn afresh in each trial, and both differ in difficulty. The reference
-ordering is the easiest, and its states lie apart.
+ordering is easier than most, and its states lie apart.
 """
 
 import collections
-import functools
 import sys
 
 import numpy as np
@@ -20,13 +19,16 @@ from permsnr_jax.analysis.snr import snr_terms
 SIZES = ((12, 8), (100, 50))
 LEAST_COVERAGE, MOST_REJECTION = 0.92, 0.08
 LINES, WIDTH = 10, 12
-# In log-odds: the mean, and the spread of problems and of orderings.
+NODES, WEIGHTS = special.roots_hermitenorm(60)  # a standard normal distribution
+WEIGHTS /= WEIGHTS.sum()
+# In log-odds: the mean, the spread of problems, and the effects of orderings with their chances.
 SKILLS = {
-    "middling": (0, 1, 1),
-    "hard problems": (0.5, 2, 0.3),
-    "hard orderings": (0, 0.3, 2),
-    "near 0": (-3.5, 1, 1),
-    "near 1": (3.5, 1, 1),
+    "middling": (0, 1, NODES, WEIGHTS),
+    "hard problems": (0.5, 2, 0.3 * NODES, WEIGHTS),
+    "hard orderings": (0, 0.3, 2 * NODES, WEIGHTS),
+    "a few easy orderings": (-2, 0.3, np.array([0, 5]), np.array([0.8, 0.2])),  # as in copying
+    "near 0": (-3.5, 1, NODES, WEIGHTS),
+    "near 1": (3.5, 1, NODES, WEIGHTS),
 }
 # The true SNR, and how fast the variance of the orderings falls from one direction to the next.
 SIGNALS = {
@@ -45,27 +47,26 @@ def covers(estimate, truth):
     return estimate[1] <= truth <= estimate[2]
 
 
-def mean_chance(mean, *spreads, power=1):
-    """Over the first spread, of a power of the mean over the others."""
-    nodes, weights = special.roots_hermitenorm(60)
-    weights /= weights.sum()
-    odds = mean + spreads[0] * nodes[:, None] + np.linalg.norm(spreads[1:]) * nodes[None]
-    return weights @ (special.expit(odds) @ weights) ** power
+def chances(mean, spread, effects, weights):
+    """Of a right answer over all orderings, for the problems at each of NODES."""
+    return special.expit(mean + spread * NODES[:, None] + effects[None]) @ weights
 
 
 def answer_trials(rng, problems, orderings, trials):
-    for case, (mean, by_problem, by_ordering) in SKILLS.items():
-        chance = functools.partial(mean_chance, mean, by_problem, by_ordering)
-        accuracy, reference = chance(), mean_chance(mean + 1, by_problem)
-        # A wrong answer is one of four.
-        agreement = chance(power=2) + (1 - 2 * accuracy + chance(power=2)) / 4
-        change = mean_chance(mean - 1, by_problem, by_ordering, 0.5) - accuracy
+    for case, (mean, by_problem, *by_ordering) in SKILLS.items():
+        right = chances(mean, by_problem, *by_ordering)
+        accuracy, reference = (
+            WEIGHTS @ right,
+            WEIGHTS @ special.expit(mean + 1 + by_problem * NODES),
+        )
+        agreement = WEIGHTS @ (right**2 + (1 - right) ** 2 / 4)  # a wrong answer is one of four
+        change = WEIGHTS @ chances(mean - 1, np.hypot(by_problem, 0.5), *by_ordering) - accuracy
         for _ in range(trials):
             bank = [tuple(range(LINES))]
             bank += [tuple(rng.permutation(LINES)) for _ in range(orderings - 1)]
             own = mean + by_problem * rng.standard_normal((problems, 1))
-            odds = own + by_ordering * np.append(0, rng.standard_normal(orderings - 1))[None]
-            odds[:, 0] += 1
+            drawn = rng.choice(by_ordering[0], orderings - 1, p=by_ordering[1])
+            odds = own + np.append(1, drawn)[None]
             draws = rng.random(odds.shape)
             hits = draws < special.expit(odds)
             effects = behaviour.order_effects(hits, bank, (0, 1))

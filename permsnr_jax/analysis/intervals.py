@@ -55,9 +55,9 @@ def share_interval(hits: np.ndarray) -> Estimate:
     share, fewer = float(np.clip(hits.mean(), 0, 1)), min(hits.shape)
     if fewer < 2:
         return Estimate(share)
-    # Near 0 and 1 the data say little of how hits cluster. One prompt's worth of the worst case,
-    # in which whole problems or orderings succeed together, stands in.
-    worst, weight = quantile(fewer - 1) ** 2 / fewer, 1 / hits.size
+    # The sample may have missed a rare kind of problem or ordering. So it counts as if it held one
+    # more, which differs by a half. With no hit, that leaves a sample of the smaller axis's size.
+    worst, weight = quantile(fewer - 1) ** 2 / fewer, 1 / (4 * fewer)
     spread = (_margin(hits) ** 2 + weight * worst) / (share * (1 - share) + weight)
     centre = (share + spread / 2) / (1 + spread)
     margin = math.sqrt(spread * share * (1 - share) + spread**2 / 4) / (1 + spread)

@@ -34,7 +34,6 @@ _STYLE = {
     "legend.columnspacing": 1,
     "legend.handletextpad": 0.4,
     "text.parse_math": False,  # a dollar sign in a model's name is text
-    "pdf.fonttype": 42,
 }
 
 
@@ -47,16 +46,17 @@ def style(names: Iterable[str]) -> contextlib.AbstractContextManager[None]:
             "".join(missing[:8]),
         )
     families = dict.fromkeys([_FONT, *filter(None, fonts.values())])
-    return matplotlib.rc_context(_STYLE | {"font.family": list(families)})  # type: ignore[arg-type]
+    # Journals want type 42, but matplotlib writes a faulty PDF from an OpenType font with it.
+    chosen = {"font.family": list(families), "pdf.fonttype": 42 if len(families) == 1 else 3}
+    return matplotlib.rc_context(_STYLE | chosen)  # type: ignore[arg-type]
 
 
 @functools.cache
 def _font_of(character: str) -> str | None:
     if font_manager.get_font(font_manager.findfont(_FONT)).get_char_index(ord(character)):
         return _FONT
-    for path in sorted(
-        font_manager.findSystemFonts(), key=lambda path: "regular" not in path.lower()
-    ):
+    paths = sorted(font_manager.findSystemFonts())
+    for path in sorted(paths, key=lambda path: -sum(word in path for word in ("Sans", "Regular"))):
         with contextlib.suppress(RuntimeError, OSError):  # such as a font of bitmaps
             if (font := font_manager.get_font(path)).get_char_index(ord(character)):
                 font_manager.fontManager.addfont(path)  # its list may predate the font

@@ -102,11 +102,13 @@ def _interventions(collection: Collection) -> Iterator[str]:
         for condition in effects["conditions"]
         if condition["subspace"] == "matched" and "ordering_minus" in condition
     ]
-    for measure in ("snr_from_edit", collection.measure):
-        if found := [each[measure] for each in contrasts if measure in each]:
-            apart = sum(low is not None and low * high > 0 for _, low, high in found)
-            yield (
-                f"Editing the ordering subspace and editing its matched control differ in "
-                f"{heading(measure)} in {apart or 'none'} of {counted(len(found), 'comparison')}, "
-                "by the 95% interval."
-            )
+    counts = [
+        f"{sum(low is not None and low * high > 0 for _, low, high in found)} for {name}"
+        for measure, name in {"snr_from_edit": "SNR", collection.measure: "accuracy"}.items()
+        if (found := [each[measure] for each in contrasts if measure in each])
+    ]
+    if counts:
+        yield (
+            f"Of {counted(len(contrasts), 'edit')} to the ordering subspace, the number whose effect "
+            f"differs from the matched control's (by the 95% interval) is {' and '.join(counts)}."
+        )
