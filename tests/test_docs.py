@@ -1,7 +1,11 @@
 import re
 from pathlib import Path
 
+import tiny
+
+import permsnr_jax as ps
 from permsnr_jax.config.reading import describe_fields
+from permsnr_jax.report.paper_tables import RESULT_COLUMNS
 
 ROOT = Path(__file__).parents[1]
 
@@ -26,7 +30,23 @@ def test_every_config_field_is_documented():
     ] == []
 
 
+def test_every_exported_key_is_documented(stand_in, cli, llama, tmp_path):
+    assert cli(*tiny.flags(llama, tmp_path, controls__forced_choice=True))[0] == 0
+    results = ps.open_workdir(tmp_path)
+    tables = results.prompts(), results.orderings(), results.responses(), results.measurements()
+    keys = {*results.summary(), *RESULT_COLUMNS}
+    keys |= {key for table in tables for key in table[0]}
+    keys |= {key.removeprefix("shuffled_") for key in results.controls()}
+    text = "".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs").glob("*.md"))
+    assert [key for key in keys if f"`{key}`" not in text] == []
+
+
 def test_links_lead_somewhere():
     for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8")):
-            assert (page.parent / target).exists(), (page.name, target)
+        links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text(encoding="utf-8"))
+        for file, anchor in links:
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            if anchor:
+                titles = re.findall(r"^#+ (.*?)\??$", target.read_text(encoding="utf-8"), re.M)
+                assert anchor in [title.lower().replace(" ", "-") for title in titles], anchor

@@ -181,6 +181,16 @@ def test_a_report_leaves_out_the_models_that_it_is_told_to(cli, hostile, tmp_pat
     assert "whatever seed" in cli("--mode=report", "--workdir", workdir, "--config.seed=3")[2]
 
 
+def test_a_report_can_keep_one_checkpoint_of_a_run(cli, tmp_path):
+    write_workdir(tmp_path, ["run/checkpoint-1", "run/checkpoint-2", "run", "a/other"])
+    for flag, kept in {
+        "models=run/checkpoint-1": "run/checkpoint-1",
+        "report.exclude=run": "a/other",
+    }.items():
+        assert cli("--mode=report", "--workdir", tmp_path, f"--config.{flag}")[0] == 0
+        assert [row["model"] for row in read_csv(tmp_path / "results.csv")] == [kept]
+
+
 def test_a_models_name_stays_text_in_every_form(hostile):
     assert read_csv(hostile / "results.csv")[0]["model"] == "'" + HOSTILE
     latex, markdown = (

@@ -4,7 +4,10 @@ import csv
 import io
 import json
 import re
+import runpy
 import shutil
+from dataclasses import replace
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -22,6 +25,7 @@ from permsnr_jax.models import catalog
 from permsnr_jax.models.chat import Chat
 from permsnr_jax.models.sources import distinct_models, locate
 from permsnr_jax.reference import loading
+from permsnr_jax.tasks.composition import make_problem
 
 peft = pytest.importorskip("peft")
 
@@ -275,3 +279,18 @@ def test_a_sentencepiece_model_alone_is_a_tokenizer(own_llama, config):
     expected = sentencepiece.SentencePieceProcessor(str(own_llama / "tokenizer.model"))
     found = Chat(locate(str(own_llama))).encode(texts[1:2])[0].tolist()
     assert found == expected.encode(texts[1], add_bos=bool(config))
+
+
+def test_the_positive_control_trains_on_what_a_study_asks():
+    example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "positive_control.py"))
+    tokenizer, row = example["make_tokenizer"](), next(iter(example["Problems"]("reference", 0)))
+    words = tokenizer.convert_ids_to_tokens(row["input_ids"].tolist())
+    problem = make_problem(2, 4, "")
+    lines = tuple("{}({}) = {}".format(*words[at : at + 3]) for at in range(1, 31, 3))
+    after = re.sub(r"-?\d+", words[2], problem.after)
+    messages = replace(problem, lines=lines, after=after).messages(tuple(range(10)))
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert prompt == row["input_ids"][:33].tolist()
+    assert set(row["labels"][:33]) == {-100}
+    assert tokenizer.decode(row["labels"][33:36]).split() == [words[3], words[6], "</s>"]
+    assert ps.extract_answer(tokenizer.decode(tokenizer.convert_tokens_to_ids(["8", "100"]))) == 100

@@ -23,33 +23,31 @@ def run_report(
 ) -> None:
     """`flags` names the fields that were set on the command line."""
     workdirs = open_compatible(paths)
-    options = _options(config, workdirs, flags)
-    if unread := [name for name in flags if not name.startswith(_READ)]:
-        log.warning("a report shows what was run, whatever %s may say", " or ".join(unread))
-    for workdir in workdirs:
-        refresh(workdir, config.controls.snr)
-    write_report(paths, options, output, functools.partial(print, flush=True))
-
-
-def _options(config: Config, workdirs: Sequence[Workdir], flags: Collection[str]) -> ReportOptions:
-    """What the runs were configured with holds, unless it is set again."""
-    options = config.report
-    recorded = [build(ReportOptions, w.manifest["config"]["report"], "report.") for w in workdirs]
-    known = [*{m: None for w in workdirs for m in w.manifest["models"] | w.manifest["failures"]}]
     only = config.models if "models" in flags else ()
-    for field, names in {"models": only, "report.exclude": options.exclude}.items():
+    known = [*{m: None for w in workdirs for m in w.manifest["models"] | w.manifest["failures"]}]
+    for field, names in {"models": only, "report.exclude": config.report.exclude}.items():
         for name in names:
             if not any(is_named(model, name) for model in known):
                 choices = one_line(", ".join(known))
                 raise UsageError(f"{field} names {name}, which has no results; use {choices}")
-    exclude = options.exclude
-    if not exclude and not only and "report.exclude" not in flags:
-        exclude = tuple(name for each in recorded for name in each.exclude)
-    others = [m for m in known if only and not any(is_named(m, name) for name in only)]
+    if unread := [name for name in flags if not name.startswith(_READ)]:
+        log.warning("a report shows what was run, whatever %s may say", " or ".join(unread))
+    for workdir in workdirs:
+        refresh(workdir, config.controls.snr)
+    options = _with_recorded(config.report, workdirs, bool(only) or "report.exclude" in flags)
+    write_report(paths, options, output, functools.partial(print, flush=True), only=only)
+
+
+def _with_recorded(
+    options: ReportOptions, workdirs: Sequence[Workdir], has_own_models: bool
+) -> ReportOptions:
+    """What the runs were configured with holds, unless it is set again."""
+    recorded = [build(ReportOptions, w.manifest["config"]["report"], "report.") for w in workdirs]
+    excluded = () if has_own_models else tuple(name for each in recorded for name in each.exclude)
     return dataclasses.replace(
         options,
         accuracy=recorded[0].accuracy if options.accuracy == "auto" else options.accuracy,
         sizes=tuple(pair for each in (*recorded, options) for pair in each.sizes),
         families=tuple(pair for each in (*recorded, options) for pair in each.families),
-        exclude=(*exclude, *others),
+        exclude=options.exclude or excluded,
     )

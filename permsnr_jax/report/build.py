@@ -27,26 +27,26 @@ def write_report(
     output: str | None = None,
     show: Callable[[str], None] = lambda text: None,
     said: Sequence[str] = (),
+    only: Sequence[str] = (),
 ) -> None:
     """`show` gets the main tables as text, before the figures are drawn.
 
-    It is not told again why the models in `said` were skipped.
+    It is not told again why the models in `said` were skipped. `only` names the models to keep.
     """
     workdirs = open_compatible(paths)
     with contextlib.ExitStack() as stack:
         for workdir in workdirs:
             stack.enter_context(workdir.listed_once())
-        _report(workdirs, options, output, show, said)
+        _report(collect(workdirs, options, only), workdirs, output, show, said)
 
 
 def _report(
+    collection: Collection,
     workdirs: Sequence[Workdir],
-    options: ReportOptions,
     output: str | None,
     show: Callable[[str], None],
     said: Sequence[str],
 ) -> None:
-    collection = collect(workdirs, options)
     target = workdirs[0].path / "combined" if len(workdirs) > 1 else workdirs[0].path
     target = files.as_path(output) if output else target
     results = paper_tables.results(collection)

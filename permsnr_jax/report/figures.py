@@ -172,7 +172,7 @@ def _by_position(axes: Axes, entry: Entry, among: str) -> None:
 
 def _by_step(runs: Sequence[tuple[str, list[Entry]]], measure: str) -> Figure:
     everyone = [entry for _, entries in runs for entry in entries]
-    names = [n for n in (measure, "snr", "snr_shuffled") if any(column(everyone, n))] or ["snr"]
+    names = [n for n in (measure, "snr", "snr_shuffled") if set(column(everyone, n)) != {None}]
     figure, axes = grid(len(names), 3, 2.2, extra=0.2 + 0.2 * math.ceil(len(runs) / 3))
     steps = [entry.step for entry in everyone if entry.step]
     for each, name in zip(axes, names, strict=True):

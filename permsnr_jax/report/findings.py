@@ -19,9 +19,8 @@ def findings(collection: Collection) -> list[str]:
         for entry in collection.comparable()
         if not entry.summary["twin"] and (entry.setting.name, entry.model) not in collection.earlier
     ]
-    measures = dict.fromkeys([collection.measure, "forced_choice_accuracy"])
     return [
-        *(text for measure in measures for text in _accuracy(measured, measure)),
+        *_accuracy(measured, collection.measure),
         *_snr([entry for entry in measured if entry.has_snr]),
         *_correlations(collection),
         *_interventions(collection),
@@ -39,20 +38,23 @@ def _share(holds: Sequence[bool]) -> str:
     return f"{'each' if all(holds) else sum(holds) or 'none'} of the {len(holds)} results"
 
 
-def _accuracy(entries: Sequence[Entry], measure: str) -> Iterator[str]:
-    found = [(own, e.summary["position_baseline"]) for e in entries if (own := e.accuracy(measure))]
-    if not found:
-        return
-    text = f"The {heading(measure)} {_span([own.value for own, _ in found])}."
-    if compared := [(own, baseline) for own, baseline in found if baseline is not None]:
-        above = [own.low is not None and own.low > baseline for own, baseline in compared]
-        text += (
-            " The position baseline, which is the best score that copying from one position gets, "
-            f"{_span([baseline for _, baseline in compared])}. The whole 95% interval lies above "
-            f"it in {_share(above)}"
-        )
-        text += "." if any(above) else ", so no model is shown to do more than copy."
-    yield text
+def _accuracy(entries: Sequence[Entry], main: str) -> Iterator[str]:
+    baselines = [own for e in entries if (own := e.summary["position_baseline"]) is not None]
+    for measure in dict.fromkeys([main, "forced_choice_accuracy"]):
+        found = [(a, e.summary["position_baseline"]) for e in entries if (a := e.accuracy(measure))]
+        if not found:
+            continue
+        text = f"The {heading(measure)} {_span([own.value for own, _ in found])}."
+        above = [(own.low or 0) > baseline for own, baseline in found if baseline is not None]
+        if above and measure == main:
+            text += (
+                " The position baseline, which is the best score that copying from one position "
+                f"gets, {_span(baselines)}."
+            )
+        if above:
+            text += f" The whole 95% interval lies above that baseline in {_share(above)}"
+            text += "." if any(above) else ", so this does not show more than copying."
+        yield text
 
 
 def _snr(entries: Sequence[Entry]) -> Iterator[str]:
@@ -109,6 +111,7 @@ def _interventions(collection: Collection) -> Iterator[str]:
     ]
     if counts:
         yield (
-            f"Of {counted(len(contrasts), 'edit')} to the ordering subspace, the number whose effect "
-            f"differs from the matched control's (by the 95% interval) is {' and '.join(counts)}."
+            f"Of {counted(len(contrasts), 'edit')} to the ordering subspace, the number whose "
+            "effect differs from the matched control's (by the 95% interval) is "
+            f"{' and '.join(counts)}."
         )

@@ -53,13 +53,16 @@ def is_named(model: str, name: str) -> bool:
     )
 
 
-def collect(workdirs: Sequence[Workdir], options: ReportOptions) -> Collection:
+def collect(
+    workdirs: Sequence[Workdir], options: ReportOptions, only: Sequence[str] = ()
+) -> Collection:
     models = {m: entry for workdir in workdirs for m, entry in workdir.manifest["models"].items()}
     numbers = {model: number for number, model in enumerate(models, 1)}
     sizes, families = dict(options.sizes), dict(options.families)
     failures = {m: why for workdir in workdirs for m, why in workdir.manifest["failures"].items()}
     known = [*models | failures]
-    excluded = [m for m in known if any(m == n or is_named(m, n) for n in options.exclude)]
+    kept = [m for m in known if not only or any(is_named(m, name) for name in only)]
+    excluded = [m for m in known if m not in kept or any(is_named(m, n) for n in options.exclude)]
     entries: dict[tuple[str, str], Entry] = {}
     unfinished: dict[tuple[str, str], None] = {}
     several = len({workdir.manifest["fixed"]["seed"] for workdir in workdirs}) > 1
@@ -74,7 +77,8 @@ def collect(workdirs: Sequence[Workdir], options: ReportOptions) -> Collection:
                 continue
             named, step = catalog.run_and_step(summary["source"])
             # Earlier releases stored none of these.
-            summary = {"backend": "jax", "step": step, "snr_shuffled": None} | summary
+            later = dict.fromkeys(("snr_shuffled", "position_baseline"))
+            summary = {"backend": "jax", "step": step} | later | summary
             size = sizes[model] * 1e9 if model in sizes else catalog.nominal_size(named)
             family = families.get(model) or catalog.ancestry(named)
             size = float(summary["parameters"] if size is None else size)
