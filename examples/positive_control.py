@@ -8,9 +8,9 @@ position is enough. docs/results.md has the outcome.
 """
 
 import multiprocessing
-import os
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -112,7 +112,7 @@ def study(root: Path) -> None:
 
 if __name__ == "__main__":
     root = Path(sys.argv[1] if sys.argv[1:] else "runs/control")
-    runs = [(root, arm, seed) for arm in ARMS for seed in SEEDS]
-    with multiprocessing.get_context("spawn").Pool(min(len(runs), os.cpu_count() or 1)) as pool:
-        pool.starmap(train, runs, chunksize=1)
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        for training in [pool.submit(train, root, arm, seed) for arm in ARMS for seed in SEEDS]:
+            training.result()
     study(root)

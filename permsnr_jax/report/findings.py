@@ -53,7 +53,9 @@ def _accuracy(entries: Sequence[Entry], main: str) -> Iterator[str]:
             )
         if above:
             text += f" The whole 95% interval lies above that baseline in {_share(above)}"
-            text += "." if any(above) else ", so this does not show more than copying."
+            if not any(above):
+                text += ": the study is too small, or accuracy too low, to show more than copying"
+            text += "."
         yield text
 
 
@@ -75,7 +77,8 @@ def _correlations(collection: Collection) -> Iterator[str]:
     for name, entries in collection.by_setting().items():
         found = tested(entries, collection.measure)
         if isinstance(rho := found["spearman"], str):
-            undefined.setdefault(rho.removeprefix("n/a: "), []).append(name)
+            reason = rho.removeprefix("n/a: ").replace("not measured", "accuracy is not measured")
+            undefined.setdefault(reason, []).append(name)
             continue
         p, within = found["permutation_p"], found["within_family_p"]
         text = (

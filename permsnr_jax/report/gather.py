@@ -137,8 +137,8 @@ def _warnings(entries: list[Entry], models: dict[str, Any]) -> list[str]:
             warnings.append(f"{doubt}.")
         if (summary["cut_off"] or 0) > 0.2:
             warnings.append(
-                f"{entry.model} was cut off in {summary['cut_off']:.0%} of {name}'s responses, "
-                "which lowers its accuracy; sampling.max_new_tokens sets the limit."
+                f"{entry.model} was cut off in {summary['cut_off']:.0%} of its responses in "
+                f"{name}, which lowers its accuracy; sampling.max_new_tokens sets the limit."
             )
         if entry.controls["values"] and entry.controls.get("rules") != controls.RULES:
             warnings.append(

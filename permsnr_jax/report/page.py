@@ -25,7 +25,7 @@ _HEADINGS = {
     "interventions": "Does the ordering signal matter?",
 }
 _PROVENANCE = ("fixed", "sizes", "versions", "devices")
-_MOST_ROWS, _MOST_COLUMNS = 200, 16  # larger tables are in tables/ only
+_MOST_ROWS = 200  # longer tables are in tables/ only
 _EXAMPLE_CHARACTERS = 4000
 _RESPONSE_CHARACTERS = 12_000_000  # a full study's responses would make the page too large to open
 
@@ -73,7 +73,6 @@ def render_page(
         sections=sections,
         notes=collection.notes,
         most_rows=_MOST_ROWS,
-        most_columns=_MOST_COLUMNS,
         responses={"results": browsable, "settings": settings},
         provenance=json.dumps(provenance, indent=2),
     )

@@ -31,7 +31,7 @@ def seed_tables(collection: Collection) -> list[Table]:
         {"setting": setting, "models": len(models)}
         | _spread(rows, ("spearman", "partial_spearman"))
         for (setting, models), rows in alike.items()
-        if len(rows) > 1 and len(models) > 2
+        if len(rows) > 1 and all(isinstance(row["spearman"], float) for row in rows)
     ]
     note = "A seed draws problems, orderings and samples. sd is the sample standard deviation."
     return [
