@@ -353,9 +353,8 @@ def test_lowered_programs_keep_float32_where_it_matters(platform):
     traced = tracing.trace_programs(abstract_decoder(ARCH, mesh, BFLOAT16), mesh, sizes, Sampling())
     states = jax.ShapeDtypeStruct((5, 4, 48), FLOAT32)
     traced["snr"] = snr.layer_terms.trace(states)
-    traced["controls"] = controls._measure_layer.trace(
-        states, np.zeros((5, 4), np.float32), np.zeros((2, 5, 4), np.int32)
-    )
+    traced["variants"] = controls._variants.trace(states)
+    traced["controls"] = controls._against_null.trace(states, np.zeros((2, 5, 4), np.int32))
     lines = {name: lowered(program) for name, program in traced.items()}
 
     for name, program in lines.items():
@@ -365,7 +364,8 @@ def test_lowered_programs_keep_float32_where_it_matters(platform):
     pooling = f"-> tensor<{sizes.prompts * 3}x48xf32>"
     products = [line for line in lines["pass_layers"] if "dot_general" in line and pooling in line]
     assert products
-    assert not any("bf16" in line for line in products + lines["snr"] + lines["controls"])
+    analysis = lines["snr"] + lines["controls"] + lines["variants"]
+    assert not any("bf16" in line for line in products + analysis)
     for name in ("pass_layers", "run_steps"):
         (cosine,) = [index for index, line in enumerate(lines[name]) if "stablehlo.cosine" in line]
         assert "stablehlo.multiply" in lines[name][cosine - 1]
