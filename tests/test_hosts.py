@@ -47,7 +47,8 @@ def finish(processes):
 def test_every_family_agrees_on_one_device_a_2x2_mesh_and_two_hosts(
     cli, start_host, tmp_path, monkeypatch
 ):
-    models = [tiny.write(tmp_path / family, family) for family in tiny.CONFIGS]
+    families = list(tiny.CONFIGS)[:: int(os.environ.get("PERMSNR_FAMILY_STEP", "1"))]
+    models = [tiny.write(tmp_path / family, family) for family in families]
     fields = {
         "sampling__temperature": 0,
         "sampling__repetition_penalty": 1.5,
