@@ -26,7 +26,10 @@ def take(root, name, otherwise=None):
     """The next of a list of values that the test has laid out."""
     path = root / name
     first, *rest = (json.loads(path.read_text()) if path.exists() else []) or [otherwise]
-    path.write_text(json.dumps(rest))
+    # A preemption may kill the worker at any point of this.
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    partial.write_text(json.dumps(rest))
+    partial.replace(path)
     return first
 
 
