@@ -56,7 +56,7 @@ if [[ -n $dry_run ]]; then
 elif [[ -n $inside_job ]]; then
   for _ in 1 2 3; do # up to 2 is the study's own verdict; more is a lost task
     status=0
-    PERMSNR_UNFINISHED_STATUS=75 "${tasks[@]}" || status=$?
+    "${tasks[@]}" || status=$?
     ((status > 2)) || break
   done
   exit "$status"

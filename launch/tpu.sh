@@ -178,10 +178,8 @@ check_study() {
     [[ $path != /* || ! -e $path ]] ||
       fail "the workers will not have $path; put it in configs/, and name it configs/${path##*/}"
   done
-  if ! command -v permsnr >/dev/null; then
-    echo "warning: permsnr is not on PATH, so the config and the models go unchecked" >&2
-    return
-  fi
+  command -v permsnr >/dev/null ||
+    fail "permsnr is not on PATH to check the study, so nothing was rented; activate its environment"
   # With only the files that a worker gets, and as empty a cache.
   mkdir "$scratch/worker" && pack && tar -xzf "$scratch/permsnr.tar.gz" -C "$scratch/worker"
   (cd "$scratch/worker" && HF_HUB_CACHE=$scratch/hub permsnr ${flags[@]+"${flags[@]}"} --dry-run) ||
@@ -246,7 +244,7 @@ run() {
   # An earlier attempt may still hold the chips, and be too stuck to heed SIGTERM.
   in_background logged "cd permsnr || exit
     if [ -f pid ] && grep -qs permsnr /proc/\$(cat pid)/cmdline; then kill -9 \$(cat pid); sleep 5; fi
-    PERMSNR_UNFINISHED_STATUS=$unfinished $command &
+    $command &
     echo \$! >pid
     wait \$!
     status=\$?

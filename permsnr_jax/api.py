@@ -55,15 +55,15 @@ class Model:
     def generate(
         self,
         prompts: Sequence[Prompt],
+        *,
         max_new_tokens: int = Sampling.max_new_tokens,
         temperature: float = Sampling.temperature,
         top_k: int = Sampling.top_k,
         top_p: float = Sampling.top_p,
         repetition_penalty: float = Sampling.repetition_penalty,
-        seed: int = 0,
         preset: str = Sampling.preset,
-        *,
         stop: str | Sequence[str] = (),
+        seed: int = 0,
         system: str | None = None,
         suffix: str = "",
         template_kwargs: Mapping[str, Any] | None = None,
@@ -73,7 +73,7 @@ class Model:
         `system`, `suffix` and `template_kwargs` are for prompts that are lists of messages.
         """
         stops = (stop,) if isinstance(stop, str) else tuple(stop)
-        values = temperature, top_k, top_p, repetition_penalty, max_new_tokens, preset
+        values = temperature, top_k, top_p, repetition_penalty, preset, max_new_tokens
         sampling = Sampling(*values, stops)
         check_seed(seed)
         tokens = self._encode(prompts, system, suffix, template_kwargs)

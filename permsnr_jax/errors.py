@@ -1,6 +1,6 @@
 """The failures that reach users as one line, without a traceback."""
 
-import os
+UNFINISHED = 75  # the exit status of a run that ended early, and that the same command continues
 
 
 class UsageError(ValueError):
@@ -17,11 +17,6 @@ class DamagedError(ModelError):
 
 class StorageError(OSError):
     """A read or a write failed. What was committed before it is intact."""
-
-
-def unfinished_status() -> int:
-    """Of a run that ended early. Launchers set it, to tell that from a skipped model."""
-    return int(os.environ.get("PERMSNR_UNFINISHED_STATUS", "1"))
 
 
 def one_line(error: BaseException | str, limit: int = 300) -> str:

@@ -17,7 +17,7 @@ from permsnr_jax.commands import bench, check, convert, dry_run, plan, process, 
 from permsnr_jax.config import reading
 from permsnr_jax.config.fields import Config, HostOptions
 from permsnr_jax.engine.mesh import request_cpu_devices, request_gpu_memory
-from permsnr_jax.errors import ModelError, UsageError, unfinished_status
+from permsnr_jax.errors import UNFINISHED, ModelError, UsageError
 from permsnr_jax.workdir.manifest import Workdir
 
 # Each returns the reason for each model that failed. The report, which joins workdirs, is apart.
@@ -30,7 +30,7 @@ _MODES: dict[str, Callable[[Config, str], dict[str, str]]] = {
     "bench": bench.run_bench,
 }
 _FIELD_FLAG = "--config."
-_FIRST_CONFIG = "quick"
+_DEMO = "quick"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -85,15 +85,22 @@ def _chosen_config(flags: argparse.Namespace, overrides: dict[str, str]) -> Conf
                     "reorder": "lines",
                 }
             return ConfigDict(values, type_safe=False)
-    return reading.load_config(_FIRST_CONFIG if flags.config is None else flags.config)
+    if flags.config is not None:
+        return reading.load_config(flags.config)
+    demo = reading.load_config(_DEMO)
+    if not overrides.keys() & {"models", "task.file"}:
+        return demo
+    config = reading.default_config()  # the demo's sizes and token limit suit only the demo
+    config.models = demo.models
+    return config
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit status: 0 all done, 1 something failed, 2 bad usage or input."""
+    """Returns the exit status: 0 all done, 1 a model failed, 2 bad input, 75 ended early."""
     try:
         flags, overrides = _parse(sys.argv[1:] if argv is None else argv)
         process.log_to_stderr(logging.DEBUG if flags.verbose else logging.INFO)
-        workdirs = flags.workdir or [f"runs/{PurePath(flags.config or _FIRST_CONFIG).stem}"]
+        workdirs = flags.workdir or [f"runs/{PurePath(flags.config or _DEMO).stem}"]
         if flags.mode != "report" and (len(workdirs) > 1 or flags.output):
             raise UsageError("--output and a second --workdir go with --mode=report; drop them")
         if not all(workdirs):
@@ -114,7 +121,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1 if _MODES[flags.mode](config, workdirs[0]) else 0
     except (UsageError, ModelError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
-        return 2 if isinstance(error, UsageError) else unfinished_status()
+        return 2 if isinstance(error, UsageError) else UNFINISHED
 
 
 def console() -> NoReturn:

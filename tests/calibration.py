@@ -3,7 +3,8 @@
     python tests/calibration.py [trials]
 
 Problems and orderings are drawn afresh in each trial, and both differ in difficulty. The reference
-ordering is easier than most, and its states lie apart.
+ordering is easier than most, and its states lie apart. The problems of a story share most of their
+difficulty, of their states, and of what an ordering does to them.
 """
 
 import collections
@@ -15,8 +16,16 @@ from scipy import special, stats
 from permsnr_jax.analysis import behaviour, controls, correlation, subspaces
 from permsnr_jax.analysis.intervals import difference_interval, share_interval
 from permsnr_jax.analysis.snr import snr_terms
+from permsnr_jax.analysis.stories import story_rows
 
-SIZES = ((12, 8), (100, 50))
+# Each problem's story, and the number of orderings.
+DESIGNS = {
+    "12 x 8": (np.arange(12), 8),
+    "100 x 50": (np.arange(100), 50),
+    "6 stories of 8 problems x 8": (np.repeat(np.arange(6), 8), 8),
+    "12 stories of 1 to 12 problems x 8": (np.repeat(np.arange(12), np.arange(1, 13)), 8),
+}
+SHARED = 0.9  # of a problem's variance is its story's
 LEAST_COVERAGE, MOST_REJECTION = 0.92, 0.08
 LINES, WIDTH = 10, 12
 NODES, WEIGHTS = special.roots_hermitenorm(60)  # a standard normal distribution
@@ -47,12 +56,21 @@ def covers(estimate, truth):
     return estimate[1] <= truth <= estimate[2]
 
 
+def normal(rng, stories, *shape):
+    """Standard normal [problems, *shape], and alike within a story."""
+    own = rng.standard_normal((len(stories), *shape))
+    if len(set(stories)) == len(stories):
+        return own
+    shared = rng.standard_normal((max(stories) + 1, *shape))[stories]
+    return np.sqrt(SHARED) * shared + np.sqrt(1 - SHARED) * own
+
+
 def chances(mean, spread, effects, weights):
     """Of a right answer over all orderings, for the problems at each of NODES."""
     return special.expit(mean + spread * NODES[:, None] + effects[None]) @ weights
 
 
-def answer_trials(rng, problems, orderings, trials):
+def answer_trials(rng, stories, orderings, trials):
     for case, (mean, by_problem, *by_ordering) in SKILLS.items():
         right = chances(mean, by_problem, *by_ordering)
         accuracy, reference = (
@@ -64,40 +82,42 @@ def answer_trials(rng, problems, orderings, trials):
         for _ in range(trials):
             bank = [tuple(range(LINES))]
             bank += [tuple(rng.permutation(LINES)) for _ in range(orderings - 1)]
-            own = mean + by_problem * rng.standard_normal((problems, 1))
+            own = mean + by_problem * normal(rng, stories, 1)
             drawn = rng.choice(by_ordering[0], orderings - 1, p=by_ordering[1])
             odds = own + np.append(1, drawn)[None]
-            draws = rng.random(odds.shape)
+            draws = special.ndtr(normal(rng, stories, orderings))
             hits = draws < special.expit(odds)
-            effects = behaviour.order_effects(hits, bank, (0, 1))
             answers = np.where(hits, 0, rng.integers(1, 5, hits.shape)).tolist()
+            hits = story_rows(hits, stories)
+            effects = behaviour.order_effects(hits, bank, (0, 1))
             edit = 0.5 * rng.standard_normal((1, orderings)) - 1
-            edited = (draws < special.expit(odds + edit)).astype(float)
+            edited = story_rows(draws < special.expit(odds + edit), stories)
             for name, estimate, truth in (
                 ("accuracy", share_interval(hits), accuracy),
                 ("reference gain", effects["reference_gain"], reference - accuracy),
                 ("slope on distance", effects["slope_on_distance"], 0),
                 ("in-order gain", effects["in_order_gain"], 0),
-                ("agreement", behaviour.agreement(answers), agreement),
+                ("agreement", behaviour.agreement(answers, stories), agreement),
                 ("an edit's change in accuracy", difference_interval(edited, hits), change),
             ):
                 yield name, case, covers(estimate, truth)
 
 
-def draw_states(rng, problems, orderings, trials, snr, decay):
+def draw_states(rng, stories, orderings, trials, snr, decay):
     """Each trial is a layer. The within term is 1 a dimension, and the true SNR is `snr`."""
     scale = np.arange(1, WIDTH + 1.0) ** -decay
     scale = np.sqrt(snr * scale / scale.mean())[None, None]
     effects = rng.standard_normal((orderings, trials, WIDTH)) * scale
     effects[0] = 2 * scale[0]
-    states = effects[None] + 0.8 * rng.standard_normal((problems, 1, trials, WIDTH))
-    return (states + 0.6 * rng.standard_normal(states.shape)).astype(np.float32)
+    states = effects[None] + 0.8 * normal(rng, stories, 1, trials, WIDTH)
+    return (states + 0.6 * normal(rng, stories, *states.shape[1:])).astype(np.float32)
 
 
-def snr_trials(rng, problems, orderings, trials):
+def snr_trials(rng, stories, orderings, trials):
     for case, (snr, decay) in SIGNALS.items():
-        states = draw_states(rng, problems, orderings, trials, snr, decay)
-        values = controls.snr_controls(states, 0)["values"]
+        count = trials if snr else max(trials, 500)  # so that 5% can be told from 8%
+        states = draw_states(rng, stories, orderings, count, snr, decay)
+        values = controls.snr_controls(states, 0, stories)["values"]
         found = {name: np.array(each["by_layer"]) for name, each in values.items()}
         truths = {"snr": snr_terms(states).ratio.mean()}
         for name, truth in (truths | {"corrected": snr, "shuffled_corrected": snr}).items():
@@ -107,9 +127,10 @@ def snr_trials(rng, problems, orderings, trials):
             for name in ("null_p", "shuffled_null_p"):
                 yield from ((name, case, p <= 0.05) for p in found[name])
         edited = states * np.float32([0] * 2 + [1] * (WIDTH - 2))
-        changes = subspaces.jackknife_snr(edited) - subspaces.jackknife_snr(states)
+        changes = subspaces.jackknife_snr(edited, stories)
+        changes -= subspaces.jackknife_snr(states, stories)
         for column in changes.T:
-            estimate = subspaces.snr_interval(column, problems)
+            estimate = subspaces.snr_interval(column, len(set(stories)))
             yield "an edit's change in SNR", case, covers(estimate, changes[0].mean())
 
 
@@ -156,9 +177,9 @@ def misses(found):
 def main(trials=2000):
     rng, missed = np.random.default_rng(0), {}
     groups = [
-        (f"{problems} x {orderings}", simulate(rng, problems, orderings, trials))
+        (name, simulate(rng, *design, trials))
         for simulate in (answer_trials, snr_trials)
-        for problems, orderings in SIZES
+        for name, design in DESIGNS.items()
     ]
     for label, outcomes in [*groups, ("models", correlation_trials(rng, trials))]:
         found = rates(outcomes)

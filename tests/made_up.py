@@ -1,6 +1,7 @@
 """A workdir of made-up results, for testing reports."""
 
 import dataclasses
+import re
 
 import numpy as np
 
@@ -10,6 +11,12 @@ from permsnr_jax.config.fields import Config, TaskOptions
 from permsnr_jax.tasks.settings import make_settings
 from permsnr_jax.workdir.manifest import Workdir
 from permsnr_jax.workdir.size import Size
+
+
+def parameters(model):
+    """A tenth more than the name's last size."""
+    sizes = re.findall(r"([\d.]+)[Bb]\b", model)
+    return int(float(sizes[-1]) * 1.1e9) if sizes else 1000
 
 
 def write_workdir(path, models, pairs=((2, 4),), problems=6, orderings=6, seed=0, preamble=""):
@@ -46,7 +53,7 @@ def write_workdir(path, models, pairs=((2, 4),), problems=6, orderings=6, seed=0
                     }
                 )
             terms, folder = snr_terms(states), workdir.result(setting.name, model)
-            controls = snr_controls(states, 0)
+            controls = snr_controls(states, 0, setting.stories)
             summary = {
                 "model": model,
                 "source": model,
@@ -61,7 +68,7 @@ def write_workdir(path, models, pairs=((2, 4),), problems=6, orderings=6, seed=0
                 "poolings": ["mean"],
                 "sampling": {"max_new_tokens": 9, "temperature": 0.7, "top_k": 50},
                 "seed": seed,
-                "parameters": 1000,
+                "parameters": parameters(model),
                 "dtype": "float32",
             }
             summary |= {

@@ -11,6 +11,8 @@ import permsnr_jax as ps
 from permsnr_jax.analysis import behaviour, controls, correlation, intervals, subspaces
 from permsnr_jax.config.paper import paper_models
 from permsnr_jax.models.catalog import ancestry, nominal_size
+from permsnr_jax.models.families import read_architecture
+from permsnr_jax.models.placement import parameter_count
 
 
 def simulate(rng, effects, problems):
@@ -46,6 +48,7 @@ def test_snr_takes_torch_tensors():
         (np.ones((6, 3, 8)), "reshape"),
         (np.ones((0, 2, 2, 2)), "shape"),
         (np.full((2, 2, 2, 2), np.nan), "not finite"),
+        (np.ones((1, 3, 2, 2)), "two or more"),
         ("a", "dtype"),
     ],
 )
@@ -105,11 +108,14 @@ def test_an_undefined_correlation_says_why(columns, reason):
 
 
 def test_sizes_and_families_of_the_papers_models():
-    sizes = [nominal_size(model) / 1e9 for model in paper_models()]
+    sizes = [
+        nominal_size(name, parameter_count(read_architecture(model["config"]))) / 1e9
+        for name, model in paper_models().items()
+    ]
     assert sizes == [1.5, 3, 7, 1.5, 7, 1.5, 7, 1, 3, 8, 7, 1, 1.5, 7, 1.5, 7]
     assert [ancestry(model) for model in paper_models()].count("Qwen2.5") == 11
-    assert nominal_size("HuggingFaceTB/SmolLM2-135M-Instruct@7b") == 135e6
-    assert nominal_size("runs/7B/gpt2") is None
+    assert nominal_size("HuggingFaceTB/SmolLM2-135M-Instruct@7b", 134_515_008) == 135e6
+    assert nominal_size("runs/7B/gpt2", 7_100_000_000) == 7.1e9
 
 
 @pytest.mark.parametrize(("strength", "problems"), [(0.0, 20), (0.1, 20), (0.3, 12), (1.0, 20)])
@@ -118,7 +124,7 @@ def test_the_corrected_snr_is_unbiased(strength, problems, monkeypatch):
     rng, trials = np.random.default_rng(0), 400
     # Each trial is a layer.
     states = simulate(rng, strength * rng.standard_normal((8, trials, 24)), problems)
-    found = controls.snr_controls(states, 0)["values"]
+    found = controls.snr_controls(states, 0, range(problems))["values"]
     for name in ("corrected", "shuffled_corrected"):
         value = np.array(found[name]["by_layer"])
         assert abs(value.mean() - strength**2) < 3 * stats.sem(value)
@@ -127,10 +133,10 @@ def test_the_corrected_snr_is_unbiased(strength, problems, monkeypatch):
         assert ps.permutation_snr(states).mean() > strength**2 + 10 * stats.sem(value)
 
 
-@pytest.mark.parametrize("size", calibration.SIZES)
-def test_intervals_cover_and_tests_keep_their_level(size, monkeypatch):
+@pytest.mark.parametrize("design", calibration.DESIGNS)
+def test_intervals_cover_and_tests_keep_their_level(design, monkeypatch):
     monkeypatch.setattr(controls, "SHUFFLES", 19)  # the fewest with which a p-value can be 0.05
-    rng = np.random.default_rng(0)
+    rng, size = np.random.default_rng(0), calibration.DESIGNS[design]
     # Too few trials to judge each case alone, as the whole simulation does.
     trials = [*calibration.answer_trials(rng, *size, 50), *calibration.snr_trials(rng, *size, 100)]
     found = calibration.rates((name, "", outcome) for name, _, outcome in trials)
@@ -164,13 +170,14 @@ def test_two_way_intervals_reduce_to_scipys():
 def test_the_null_p_value_is_uniform_without_an_effect():
     rng = np.random.default_rng(0)
     found = [
-        controls.snr_controls(simulate(rng, np.zeros((5, 2, 8)), 10), seed) for seed in range(300)
+        controls.snr_controls(simulate(rng, np.zeros((5, 2, 8)), 10), seed, range(10))
+        for seed in range(300)
     ]
     p_values = [each["values"]["null_p"]["average"] for each in found]
     assert stats.kstest(p_values, "uniform").pvalue > 0.01
     effects = np.zeros((5, 2, 8))
     effects[0] = 2
-    sorted_apart = controls.snr_controls(simulate(rng, effects, 10), 0)["values"]
+    sorted_apart = controls.snr_controls(simulate(rng, effects, 10), 0, range(10))["values"]
     assert sorted_apart["null_p"]["average"] == 1 / 200
     assert sorted_apart["shuffled_null_p"]["average"] > 0.05
 
@@ -178,7 +185,7 @@ def test_the_null_p_value_is_uniform_without_an_effect():
 def test_the_other_controls_match_float64_transcriptions():
     rng = np.random.default_rng(0)
     states = simulate(rng, 0.5 * rng.standard_normal((5, 1, 70)), 12) * np.arange(1, 71) + 50
-    values = controls.snr_controls(states.astype(np.float32), 0)["values"]
+    values = controls.snr_controls(states.astype(np.float32), 0, range(12))["values"]
     found, flat = {name: each["average"] for name, each in values.items()}, states.reshape(60, 70)
     assert found["standardised"] == pytest.approx(
         tiny.float64_snr(stats.zscore(flat).reshape(states.shape))[0], 1e-4
@@ -221,7 +228,7 @@ def test_measures_of_order_invariance():
     assert [behaviour.in_order(o, (0, 1)) for o in orderings] == [True, False, True]
     effects = behaviour.order_effects(np.array([[1, 0, 1], [1, 0, 0]], bool), orderings, (0, 1))
     assert [each.value for each in effects.values()] == pytest.approx([0.75, -1, 0.5])
-    assert behaviour.agreement([[1, 1, 2], [None, None, 3]]).value == pytest.approx(1 / 6)
+    assert behaviour.agreement([[1, 1, 2], [None, None, 3]], (0, 1)).value == pytest.approx(1 / 6)
 
 
 def test_the_subspaces_are_what_they_claim():
@@ -251,7 +258,7 @@ def test_the_jackknife_leaves_out_each_problem_and_shuffle():
         *(tiny.float64_snr(np.delete(states, t, 0)) for t in range(6)),
         *(tiny.float64_snr(np.delete(states, p, 1)) for p in range(1, 4)),
     ]
-    np.testing.assert_allclose(subspaces.jackknife_snr(states), expected, rtol=1e-9)
+    np.testing.assert_allclose(subspaces.jackknife_snr(states, range(6)), expected, rtol=1e-9)
     values = rng.random(9)
     means = np.array([values.mean(), *(np.delete(values, i).mean() for i in range(9))])
     assert intervals.jackknife_interval(means[0], means[1:], np.zeros(3))[1:] == pytest.approx(

@@ -67,7 +67,7 @@ def test_a_refused_read_is_no_damage(stand_in, cli, llama, bucket):
     before = dict(bucket.objects)
     bucket.fault = lambda _, path: 400 if path.endswith("000002.json") else None
     status, _, log = cli(*tiny.flags(llama, RUN))
-    assert (status, "Traceback" in log, "nothing was deleted" in log) == (1, False, True)
+    assert (status, "Traceback" in log, "nothing was deleted" in log) == (75, False, True)
     assert before.keys() == bucket.objects.keys()
 
 

@@ -140,6 +140,7 @@ def test_a_spreadsheets_file_reads_like_a_clean_one_or_says_why_not(tmp_path):
         "premises;conclusion;label\na;b;True": "the keys are 'premises;conclusion;label'",
         "My data\npremises,conclusion,label": "the first row must name the columns",
         'premises,conclusion,label\n"a': "line 2: unexpected end of data",
+        json.dumps(LAYOUTS["folio"], indent=1): "holds JSON.*rename it to a.jsonl",
     }.items():
         path.write_text(text)
         with pytest.raises(ps.UsageError, match=message):
@@ -215,11 +216,11 @@ def test_an_option_may_be_named_by_its_text_or_a_synonym(tmp_path):
     assert mark(undecided, "Answer: Unknown", True)["correct"]
 
 
-def test_shared_lines_and_unused_keys_get_a_warning(stand_in, cli, llama, tmp_path):
+def test_one_story_and_unused_keys_are_remarked_on(stand_in, cli, llama, tmp_path):
     records = [{"lines": ["a\nb", "c"], "after": q, "answer": 1, "messages": []} for q in "xyz"]
     fields = {"task__file": write(tmp_path / "a.jsonl", records), "task__separator": r"\n--\n"}
     status, output, log = cli(*tiny.flags(llama, tmp_path, **fields))
     assert (status, "snr" in output.split("\n")[1]) == (0, False)
-    assert "3 of 3 problems share their lines with another (such as problems 0, 1, 2)" in log
+    assert "a has no SNR: all its problems share their premises" in log
     assert '"messages" is not used' in log
     assert ps.open_workdir(tmp_path).prompts()[1]["user"] == "c\n--\na\nb\n\nx"

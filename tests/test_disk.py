@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import filelock
 import pytest
 import servers
 import tiny
@@ -90,3 +91,37 @@ def test_the_plan_says_when_the_disk_will_not_suffice(disk, bucket, cli, tmp_pat
     assert not says(1.8, tmp_path / "run", keep_pooled=False)
     assert [says(size, "gs://bucket/run") for size in (0.9, 1.1)] == [True, False]
     assert disk.held() == []
+
+
+@pytest.mark.parametrize("ours", ["failed", "was deleted"])
+def test_weights_that_the_user_fetched_after_us_are_theirs(disk, hub, cli, tmp_path, ours):
+    def refusing(method, path):
+        return 403 if method == "GET" and path.endswith(".safetensors") else None
+
+    hub.fault = refusing if ours == "failed" else disk.note_download
+    assert cli(*flags(tmp_path / "run", ["m0"]))[0] == (ours == "failed")
+    hub.fault, weights = disk.note_download, locate("org/m0").folder / "model.safetensors"
+    for path in (weights.resolve(), weights):
+        path.unlink(missing_ok=True)
+    locate("org/m0").fetch()
+    disk.size = 1.6
+    assert (cli(*flags(tmp_path / "run", ["m1"]))[0], disk.held()) == (1, ["m0"])
+
+
+def test_nothing_is_removed_where_that_makes_too_little_room(disk, hub, cli, tmp_path):
+    hub.models["m1"]["model.safetensors"] *= 3
+    assert cli(*flags(tmp_path / "run", ["m0"]))[0] == 0
+    disk.size = 2.6
+    status, _, log = cli(*flags(tmp_path / "run", ["m1"]))
+    assert (status, disk.held(), "its weights take" in log) == (1, ["m0"], True)
+
+
+def test_a_download_that_is_going_on_is_left_alone(disk, cli, tmp_path):
+    assert cli(*flags(tmp_path / "run", ["m0"]))[0] == 0
+    cache, disk.size = Path(constants.HF_HUB_CACHE), 1.9
+    parts = [cache / "models--org--m0" / "blobs" / f"0f{own}.incomplete" for own in ("", ".1a")]
+    for part in parts:
+        part.touch()
+    with filelock.FileLock(cache / ".locks" / "models--org--m0" / "0f.lock"):
+        assert (cli(*flags(tmp_path / "run", ["m1"]))[0], disk.held()) == (0, ["m1"])
+    assert all(part.exists() for part in parts)

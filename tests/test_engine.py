@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from scipy import special, stats
 
 import permsnr_jax as ps
+from permsnr_jax.analysis.stories import story_states
 from permsnr_jax.backend import Generation, Request, Workload, workload
 from permsnr_jax.config.fields import BatchOptions, Sampling
 from permsnr_jax.config.paper import paper_models
@@ -194,7 +195,7 @@ def test_an_accelerator_compiles_each_program_once_and_before_its_pool(tmp_path)
 
 def test_a_response_stops_at_the_context_length(tmp_path):
     model = ps.load(tiny.write(tmp_path, "gpt2", n_positions=16))
-    replies = model.generate([[5] * 12, [5] * 16], 50, temperature=0.0)
+    replies = model.generate([[5] * 12, [5] * 16], max_new_tokens=50, temperature=0.0)
     assert [(len(reply.tokens), reply.finished) for reply in replies] == [(4, False), (1, False)]
     with pytest.raises(ps.ModelError, match="17 tokens, past the context length of 16"):
         model.pool([[5] * 17])
@@ -205,7 +206,7 @@ def test_bfloat16_stays_close_and_widens_neither_weights_nor_pool(tmp_path):
     prompts = [request.tokens for request in REQUESTS[:2]]
     half = ps.load(folder, dtype="bfloat16")
     assert 1e-4 < tiny.relative_error(half.pool(prompts), ps.load(folder).pool(prompts)) < 0.05
-    assert len(half.generate(prompts[:1], 3)[0].tokens) == 3
+    assert len(half.generate(prompts[:1], max_new_tokens=3)[0].tokens) == 3
     placed = half._runner
     sizes = placed.shapes_for(REQUESTS[:1], Generation(Sampling(), (), np.zeros((1, 3))))
     traced = tracing.trace_programs(
@@ -311,10 +312,15 @@ def test_a_models_samples_follow_its_logits(llama):
         @ model.pool([[9]])[0, -1]
     )
     logits[[tiny.EOS, tiny.END_OF_TURN]] = -np.inf
-    replies = model.generate([[9]] * 1500, 1, temperature=1.5, top_k=12, top_p=0.9)
+    replies = model.generate([[9]] * 1500, max_new_tokens=1, temperature=1.5, top_k=12, top_p=0.9)
     tokens = [reply.tokens[0] for reply in replies]
     assert_drawn_from(tokens, filtered(logits, False, Sampling(1.5, 12, 0.9)))
-    assert tokens != [r.tokens[0] for r in model.generate([[9]] * 1500, 1, 1.5, 12, 0.9, seed=1)]
+    assert tokens != [
+        r.tokens[0]
+        for r in model.generate(
+            [[9]] * 1500, max_new_tokens=1, temperature=1.5, top_k=12, top_p=0.9, seed=1
+        )
+    ]
 
 
 @pytest.mark.parametrize(
@@ -354,7 +360,9 @@ def test_lowered_programs_keep_float32_where_it_matters(platform):
     states = jax.ShapeDtypeStruct((5, 4, 48), FLOAT32)
     traced["snr"] = snr.layer_terms.trace(states)
     traced["variants"] = controls._variants.trace(states)
-    traced["controls"] = controls._against_null.trace(states, np.zeros((2, 5, 4), np.int32))
+    traced["controls"] = controls._against_null.trace(
+        story_states(np.zeros((5, 4, 48), np.float32), range(5)), np.zeros((2, 5, 4), np.int32)
+    )
     lines = {name: lowered(program) for name, program in traced.items()}
 
     for name, program in lines.items():

@@ -116,7 +116,7 @@ def test_matches_transformers(name, tmp_path):
     expected, model = reference.load(folder), ps.load(folder, backend="jax")
     assert tiny.relative_error(model.pool(PROMPTS), reference.pooled(expected, PROMPTS)) < 1e-4
     # The penalty keeps a random model from repeating one token, which any decoder would match.
-    replies = model.generate(PROMPTS, 24, temperature=0.0, repetition_penalty=1.5)
+    replies = model.generate(PROMPTS, max_new_tokens=24, temperature=0.0, repetition_penalty=1.5)
     stops = Chat(locate(str(folder))).stop_tokens
     for reply, prompt in zip(replies, PROMPTS, strict=True):
         assert reply.tokens == reference.greedy(expected, prompt, 24, stops, repetition_penalty=1.5)
@@ -150,7 +150,10 @@ def test_a_stored_head_wins_over_a_config_that_says_tied(tmp_path):
     folder = write(tmp_path, tiny.CONFIGS["qwen2"] | {"tie_word_embeddings": False})
     expected = reference.greedy(reference.load(folder), PROMPTS[0], 8, (tiny.EOS, tiny.END_OF_TURN))
     tiny.edit_json(folder / "config.json", tie_word_embeddings=True)
-    assert ps.load(folder).generate(PROMPTS[:1], 8, temperature=0.0)[0].tokens == expected
+    assert (
+        ps.load(folder).generate(PROMPTS[:1], max_new_tokens=8, temperature=0.0)[0].tokens
+        == expected
+    )
 
 
 def test_gemma_scale_is_rounded_to_the_weights_dtype(tmp_path):

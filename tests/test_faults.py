@@ -69,7 +69,7 @@ def test_a_fault_at_any_call_loses_no_chunk(shift, stand_in, cli, llama, tmp_pat
         shutil.rmtree(workdir)
         if next(calls) <= fault:
             break
-    assert statuses.count(1) > 50
+    assert statuses.count(75) > 50
 
 
 def test_too_few_file_descriptors_delete_nothing(cli, llama, tmp_path):

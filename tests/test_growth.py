@@ -187,7 +187,8 @@ def test_dropped_states_are_recomputed_only_for_a_new_snr(stand_in, cli, terse, 
     assert 0 < cut_off < 24
     assert grown(sampling__max_new_tokens=9) == (cut_off, cut_off)
     assert grown(task__problems=7) == (28, 4)
-    assert cli(*tiny.flags(terse, tmp_path / "new", task__problems=7, sampling__max_new_tokens=9))
+    size = {"task__problems": 7, "sampling__max_new_tokens": 9}
+    assert cli(*tiny.flags(terse, tmp_path / "new", **size))[0] == 0
     found, fresh = (ps.open_workdir(tmp_path / name) for name in ("run", "new"))
     assert (found.responses(), found.summary()["snr"]) == (
         fresh.responses(),

@@ -1,15 +1,20 @@
 """Meshes, and real processes joined over loopback."""
 
+import errno
 import os
 import signal
 import socket
 import time
+from unittest import mock
 
+import jax
 import pytest
 import tiny
 
 import permsnr_jax as ps
+from permsnr_jax.config.fields import HostOptions
 from permsnr_jax.engine.runner import Hardware
+from permsnr_jax.study.hosts import join
 
 
 @pytest.fixture
@@ -105,7 +110,7 @@ def test_a_dead_host_ends_the_other_and_the_run_resumes(
         assert hosts[1].returncode != 0
         assert "another task died" in log or "error: host 0" in log, log
     else:
-        assert hosts[1 - victim].returncode == 1
+        assert hosts[1 - victim].returncode == 75
         assert f"error: host {victim} has been silent for 5 s" in log
     status, _, log = cli(*tiny.flags(llama, tmp_path / "run", **fields))
     assert status == 0
@@ -116,7 +121,7 @@ def test_a_dead_host_ends_the_other_and_the_run_resumes(
 
 def test_a_missing_host_ends_the_wait(start_host, llama, tmp_path):
     statuses, [(_, log)] = finish([start_host(0, llama, tmp_path, hosts__join_seconds=2)])
-    assert statuses == [1]
+    assert statuses == [75]
     assert "not all hosts joined within 2 s" in log
 
 
@@ -127,7 +132,7 @@ def test_hosts_find_each_other_under_slurm_and_need_one_workdir(llama, tmp_path,
         "SLURM_NTASKS": "2",
         "SLURM_LOCALID": "0",
     }
-    job |= {"JAX_COORDINATOR_PORT": str(port), "JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.1:{port}"}
+    job |= {"JAX_COORDINATOR_PORT": str(port)}
     statuses, outputs = finish(
         [
             tiny.start(
@@ -156,3 +161,50 @@ def test_hosts_that_disagree_stop_before_any_work(difference, start_host, tmp_pa
     assert statuses == [2, 2], outputs
     assert all(f"error: hosts differ in {difference}" in log for _, log in outputs)
     assert not list(tmp_path.glob("run/*/*/chunks"))
+
+
+@pytest.mark.parametrize(
+    ("options", "listens_on"),
+    [
+        ({"coordinator": "192.0.2.1:81", "count": 2}, "192.0.2.1:81"),
+        ({"coordinator": "node1:81", "count": 2}, "192.0.2.1:81"),
+        ({"coordinator": "[2001:db8::1]:81", "count": 2}, "[2001:db8::1]:81"),
+        ({"coordinator": "localhost:81", "count": 2}, "127.0.0.1:81"),
+        ({"cluster": "slurm"}, "192.0.2.1:82"),
+        ({"coordinator": "192.0.2.9:81", "count": 2}, None),  # forwarded to this host
+        ({"coordinator": "debian:81", "count": 2}, None),
+    ],
+    ids=str,
+)
+def test_the_coordinator_listens_where_it_was_told_to(options, listens_on, monkeypatch):
+    """No socket is opened, and no name is looked up."""
+    names = {"node1": "192.0.2.1", "debian": "127.0.1.1", "localhost": "127.0.0.1"}
+
+    def resolve(name, port, **_):
+        address = names.get(name, name)
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        return [(family, socket.SOCK_STREAM, 0, "", (address, int(port)))]
+
+    def bind(address):
+        if address[0] == "192.0.2.9":
+            raise OSError(errno.EADDRNOTAVAIL, "not this host's")
+
+    opened, initialize = mock.MagicMock(), mock.Mock(side_effect=RuntimeError("far enough"))
+    opened.return_value.__enter__.return_value.bind = bind
+    monkeypatch.setattr(socket, "getaddrinfo", resolve)
+    monkeypatch.setattr(socket, "socket", opened)
+    monkeypatch.setattr(jax.distributed, "initialize", initialize)
+    monkeypatch.setattr(jax.config, "update", lambda *_: None)
+    job = {
+        "JOB_ID": "1",
+        "STEP_NODELIST": "node[1-2]",
+        "NTASKS": "2",
+        "PROCID": "0",
+        "LOCALID": "0",
+    }
+    for name, value in job.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    monkeypatch.setenv("JAX_COORDINATOR_PORT", "82")
+    with pytest.raises(ps.UsageError, match="far enough"):
+        join(HostOptions(**options))
+    assert initialize.call_args.kwargs.get("coordinator_bind_address") == listens_on

@@ -167,6 +167,7 @@ def test_a_slice_that_cannot_be_deleted_is_the_last_line(launch):
         ("login", "check its login"),
         ("study", "nothing was rented"),
         ("file", "workers will not have"),
+        ("command", "permsnr is not on PATH"),
     ],
 )
 def test_nothing_is_rented_until_all_is_checked(launch, fault, message):
@@ -174,6 +175,10 @@ def test_nothing_is_rented_until_all_is_checked(launch, fault, message):
         (launch.root / "state").write_text("ACTIVE")
     if fault == "agent":
         (launch.root / "in-agent").unlink()
+    if fault == "command":
+        (launch.root / "bin" / "permsnr").unlink()
+        others = [each for each in os.get_exec_path() if not shutil.which("permsnr", path=each)]
+        launch.variables["PATH"] = os.pathsep.join([str(launch.root / "bin"), *others])
     more = {"bucket": ["--workdir=gs://other/run"], "file": ["--", f"--config={__file__}"]}
     coming = {"describe_fails": [fault == "login"], "dry_runs": [int(fault == "study")]}
     assert launch("tpu.sh", "all", *SLICE, *more.get(fault, ()), **coming) == 2

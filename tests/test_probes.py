@@ -123,8 +123,7 @@ def test_an_intervention_matches_a_forward_hook(cli, llama, tmp_path):
     # As an earlier release stored them.
     older = [{k: v for k, v in c.items() if k != "held_out_share"} for c in conditions]
     tiny.edit_json(root / "effects.json", conditions=older)
-    assert "intervals are outdated" in cli("--mode=report", "--workdir", tmp_path)[1]
-    assert "loading" not in cli(*arguments)[2]
+    assert cli("--mode=report", "--workdir", tmp_path)[0] == 0
     assert json.loads((root / "effects.json").read_text())["conditions"] == conditions
 
 

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import permsnr_jax as ps
+from permsnr_jax.config.fields import TaskOptions
 from permsnr_jax.tasks import problem_file
 from permsnr_jax.tasks.problem_file import read_problems
 
@@ -86,12 +87,21 @@ def test_ordinary_variants_read_like_the_clean_file(read, content):
         ('{"lines": ["A", ', "not valid JSON"),
         ('{"a":' * 100_000, "not valid JSON"),
         ("7", "not a JSON object"),
+        ('{"lines": ["a", "b"], "Question": "?", "answer": 1}', "task.columns=after=Question"),
     ],
     ids=lambda value: value[:20],
 )
 def test_faults_are_refused_with_the_line(read, second, cause):
     with pytest.raises(ps.UsageError, match=f"line 3: .*{cause}"):
         read(lines(RECORDS[:1]) + "\n" + second)
+
+
+def test_a_record_reads_the_same_with_and_without_columns(tmp_path):
+    record = {"lines": ["a", "b"], "answer": "TRUE", "choices": ["True", "False"]}
+    (path := tmp_path / "a.json").write_text(json.dumps(record))
+    named = TaskOptions(file=str(path), columns=(("lines", "lines"),))
+    (problem,) = read_problems(str(path))
+    assert ([problem], problem.answer) == (read_problems(str(path), named), "True")
 
 
 def test_doubtful_content_is_kept_with_a_warning(read, monkeypatch):

@@ -74,11 +74,11 @@ def test_generate_takes_the_same_controls(own_llama):
     text = (
         f"<s>system\nHi.<end>\nuser\n{messages[1]['content']}\n\nGo.<end>\nassistant\nNO THINKING"
     )
-    (whole,) = model.generate([text], 12)
-    assert model.generate([messages], 12, **wording) == [whole]
+    (whole,) = model.generate([text], max_new_tokens=12)
+    assert model.generate([messages], max_new_tokens=12, **wording) == [whole]
     assert (model.pool([messages], **wording) == model.pool([text])).all()
     stop = whole.text[6:9]
-    (stopped,) = model.generate([text], 12, stop=stop)
+    (stopped,) = model.generate([text], max_new_tokens=12, stop=stop)
     assert (stopped.text, stopped.finished) == (whole.text.partition(stop)[0], True)
     with pytest.raises(ps.UsageError, match="messages"):
         model.generate([text], suffix="Go.")

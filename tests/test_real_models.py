@@ -48,7 +48,9 @@ def test_matches_transformers(name, problems, orderings, new_tokens):
     np.testing.assert_allclose(snr[1:], expected_snr[1:], rtol=1e-3)
 
     for reply, prompt in zip(
-        model.generate(conversations[1:3], new_tokens, 0.0), prompts[1:3], strict=True
+        model.generate(conversations[1:3], max_new_tokens=new_tokens, temperature=0.0),
+        prompts[1:3],
+        strict=True,
     ):
         assert reply.tokens == reference.greedy(
             expected, prompt, new_tokens, [tokenizer.eos_token_id]

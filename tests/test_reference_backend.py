@@ -80,7 +80,9 @@ def test_a_hybrid_loads_from_python_with_prompts_of_any_length(tmp_path):
     folder, prompts = reference.write(tmp_path, HYBRID), [[5, 6, 7], [8] * 9, [9, 6, 7], [4] * 510]
     model, expected = ps.load(folder), reference.load(folder)
     assert tiny.relative_error(model.pool(prompts), reference.pooled(expected, prompts)) < 1e-5
-    for reply, prompt in zip(model.generate(prompts, 5, 0.0), prompts, strict=True):
+    for reply, prompt in zip(
+        model.generate(prompts, max_new_tokens=5, temperature=0.0), prompts, strict=True
+    ):
         assert reply.tokens == reference.greedy(expected, prompt, min(5, 512 - len(prompt)), STOPS)
 
 

@@ -10,17 +10,18 @@ import subprocess
 import matplotlib
 import numpy as np
 import pytest
+import tiny
 from made_up import write_workdir
 from matplotlib import font_manager
 from matplotlib.text import Text
+from safetensors.numpy import load_file, save_file
 from scipy import stats
 
 import permsnr_jax as ps
 from permsnr_jax.analysis.intervals import Estimate
 from permsnr_jax.config.fields import ReportOptions
 from permsnr_jax.config.paper import paper_models
-from permsnr_jax.models.catalog import nominal_size
-from permsnr_jax.report import canvas, control_tables, figures, paper_tables
+from permsnr_jax.report import canvas, control_tables, paper_tables
 from permsnr_jax.report.build import write_report
 from permsnr_jax.report.correlation_tables import correlation_tables
 from permsnr_jax.report.figure_one import figure_one
@@ -61,7 +62,14 @@ def test_table_one_and_the_family_checks_match_scipy(sixteen):
     entries, row = sixteen.by_setting()["d2m7"], paper_tables.table_one(sixteen).rows[1]
     assert row["spearman"] == pytest.approx(rho(entries))
     columns = zip(
-        *((e.summary["accuracy"], e.summary["snr"], nominal_size(e.model)) for e in entries),
+        *(
+            (
+                e.summary["accuracy"],
+                e.summary["snr"],
+                float(re.search(r"([\d.]+)[Bb]\b", e.model)[1]),
+            )
+            for e in entries
+        ),
         strict=True,
     )
     accuracy, snr, size = map(stats.rankdata, columns)
@@ -129,7 +137,6 @@ def test_the_page_opens_with_the_study_and_what_it_found(hostile):
     for expected in ("4 models, and 144 prompts", "a chain of 2 rules", "across 4 models"):
         assert expected in opening
     assert all(row["user"] in opening for row in ps.open_workdir(hostile).prompts()[:2])
-    assert all(re.fullmatch(figures.FILE_NAME, path.name) for path in hostile.glob("figures/*"))
 
 
 def test_accuracy_by_position_counts_what_the_prompts_show(hostile):
@@ -271,3 +278,72 @@ def test_a_report_shows_the_spread_between_seeds(cli, tmp_path):
     (row,) = read_csv(combined / "tables" / "correlation_seeds.csv")
     assert float(row["spearman_sd"]) == pytest.approx(stats.tstd(rhos))
     assert "How much does the seed matter?" in (combined / "report.html").read_text()
+
+
+def test_equal_weights_count_once(stand_in, cli, llama, tmp_path):
+    others = [tiny.write(tmp_path / f"other-{seed}", "llama", seed) for seed in (1, 2)]
+    copy, resaved, nearly = (shutil.copytree(llama, tmp_path / name) for name in "abc")
+    tensors = load_file(llama / "model.safetensors")
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].copy()
+    save_file(
+        {f"module.{name}": each for name, each in tensors.items()}, resaved / "model.safetensors"
+    )
+    tiny.edit_json(resaved / "generation_config.json", top_k=3)
+    tensors = load_file(llama / "model.safetensors")
+    tensors["model.layers.1.mlp.up_proj.weight"][5, 7] += 1e-6
+    save_file(tensors, nearly / "model.safetensors")
+    converted = cli("--mode=convert", f"--config.models={llama}", f"--workdir={tmp_path}")[
+        1
+    ].strip()
+
+    models = [llama, *others, copy, resaved, nearly, converted]
+    status, output, _ = cli(*tiny.flags(models, tmp_path / "run", task__problems=2))
+    collection = collect(open_compatible([tmp_path / "run"]), ReportOptions())
+    assert [entry.number for entry in collection.by_setting()["d2m1"]] == [1, 2, 3, 6]
+    assert (status, output.count("has the same weights as tiny-1B")) == (0, 3)
+    assert len(read_csv(tmp_path / "run" / "results.csv")) == 7
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters", "size"),
+    [
+        ("stabilityai/stablelm-2-1_6b", 1_644_515_328, 1.6e9),
+        ("me/sft-500M-tokens-7B", 7_615_616_512, 7e9),
+        ("me/sft-500M-tokens", 7_615_616_512, 7_615_616_512),
+        ("me/llama_3_8b", 8_030_261_248, 8e9),
+        ("mistralai/Mixtral-8x7B", 46_702_792_704, 46_702_792_704),
+        ("Qwen/Qwen3-30B-A3B", 30_532_122_624, 30e9),
+    ],
+)
+def test_a_names_size_counts_where_the_parameters_bear_it_out(
+    cli, name, parameters, size, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("made_up.parameters", lambda _: parameters)
+    assert cli("--mode=report", "--workdir", write_workdir(tmp_path, [name]))[0] == 0
+    assert float(read_csv(tmp_path / "results.csv")[0]["size"]) == size
+
+
+def test_what_is_published_names_no_private_folder(stand_in, cli, tmp_path, monkeypatch):
+    home = tmp_path / "Jo Private"
+    monkeypatch.setenv("HOME", str(home))
+    for seed, name in enumerate(
+        ["sft-a/checkpoint-1", "sft-a/checkpoint-2", "sft-b", "sft-c", "sft-d"]
+    ):
+        tiny.write(home / "runs" / name, "llama", seed)
+    (home / "runs" / "sft-c" / "model.safetensors").write_text("its reason names this file")
+    models = ["~/runs/sft-*", f"random:{home}/runs/sft-b", home / "runs" / "gone"]
+    fields = {"report__exclude": home / "runs" / "sft-d", "report__sizes": "sft-b=3,~/runs/x=1"}
+    flags = tiny.flags(models, home / "study", task__problems=2, **fields)
+    assert cli(*flags, figures=True)[0] == 1
+    for pattern in ("*.csv", "*.html", "tables/*", "figures/*"):
+        for path in (home / "study").glob(pattern):
+            text = re.sub(rb'base64,[^"]*', b"", path.read_bytes())
+            assert not re.search(rb"Private|runs/|pytest-", text), path
+    rows = read_csv(home / "study" / "results.csv")
+    assert [row["model"] for row in rows] == [
+        *("sft-a/checkpoint-1", "sft-a/checkpoint-2", "sft-b", "random:sft-b")
+    ]
+    assert float(rows[2]["size"]) == 3e9
+    page = (home / "study" / "report.html").read_text(encoding="utf-8")
+    assert "sft-c was skipped: model.safetensors is truncated" in page
+    assert "delete [a path] and download it again" in page

@@ -1,6 +1,7 @@
 """What a workdir gives from Python, and how results of earlier releases gain today's statistics."""
 
 import csv
+import json
 import re
 import shutil
 from pathlib import Path
@@ -78,14 +79,18 @@ def test_earlier_results_gain_todays_statistics(mode, cli, tmp_path, monkeypatch
     shutil.copytree(FIXTURES / "v1", tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     results = ps.open_workdir("workdir")
-    before, states = results.controls(), results.pooled()
+    before = json.loads(next(tmp_path.glob("workdir/*/*/controls.json")).read_text())["values"]
+    assert before.keys() - results.controls().keys() == {
+        *("corrected_low", "corrected_high", "length_regressed")
+    }
+    states = results.pooled()
     if mode == "dropped":
         shutil.rmtree(next(tmp_path.glob("workdir/*/*/pooled")))
     status, output, _ = cli(f"--mode={mode.replace('dropped', 'report')}", "--workdir=workdir")
     after = results.controls()
-    assert (status, after["length_regressed"]) == (0, before["length_regressed"])
+    assert (status, "length_regressed" in after) == (0, False)
     assert results.summary()["position_baseline"] >= 0.5
-    assert ("held the orderings fixed" in output) == (after == before) == (mode == "dropped")
+    assert ("are outdated" in output) == ("corrected_low" not in after) == (mode == "dropped")
     if mode != "dropped":
         assert results.summary()["snr_shuffled"] == pytest.approx(
             tiny.float64_snr(states[:, 1:]).mean(), 1e-4

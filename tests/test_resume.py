@@ -122,7 +122,7 @@ def test_a_full_disk_ends_the_run_and_loses_nothing(
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", fsync)
         status, _, log = cli(*tiny.flags(own_llama, tmp_path / "full"))
-    assert status == 1
+    assert status == 75
     assert "the disk is full" in log.splitlines()[-1]
     assert cli(*tiny.flags(own_llama, tmp_path / "full", chunk_prompts=12))[0] == 0
     assert sorted(problem for commit in commits for problem in commit[2:]) == list(range(6))

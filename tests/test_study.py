@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,20 +13,25 @@ import jax
 import numpy as np
 import pytest
 import tiny
+from ml_collections import ConfigDict
 from safetensors.numpy import load_file, save_file
 
 import permsnr_jax as ps
-from permsnr_jax.config.paper import paper_models
-from permsnr_jax.config.reading import load_config, validated
+from permsnr_jax import main
+from permsnr_jax.config.reading import validated
 from permsnr_jax.engine.runner import Runner
+from permsnr_jax.tasks.settings import make_settings
 from permsnr_jax.workdir.manifest import folder_name
 
 FIXTURES = Path(__file__).parent / "fixtures"
+CONFIGS = Path(__file__).parents[1] / "configs"
 
 
 def test_a_run_writes_the_promised_files(cli, llama, tmp_path):
-    status, output, log = cli(*tiny.flags(llama, tmp_path))
+    status, output, log = cli(*tiny.flags(llama, tmp_path), figures=True)
     assert status == 0
+    for name in ("report.html", "tables/table1.tex", "tables/accuracy.csv", "figures/figure1.pdf"):
+        assert (tmp_path / name).stat().st_size
     assert "prompts/s" in log or "s/ prompts" in log
     assert "needs at least 3 models" in output
     assert "nan" not in output.lower()
@@ -168,18 +174,47 @@ def test_a_misspelt_field_in_a_config_file(cli, tmp_path):
     assert "problems" in log
 
 
-def test_the_bundled_configs():
-    studies = {
-        name: validated(load_config(name))
-        for name in ("d2m4", "d2m7", "d3m4", "paper", "quick", "laptop", "deduction")
-    }
-    assert studies["paper"].task.settings == sum(
-        (studies[n].task.settings for n in ("d2m4", "d2m7", "d3m4")), ()
-    )
-    assert studies["d3m4"].task.settings == ((3, 4),)
-    assert (studies["paper"].task.problems, studies["paper"].task.orderings) == (100, 50)
-    assert studies["paper"].models == tuple(paper_models())
-    assert len(paper_models()) == 16
+@pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.py")), ids=lambda path: path.stem)
+def test_a_bundled_config_runs_by_name(path, stand_in, cli, tmp_path):
+    """The configs of data sets need a file, and say so. test_datasets gives them one."""
+    model = tiny.write(tmp_path / "model", "llama", max_position_embeddings=1024)
+    flags = [f"--config.models={model}", "--config.task.problems=2", "--config.task.orderings=2"]
+    status, _, log = cli(f"--config={path.stem}", *flags, f"--workdir={tmp_path}")
+    if "task.file=FILE" in path.read_text():
+        assert (status, "set task.file" in log) == (2, True)
+    else:
+        names = ps.open_workdir(tmp_path).settings
+        assert (status, len(ps.open_workdir(tmp_path).table())) == (0, len(names))
+        assert path.stem in names or not re.fullmatch(r"d\dm\d", path.stem)
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ([], (2, 8, 8, 256)),
+        (["--config.seed=1"], (2, 8, 8, 256)),
+        (["--config.models=mine"], (1, None, 50, 1024)),
+        (["--config.task.file=mine.jsonl"], (2, None, 50, 1024)),
+        (["--config=quick", "--config.models=mine"], (1, 8, 8, 256)),
+    ],
+)
+def test_the_demos_sizes_are_for_the_demo_alone(flags, expected, cli, monkeypatch):
+    configs = []
+    monkeypatch.setitem(main._MODES, "run", lambda config, _: configs.append(config))
+    assert cli(*flags)[0] == 0
+    ((models, task, sampling),) = ((c.models, c.task, c.sampling) for c in configs)
+    assert (len(models), task.problems, task.orderings, sampling.max_new_tokens) == expected
+
+
+@pytest.mark.parametrize(("problems", "used"), [(None, (100, 150)), (100, (100, 100))])
+def test_a_config_means_the_same_after_a_trip_through_json(problems, used, tmp_path):
+    (file := tmp_path / "a.json").write_text(json.dumps([{"lines": ["a", "b"], "answer": 1}] * 150))
+    config, counts = ps.default_config(), []
+    config.task.problems = problems
+    for config.task.file in (None, str(file)):
+        task = validated(ConfigDict(json.loads(config.to_json()))).task
+        counts += [len(setting.problems) for setting in make_settings(task, 0)]
+    assert tuple(counts) == used
 
 
 @pytest.mark.parametrize(
@@ -191,6 +226,8 @@ def test_the_bundled_configs():
         ("task.settings", "((2,4),(3,4))", ((2, 4), (3, 4))),
         ("task.settings", "2,7", ((2, 7),)),
         ("sampling.temperature", "0", 0.0),
+        ("task.problems", "None", None),
+        ("bench.peer_ways", "", ()),
         ("keep_pooled", "false", False),
         ("report.sizes", "a/b-2.5=1.5,c=7", (("a/b-2.5", 1.5), ("c", 7.0))),
     ],

@@ -44,7 +44,7 @@ def train(model, folder, steps, seed=0):
 def assert_matches(name, expected, **options):
     model, expected = ps.load(name, backend="jax", **options), expected.eval()
     assert tiny.relative_error(model.pool(PROMPTS), reference.pooled(expected, PROMPTS)) < 1e-4
-    (reply,) = model.generate(PROMPTS[:1], 6, 0.0)
+    (reply,) = model.generate(PROMPTS[:1], max_new_tokens=6, temperature=0.0)
     logits = reference.logits(expected, PROMPTS[0], reply.tokens)
     assert reply.tokens == logits.argmax(-1).tolist()
 

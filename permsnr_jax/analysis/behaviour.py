@@ -12,6 +12,7 @@ from permsnr_jax.analysis.intervals import (
     share_interval,
     slope_interval,
 )
+from permsnr_jax.analysis.stories import Stories, story_rows
 
 
 def kendall_distances(orderings: Sequence[Sequence[int]]) -> np.ndarray:
@@ -29,7 +30,7 @@ def in_order(ordering: Sequence[int], needed: Sequence[int]) -> bool:
 def order_effects(
     hits: np.ndarray, orderings: Sequence[Sequence[int]], needed: Sequence[int]
 ) -> dict[str, Estimate | None]:
-    """From hits [problems, orderings]. The last two omit the reference, which would rule both."""
+    """From hits [stories, orderings]. The last two omit the reference, which would rule both."""
     shuffled = hits[:, 1:].astype(float)
     reference = np.broadcast_to(hits[:, :1], shuffled.shape)
     ordered = np.array([in_order(each, needed) for each in orderings[1:]])
@@ -40,7 +41,7 @@ def order_effects(
     }
 
 
-def agreement(answers: Sequence[Sequence[Hashable]]) -> Estimate:
+def agreement(answers: Sequence[Sequence[Hashable]], stories: Stories) -> Estimate:
     """How often two orderings of one problem get the same answer. No answer agrees with none."""
 
     def matches(row: Sequence[Hashable]) -> list[int]:
@@ -48,9 +49,9 @@ def agreement(answers: Sequence[Sequence[Hashable]]) -> Estimate:
         return [0 if answer is None else counts[answer] - 1 for answer in row]
 
     others = len(answers[0]) - 1
-    shares = np.array([matches(row) for row in answers]) / others
+    shares = story_rows(np.array([matches(row) for row in answers]) / others, stories)
     if others < 2:
         return Estimate(float(shares.mean()))
     # The jackknife's pseudo-values: an ordering counts twice, as either member of a pair.
-    by_problem = shares.mean(1, keepdims=True)
-    return share_interval(by_problem + (shares - by_problem) * 2 * others / (others - 1))
+    by_story = shares.mean(1, keepdims=True)
+    return share_interval(by_story + (shares - by_story) * 2 * others / (others - 1))

@@ -1,6 +1,5 @@
 """Checks on the SNR that the paper does not make. docs/controls.md gives the formulas."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,30 +10,32 @@ from jaxtyping import Array, Float, Int
 
 from permsnr_jax.analysis.intervals import jackknife_margin, outwards, quantile
 from permsnr_jax.analysis.snr import EPSILON, centred, layer_terms, left_out_snr
+from permsnr_jax.analysis.stories import Stories, StoryStates, story_states
 
 RULES = 2  # goes up whenever a control may get another value; the first held the orderings fixed
 SHUFFLES = 199
-FEWEST = 4  # problems for the corrected value, and orderings too for an interval
+FEWEST = 4  # stories for the corrected value, and orderings too for an interval
 
 # An SNR this close to a relabelled one is a tie: at the embedding both are rounding error.
 _TIE = 1e-9
 _DRAWN_PROBLEMS, _DRAWN_ORDERINGS = 40, 6
 
-Measure = Callable[[Array], dict[str, Array]]  # of one layer
 Columns = dict[str, np.ndarray]  # each has a value for each layer, and then for their average
 
 
-def snr_controls(states: np.ndarray, seed: int) -> dict[str, Any]:
-    """From states [problems, orderings, layers, width].
+def snr_controls(states: np.ndarray, seed: int, stories: Stories) -> dict[str, Any]:
+    """From states [problems, orderings, layers, width] of two stories or more.
 
     Each entry of `values` has a value `by_layer` and for the `average` over layers.
     """
     rng = np.random.default_rng(seed)
-    found = _measure(states, rng, _variants)
+    found = _measure(states, stories, rng)
     columns = _null(found) | _corrected(found) | _plain_interval(found)
     if states.shape[1] > 2:
-        shuffled = _measure(states[:, 1:], rng)
+        shuffled = _measure(states[:, 1:], stories, rng)
         columns |= {f"shuffled_{n}": c for n, c in (_null(shuffled) | _corrected(shuffled)).items()}
+    layers = (states[:, :, n] for n in range(states.shape[2]))
+    found |= _stacked([jax.device_get(_variants(layer)) for layer in layers])
     columns["standardised"] = _with_average(found["standardised"])
     total = np.maximum(found["problem"] + found["ordering"] + found["interaction"], 1e-300)
     for part in ("problem", "ordering", "interaction"):
@@ -43,6 +44,7 @@ def snr_controls(states: np.ndarray, seed: int) -> dict[str, Any]:
     return {
         "rules": RULES,
         "shuffles": SHUFFLES,
+        "stories": len(set(stories)),
         "values": {
             name: {"by_layer": column[:-1].tolist(), "average": float(column[-1])}
             for name, column in columns.items()
@@ -55,16 +57,20 @@ def _with_average(by_layer: np.ndarray) -> np.ndarray:
     return np.concatenate([by_layer, by_layer.mean(0, keepdims=True)])
 
 
-def _measure(states: np.ndarray, rng: np.random.Generator, *more: Measure) -> dict[str, np.ndarray]:
-    problems, orderings, layers, _ = states.shape
-    labels = np.broadcast_to(np.arange(orderings, dtype=np.int32), (SHUFFLES, problems, orderings))
-    shuffles, measured = jax.device_put(rng.permuted(labels, axis=-1)), []
-    for layer in (jax.device_put(states[:, :, n]) for n in range(layers)):
-        found = _against_null(layer, shuffles)
-        for measure in more:
-            found |= measure(layer)
-        measured.append(jax.device_get(found))
-    return {key: np.array([each[key] for each in measured], np.float64) for key in measured[0]}
+def _stacked(by_layer: list[dict[str, Any]]) -> dict[str, np.ndarray]:
+    return {key: np.array([each[key] for each in by_layer], np.float64) for key in by_layer[0]}
+
+
+def _measure(
+    states: np.ndarray, stories: Stories, rng: np.random.Generator
+) -> dict[str, np.ndarray]:
+    """A story's problems are all given the same wrong labels."""
+    _, orderings, layers, _ = states.shape
+    shape = SHUFFLES, len(set(stories)), orderings
+    labels = np.broadcast_to(np.arange(orderings, dtype=np.int32), shape)
+    shuffles = jax.device_put(rng.permuted(labels, axis=-1))
+    by_layer = (story_states(states[:, :, n], stories) for n in range(layers))
+    return _stacked([jax.device_get(_against_null(layer, shuffles)) for layer in by_layer])
 
 
 def _energy(vectors: Array) -> Array:
@@ -74,52 +80,55 @@ def _energy(vectors: Array) -> Array:
 
 @jax.jit
 def _against_null(
-    states: Float[Array, "problems orderings width"],
-    shuffles: Int[Array, "shuffles problems orderings"],
+    layer: StoryStates, shuffles: Int[Array, "shuffles stories orderings"]
 ) -> dict[str, Array]:
     def gram(rows: Array) -> Array:
         return jnp.matmul(rows, rows.T, precision=lax.Precision.HIGHEST)
 
-    problems, orderings, _ = states.shape
-    states = centred(states)
+    def weighted(values: Array) -> Array:
+        return (layer.weights * values).sum()
+
+    states, scatter = centred(layer.means), layer.scatter
+    stories, orderings, _ = states.shape
     means = states.mean(1, keepdims=True)
     effects = states - means
     centres = effects.mean(0, keepdims=True)
-    problem, moved = _energy(means).mean(), _energy(effects)
-    between, within = _energy(centres), _energy(states - centres)
-    relabelled = _relabelled_between(effects, shuffles)
+
+    # Relabelling moves variance between the ordering and interaction terms only.
+    offsets = means[:, 0] - (layer.weights[:, None] * means[:, 0]).sum(0, keepdims=True)
+    fixed = weighted(jnp.square(offsets).sum(-1) + scatter.mean(1))
+    moved = weighted(jnp.square(effects).sum(-1).mean(1))
+    relabelled = _relabelled_between(layer.weights[:, None, None] * effects, shuffles)
+    snr, without_story, without_shuffle = left_out_snr(layer)
     return {
-        "snr": between.mean() / (within.mean() + EPSILON),
-        # Relabelling moves variance between the ordering and interaction terms only.
-        "null": relabelled / (problem + jnp.maximum(moved.mean() - relabelled, 0) + EPSILON),
-        "problem": problem,
-        "ordering": between.mean(),
-        "interaction": jnp.maximum(moved - between, 0).mean(),
-        "effects": gram(effects.reshape(problems, -1)) / orderings,
-        "means": gram(means[:, 0]),
+        "snr": snr,
+        "without_story": without_story,
+        "without_shuffle": without_shuffle,
+        "null": relabelled / (fixed + jnp.maximum(moved - relabelled, 0) + EPSILON),
+        "effects": gram(effects.reshape(stories, -1)) / orderings,
+        "means": gram(means[:, 0]) + jnp.diag(scatter.mean(1)),
         # For each ordering, and free of bias but for a factor that they share.
-        "signal": problems * between - moved,
-        "within": problems * within,
+        "signal": stories * _energy(centres) - _energy(effects),
+        "within": stories * _energy(states - centres) + (stories - 1) * scatter.mean(0),
     }
 
 
 def _relabelled_between(effects: Array, shuffles: Array) -> Array:
-    """A few dimensions at a time, so that all the shuffles read them from the cache."""
-    problems, orderings, width = effects.shape
+    """From weighted effects, a few dimensions at a time so that they stay in the cache."""
+    stories, orderings, width = effects.shape
     block = max(min(width, 64, 4096 // orderings), 1)
 
-    def add(totals: Array, problem: tuple[Array, Array]) -> tuple[Array, None]:
-        return totals + problem[0].at[problem[1]].get(mode="promise_in_bounds"), None
+    def add(totals: Array, story: tuple[Array, Array]) -> tuple[Array, None]:
+        return totals + story[0].at[story[1]].get(mode="promise_in_bounds"), None
 
     def between(part: Array) -> Array:
         zeros = jnp.zeros((len(shuffles), orderings, block))
         totals, _ = lax.scan(add, zeros, (part, shuffles.swapaxes(0, 1)))
-        return jnp.square(totals / problems).sum(-1).mean(-1)
+        return jnp.square(totals).sum(-1).mean(-1)
 
     padded = jnp.pad(effects, ((0, 0), (0, 0), (0, -width % block)))
-    return lax.map(between, jnp.moveaxis(padded.reshape(problems, orderings, -1, block), 2, 0)).sum(
-        0
-    )
+    blocks = jnp.moveaxis(padded.reshape(stories, orderings, -1, block), 2, 0)
+    return lax.map(between, blocks).sum(0)
 
 
 @jax.jit
@@ -128,11 +137,13 @@ def _variants(states: Float[Array, "problems orderings width"]) -> dict[str, Arr
     spread = jnp.sqrt(jnp.square(states).mean((0, 1), keepdims=True))
     # A dimension that varies by rounding error alone is left out, not blown up.
     between, within = layer_terms(jnp.where(spread > 1e-6 * spread.max(), states / spread, 0))
-    _, without_problem, without_shuffle = left_out_snr(states)
+    means = states.mean(1, keepdims=True)
+    ordering = _energy((states - means).mean(0, keepdims=True))
     return {
         "standardised": between / (within + EPSILON),
-        "without_problem": without_problem,
-        "without_shuffle": without_shuffle,
+        "problem": _energy(means).mean(),
+        "ordering": ordering.mean(),
+        "interaction": jnp.maximum(_energy(states - means) - ordering, 0).mean(),
     }
 
 
@@ -149,22 +160,22 @@ def _null(found: dict[str, np.ndarray]) -> Columns:
 
 def _plain_interval(found: dict[str, np.ndarray]) -> Columns:
     """For the mean SNR of studies of this size, bias included."""
-    left_out = [_with_average(found[name]) for name in ("without_problem", "without_shuffle")]
+    left_out = [_with_average(found[name]) for name in ("without_story", "without_shuffle")]
     if min(left_out[0].shape[1], left_out[1].shape[1] + 1) < FEWEST:
         return {}
-    snr, (problems, orderings) = _with_average(found["snr"]), map(jackknife_margin, left_out)
+    snr, (stories, orderings) = _with_average(found["snr"]), map(jackknife_margin, left_out)
     return {
-        "snr_low": np.maximum(snr - np.hypot(problems, orderings), 0),
-        "snr_high": snr + np.hypot(problems, outwards(orderings, snr)),
+        "snr_low": np.maximum(snr - np.hypot(stories, orderings), 0),
+        "snr_high": snr + np.hypot(stories, outwards(orderings, snr)),
     }
 
 
 def _corrected(found: dict[str, np.ndarray]) -> Columns:
-    """The SNR of all problems under all orderings, with its 95% interval."""
-    problems, orderings = found["means"].shape[1], found["signal"].shape[1]
-    if problems < FEWEST or orderings < 2:
+    """The SNR of all stories, weighted alike, under all orderings, with its 95% interval."""
+    stories, orderings = found["means"].shape[1], found["signal"].shape[1]
+    if stories < FEWEST:
         return {}
-    value, by_problem, noise = _over_problems(found["effects"], found["means"], orderings)
+    value, by_story, noise = _over_stories(found["effects"], found["means"], orderings)
     if orderings < FEWEST:
         return {"corrected": value}
     signal, within = found["signal"], found["within"]
@@ -177,22 +188,22 @@ def _corrected(found: dict[str, np.ndarray]) -> Columns:
     # The spread of the orderings holds the noise too.
     return {
         "corrected": value,
-        "corrected_low": value - np.hypot(by_problem, np.maximum(by_ordering, noise)),
-        "corrected_high": value + np.hypot(by_problem, np.maximum(upwards, noise)),
+        "corrected_low": value - np.hypot(by_story, np.maximum(by_ordering, noise)),
+        "corrected_high": value + np.hypot(by_story, np.maximum(upwards, noise)),
     }
 
 
-def _over_problems(
+def _over_stories(
     effects: np.ndarray, means: np.ndarray, orderings: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The corrected SNR, and its margins for the draw of problems and for noise.
+    """The corrected SNR, and its margins for the draw of stories and for noise.
 
-    Takes two Gram matrices [layers, problems, problems]: of the states less their problem's mean
-    (averaged over orderings), and of those means. Products of different problems carry no noise
+    Takes two Gram matrices [layers, stories, stories]: of the states less their story's mean
+    (averaged over orderings), and of those means. Products of different stories carry no noise
     term, which is what biases the plain estimate.
     """
-    problems = effects.shape[-1]
-    distinct = ~np.eye(problems, dtype=bool)
+    stories = effects.shape[-1]
+    distinct = ~np.eye(stories, dtype=bool)
     scale = orderings / (orderings - 1)  # the spread of a sample of orderings about its own mean
     signal_rows = (effects * distinct).sum(-1)
     cross_rows = ((effects + means) * distinct).sum(-1)
@@ -203,22 +214,22 @@ def _over_problems(
         return scale * (signal / pairs) / (own / n - cross / pairs + EPSILON)
 
     signal, cross, owns = (x.sum(-1, keepdims=True) for x in (signal_rows, cross_rows, own))
-    whole = estimate(signal, cross, owns, problems)
-    without = estimate(signal - 2 * signal_rows, cross - 2 * cross_rows, owns - own, problems - 1)
-    pseudo = _with_average(problems * whole - (problems - 1) * without)  # free of the ratio's bias
+    whole = estimate(signal, cross, owns, stories)
+    without = estimate(signal - 2 * signal_rows, cross - 2 * cross_rows, owns - own, stories - 1)
+    pseudo = _with_average(stories * whole - (stories - 1) * without)  # free of the ratio's bias
 
     # The jackknife counts the variance of pairwise noise twice; near zero SNR that is all there is.
-    within = owns / problems - cross / (problems * (problems - 1)) + EPSILON
-    row = signal_rows / (problems - 2)
-    grand = signal / ((problems - 1) * (problems - 2))
+    within = owns / stories - cross / (stories * (stories - 1)) + EPSILON
+    row = signal_rows / (stories - 2)
+    grand = signal / ((stories - 1) * (stories - 2))
     noise = (effects - row[:, :, None] - row[:, None] + grand[:, :, None]) * distinct
     noise = _with_average(noise * (scale / within[:, :, None]))
-    pairwise = 2 * np.square(noise).sum((1, 2)) / (problems**2 * (problems - 1) * (problems - 3))
-    per_problem = np.maximum(pseudo.var(-1, ddof=1) / problems - 2 * pairwise, 0)
+    pairwise = 2 * np.square(noise).sum((1, 2)) / (stories**2 * (stories - 1) * (stories - 3))
+    per_story = np.maximum(pseudo.var(-1, ddof=1) / stories - 2 * pairwise, 0)
     return (
         pseudo.mean(-1),
-        quantile(problems - 1) * np.sqrt(per_problem),
-        quantile(problems * (problems - 3) // 2) * np.sqrt(pairwise),
+        quantile(stories - 1) * np.sqrt(per_story),
+        quantile(stories * (stories - 3) // 2) * np.sqrt(pairwise),
     )
 
 

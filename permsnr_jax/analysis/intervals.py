@@ -1,4 +1,7 @@
-"""95% intervals for a grid [problems, orderings] in which both axes are samples."""
+"""95% intervals for a grid [problems, orderings] in which both axes are samples.
+
+Problems that share their premises are one sample, and go through `story_rows` first.
+"""
 
 import math
 from typing import NamedTuple

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from permsnr_jax.analysis.stories import StoryStates
 from permsnr_jax.errors import UsageError
 
 EPSILON = 1e-8
@@ -38,26 +39,26 @@ def layer_terms(states: Float[Array, "problems orderings width"]) -> tuple[Array
     return between, jnp.square(states - centres).sum(-1).mean()
 
 
-def left_out_snr(states: Any) -> tuple[Any, Any, Any]:
-    """One layer's SNR: whole, without each problem, and without each shuffle.
+def left_out_snr(states: StoryStates) -> tuple[Any, Any, Any]:
+    """One layer's SNR: whole, without each story, and without each shuffle.
 
-    Takes NumPy or JAX states [problems, orderings, width] of mean zero. Every bank has the
-    reference ordering, so that is never left out.
+    Every bank has the reference ordering, so that is never left out.
     """
-    problems, orderings, _ = states.shape
-    centres = states.mean(0, keepdims=True)
-    spread = states - centres
-    between, within = (centres[0] ** 2).sum(-1), (spread**2).sum(-1)
-    moved = centres - (spread - spread.mean(1, keepdims=True)) / max(problems - 1, 1)
+    means, scatter, weights = states
+    means, rest = means - means[:1, :1], max(means.shape[1] - 1, 1)
+    centres = (weights[:, None, None] * means).sum(0, keepdims=True)
+    spread, centres = means - centres, centres - centres.mean(1, keepdims=True)
+    distances = (spread**2).sum(-1)
+    between, within = (centres[0] ** 2).sum(-1), weights[:, None] * (distances + scatter)
 
-    def without(squares: Any, count: int, about_own_mean: bool = True) -> Any:
-        rest = max(count - 1, 1)
-        return (squares.sum() - squares * (count / rest if about_own_mean else 1)) / rest
-
+    odds = weights / (1 - weights)  # without a story, the centres move by so much of its spread
+    moved = centres - odds[:, None, None] * (spread - spread.mean(1, keepdims=True))
+    others = (within.sum(0).mean() - within.mean(1)) / (1 - weights) - odds**2 * distances.mean(1)
+    shuffles = (between.sum() - between * (rest + 1) / rest) / rest
     return (
-        between.mean() / (within.mean() + EPSILON),
-        (moved**2).sum(-1).mean(-1) / (without(within.mean(1), problems) + EPSILON),
-        (without(between, orderings) / (without(within.mean(0), orderings, False) + EPSILON))[1:],
+        between.mean() / (within.sum(0).mean() + EPSILON),
+        (moved**2).sum(-1).mean(-1) / (others + EPSILON),
+        (shuffles / ((within.sum() - within.sum(0)) / rest + EPSILON))[1:],
     )
 
 
@@ -95,6 +96,11 @@ def permutation_snr(states: Any) -> np.ndarray:
         )
         raise UsageError(
             f"states have shape {array.shape}, not [problems, orderings, layers, width]; {hint}"
+        )
+    if min(array.shape[:2]) < 2:
+        raise UsageError(
+            f"states have shape {array.shape}, and an SNR compares problems and orderings; "
+            "give two or more of each"
         )
     return snr_terms(array).ratio
 

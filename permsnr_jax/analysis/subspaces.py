@@ -6,6 +6,7 @@ import numpy as np
 
 from permsnr_jax.analysis.intervals import Estimate, jackknife_interval
 from permsnr_jax.analysis.snr import left_out_snr
+from permsnr_jax.analysis.stories import Stories, story_states
 
 SUBSPACES = ("ordering", "random", "matched")
 
@@ -77,12 +78,12 @@ def _matched(flat: np.ndarray, ordering: np.ndarray, rng: np.random.Generator) -
     return mixture @ components
 
 
-def jackknife_snr(states: np.ndarray) -> np.ndarray:
-    """[1 + problems + shuffles, layers]: the paper's SNR, then with each of those left out."""
-    layers = (states[:, :, n] for n in range(states.shape[2]))
-    return np.column_stack([np.hstack(left_out_snr(_flat(x).reshape(x.shape))) for x in layers])
+def jackknife_snr(states: np.ndarray, stories: Stories) -> np.ndarray:
+    """[1 + stories + shuffles, layers]: the paper's SNR, then with each of those left out."""
+    layers = (states[:, :, n].astype(np.float64) for n in range(states.shape[2]))
+    return np.column_stack([np.hstack(left_out_snr(story_states(x, stories))) for x in layers])
 
 
-def snr_interval(values: np.ndarray, problems: int) -> Estimate:
+def snr_interval(values: np.ndarray, stories: int) -> Estimate:
     """From a column of `jackknife_snr`, or a difference of two."""
-    return jackknife_interval(float(values[0]), values[1 : 1 + problems], values[1 + problems :])
+    return jackknife_interval(float(values[0]), values[1 : 1 + stories], values[1 + stories :])

@@ -1,5 +1,6 @@
 """The whole study, as a user starts it: a new process, nothing compiled, the report included."""
 
+import dataclasses
 import json
 import os
 import re
@@ -12,7 +13,6 @@ from typing import Any
 from permsnr_jax.bench.steady_state import PAPER, check_agreement
 from permsnr_jax.bench.timing import OURS, Contender, take_turns
 from permsnr_jax.config.fields import Config
-from permsnr_jax.config.reading import as_values
 from permsnr_jax.errors import ModelError, one_line
 from permsnr_jax.workdir.results import Results
 
@@ -41,7 +41,7 @@ def time_study(model: str, config: Config, measured: dict[str, Any]) -> None:
 
 
 def _ours(model: str, config: Config) -> dict[str, Any]:
-    values: dict[str, Any] = as_values(config) | {"models": [model]}
+    values: dict[str, Any] = dataclasses.asdict(config) | {"models": [model]}
     values["task"]["settings"] = config.task.settings[:1]
     with tempfile.TemporaryDirectory() as scratch:
         file, workdir = Path(scratch, "config.py"), Path(scratch, "run")

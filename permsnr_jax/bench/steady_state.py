@@ -45,12 +45,14 @@ class Bench:
         self._peers: Any = None
         self._ways = {_WAYS[way] for way in config.bench.peer_ways}
         self._notes: list[str] = []
-        if config.bench.peers and self._subject.load_peer and importlib.util.find_spec("torch"):
+        if self._ways and self._subject.load_peer and importlib.util.find_spec("torch"):
             from permsnr_jax.bench import peers
 
             self._peers = peers
-        elif config.bench.peers:
-            self._notes.append("No peers: they need the bench extra and a Hugging Face checkpoint.")
+        elif self._ways:
+            self._notes.append(
+                "No peers: they need the transformers extra and a Hugging Face checkpoint."
+            )
 
     def measure(self) -> dict[str, Any]:
         subject, options = self._subject, self._options

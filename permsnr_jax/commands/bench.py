@@ -21,6 +21,7 @@ from permsnr_jax.engine.mesh import request_cpu_devices, request_gpu_memory, usa
 from permsnr_jax.engine.shapes import GIB
 from permsnr_jax.errors import ModelError, UsageError
 from permsnr_jax.io import files
+from permsnr_jax.io.ownership import refuse_unless_ours
 from permsnr_jax.models.sources import distinct_models
 from permsnr_jax.report.table import Table
 from permsnr_jax.study.settings import checked_settings
@@ -41,6 +42,7 @@ def run_bench(config: Config, workdir: str) -> dict[str, str]:
         raise UsageError("task.file makes several settings; time one line count at a time")
     root = files.as_path(workdir)
     report: dict[str, Any] = {"host": _host(), "config": dataclasses.asdict(config), "models": {}}
+    refuse_unless_ours(root / "bench.json", "host", "chunk_prompts")
     files.write_json(root / "bench.json", report)  # a workdir that cannot be written fails now
     failures = {}
     for model in models:
@@ -83,7 +85,7 @@ def _measure(model: str, setting: Setting, config: Config, trace_folder: str) ->
     logger.setLevel(logging.INFO)
     logger.propagate = False
     request_cpu_devices(config.mesh.cpu_devices)
-    if config.bench.peers and importlib.util.find_spec("torch"):
+    if config.bench.peer_ways and importlib.util.find_spec("torch"):
         request_gpu_memory(0.45)  # JAX never gives back what it has taken
     request_gpu_memory()
     return Bench(model, setting, config, trace_folder).measure()

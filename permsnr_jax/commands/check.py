@@ -19,6 +19,7 @@ from permsnr_jax.engine.verify import cases
 from permsnr_jax.engine.verify.compare import Verdict, compare
 from permsnr_jax.errors import ModelError, one_line
 from permsnr_jax.io import files
+from permsnr_jax.io.ownership import refuse_unless_ours
 from permsnr_jax.models.architecture import Architecture
 from permsnr_jax.models.chat import Chat
 from permsnr_jax.models.checkpoint import Checkpoint
@@ -41,6 +42,7 @@ def run_check(config: Config, workdir: str) -> dict[str, str]:
     check_parts(len(hardware.devices), config.mesh.model)
     dtype, path = resolve_dtype(config.dtype, hardware.platform.name), files.as_path(workdir)
     report: dict[str, Any] = {"passed": False, "dtype": dtype.name, **environment()}
+    refuse_unless_ours(path / "check.json", "passed", "permsnr_jax")
     files.write_json(path / "check.json", report)  # a workdir that cannot be written fails now
 
     checks: dict[str, Callable[[], list[Verdict]]] = {}

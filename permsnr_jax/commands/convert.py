@@ -30,15 +30,15 @@ def convert_models(config: Config, workdir: str) -> dict[str, str]:
                 if checkpoint.is_twin:
                     raise ModelError("a random twin is not converted; convert the model itself")
                 Chat(checkpoint)  # a checkpoint whose tokenizer does not load is of no use
+                log.info("converting %s to %s", model, dtype.name)
+                arch, read = checkpoint.open_weights()
                 origin = {
                     "source": model,
                     "revision": checkpoint.commit,
                     "step": checkpoint.step,
                     "source_fingerprint": checkpoint.fingerprint,
+                    "source_weights": checkpoint.weights,
                 }
-                log.info("converting %s to %s", model, dtype.name)
-                converted.write(
-                    target, checkpoint.description(), *checkpoint.open_weights(), dtype, origin
-                )
+                converted.write(target, checkpoint.description(), arch, read, dtype, origin)
                 print(os.fspath(target))
     return failures.reasons

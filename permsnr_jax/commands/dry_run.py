@@ -7,13 +7,13 @@ from permsnr_jax.models.sources import distinct_models, locate_all
 from permsnr_jax.study.failures import Failures
 from permsnr_jax.study.intervention import Intervention
 from permsnr_jax.study.prompts import check_length
-from permsnr_jax.study.settings import checked_settings, warn_of_doubts
+from permsnr_jax.study.settings import checked_settings, remark_on
 
 
 def check_inputs(config: Config, intervene: bool) -> dict[str, str]:
     """Returns the reason for each model that a run would skip."""
     settings, failures = checked_settings(config), Failures()
-    warn_of_doubts(settings)
+    remark_on(settings)
     intervention = Intervention(config, settings) if intervene else None
     located = locate_all(distinct_models(config.models), config.tokenizer, config.backend)
     for model, found in located.items():

@@ -1,5 +1,6 @@
 """--mode=plan: a table on stdout, and plan.json in the workdir. No weights are fetched."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
@@ -18,6 +19,7 @@ from permsnr_jax.engine.runner import Hardware
 from permsnr_jax.engine.shapes import GIB
 from permsnr_jax.errors import ModelError, StorageError
 from permsnr_jax.io import files
+from permsnr_jax.io.ownership import refuse_unless_ours
 from permsnr_jax.models.architecture import Architecture
 from permsnr_jax.models.catalog import rough_tokens
 from permsnr_jax.models.chat import Chat
@@ -32,7 +34,7 @@ from permsnr_jax.report.table import Table
 from permsnr_jax.study.disk import Disk, Need, state_bytes
 from permsnr_jax.study.failures import reason
 from permsnr_jax.study.prompts import tokenise
-from permsnr_jax.study.settings import checked_settings, warn_of_doubts
+from permsnr_jax.study.settings import checked_settings, remark_on
 from permsnr_jax.tasks.problem import Setting
 
 log = logging.getLogger(__name__)
@@ -40,12 +42,14 @@ log = logging.getLogger(__name__)
 
 def run_plan(config: Config, workdir: str) -> dict[str, str]:
     """Returns the reason for each model that could not run as planned."""
-    settings = checked_settings(config)
-    warn_of_doubts(settings)
+    settings = checked_settings(config, workdir)
+    remark_on(settings)
     topology = config.plan.topology
     target = find_target(topology) if topology else Target(Hardware.at_hand())
     hardware, path = target.hardware, files.as_path(workdir) / "plan.json"
     check_parts(len(hardware.devices), config.mesh.model)
+    with contextlib.suppress(StorageError):  # then it cannot be written either, which is said below
+        refuse_unless_ours(path, "model", "access", "error")
     planner = _Planner(config, settings, target)
     rows: list[dict[str, Any]] = []
     failures, notes, models = {}, [], distinct_models(config.models)

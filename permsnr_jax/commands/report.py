@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from permsnr_jax.config.fields import Config, ReportOptions
 from permsnr_jax.config.reading import build
 from permsnr_jax.errors import UsageError, one_line
-from permsnr_jax.report.build import write_report
+from permsnr_jax.report.build import destination, write_report
 from permsnr_jax.report.gather import is_named, open_compatible
 from permsnr_jax.workdir.manifest import Workdir
 from permsnr_jax.workdir.refresh import refresh
@@ -32,10 +32,11 @@ def run_report(
                 raise UsageError(f"{field} names {name}, which has no results; use {choices}")
     if unread := [name for name in flags if not name.startswith(_READ)]:
         log.warning("a report shows what was run, whatever %s may say", " or ".join(unread))
+    target = destination(workdirs, output)
     for workdir in workdirs:
         refresh(workdir, config.controls.snr)
     options = _with_recorded(config.report, workdirs, bool(only) or "report.exclude" in flags)
-    write_report(paths, options, output, functools.partial(print, flush=True), only=only)
+    write_report(paths, options, target, functools.partial(print, flush=True), only=only)
 
 
 def _with_recorded(

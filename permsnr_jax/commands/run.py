@@ -14,11 +14,13 @@ from permsnr_jax.engine.mesh import request_cpu_devices, request_gpu_memory
 from permsnr_jax.errors import ModelError, StorageError, UsageError
 from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.reference.backend import TransformersModel
-from permsnr_jax.report.build import write_report
+from permsnr_jax.report.build import destination, write_report
+from permsnr_jax.report.destination import Destination
 from permsnr_jax.study.hosts import join
 from permsnr_jax.study.intervention import Intervention
 from permsnr_jax.study.run import run_study
 from permsnr_jax.study.settings import checked_settings
+from permsnr_jax.workdir.manifest import Workdir
 from permsnr_jax.workdir.results import Results
 
 
@@ -64,11 +66,12 @@ def run_and_report(
     show: Callable[[str], None] = _show,
 ) -> dict[str, str]:
     """Returns the reason for each model that failed."""
-    settings = checked_settings(config)
+    settings = checked_settings(config, workdir)
     intervention = Intervention(config, settings) if intervene else None
     hosts = join(config.hosts)
     try:
-        backends: list[Backend] = []
+        targets, backends, names = list[Destination](), list[Backend](), [s.name for s in settings]
+        hosts.leader(lambda: targets.append(destination([Workdir(workdir)], settings=names)))
         hosts.everyone(lambda: backends.append(_EitherBackend(config)))
         failures = run_study(config, settings, workdir, hosts, backends[0], intervention)
     except (UsageError, ModelError, StorageError):  # every host has been told
@@ -76,5 +79,5 @@ def run_and_report(
         raise
     hosts.leave()
     if hosts.is_leader:
-        write_report([workdir], config.report, show=show, said=list(failures))
+        write_report([workdir], config.report, targets[0], show, list(failures))
     return failures

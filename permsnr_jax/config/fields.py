@@ -26,14 +26,10 @@ def _is_count(value: object) -> bool:
     return isinstance(value, Integral) and int(value) >= 0
 
 
-class Unset(int):
-    """A default that the user did not ask for."""
-
-
 @dataclass(frozen=True)
 class TaskOptions:
     settings: tuple[tuple[int, int], ...] = ((2, 4),)  # (depth, distractors) pairs
-    problems: int = Unset(100)  # with `file`: all of them, unless this is set
+    problems: int | None = None  # none is 100 generated problems, or all of `file`
     orderings: int = 50
     file: str | None = None  # the user's own problems, in place of `settings` and `kind`
     kind: str = "composition"  # or question_first, fixed_functions, deduction
@@ -49,8 +45,8 @@ class TaskOptions:
             if not self.file and getattr(self, name) != getattr(TaskOptions, name):
                 raise UsageError(f"task.{name} is for a file of problems; set task.file")
         for name in ("problems", "orderings"):
-            if getattr(self, name) < 1:
-                raise UsageError(f"task.{name} is {getattr(self, name)}; use 1 or more")
+            if (count := getattr(self, name)) is not None and count < 1:
+                raise UsageError(f"task.{name} is {count}; use 1 or more")
         if not self.settings and not self.file:
             raise UsageError("task.settings is empty; give (depth, distractors) pairs")
         for depth, distractors in self.settings:
@@ -67,8 +63,8 @@ class Sampling:
     top_k: int = 50  # 0 keeps every token
     top_p: float = 0.95
     repetition_penalty: float = 1.0
+    preset: str = "uniform"  # "checkpoint" takes the four above from generation_config.json
     max_new_tokens: int = 1024  # 0 skips generation
-    preset: str = "uniform"  # "checkpoint" takes the first four from generation_config.json
     stop: tuple[str, ...] = ()  # strings that end a response
 
     def values(self) -> dict[str, Any]:
@@ -178,8 +174,7 @@ class BenchOptions:
     parts: tuple[str, ...] = ("extraction", "generation", "study")
     shape: bool = False  # random weights in the built-in shape of each of `models`
     rounds: int = 3
-    peers: bool = True  # also time transformers, where torch is installed
-    peer_ways: tuple[str, ...] = ("paper", "tuned", "continuous")  # which peers to time
+    peer_ways: tuple[str, ...] = ("paper", "tuned", "continuous")  # timed where torch is installed
     peer_batches: tuple[int, ...] = ()  # batch sizes that peers try; empty is a range per part
     batches: tuple[int, ...] = ()  # a sweep of batch.prompts and batch.slots
     devices: tuple[int, ...] = ()  # a sweep of device counts
@@ -188,9 +183,7 @@ class BenchOptions:
 
 @dataclass(frozen=True)
 class InterveneOptions:
-    layers: tuple[
-        int, ...
-    ] = ()  # to edit, from 1 to the last but one; empty is the peak of the SNR
+    layers: tuple[int, ...] = ()  # to edit, from 1 to the last but one; empty is the SNR's peak
     rank: int = 4  # directions in the ordering subspace
     scales: tuple[float, ...] = (0.0, 0.5, 2.0)  # 0 removes the component; 1 leaves it
 
@@ -198,11 +191,14 @@ class InterveneOptions:
 @dataclass(frozen=True)
 class Config:
     models: tuple[str, ...] = tuple(paper_models())  # hub ids, folders, or random:<either>
+    backend: str = "auto"  # jax where it has the architecture, and transformers elsewhere
+    tokenizer: str | None = None  # a hub id or folder, for checkpoints that have none
     seed: int = 0  # of problems, orderings and sampling
     dtype: str = "auto"  # float32 on CPU, bfloat16 on GPU and TPU
     keep_pooled: bool = True  # False drops pooled states once a result is final
     chunk_prompts: int = 0  # prompts committed together, in whole problems; 0 suits the platform
     task: TaskOptions = TaskOptions()
+    prompt: PromptOptions = PromptOptions()
     sampling: Sampling = Sampling()
     mesh: MeshOptions = MeshOptions()
     batch: BatchOptions = BatchOptions()
@@ -212,9 +208,6 @@ class Config:
     plan: PlanOptions = PlanOptions()
     bench: BenchOptions = BenchOptions()
     intervene: InterveneOptions = InterveneOptions()
-    backend: str = "auto"  # jax where it has the architecture, and transformers elsewhere
-    tokenizer: str | None = None  # a hub id or folder, for checkpoints that have none
-    prompt: PromptOptions = PromptOptions()
 
     def __post_init__(self) -> None:
         check_seed(self.seed)

@@ -16,7 +16,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from permsnr_jax.config.fields import Config, Unset
+from permsnr_jax.config.fields import Config
 from permsnr_jax.errors import UsageError, one_line
 
 
@@ -51,8 +51,9 @@ def load_config(name: str) -> ConfigDict:
 def validated(config: ConfigDict, overrides: Mapping[str, str] | None = None) -> Config:
     """Validates a config, after applying `overrides`: dotted field names to command-line text."""
     values, overrides = config.to_dict(), overrides or {}
-    if "task.file" in overrides and not values.get("task", {}).get("file"):
-        values.get("task", {}).pop("problems", None)  # that count was meant for another task
+    task = values.get("task", {})
+    if "task.file" in overrides and not (task.get("file") or task.get("columns")):
+        task.pop("problems", None)  # that count was meant for a generated task
     for name, text in overrides.items():
         group, _, leaf = name.rpartition(".")
         hint = _field_types().get(name) or _raise_unknown(name)
@@ -91,6 +92,7 @@ def build(kind: Any, values: Any, prefix: str = "") -> Any:
 
 _EXAMPLES: dict[Any, str] = {
     int: "a whole number",
+    int | None: "a whole number, or None",
     float: "a number",
     bool: "True or False",
     tuple[int, ...]: "whole numbers such as 4,8",
@@ -125,7 +127,7 @@ def _parse(text: str, hint: Any) -> Any:
     if hint is str:
         return text
     if isinstance(hint, types.UnionType):
-        return None if text in ("", "None", "none") else text
+        return None if text in ("", "None", "none") else _parse(text, typing.get_args(hint)[0])
     if hint is Any and text.lower() in ("true", "false"):  # as text, "false" would be true
         return text.lower() == "true"
     if hint is bool:
@@ -153,7 +155,7 @@ def _parse(text: str, hint: Any) -> Any:
 
 def _checked(value: Any, hint: Any) -> Any:
     if isinstance(hint, types.UnionType):
-        return None if value is None else _checked(value, str)
+        return None if value is None else _checked(value, typing.get_args(hint)[0])
     if hint is Any and isinstance(value, str | int | float | None):
         return value
     if typing.get_origin(hint) is tuple:
@@ -177,18 +179,10 @@ def _checked(value: Any, hint: Any) -> Any:
     elif hint is str and isinstance(value, str | os.PathLike):
         return os.fspath(value)
     elif hint is int and isinstance(value, Integral):
-        return value if isinstance(value, Unset) else int(value)
+        return int(value)
     elif hint is float and isinstance(value, Real) and abs(float(value)) < float("inf"):
         return float(value)
     raise TypeError
-
-
-def as_values(config: Config) -> dict[str, Any]:
-    """Plain nested values that `validated` takes back to the same config."""
-    values = dataclasses.asdict(config)
-    if isinstance(config.task.problems, Unset):
-        del values["task"]["problems"]
-    return values
 
 
 def by_field(config: Config) -> dict[str, Any]:

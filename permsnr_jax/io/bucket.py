@@ -99,9 +99,13 @@ def write(path: str, data: bytes) -> None:
 def remove(path: str) -> None:
     """An object, or all below a folder."""
     for each in [f"{path}/{name}" for name in stamps(path)] or [path]:
-        recalled = _recall(each)
-        if recalled is None or recalled[1] in recalled[0]:
-            with contextlib.suppress(FileNotFoundError):
-                _call("rm_file", each)
-        if recalled:
-            recalled[0].pop(recalled[1], None)
+        remove_object(each)
+
+
+def remove_object(path: str) -> None:
+    recalled = _recall(path)
+    if recalled is None or recalled[1] in recalled[0]:
+        with contextlib.suppress(FileNotFoundError):
+            _call("rm_file", path)
+    if recalled:
+        recalled[0].pop(recalled[1], None)

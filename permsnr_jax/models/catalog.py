@@ -7,7 +7,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-_SIZE = re.compile(r"(?<![\d.x])(\d+(?:\.\d+)?)([BM])(?![A-Za-z0-9])", re.IGNORECASE)
+_SIZE = re.compile(r"(?<![\d.])(?=(\d+(?:[._]\d+)?)([BM])(?![A-Za-z0-9]))", re.IGNORECASE)
+_MOST_ROUNDING = 4 / 3  # Llama-3.2-1B has 1.24 billion parameters, and gemma-2-2b 2.61
+_NO_DEEPER_THAN_A_HUB_ID = re.compile(r"(?!\.\./)[^/~][^/]*(/[^/@]+)?(@\S+)?")
 _STEP = re.compile(
     r"(?<![A-Za-z0-9])(?:checkpoint|ckpt|(?:global_)?step)[-_]?(\d+)(?![A-Za-z0-9.])"
 )
@@ -65,10 +67,25 @@ def labels(models: Sequence[str]) -> list[str]:
     return list(map(label, models))
 
 
-def nominal_size(model: str) -> float | None:
-    """The parameter count that the name states, as in Qwen2.5-3B (paper, Appendix C)."""
-    match = _SIZE.search(short_name(model))
-    return float(match[1]) * {"B": 1e9, "M": 1e6}[match[2].upper()] if match else None
+def public_names(models: Sequence[str]) -> dict[str, str]:
+    """To be published: a path loses the folders above those that tell it from the others."""
+    paths = [model.removeprefix("random:") for model in models]
+    return {
+        model: model
+        if _NO_DEEPER_THAN_A_HUB_ID.fullmatch(path)
+        else model.removesuffix(path) + label
+        for model, path, label in zip(models, paths, labels(paths), strict=True)
+    }
+
+
+def nominal_size(model: str, parameters: int) -> float:
+    """The size in the name, as in Qwen2.5-3B (paper, Appendix C), if the count bears it out."""
+    stated = [
+        float(f"{number.replace('_', '.')}e{9 if unit in 'Bb' else 6}")
+        for number, unit in _SIZE.findall(short_name(model))
+    ]
+    near = [s for s in stated if parameters / _MOST_ROUNDING <= s <= parameters * _MOST_ROUNDING]
+    return min(near, key=lambda size: abs(size - parameters), default=float(parameters))
 
 
 def ancestry(model: str) -> str:

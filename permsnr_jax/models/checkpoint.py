@@ -20,7 +20,7 @@ from permsnr_jax.models.config_keys import UnsupportedError
 from permsnr_jax.models.families import read_architecture, read_outline
 from permsnr_jax.models.lora import Lora
 from permsnr_jax.models.placement import Reader
-from permsnr_jax.models.tensors import is_text_weight
+from permsnr_jax.models.tensors import is_text_weight, weights_digest
 from permsnr_jax.models.weights import SafetensorsReader
 
 log = logging.getLogger(__name__)
@@ -156,12 +156,17 @@ class Checkpoint:
             return digests[0]
         return hashlib.sha256("\n".join(digests).encode()).hexdigest()
 
+    @cached_property
+    def weights(self) -> str:
+        """A digest that every copy of the weights shares. They must have been fetched."""
+        return weights_digest([self.folder / name for name in self.weight_files])
+
     def to_download(self) -> dict[str, int]:
         """The bytes of each file that `fetch` would download."""
         return {}
 
-    def fetch(self) -> None:
-        """Downloads the weights, where they are elsewhere."""
+    def fetch(self, *only: str) -> None:
+        """Downloads the weights, or only these files of them, where they are elsewhere."""
 
     def open_weights(self, seed: int = 0) -> tuple[Architecture, Reader]:
         """The weights have the last word on whether the head is tied."""

@@ -1,16 +1,22 @@
 """The tensors in safetensors files, by their names without any wrapper's prefix."""
 
+import hashlib
+import json
+import math
 import re
+import zlib
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the bfloat16 that safetensors asks it for)
+import ml_dtypes  # also teaches NumPy the bfloat16 that safetensors asks it for
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from permsnr_jax.errors import ModelError, one_line
 
+HEAD = "lm_head.weight"
 TRAINING_WRAPPERS = r"^(?:(?:_orig_mod|module)\.)+"  # of torch.compile and DistributedDataParallel
 
 _WRAPPERS = re.compile(
@@ -21,6 +27,7 @@ _NOT_TEXT_WEIGHTS = re.compile(
     r"^(?:vision_tower|multi_modal_projector)\.|rotary_emb\.inv_freq$"
     r"|\.(?:attn|attention)\.(?:masked_)?bias$"
 )
+_ELEMENTS_PER_CHECKSUM = 1 << 22  # stored digests depend on it
 _FLOATS = ("BF16", "F16", "F32", "F64")
 
 
@@ -41,29 +48,62 @@ class Stored:
     def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
         # Reopened for each piece: the pages of an open file count as resident memory.
         with safe_open(self.file, "numpy") as file:
+            if not self.shape:
+                return file.get_tensor(self.name).reshape(1)
             return file.get_slice(self.name)[start : self.shape[0] if stop is None else stop]
+
+    def checksums(self) -> list[int]:
+        """Of its values, whether they are stored in bfloat16 or have been widened from it."""
+        length, found = math.prod(self.shape[:1]), []
+        rows = max(_ELEMENTS_PER_CHECKSUM // max(math.prod(self.shape[1:]), 1), 1)
+        for start in range(0, length, rows):
+            piece = self.read(start, min(start + rows, length))
+            if piece.dtype != ml_dtypes.bfloat16:
+                narrow, piece = piece.astype(ml_dtypes.bfloat16), piece.astype(np.float32)
+                piece = narrow if np.array_equal(narrow, piece) else piece
+            found.append(zlib.crc32(piece.view(np.uint8).data))
+        return found
+
+
+def weights_digest(files: Sequence[Path]) -> str:
+    """The same for equal weights, however they were sharded, wrapped or tied when saved."""
+    stored = [each for path in files for each, _ in _tensors_in(path)]
+    with ThreadPoolExecutor(4) as pool:
+        checksums = list(pool.map(Stored.checksums, stored))
+    found: dict[str, list[int]] = {}
+    for each, own in zip(stored, checksums, strict=True):
+        found.setdefault(plain_name(each.name), []).extend(own)
+    if list(found.values()).count(found.get(HEAD, [])) > 1:
+        found.pop(HEAD, None)
+    return hashlib.sha256(json.dumps(found, sort_keys=True).encode()).hexdigest()
 
 
 def read_headers(files: Sequence[Path]) -> dict[str, Stored]:
     found: dict[str, Stored] = {}
-    for path in files:
-        try:
-            with safe_open(path, "numpy") as file:
-                slices = {
-                    name: file.get_slice(name) for name in filter(is_text_weight, file.keys())
-                }
-                headers = {name: (s.get_dtype(), s.get_shape()) for name, s in slices.items()}
-        except (SafetensorError, OSError) as error:
+    for stored, dtype in (each for path in files for each in _tensors_in(path)):
+        if dtype not in _FLOATS:
             raise ModelError(
-                f"{path.name} is truncated or damaged ({one_line(error)}); "
-                f"delete {path.resolve()} and download it again"
-            ) from error
-        for name, (dtype, shape) in headers.items():
-            if dtype not in _FLOATS:
-                raise ModelError(
-                    f"the checkpoint is quantised ({name} is {dtype}); use the unquantised original"
-                )
-            if (plain := plain_name(name)) in found:
-                raise ModelError(f"repeated tensor {name}; keep one copy of it in the checkpoint")
-            found[plain] = Stored(path, name, tuple(shape))
+                f"the checkpoint is quantised ({stored.name} is {dtype}); use the unquantised "
+                "original"
+            )
+        if (plain := plain_name(stored.name)) in found:
+            raise ModelError(
+                f"repeated tensor {stored.name}; keep one copy of it in the checkpoint"
+            )
+        found[plain] = stored
     return found
+
+
+def _tensors_in(path: Path) -> list[tuple[Stored, str]]:
+    """With their dtypes."""
+    try:
+        with safe_open(path, "numpy") as file:
+            slices = {name: file.get_slice(name) for name in filter(is_text_weight, file.keys())}
+            return [
+                (Stored(path, n, tuple(s.get_shape())), s.get_dtype()) for n, s in slices.items()
+            ]
+    except (SafetensorError, OSError) as error:
+        raise ModelError(
+            f"{path.name} is truncated or damaged ({one_line(error)}); "
+            f"delete {path.resolve()} and download it again"
+        ) from error

@@ -12,9 +12,8 @@ from permsnr_jax.models.architecture import Architecture
 from permsnr_jax.models.families import FAMILIES
 from permsnr_jax.models.lora import Lora
 from permsnr_jax.models.placement import aligned_empty, parameter_shapes
-from permsnr_jax.models.tensors import read_headers
+from permsnr_jax.models.tensors import HEAD, read_headers
 
-_HEAD = "lm_head.weight"
 _ELEMENTS_PER_READ = 1 << 22
 _READERS = 4
 
@@ -54,13 +53,13 @@ class SafetensorsReader:
     def __init__(self, files: Sequence[Path], arch: Architecture, lora: Lora | None = None) -> None:
         self._stored, self._lora = read_headers(files), lora or Lora({}, {})
         embedding = f"{FAMILIES[arch.family].names['embedding']}.weight"
-        if arch.tied and embedding not in self._stored and _HEAD in self._stored:
-            self._stored[embedding] = self._stored.pop(_HEAD)
-        if arch.tied and embedding in self._stored and self._lora.changes(embedding, _HEAD):
-            self._stored.setdefault(_HEAD, self._stored[embedding])  # each changes on its own
+        if arch.tied and embedding not in self._stored and HEAD in self._stored:
+            self._stored[embedding] = self._stored.pop(HEAD)
+        if arch.tied and embedding in self._stored and self._lora.changes(embedding, HEAD):
+            self._stored.setdefault(HEAD, self._stored[embedding])  # each changes on its own
         self._stored |= self._lora.replacements
         # A stored output head wins over a config that says tied.
-        self.arch = replace(arch, tied=False) if _HEAD in self._stored else arch
+        self.arch = replace(arch, tied=False) if HEAD in self._stored else arch
         self._check()
 
     def __call__(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -113,7 +112,7 @@ class SafetensorsReader:
                     f"config.json implies {shape}; {fix}"
                 )
         transposed = FAMILIES[self.arch.family].transposed
-        self._lora.check(expected, lambda name: transposed and name != _HEAD)
+        self._lora.check(expected, lambda name: transposed and name != HEAD)
 
 
 def _some(names: Iterable[str]) -> str:

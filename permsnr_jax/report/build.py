@@ -2,16 +2,14 @@
 
 import contextlib
 import logging
-import re
 import textwrap
 from collections.abc import Callable, Sequence
-
-from etils import epath
 
 from permsnr_jax.config.fields import ReportOptions
 from permsnr_jax.io import files
 from permsnr_jax.report import control_tables, paper_tables
 from permsnr_jax.report.correlation_tables import correlation_tables
+from permsnr_jax.report.destination import Destination
 from permsnr_jax.report.entries import Collection
 from permsnr_jax.report.findings import findings
 from permsnr_jax.report.gather import collect, open_compatible
@@ -21,10 +19,21 @@ from permsnr_jax.workdir.manifest import Workdir
 log = logging.getLogger(__name__)
 
 
+def destination(
+    workdirs: Sequence[Workdir], output: str | None = None, settings: Sequence[str] = ()
+) -> Destination:
+    """`settings` are those that a run is about to add. Refuses where a file is in the way."""
+    joins = len(workdirs) > 1
+    path = workdirs[0].path / "combined" if joins else workdirs[0].path
+    stored = [name for workdir in workdirs for name in workdir.manifest["settings"]]
+    flag = "--output" if output or joins else "--workdir"
+    return Destination(files.as_path(output) if output else path, [*stored, *settings], joins, flag)
+
+
 def write_report(
     paths: Sequence[str],
     options: ReportOptions,
-    output: str | None = None,
+    target: Destination | None = None,
     show: Callable[[str], None] = lambda text: None,
     said: Sequence[str] = (),
     only: Sequence[str] = (),
@@ -37,20 +46,12 @@ def write_report(
     with contextlib.ExitStack() as stack:
         for workdir in workdirs:
             stack.enter_context(workdir.listed_once())
-        _report(collect(workdirs, options, only), workdirs, output, show, said)
+        _report(collect(workdirs, options, only), target or destination(workdirs), show, said)
 
 
 def _report(
-    collection: Collection,
-    workdirs: Sequence[Workdir],
-    output: str | None,
-    show: Callable[[str], None],
-    said: Sequence[str],
+    collection: Collection, target: Destination, show: Callable[[str], None], said: Sequence[str]
 ) -> None:
-    target = workdirs[0].path / "combined" if len(workdirs) > 1 else workdirs[0].path
-    target = files.as_path(output) if output else target
-    results = paper_tables.results(collection)
-    files.write_file(target / "results.csv", results.csv(paper_tables.RESULT_COLUMNS))
     shown = (
         paper_tables.overall(collection),
         paper_tables.headline(collection),
@@ -64,13 +65,15 @@ def _report(
     notes = [note for note in collection.notes if not note.startswith(told)]
     notes += [f"{len(said)} model(s) were skipped; the log and the report say why."] * bool(said)
     show("\n\n".join(filter(None, [*parts, "\n".join(notes)])))
+    results = paper_tables.results(collection)
+    target.write({"results.csv": results.csv(paper_tables.RESULT_COLUMNS)})
     _write_files(collection, target)
-    log.info("the report is %s", target / "report.html")
+    log.info("the report is %s", target.path / "report.html")
 
 
-def _write_files(collection: Collection, target: epath.Path) -> None:
+def _write_files(collection: Collection, target: Destination) -> None:
     # Imported late: matplotlib takes a second, and the results are shown first.
-    from permsnr_jax.report.figures import FILE_NAME, draw_all
+    from permsnr_jax.report.figures import draw_all
     from permsnr_jax.report.page import render_page
 
     correlations = correlation_tables(collection)
@@ -100,11 +103,5 @@ def _write_files(collection: Collection, target: epath.Path) -> None:
             f"figures/{picture.name}.pdf": picture.pdf,
         }
     contents["report.html"] = render_page(collection, tables, pictures)
-    for name, content in contents.items():
-        files.write_file(target / name, content)
-    # What an earlier report drew from other models would pass for part of this one.
-    ours = "|".join(table.name for group in sections.values() for table in group)
-    for folder, pattern in {"tables": rf"({ours})\.(csv|md|tex)", "figures": FILE_NAME}.items():
-        for name in files.listing(target / folder):
-            if re.fullmatch(pattern, name) and f"{folder}/{name}" not in contents:
-                files.remove(target / folder / name)
+    target.write(contents)
+    target.remove_all_but(contents)

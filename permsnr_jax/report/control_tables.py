@@ -6,6 +6,7 @@ import numpy as np
 
 from permsnr_jax.analysis import behaviour
 from permsnr_jax.analysis.intervals import Estimate
+from permsnr_jax.analysis.stories import halves
 from permsnr_jax.report.entries import ACCURACIES, Collection, Entry
 from permsnr_jax.report.table import Table
 from permsnr_jax.tasks.positions import best_position_rule, position_baseline
@@ -113,7 +114,8 @@ def _agreement(entry: Entry, measure: str) -> Estimate | None:
     if measure == "accuracy" and sampling["temperature"] and sampling["top_k"] != 1:
         return None
     given = [_given(entry, i, row["extracted"]) for i, row in enumerate(entry.answers[measure])]
-    return behaviour.agreement([given[i : i + count] for i in range(0, len(given), count)])
+    by_problem = [given[i : i + count] for i in range(0, len(given), count)]
+    return behaviour.agreement(by_problem, entry.setting.stories)
 
 
 def invariance_tables(collection: Collection) -> list[Table]:
@@ -132,7 +134,7 @@ def invariance_tables(collection: Collection) -> list[Table]:
                 summaries.append(
                     who
                     | {"reference": float(hits[:, 0].mean()), "shuffled": float(hits[:, 1:].mean())}
-                    | behaviour.order_effects(hits, orderings, needed)
+                    | behaviour.order_effects(entry.hits_by_story(measure), orderings, needed)
                     | {"agreement": _agreement(entry, measure)}
                 )
     return [
@@ -156,10 +158,12 @@ def intervention_tables(collection: Collection) -> list[Table]:
     changes, contrasts, described = [], [], ("subspace", "rank", "held_out_share", "scale")
     for entry in collection.entries:
         for effects in entry.interventions:
-            who = _who(entry) | {"layers": " ".join(map(str, effects["levels"]))}
+            who = _who(entry) | {"layers": " ".join(map(str, effects["layers"]))}
             plain = dict.fromkeys(described) | {"subspace": "none"} | estimates(effects["baseline"])
             if any(name in plain for name in ACCURACIES):
-                held_out = entry.setting.problems[-effects["held_out_problems"] :]
+                held_out = tuple(
+                    entry.setting.problems[i] for i in halves(entry.setting.stories)[1]
+                )
                 own = Setting("", held_out, entry.setting.orderings)
                 plain["position_baseline"] = position_baseline(own)
             changes.append(who | plain)

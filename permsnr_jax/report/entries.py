@@ -1,5 +1,6 @@
 """Finished results, as the report's tables and figures read them."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from permsnr_jax.analysis import controls
 from permsnr_jax.analysis.intervals import Estimate, share_interval
-from permsnr_jax.io import files
+from permsnr_jax.analysis.stories import story_rows
 from permsnr_jax.models import catalog
 from permsnr_jax.tasks.positions import answer_positions
 from permsnr_jax.tasks.problem import Setting
+from permsnr_jax.workdir.effects import EFFECTS, Edits
 from permsnr_jax.workdir.folder import Json, ResultFolder, forced_choices
 from permsnr_jax.workdir.size import Size
 
@@ -23,7 +24,7 @@ ACCURACIES = ("accuracy", "strict_accuracy", "forced_choice_accuracy")
 class Entry:
     """One model in one setting."""
 
-    model: str
+    model: str  # as it is published: without the folders above it
     number: int  # identifies the model in every panel and table
     size: float  # in parameters
     family: str
@@ -31,6 +32,7 @@ class Entry:
     summary: dict[str, Any]
     folder: ResultFolder
     label: str  # short, and no other model's
+    fingerprint: str  # of all its files
 
     @property
     def source(self) -> str:
@@ -45,25 +47,30 @@ class Entry:
     def step(self) -> int | None:
         return self.summary["step"]
 
-    @cached_property
+    @property
     def has_snr(self) -> bool:
-        """With one set of lines, the within term is all but zero."""
-        return min(len(self.setting.by_premises()), len(self.setting.orderings)) > 1
+        return self.summary["snr"] is not None
 
     @property
     def extent(self) -> tuple[int, int, int]:
-        return extent_of(self.summary)
+        return Size.of(self.summary).extent
 
     @property
     def numbered(self) -> str:
         return f"{self.number}\xa0\xa0{self.label}{' (random)' * self.summary['twin']}"
 
+    def has_weights_of(self, other: "Entry") -> bool:
+        """Earlier releases stored no digest, and their conversions a fingerprint in its place."""
+        own, theirs = self.summary.get("weights"), other.summary.get("weights")
+        if own == other.fingerprint or theirs == self.fingerprint:
+            return True
+        if own and theirs:
+            return own == theirs
+        return self.fingerprint == other.fingerprint or self.source == other.source
+
     @cached_property
     def controls(self) -> dict[str, Any]:
-        """Without what earlier releases stored that is no evidence."""
-        stored, void = self.folder.controls(), ["length_regressed"]
-        void += ["corrected_low", "corrected_high"] * (stored.get("rules") != controls.RULES)
-        return stored | {"values": {k: v for k, v in stored["values"].items() if k not in void}}
+        return self.folder.controls(self.summary)
 
     @cached_property
     def responses(self) -> list[Json]:
@@ -77,14 +84,13 @@ class Entry:
         return {measure: rows for measure, rows in found.items() if rows}
 
     @cached_property
-    def interventions(self) -> list[dict[str, Any]]:
-        """Those made on this result's own prompts and token limit."""
-        parent, found = self.folder.path / "interventions", []
-        for root in (parent / name for name in files.listing(parent)):
-            conditions = (ResultFolder(root / name).stated() for name in files.listing(root))
-            if any(each and extent_of(each) == self.extent for each in conditions):
-                found.append(ResultFolder(root).read("effects.json"))
-        return [_without_old_intervals(effects) for effects in found if effects]
+    def edits(self) -> list[Edits]:
+        return Edits.of(self.folder, self.setting)
+
+    @cached_property
+    def interventions(self) -> list[Json]:
+        found = (each.root.read(EFFECTS) for each in self.edits if each.holds_stories_out)
+        return [effects for effects in found if effects and effects["conditions"]]
 
     @cached_property
     def hits(self) -> dict[str, np.ndarray]:
@@ -95,7 +101,10 @@ class Entry:
         return found
 
     def accuracy(self, measure: str) -> Estimate | None:
-        return share_interval(self.hits[measure]) if measure in self.hits else None
+        return share_interval(self.hits_by_story(measure)) if measure in self.hits else None
+
+    def hits_by_story(self, measure: str) -> np.ndarray:
+        return story_rows(self.hits[measure], self.setting.stories)
 
     def by_position(self, measure: str) -> Iterator[dict[str, Any]]:
         for among, positions in answer_positions(self.setting).items():
@@ -124,20 +133,13 @@ class Entry:
         return {name: float(value) for name, value in found.items() if value is not None}
 
 
-def _without_old_intervals(effects: Json) -> Json:
-    """Those of earlier releases hold the orderings fixed."""
-    if any("held_out_share" not in each for each in effects["conditions"]):
-        for values in (effects["baseline"], *(each["change"] for each in effects["conditions"])):
-            values |= {name: [estimate[0], None, None] for name, estimate in values.items()}
-    return effects
-
-
 @dataclass(frozen=True)
 class Collection:
     entries: list[Entry]
     measure: str  # the accuracy that is correlated with SNR
     manifest: dict[str, Any]  # of the first workdir
-    notes: list[str]
+    notes: list[str]  # with names and paths in full, for the terminal
+    public_notes: list[str]
 
     def comparable(self) -> list[Entry]:
         """SNR and accuracy depend on a result's size, so only a setting's largest are compared."""
@@ -173,19 +175,31 @@ class Collection:
             for entry in sorted(own, key=lambda e: (e.step is None, e.run, e.step or 0))[:-1]
         }
 
+    @cached_property
+    def _last_checkpoints(self) -> list[Entry]:
+        return [
+            entry
+            for entry in self.comparable()
+            if not entry.summary["twin"] and (entry.setting.name, entry.model) not in self.earlier
+        ]
+
+    @cached_property
+    def copies(self) -> dict[tuple[str, str], str]:
+        """By setting and model: the earlier model that has the same weights."""
+        found: dict[tuple[str, str], str] = {}
+        for first, second in itertools.combinations(self._last_checkpoints, 2):
+            if first.setting.name == second.setting.name and first.has_weights_of(second):
+                found.setdefault((second.setting.name, second.model), first.model)
+        return found
+
+    def counted(self) -> list[Entry]:
+        """No random twin, equal weights once, and of each training run the last checkpoint."""
+        return [e for e in self._last_checkpoints if (e.setting.name, e.model) not in self.copies]
+
     def by_setting(self, twins: bool = False) -> dict[str, list[Entry]]:
-        """Correlations take no random twin, and of each training run only the last checkpoint."""
+        """Those with an SNR that count in correlations, or with `twins` all that have one."""
         groups: dict[str, list[Entry]] = {}
-        for entry in self.entries if twins else self.comparable():
-            if not entry.has_snr:
-                continue
-            if twins or not (
-                entry.summary["twin"] or (entry.setting.name, entry.model) in self.earlier
-            ):
+        for entry in self.entries if twins else self.counted():
+            if entry.has_snr:
                 groups.setdefault(entry.setting.name, []).append(entry)
         return groups
-
-
-def extent_of(summary: dict[str, Any]) -> tuple[int, int, int]:
-    size = Size.of(summary)
-    return size.problems, size.orderings, size.new_tokens

@@ -24,10 +24,6 @@ from permsnr_jax.tasks.positions import answer_positions
 
 T = TypeVar("T")
 
-FILE_NAME = (  # of any figure here
-    r"(figure1|correlation_by_depth|.+_(trajectory|snr_by_layer(_and_step)?|projection"
-    r"|accuracy_by_(ordering|position)|model\d+_intervention\d+))(_page\d+)?\.(png|pdf)"
-)
 _MEASURES = {"accuracy": "generated", "forced_choice_accuracy": "forced choice"}
 
 
@@ -42,7 +38,7 @@ class Picture:
 def draw_all(collection: Collection, by_depth: Table) -> dict[str, list[Picture]]:
     """By the section of the report that shows them."""
     pictures: dict[str, list[Picture]] = {}
-    with style(name for entry in collection.entries for name in (entry.source, entry.setting.name)):
+    with style(name for entry in collection.entries for name in (entry.label, entry.setting.name)):
         for section, name, caption, figures in _figures(collection, by_depth):
             for page, figure in enumerate(figures, 1):
                 png, pdf = io.BytesIO(), io.BytesIO()
@@ -72,11 +68,14 @@ def _figures(
     yield "opening", "figure1", caption, (figure_one(each, measure) for each in _pages(groups, 6))
     for name, by_run in collection.trajectories().items():
         runs = list(zip(labels(list(by_run)), by_run.values(), strict=True))
-        figures = (_by_step(each, measure) for each in _pages(runs, len(COLOURS)))
-        yield "training", f"{name}_trajectory", f"{name}: each run by step.", figures
-        caption = f"{name}: SNR by layer and step. Each column is a checkpoint."
-        figures = (_by_layer_and_step(each) for each in _pages(runs, 8))
-        yield "training", f"{name}_snr_by_layer_and_step", caption, figures
+        first = runs[0][1][0]
+        if first.has_snr or first.summary[measure] is not None:
+            figures = (_by_step(each, measure) for each in _pages(runs, len(COLOURS)))
+            yield "training", f"{name}_trajectory", f"{name}: each run by step.", figures
+        if first.has_snr:
+            caption = f"{name}: SNR by layer and step. Each column is a checkpoint."
+            figures = (_by_layer_and_step(each) for each in _pages(runs, 8))
+            yield "training", f"{name}_snr_by_layer_and_step", caption, figures
     for name, everyone in collection.by_setting(twins=True).items():
         entries = [entry for entry in everyone if (name, entry.model) not in collection.earlier]
         caption = f"{name}: SNR by layer, over the range of 95% of its null."

@@ -14,14 +14,15 @@ def counted(count: int, noun: str) -> str:
 
 
 def findings(collection: Collection) -> list[str]:
-    measured = [
-        entry
-        for entry in collection.comparable()
-        if not entry.summary["twin"] and (entry.setting.name, entry.model) not in collection.earlier
-    ]
+    measured = collection.counted()
     return [
         *_accuracy(measured, collection.measure),
         *_snr([entry for entry in measured if entry.has_snr]),
+        *dict.fromkeys(
+            f"{entry.setting.name} has no SNR: {why}."
+            for entry in measured
+            if (why := entry.setting.why_no_snr())
+        ),
         *_correlations(collection),
         *_interventions(collection),
     ]

@@ -3,16 +3,19 @@
 import fnmatch
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
-from permsnr_jax.analysis import controls
 from permsnr_jax.config.fields import ReportOptions
 from permsnr_jax.errors import UsageError
 from permsnr_jax.models import catalog
-from permsnr_jax.report.entries import ACCURACIES, Collection, Entry, extent_of
+from permsnr_jax.report.entries import ACCURACIES, Collection, Entry
+from permsnr_jax.report.notes import for_publishing, remarks
+from permsnr_jax.workdir.folder import measured_part
 from permsnr_jax.workdir.manifest import Workdir, identity, is_optional
+
+T = TypeVar("T")
 
 
 def open_compatible(paths: Sequence[str]) -> list[Workdir]:
@@ -56,13 +59,11 @@ def is_named(model: str, name: str) -> bool:
 def collect(
     workdirs: Sequence[Workdir], options: ReportOptions, only: Sequence[str] = ()
 ) -> Collection:
-    models = {m: entry for workdir in workdirs for m, entry in workdir.manifest["models"].items()}
-    numbers = {model: number for number, model in enumerate(models, 1)}
-    sizes, families = dict(options.sizes), dict(options.families)
+    models = [*{model: None for workdir in workdirs for model in workdir.manifest["models"]}]
     failures = {m: why for workdir in workdirs for m, why in workdir.manifest["failures"].items()}
-    known = [*models | failures]
-    kept = [m for m in known if not only or any(is_named(m, name) for name in only)]
-    excluded = [m for m in known if m not in kept or any(is_named(m, n) for n in options.exclude)]
+    public = catalog.public_names([*dict.fromkeys([*models, *failures])])
+    kept = [m for m in public if not only or any(is_named(m, name) for name in only)]
+    excluded = [m for m in public if m not in kept or any(is_named(m, n) for n in options.exclude)]
     entries: dict[tuple[str, str], Entry] = {}
     unfinished: dict[tuple[str, str], None] = {}
     several = len({workdir.manifest["fixed"]["seed"] for workdir in workdirs}) > 1
@@ -77,13 +78,21 @@ def collect(
                 continue
             named, step = catalog.run_and_step(summary["source"])
             # Earlier releases stored none of these.
-            later = dict.fromkeys(("snr_shuffled", "position_baseline"))
-            summary = {"backend": "jax", "step": step} | later | summary
-            size = sizes[model] * 1e9 if model in sizes else catalog.nominal_size(named)
-            family = families.get(model) or catalog.ancestry(named)
-            size = float(summary["parameters"] if size is None else size)
-            measured = replace(settings[name].first(*extent_of(summary)[:2]), name=setting)
-            entry = Entry(model, numbers[model], size, family, measured, summary, folder, "")
+            summary = {"backend": "jax", "step": step, "snr_shuffled": None} | summary
+            size, family = _given(options.sizes, model), _given(options.families, model)
+            entry = Entry(
+                model=public[model],
+                number=models.index(model) + 1,
+                size=catalog.nominal_size(named, summary["parameters"])
+                if size is None
+                else size * 1e9,
+                family=family or catalog.ancestry(named),
+                setting=replace(measured_part(settings[name], summary), name=setting),
+                summary=summary,
+                folder=folder,
+                label="",
+                fingerprint=workdir.manifest["models"][model]["fingerprint"],
+            )
             if entry.extent > entries.setdefault((setting, model), entry).extent:
                 entries[setting, model] = entry
 
@@ -91,34 +100,41 @@ def collect(
     ordered = sorted(entries.values(), key=lambda entry: (order[entry.setting.name], entry.number))
     labels = catalog.labels([entry.source.removeprefix("random:") for entry in ordered])
     ordered = [replace(entry, label=label) for entry, label in zip(ordered, labels, strict=True)]
+    collection = Collection(ordered, _measure(options, ordered), workdirs[0].manifest, [], [])
+
     notes = [f"{m} was skipped: {why}" for m, why in failures.items() if m not in excluded]
-    notes += [f"Left out on request: {', '.join(excluded)}."] * bool(excluded)
-    notes += [
-        f"report.exclude names {name}, which has no results."
-        for name in options.exclude
-        if not any(is_named(model, name) for model in known)
-    ]
+    if excluded:
+        notes.append(f"Left out on request: {', '.join(excluded)}.")
+    for field, names in {
+        "exclude": options.exclude,
+        "sizes": dict(options.sizes),
+        "families": dict(options.families),
+    }.items():
+        notes += [
+            f"report.{field} names {name}, which has no results."
+            for name in names
+            if not any(is_named(model, name) for model in public)
+        ]
     notes += [
         f"{model} is not finished in {setting}."
         for setting, model in unfinished
         if (setting, model) not in entries and model not in failures
     ]
-    notes += [
-        f"report.sizes or report.families names {model}, which has no results."
-        for model in sorted({*sizes, *families} - set(models))
-    ]
-    notes += _warnings(ordered, models)
-    collection = Collection(ordered, _measure(options, ordered), workdirs[0].manifest, notes)
     compared = {(entry.setting.name, entry.model) for entry in collection.comparable()}
     notes += [
         f"{model} has not grown with {setting}, and is left out of its correlations; run the "
         "study with it among the models."
         for setting, model in entries
-        if (setting, model) not in compared
+        if (setting, public[model]) not in compared
     ]
-    if collection.earlier:
-        notes.append("Of each training run, only the last checkpoint counts in correlations.")
-    return collection
+    notes += dict.fromkeys(remarks(collection))
+    return replace(collection, notes=notes, public_notes=[for_publishing(n, public) for n in notes])
+
+
+def _given(pairs: Sequence[tuple[str, T]], model: str) -> T | None:
+    """The model's own name beats a pattern or a part of it, and a later pair an earlier one."""
+    found = dict(pairs)
+    return found.get(model, next((found[n] for n in reversed(found) if is_named(model, n)), None))
 
 
 def _measure(options: ReportOptions, entries: list[Entry]) -> str:
@@ -126,43 +142,3 @@ def _measure(options: ReportOptions, entries: list[Entry]) -> str:
     if options.accuracy == "auto":
         return present[0] if present else "accuracy"
     return options.accuracy
-
-
-def _warnings(entries: list[Entry], models: dict[str, Any]) -> list[str]:
-    warnings = []
-    first_with: dict[tuple[str, str, bool], Entry] = {}
-    for entry in entries:
-        name, summary = entry.setting.name, entry.summary
-        if doubt := entry.setting.doubt():
-            warnings.append(f"{doubt}.")
-        if (summary["cut_off"] or 0) > 0.2:
-            warnings.append(
-                f"{entry.model} was cut off in {summary['cut_off']:.0%} of its responses in "
-                f"{name}, which lowers its accuracy; sampling.max_new_tokens sets the limit."
-            )
-        if entry.controls["values"] and entry.controls.get("rules") != controls.RULES:
-            warnings.append(
-                "Some SNR controls are an earlier release's, whose intervals held the orderings "
-                "fixed and are left out. --mode=report redoes those that have pooled states."
-            )
-        warnings += [f"{entry.model} in {name}: {doubt}." for doubt in _doubts(entry)]
-        twice = first_with.setdefault(
-            (name, models[entry.model]["fingerprint"], summary["twin"]), entry
-        )
-        if twice.run != entry.run or (twice is not entry and entry.step is twice.step is None):
-            warnings.append(f"{twice.model} and {entry.model} are the same model, counted twice.")
-    return list(dict.fromkeys(warnings))
-
-
-def _doubts(entry: Entry) -> Iterator[str]:
-    for effects in entry.interventions:
-        shares = {each["subspace"]: each.get("held_out_share") for each in effects["conditions"]}
-        ordering, matched = shares.get("ordering"), shares.get("matched")
-        if ordering is None or matched is None:
-            yield "its intervention's intervals are outdated and left out; use --mode=intervene"
-        elif abs(matched - ordering) > 0.1 * ordering:
-            yield (
-                f"the matched control holds {matched:.0%} of the held-out variance against "
-                f"{ordering:.0%}, so it is no match. If an earlier release drew it, delete its "
-                "folder under interventions/ and use --mode=intervene"
-            )

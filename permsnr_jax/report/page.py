@@ -71,7 +71,7 @@ def render_page(
         findings=findings(collection),
         opening=pictures.get("opening", []),
         sections=sections,
-        notes=collection.notes,
+        notes=collection.public_notes,
         most_rows=_MOST_ROWS,
         responses={"results": browsable, "settings": settings},
         provenance=json.dumps(provenance, indent=2),

@@ -7,13 +7,15 @@ from typing import Any
 
 from permsnr_jax.analysis.correlation import UndefinedCorrelationError, partial_spearman, spearman
 from permsnr_jax.config.paper import paper_models
+from permsnr_jax.models.catalog import public_names
 from permsnr_jax.report.entries import Collection, Entry
 from permsnr_jax.report.table import Table
 
 RESULT_COLUMNS = [
-    *("model", "setting", "accuracy", "snr", "strict_accuracy", "forced_choice_accuracy"),
-    *("unparsed", "cut_off", "problems", "orderings", "id", "size", "family", "parameters"),
-    *("dtype", "revision", "seed", "step", "backend", "snr_shuffled", "position_baseline"),
+    *("model", "setting", "accuracy", "snr", "snr_shuffled", "position_baseline"),
+    *("strict_accuracy", "forced_choice_accuracy", "unparsed", "cut_off"),
+    *("problems", "stories", "orderings", "seed"),
+    *("id", "family", "size", "parameters", "revision", "step", "backend", "dtype"),
 ]
 # Spearman, partial Spearman and its p-value.
 PUBLISHED = {
@@ -26,8 +28,8 @@ PUBLISHED = {
 def results(collection: Collection, columns: Sequence[str] = RESULT_COLUMNS) -> Table:
     rows = []
     for entry in collection.entries:
-        values = entry.summary | {"id": entry.number, "size": entry.size, "family": entry.family}
-        values |= {} if entry.has_snr else {"snr": None, "snr_shuffled": None}
+        values = entry.summary | {"model": entry.model, "id": entry.number}
+        values |= {"size": entry.size, "family": entry.family}
         rows.append({name: values[name] for name in columns})
     return Table("results", "Results", rows)
 
@@ -40,7 +42,8 @@ def headline(collection: Collection) -> Table:
     ]
     for name, usual in (("step", None), ("backend", "jax")):
         varying += [name] * any(entry.summary[name] != usual for entry in collection.entries)
-    measures = ["accuracy", "position_baseline", "snr", "snr_shuffled", *RESULT_COLUMNS[4:8]]
+    measures = ["accuracy", "position_baseline", "snr", "snr_shuffled"]
+    measures += ["strict_accuracy", "forced_choice_accuracy", "unparsed", "cut_off"]
     return results(collection, ["id", "model", "setting", *measures, *varying])
 
 
@@ -52,9 +55,7 @@ def overall(collection: Collection) -> Table:
             groups.setdefault((entry.model, file), []).append(entry)
 
     def mean(entries: Sequence[Entry], name: str) -> float | None:
-        own = [
-            e for e in entries if e.summary[name] is not None and (e.has_snr or "snr" not in name)
-        ]
+        own = [entry for entry in entries if entry.summary[name] is not None]
         return fmean([e.summary[name] for e in own], [e.extent[0] for e in own]) if own else None
 
     names = ("accuracy", "forced_choice_accuracy", "position_baseline", "snr", "snr_shuffled")
@@ -70,8 +71,9 @@ def overall(collection: Collection) -> Table:
 
 def trajectory(collection: Collection) -> Table:
     names = (collection.measure, "position_baseline", "snr", "snr_shuffled")
+    public = public_names([run for runs in collection.trajectories().values() for run in runs])
     rows = [
-        {"run": run, "setting": setting, "step": entry.step}
+        {"run": public[run], "setting": setting, "step": entry.step}
         | {name: entry.summary[name] for name in names}
         for setting, runs in collection.trajectories().items()
         for run, entries in runs.items()

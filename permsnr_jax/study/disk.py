@@ -52,25 +52,35 @@ class Disk:
                 )
         return lines
 
-    def fetch(self, checkpoint: Checkpoint, active: Sequence[Need], later: Sequence[Need]) -> None:
-        """`active` is this model, after any that is still on the devices."""
-        lacking, cache = checkpoint.to_download(), downloads.cache()
+    def fetch(self, checkpoint: Checkpoint, active: Sequence[Need], later: Sequence[Need]) -> bool:
+        """`active` is this model, after any that is still on the devices.
+
+        Returns False where the weights must wait for that one to go. Removes nothing in vain.
+        """
+        lacking, cache, is_ahead = checkpoint.to_download(), downloads.cache(), len(active) > 1
         size = sum(lacking.values())
-        wanted = (size + self._is_shared() * self._states(active)) * _SPARE
-        in_use, awaited = ([need.snapshot for need in each] for each in (active, later))
-        spare = [snapshot for snapshot in self._downloads.by_snapshot() if snapshot not in in_use]
-        for snapshot in sorted(spare, key=lambda snapshot: snapshot in awaited):
-            is_last_resort = snapshot in awaited
-            if _free(cache) < wanted and not (is_last_resort and len(active) > 1):
-                self._downloads.remove(snapshot)
-        if len(active) > 1 and _free(cache) < wanted:
-            return  # it comes once the model before it can go
-        if _free(cache) < size:
+        needed = size + self._is_shared() * self._states(active)
+        wanted, spare = needed * _SPARE, dict[Path, int]()
+        if _free(cache) < wanted:
+            in_use, awaited = ([need.snapshot for need in each] for each in (active, later))
+            kept, own = in_use + awaited * is_ahead, self._downloads.sizes()
+            last_resorts_last = sorted(own, key=lambda snapshot: snapshot in awaited)
+            spare = {
+                each: own[each] for each in last_resorts_last if own[each] and each not in kept
+            }
+        room = _free(cache) + sum(spare.values())
+        if is_ahead and room < wanted:
+            return False
+        if room < size:
             raise ModelError(
-                f"its weights take {_gib(size)}, and {_gib(_free(cache))} is free at {cache}; "
+                f"its weights take {_gib(size)}, and {_gib(room)} can be had at {cache}; "
                 "free some space, or move HF_HOME"
             )
+        for snapshot in spare:
+            if _free(cache) < (wanted if room >= needed else size):
+                self._downloads.remove(snapshot)
         self._downloads.fetch(checkpoint, lacking)
+        return True
 
     def _states(self, needs: Sequence[Need]) -> int:
         """The most on the disk at once. A result's are dropped while the next one's are written."""

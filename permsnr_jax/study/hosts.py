@@ -5,9 +5,11 @@ exchange only small messages, through the key-value store of `jax.distributed`.
 """
 
 import contextlib
+import ipaddress
 import json
 import logging
 import os
+import socket
 import sys
 import threading
 import time
@@ -17,13 +19,13 @@ from typing import Any, NoReturn
 import jax
 
 from permsnr_jax.config.fields import HostOptions
-from permsnr_jax.errors import ModelError, StorageError, UsageError, one_line, unfinished_status
+from permsnr_jax.errors import UNFINISHED, ModelError, StorageError, UsageError, one_line
 
 log = logging.getLogger(__name__)
 
 _SHARED_ERRORS = {kind.__name__: kind for kind in (UsageError, StorageError, ModelError)}
+_BIND_VARIABLE = "JAX_COORDINATOR_BIND_ADDRESS"
 _FOREVER_MS = 1 << 40  # a peer may work for days; its death is noticed by the heartbeat instead
-_LOOPBACK = ("127.", "localhost:", "[::1]:")
 
 
 class Hosts:
@@ -114,23 +116,15 @@ def join(options: HostOptions) -> Hosts:
     """Must come before anything that starts a JAX backend."""
     if not options.cluster and options.count == 1:
         return Hosts()
-    arguments: dict[str, Any] = {}
-    if options.cluster == "slurm":
-        if "SLURM_STEP_NODELIST" not in os.environ:
-            raise UsageError(
-                "hosts.cluster is slurm, but srun did not start this process; use srun"
-            )
-        # Without a list, JAX gives each task one GPU. An empty one hides none of them.
-        arguments = {"cluster_detection_method": "slurm", "local_device_ids": []}
-    elif options.coordinator:
-        arguments = {
-            "coordinator_address": options.coordinator,
-            "num_processes": options.count,
-            "process_id": options.id,
-            "cluster_detection_method": "deactivate",
-        }
-        if options.coordinator.startswith(_LOOPBACK):  # the default listens on every interface
-            arguments["coordinator_bind_address"] = options.coordinator
+    if options.cluster == "slurm" and "SLURM_STEP_NODELIST" not in os.environ:
+        raise UsageError("hosts.cluster is slurm, but srun did not start this process; use srun")
+    # Neither a cluster's address nor the store has a public accessor. Orbax reaches in too.
+    from jax._src import distributed
+
+    address: str | None = options.coordinator
+    count: int | None = options.count
+    index: int | None = options.id
+    patience = options.join_seconds + 30
     jax.config.update("jax_cpu_collectives_implementation", None)  # nothing spans hosts
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
 
@@ -139,16 +133,25 @@ def join(options: HostOptions) -> Hosts:
     late = f"not all hosts joined within {options.join_seconds} s (hosts.join_seconds)"
     try:
         with _deadline(options.join_seconds, late):
+            if options.cluster:
+                method = "slurm" if options.cluster == "slurm" else None
+                address, count, index, _ = (
+                    distributed.clusters.ClusterEnv.auto_detect_unset_distributed_params(
+                        os.environ.get("JAX_COORDINATOR_ADDRESS"), None, None, [], method, patience
+                    )
+                )
             jax.distributed.initialize(
-                initialization_timeout=options.join_seconds + 30,
+                coordinator_address=address,
+                num_processes=count,
+                process_id=index,
+                coordinator_bind_address=_own_address(address) if address and index == 0 else None,
+                cluster_detection_method="deactivate",
+                initialization_timeout=patience,
                 heartbeat_timeout_seconds=3 * options.silence_seconds,
-                **arguments,
             )
-    except (ValueError, RuntimeError) as error:
+    except (ValueError, RuntimeError, socket.gaierror) as error:
         raise UsageError(f"cannot join the hosts ({one_line(error)}); check hosts.*") from error
-    # The store has no public accessor; Orbax reaches it the same way.
-    from jax._src.distributed import global_state as state
-
+    state = distributed.global_state
     hosts = Hosts(state.process_id, state.num_processes, state.client)
 
     def watch() -> None:
@@ -159,6 +162,28 @@ def join(options: HostOptions) -> Hosts:
 
     threading.Thread(target=watch, daemon=True).start()
     return hosts
+
+
+def _own_address(coordinator: str) -> str | None:
+    """Where host 0 listens. None leaves it to JAX, whose default is every interface."""
+    if os.environ.get(_BIND_VARIABLE):
+        return None
+    name, _, port = coordinator.rpartition(":")
+    name = name.strip("[]")
+    found = socket.getaddrinfo(name, port, type=socket.SOCK_STREAM)
+    for family, kind, _, _, (address, *_) in sorted(found):  # IPv4 first
+        # Debian maps a machine's own name to loopback, which is not where the others look for it.
+        if ipaddress.ip_address(address).is_loopback and name not in (address, "localhost"):
+            continue
+        with contextlib.suppress(OSError), socket.socket(family, kind) as probe:
+            probe.bind((address, 0))  # fails unless it is this host's
+            return f"[{address}]:{port}" if family == socket.AF_INET6 else f"{address}:{port}"
+    log.warning(
+        "%s is no address of this host, so the coordinator listens on every interface; "
+        "set %s to choose one",
+        *(name, _BIND_VARIABLE),
+    )
+    return None
 
 
 @contextlib.contextmanager
@@ -176,4 +201,4 @@ def _end(cause: str) -> NoReturn:
     """From any thread: the main one may be blocked on the missing host."""
     print(f"\nerror: {cause}; start the same command on every host to continue", file=sys.stderr)
     sys.stderr.flush()
-    os._exit(unfinished_status())
+    os._exit(UNFINISHED)

@@ -1,4 +1,4 @@
-"""--mode=intervene: find the ordering subspace on half the problems, and edit it on the others."""
+"""--mode=intervene: find the ordering subspace on half the stories, and edit it on the others."""
 
 import functools
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from permsnr_jax.analysis.snr import snr_terms
+from permsnr_jax.analysis.stories import halves
 from permsnr_jax.analysis.subspaces import SUBSPACES, find_subspaces, variance_share
 from permsnr_jax.backend import Loaded, Steering
 from permsnr_jax.config.fields import Config
@@ -15,15 +16,15 @@ from permsnr_jax.errors import ModelError, UsageError
 from permsnr_jax.io import files
 from permsnr_jax.models.architecture import Architecture
 from permsnr_jax.models.checkpoint import Checkpoint
-from permsnr_jax.study.effects import kept_states, write_effects
 from permsnr_jax.study.job import Job
 from permsnr_jax.study.measure import Measurer
 from permsnr_jax.study.summarise import summarise
 from permsnr_jax.study.target import Target
 from permsnr_jax.tasks.problem import Setting
+from permsnr_jax.workdir.effects import DIRECTIONS, EFFECTS, Edits, folder_suffix, kept_states
 from permsnr_jax.workdir.folder import Json, ResultFolder
 
-_FEWEST_PROBLEMS = 6  # three held out are the fewest that give an interval
+_FEWEST_STORIES = 6  # three held out are the fewest that give an interval
 
 
 class Intervention:
@@ -38,10 +39,10 @@ class Intervention:
         if not options.scales:
             raise UsageError("intervene.scales is empty; give scales such as 0,2")
         for setting in settings:
-            if len(setting.problems) < _FEWEST_PROBLEMS:
+            if setting.story_count < _FEWEST_STORIES:
                 raise UsageError(
-                    f"{setting.name} has {len(setting.problems)} problems, too few to halve; "
-                    f"--mode=intervene needs {_FEWEST_PROBLEMS} or more"
+                    f"{setting.name} has {setting.story_count} problems with premises of their "
+                    f"own, too few to halve; --mode=intervene needs {_FEWEST_STORIES} or more"
                 )
             if options.rank >= len(setting.orderings):
                 raise UsageError(
@@ -56,9 +57,8 @@ class Intervention:
 
     def is_done(self, target: Target) -> bool:
         root = self._root(target)
-        recorded = (root.read("effects.json") or {}).get("conditions", [])
-        # Earlier releases stored no held-out share, and intervals that hold the orderings fixed.
-        measured = {(c["subspace"], c["scale"]) for c in recorded if "held_out_share" in c}
+        recorded = (root.read(EFFECTS) or {}).get("conditions", [])
+        measured = {(condition["subspace"], condition["scale"]) for condition in recorded}
         final = [each.is_final() for each in (target, *self._held_out(target).values())]
         return all(final) and measured >= set(self._conditions)
 
@@ -80,67 +80,69 @@ class Intervention:
 
         def complete(job: Job, load: Callable[[], Loaded], config: Config) -> None:
             if not hosts.leader(job.target.is_final):
-                hosts.leader(lambda: files.remove(root.path / "effects.json"))
+                hosts.leader(lambda: files.remove(root.path / EFFECTS))
                 measured = measurer.measure(job, load)
                 hosts.leader(lambda: summarise(measured, config))
 
-        root, half = self._root(plain), plain.size.problems // 2
+        root = self._root(plain)
         complete(job, load, config)
-        hosts.leader(lambda: self._estimate(root, plain.folder, half))
-        subspaces = files.read_json(root.path / "subspaces.json")
+        hosts.leader(lambda: self._estimate(root, plain))
+        subspaces = Edits(root, plain.folder, plain.setting).subspaces()
         config = replace(config, controls=replace(config.controls, snr=False))
         for (kind, scale), target in self._held_out(plain).items():
             steering = make_steering(job.checkpoint.architecture, subspaces[kind], scale)
             condition: Json = {"condition": f"{kind} x{scale:g}", "subspace": kind, "scale": scale}
             steered = functools.cache(functools.partial(_steered, load, steering))
             complete(replace(job, target=target, condition=condition), steered, config)
-        hosts.leader(lambda: write_effects(root, plain, half, subspaces))
+        hosts.leader(Edits(root, plain.folder, plain.setting).write)
 
     def _root(self, target: Target) -> ResultFolder:
         """Other problems or orderings have other halves and directions, and their own folder."""
         size, parent = target.size, target.folder.path / "interventions"
-        own, first = parent / f"{self._name}_{size.problems}x{size.orderings}", parent / self._name
-        if files.exists(own / "subspaces.json"):
+        first = parent / (self._name + folder_suffix(target.setting))
+        own = parent / f"{first.name}_{size.problems}x{size.orderings}"
+        if files.exists(own / DIRECTIONS):
             return ResultFolder(own)
         runs = (ResultFolder(first / name).read("run.json") for name in files.listing(first))
         extents = {(run["problem_range"][1], run["orderings"]) for run in runs if run}
         return ResultFolder(first if extents <= {(size.problems, size.orderings)} else own)
 
     def _held_out(self, plain: Target) -> dict[tuple[str, float], Target]:
-        root, half = self._root(plain).path, plain.size.problems // 2
+        root, first = self._root(plain).path, int(halves(plain.setting.stories)[1][0])
         return {
             (kind, scale): replace(
-                plain, folder=ResultFolder(root / f"{kind}_x{scale!r}"), first=half
+                plain, folder=ResultFolder(root / f"{kind}_x{scale!r}"), first=first
             )
             for kind, scale in self._conditions
         }
 
-    def _estimate(self, root: ResultFolder, folder: ResultFolder, half: int) -> None:
+    def _estimate(self, root: ResultFolder, plain: Target) -> None:
         """Stored once, so that a resumed run edits the very same directions."""
         started = any(
             ResultFolder(root.path / n).read("run.json") for n in files.listing(root.path)
         )
-        if started and root.read("subspaces.json"):
+        if started and root.read(DIRECTIONS):
             return
-        states, held_out = np.split(kept_states(folder), [half])
+        pooled, (fitted, held_out) = kept_states(plain.folder), halves(plain.setting.stories)
+        states = pooled[fitted]
         # The last layer follows the final norm, so it is not in the residual stream.
         layers = self._layers or [1 + int(snr_terms(states).ratio[1:-1].argmax())]
         found: dict[str, list[dict[str, Any]]] = {kind: [] for kind in SUBSPACES}
         for layer in layers:
             rng = np.random.default_rng([self._config.seed, layer])
             for kind, subspace in find_subspaces(
-                states[:, :, layer], held_out[:, :, layer], self._config.intervene.rank, rng
+                states[:, :, layer], pooled[held_out, :, layer], self._config.intervene.rank, rng
             ).items():
                 found[kind].append(
                     {
-                        "level": layer,
+                        "layer": layer,
                         "variance_share": variance_share(states[:, :, layer], subspace.basis),
                         "centre": subspace.centre.tolist(),
                         "basis": subspace.basis.tolist(),
                     }
                 )
         files.remove(root.path)
-        files.write_json(root.path / "subspaces.json", found)
+        files.write_json(root.path / DIRECTIONS, found)
 
 
 def _steered(load: Callable[[], Loaded], steering: Steering) -> Loaded:
@@ -152,7 +154,7 @@ def make_steering(arch: Architecture, subspaces: list[dict[str, Any]], scale: fl
     basis = np.zeros((arch.layers, rank, arch.width), np.float32)
     centre = np.zeros((arch.layers, rank), np.float32)
     for subspace in subspaces:
-        block, rows = subspace["level"] - 1, len(subspace["basis"])  # layer 0 is the embedding
+        block, rows = subspace["layer"] - 1, len(subspace["basis"])  # layer 0 is the embedding
         basis[block, :rows] = np.reshape(subspace["basis"], (rows, arch.width))
         centre[block, :rows] = subspace["centre"]
     return Steering(basis, centre, np.float32(scale - 1) * basis.swapaxes(1, 2))

@@ -22,21 +22,22 @@ class Provenance:
 
     model: str
     source: str  # a converted checkpoint has the size and family of the model it was made from
-    seed: int
     revision: str | None
+    step: int | None  # of training
     twin: bool
-    sampling: Json
-    stop_tokens: list[int]
+    weights: str | None  # a digest; none in results that earlier releases measured
+    architecture: str
+    parameters: int
+    backend: str
+    dtype: str
+    tokenizer: str
     prompt_style: str
     template_date: str
     opens_thinking: bool
     tokens_digest: str
-    dtype: str
-    architecture: str
-    parameters: int
-    backend: str
-    tokenizer: str
-    step: int | None  # of training
+    seed: int
+    sampling: Json
+    stop_tokens: list[int]
 
 
 @dataclass(frozen=True)
@@ -91,23 +92,25 @@ def prepare(
     counted = parameter_count(arch) if isinstance(arch, Architecture) else 0  # until it is loaded
     prompts = tokenise(checkpoint, chat, setting, config, size)
     example = prompts.chat.render(setting.problems[0].messages(setting.orderings[0]))
+    earlier = target.folder.read("run.json") or {}
     provenance = Provenance(
         model=model,
         source=checkpoint.made_from or model,
-        seed=config.seed,
         revision=checkpoint.commit,
+        step=checkpoint.step,
         twin=checkpoint.is_twin,
-        sampling=prompts.sampling.values() | {"preset": config.sampling.preset},
-        stop_tokens=list(chat.stop_tokens),
+        weights=earlier.get("weights"),
+        architecture=arch.family,
+        parameters=earlier.get("parameters", counted),
+        backend=checkpoint.backend,
+        dtype=dtype,
+        tokenizer=checkpoint.tokenizer.name,
         prompt_style=chat.style,
         template_date=TEMPLATE_DATE,
         opens_thinking=example.rstrip().endswith("<think>"),
         tokens_digest=prompts.digest(size.problems, size.orderings),
-        dtype=dtype,
-        architecture=arch.family,
-        parameters=(target.folder.read("run.json") or {}).get("parameters", counted),
-        backend=checkpoint.backend,
-        tokenizer=checkpoint.tokenizer.name,
-        step=checkpoint.step,
+        seed=config.seed,
+        sampling=prompts.sampling.values() | {"preset": config.sampling.preset},
+        stop_tokens=list(chat.stop_tokens),
     )
     return Job(target, checkpoint, prompts, provenance)

@@ -38,6 +38,7 @@ class Measurer:
         hosts.agree(look)
         if gaps:  # only the weights say whether the head is tied
             job = job.noting(parameters=load().parameters)
+            job = job.noting(weights=hosts.leader(lambda: job.checkpoint.weights))
         hosts.leader(lambda: _record_start(job))
         if gaps:
             problems = np.array_split(sorted({gap.key[0] for gap in gaps}), hosts.count)

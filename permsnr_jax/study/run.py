@@ -20,7 +20,7 @@ from permsnr_jax.study.intervention import Intervention
 from permsnr_jax.study.job import Job, prepare
 from permsnr_jax.study.measure import Measurer
 from permsnr_jax.study.progress import Progress
-from permsnr_jax.study.settings import warn_of_doubts
+from permsnr_jax.study.settings import remark_on
 from permsnr_jax.study.summarise import summarise
 from permsnr_jax.study.survey import Located, Pending, claim, find_pending, refuse_long_prompts
 from permsnr_jax.tasks.problem import Setting
@@ -45,7 +45,7 @@ def run_study(
     hosts.agree(lambda: determinants(config, settings, backend.dtype, bool(intervention)))
     located: Located = {}
     hosts.leader(lambda: refuse_long_prompts(config, settings, path, located))
-    warn_of_doubts(settings)
+    remark_on(settings)
     disk = Disk(path, config.keep_pooled)
     with contextlib.ExitStack() as stack:
         hosts.leader(lambda: stack.enter_context(locked(files.as_path(path))))
@@ -86,8 +86,10 @@ def _work_through(
         log.warning("%s", line)
 
     def fetch(index: int, on_devices: int) -> None:
-        if pending[index].has_gaps or intervention:
-            disk.fetch(pending[index].checkpoint, needs[on_devices : index + 1], needs[index + 1 :])
+        checkpoint, active = pending[index].checkpoint, needs[on_devices : index + 1]
+        is_needed = pending[index].has_gaps or intervention
+        if is_needed and disk.fetch(checkpoint, active, needs[index + 1 :]) and hosts.is_leader:
+            _ = checkpoint.weights  # so that the devices do not wait for the digest
 
     def make_ready(index: int) -> list[Job]:
         each = pending[index]

@@ -6,14 +6,21 @@ from permsnr_jax.config.fields import Config
 from permsnr_jax.config.limits import check_counts
 from permsnr_jax.errors import UsageError
 from permsnr_jax.tasks.problem import Setting
+from permsnr_jax.tasks.records import MisnamedError
 from permsnr_jax.tasks.settings import make_settings
+from permsnr_jax.workdir.manifest import Workdir
 from permsnr_jax.workdir.size import Size
 
 log = logging.getLogger(__name__)
 
 
-def checked_settings(config: Config) -> list[Setting]:
-    settings = make_settings(config.task, config.seed, config.prompt)
+def checked_settings(config: Config, workdir: str | None = None) -> list[Setting]:
+    try:
+        settings = make_settings(config.task, config.seed, config.prompt)
+    except MisnamedError:  # earlier releases read such a file, and their workdirs must resume
+        if not (settings := Workdir(workdir).settings_made_by(config) if workdir else []):
+            raise
+        log.info("%s is not read again: the workdir's own problems are used", config.task.file)
     if config.report.accuracy == "forced_choice_accuracy" and not config.controls.forced_choice:
         raise UsageError("report.accuracy is forced choice; set controls.forced_choice=True")
     for setting in settings:
@@ -21,9 +28,9 @@ def checked_settings(config: Config) -> list[Setting]:
     return settings
 
 
-def warn_of_doubts(settings: list[Setting]) -> None:
-    for doubt in filter(None, map(Setting.doubt, settings)):
-        log.warning("%s", doubt)
+def remark_on(settings: list[Setting]) -> None:
+    for remark in filter(None, map(Setting.remark, settings)):
+        log.info("%s", remark)
 
 
 def check_size(setting: Setting, size: Size) -> None:

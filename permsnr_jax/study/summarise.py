@@ -36,7 +36,8 @@ def _summarise(job: Job, config: Config) -> None:
     rows, earlier = _rows(job), target.same_prompts() or {}
     kept = not earlier or folder.has_states(earlier)
     controls = folder.read("controls.json") if earlier and folder.summary(scored=False) else None
-    lacks_controls = config.controls.snr and kept and not controls
+    has_snr = not target.setting.why_no_snr()
+    lacks_controls = config.controls.snr and has_snr and kept and not controls
 
     def states(pooling: str) -> np.ndarray:
         return folder.chunks.states(pooling, target.problems, size.orderings)
@@ -49,7 +50,7 @@ def _summarise(job: Job, config: Config) -> None:
         measured = dict(zip(_TERMS, [float(terms.ratio.mean()), *by_layer], strict=True))
         measured["snr_shuffled"] = shuffled_snr(pooled)
         if lacks_controls:
-            controls = snr_controls(pooled, config.seed)
+            controls = snr_controls(pooled, config.seed, target.setting.stories[target.first :])
         del pooled
     known = earlier.get("snr_by_pooling", {})
     summary = (
@@ -58,6 +59,7 @@ def _summarise(job: Job, config: Config) -> None:
     summary["snr_by_pooling"] = {
         name: known.get(name) or snr_terms(states(name)).ratio.tolist()
         for name in size.poolings[1:]
+        if has_snr
     }
     summary["pooled_kept"] = config.keep_pooled and kept
     folder.write_final(target.setting, summary, rows, controls)

@@ -12,7 +12,6 @@ from typing import Any
 
 from permsnr_jax.backend import Backend
 from permsnr_jax.config.fields import Config, PromptOptions
-from permsnr_jax.config.reading import as_values
 from permsnr_jax.errors import ModelError, UsageError
 from permsnr_jax.models.chat import Chat, TooLongError
 from permsnr_jax.models.checkpoint import Checkpoint
@@ -100,7 +99,7 @@ def claim(
                         "%s keeps %s = %s, which it has finished; for less, use another --workdir",
                         *(stored.name, field, value),
                     )
-        stored_config = as_values(config) | {"dtype": backend.dtype}
+        stored_config = dataclasses.asdict(config) | {"dtype": backend.dtype}
         about = {"config": stored_config, "run": uuid.uuid4().hex, **backend.describe()}
         workdir.claim(fixed, grown, sizes, about)
         refresh(workdir, config.controls.snr, outdated_only=True)

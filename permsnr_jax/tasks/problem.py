@@ -3,6 +3,7 @@
 import string
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 Ordering = tuple[int, ...]
 Answer = int | float | str
@@ -32,6 +33,7 @@ class Problem:
     separator: str = "\n"
     options: tuple[str, ...] = ()  # what the choices stand for, where those are letters
     lettered: bool = False  # the lines are the options, and get their letters where they stand
+    story: str = field(default="", compare=False)  # then, a digest of the premises in `before`
     working: str = field(default="", compare=False)  # for its use as a worked example
     other_columns: str = field(default="", compare=False)  # the file's, as JSON
 
@@ -40,13 +42,18 @@ class Problem:
         own = (self.system, self.before, self.after, *self.lines)
         return sum(map(len, own)) + (len(self.separator) - 1) * len(self.lines)
 
+    def premises(self) -> object:
+        """Equal within a story. Options are not premises: unrelated questions share them."""
+        lines = tuple(sorted(self.lines))
+        return self.story or ((self.before, lines) if self.lettered else lines)
+
     def layout(self) -> tuple[object, ...]:
         """Nothing, unless it differs from the only one that earlier releases had."""
         own = (self.separator, self.options, self.lettered)
         return () if own == ("\n", (), False) else own
 
     def stored(self) -> dict[str, object]:
-        later = ("separator", "options", "lettered", "working", "other_columns")
+        later = ("separator", "options", "lettered", "story", "working", "other_columns")
         return {k: v for k, v in vars(self).items() if k not in later or v != getattr(Problem, k)}
 
     def under(self, ordering: Ordering) -> "Problem":
@@ -80,23 +87,34 @@ class Setting:
     def asked(self, problem: int, ordering: int) -> Problem:
         return self.problems[problem].under(self.orderings[ordering])
 
-    def by_premises(self) -> list[list[int]]:
-        """Problems that differ only after their lines have nearly the same states."""
-        groups: dict[object, list[int]] = {}
-        for index, problem in enumerate(self.problems):
-            groups.setdefault((problem.before, *sorted(problem.lines)), []).append(index)
-        return list(groups.values())
+    @cached_property
+    def stories(self) -> tuple[int, ...]:
+        """Numbers each problem by its premises, from 0. Those that share them are one sample."""
+        numbers: dict[object, int] = {}
+        return tuple(numbers.setdefault(each.premises(), len(numbers)) for each in self.problems)
 
-    def doubt(self) -> str | None:
-        """Why its SNR is not to be trusted."""
-        groups = self.by_premises()
-        if min(len(self.problems), len(self.orderings)) < 2:
-            return f"{self.name} has one problem or one ordering: its SNR means nothing"
-        if shared := [group for group in groups if len(group) > 1]:
-            some = "; ".join(", ".join(map(str, group[:6])) for group in shared[:3])
+    @property
+    def story_count(self) -> int:
+        return max(self.stories) + 1
+
+    def why_no_snr(self) -> str | None:
+        """With one story the within term is all but zero, and with one ordering the between."""
+        if len(self.orderings) < 2:
+            return "it has one ordering"
+        if len(self.problems) < 2:
+            return "it has one problem"
+        if self.story_count < 2:
+            return "all its problems share their premises, so they are one story"
+        return None
+
+    def remark(self) -> str | None:
+        """Where it has fewer samples than it seems to."""
+        if why := self.why_no_snr():
+            return f"{self.name} has no SNR: {why}"
+        if self.story_count < len(self.problems):
             return (
-                f"in {self.name}, {sum(map(len, shared))} of {len(self.problems)} problems share "
-                f"their lines with another (such as problems {some}), which inflates the SNR"
+                f"in {self.name}, problems that share their premises are one story: nulls and "
+                f"intervals count {self.story_count} stories, not {len(self.problems)} problems"
             )
         return None
 

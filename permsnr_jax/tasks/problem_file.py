@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import functools
+import hashlib
 import json
 import logging
 import math
@@ -29,6 +30,7 @@ log = logging.getLogger(__name__)
 
 _MEANT_FOR_US = ("messages", "prompt", "instruction", "system_prompt", "options", *ROLES)
 _OUR_EXPORTS = ("intermediates", "needed", "question", "separator", "working", "other_columns")
+_QUESTIONS = ("question", "query")
 _LETTERED = re.compile(r"\(?([A-Za-z])[).:]\s+(.*)", re.S)
 _LONGEST_PASSAGE = 20_000  # the splitter's time grows faster than the text
 _INVISIBLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\xa0\xad\u200b\u202f\ufeff]")
@@ -99,7 +101,6 @@ def _fields(record: Any, task: TaskOptions) -> tuple[dict[str, Any], dict[str, A
     if "|" in (fixed := dict(task.columns).get("choices", "")):
         fields.setdefault("choices", fixed.split("|"))
     needed = ["choices" if task.reorder == "choices" else "lines", "answer"]
-    needed[1:1] = ["after"] * (not task.columns and task.split == task.reorder == "lines")
     for role in [*needed, *dict(task.columns)]:
         if role not in fields:
             keys = one_line(", ".join(repr(key) for key, _ in record[:12]) or "none", 150)
@@ -107,6 +108,12 @@ def _fields(record: Any, task: TaskOptions) -> tuple[dict[str, Any], dict[str, A
                 f'"{columns[role]}" is missing, and the keys are {keys}; add it, or name its '
                 f"column with task.columns={role}=NAME"
             )
+    questions = [key for key in others if key.strip().lower() in _QUESTIONS]
+    if questions and "after" not in fields and task.split == task.reorder == "lines":
+        raise _Fault(
+            f'"after" is missing, so the model would never see "{questions[0]}"; name that column '
+            f"with task.columns=after={questions[0].strip()}"
+        )
     ours = _OUR_EXPORTS if "needed" in others else ()
     return fields, {k: others[k] for k in sorted(others, key=lambda k: k != "id") if k not in ours}
 
@@ -133,7 +140,9 @@ def _problem(fields: dict[str, Any], task: TaskOptions) -> Problem | None:
         given = re.sub(r"(?<=\d),(?=\d{3}\b)", "", given)
     given = str(given) if isinstance(given, bool) and listed else given
     options, answer, choices = _choices(listed, given, task)
+    story = ""
     if task.reorder == "choices":
+        story = hashlib.sha256(json.dumps(sorted(lines)).encode()).hexdigest() if lines else ""
         before, lines, after = paragraphs(before, task.separator.join(lines), after), [*options], ""
     elif options:
         after = "\n".join(filter(None, [after, *with_letters(options)]))
@@ -147,6 +156,7 @@ def _problem(fields: dict[str, Any], task: TaskOptions) -> Problem | None:
         *(system, before, tuple(lines), after, answer, choices),
         options=options,
         lettered=task.reorder == "choices",
+        story=story,
         working=working,
     )
     if (length := problem.characters) > MAX_PROMPT_CHARACTERS:
@@ -179,8 +189,8 @@ def _choices(
     keys = [comparable(choice) for choice in choices]
     if choices and (comparable(answer) not in keys or len(set(keys)) < len(keys)):
         raise _Fault('"choices" must hold the answer, and no value twice')
-    # A spreadsheet turns True into TRUE. Files without task.columns keep their spelling.
-    return (), choices[keys.index(comparable(answer))] if task.columns and keys else answer, choices
+    # The answer takes its choice's spelling: a spreadsheet turns True into TRUE.
+    return (), choices[keys.index(comparable(answer))] if keys else answer, choices
 
 
 def _items(value: Any, key: str, split: str = "lines") -> list[str]:

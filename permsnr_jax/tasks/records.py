@@ -18,14 +18,22 @@ _ADDRESS = re.compile(
 )
 
 
+class MisnamedError(UsageError):
+    """A file's content is not what its name says."""
+
+
 def read_records(file: str) -> Iterator[tuple[str, Any]]:
     """The name's ending gives the format. A table's rows, and JSON's objects, come as `Pairs`."""
     suffix = PurePath(file).suffix.lower()
     if suffix == ".parquet":
         return _parquet_records(file, _read_bytes(file))
     text = _decoded(file, _read_bytes(file))
-    # Earlier releases read JSON under any name.
-    if suffix in _DELIMITERS and not text.lstrip().startswith(("{", "[")):
+    if suffix in _DELIMITERS:
+        if re.match(r'\s*\[?\s*\{\s*"', text):
+            raise MisnamedError(
+                f"{file} holds JSON, and its name says that it is a table; rename it to "
+                f"{PurePath(file).with_suffix('.jsonl').name}"
+            )
         return _table_records(file, text, _DELIMITERS[suffix])
     return ((f"line {line}", record) for line, record in _json_records(file, text))
 

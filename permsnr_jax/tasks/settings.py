@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import PurePath
 
-from permsnr_jax.config.fields import PromptOptions, TaskOptions, Unset
+from permsnr_jax.config.fields import PromptOptions, TaskOptions
 from permsnr_jax.config.limits import MAX_LINES, MAX_PROBLEMS, check_characters, check_counts
 from permsnr_jax.errors import UsageError
 from permsnr_jax.tasks import composition, deduction
@@ -23,6 +23,7 @@ _MAKERS: dict[str, Callable[[int, int, str], Problem]] = {
     "fixed_functions": composition.make_problem,
     "deduction": deduction.make_problem,
 }
+_GENERATED = 100  # problems, as in the paper
 # Folders that a workdir uses for other things.
 _RESERVED = ("figures", "tables", "converted", "combined", "trace")
 
@@ -35,10 +36,10 @@ def make_settings(
         raise UsageError(f"task.kind is {task.kind!r}; use one of {', '.join(_MAKERS)}")
     if task.file:
         return _from_file(task, task.file, seed, prompt)
-    pairs, characters = dict.fromkeys(task.settings), 0
+    pairs, count, characters = dict.fromkeys(task.settings), task.problems or _GENERATED, 0
     for depth, distractors in pairs:
         name = f"d{depth}m{distractors}"
-        check_counts(name, task.problems, task.orderings)
+        check_counts(name, count, task.orderings)
         if (lines := depth * (distractors + 1)) > MAX_LINES:
             raise UsageError(
                 f"task.settings gives {name} {lines:,} lines, past the limit of {MAX_LINES:,}; "
@@ -46,7 +47,7 @@ def make_settings(
             )
         example = _MAKERS[task.kind](depth, distractors, name)
         worded = _worded([example], [example] * prompt.shots, task, prompt)[0]
-        characters += worded.characters * task.problems * task.orderings
+        characters += worded.characters * count * task.orderings
     check_characters(characters)
     return [_generated(task, *pair, seed, prompt) for pair in pairs]
 
@@ -58,7 +59,7 @@ def _generated(
     # The variants get the same values as the paper's task, so that they pair with it.
     made = (
         [_MAKERS[task.kind](depth, distractors, f"{seed}/{name}/{use}/{i}") for i in range(count)]
-        for use, count in (("problem", task.problems), ("example", prompt.shots))
+        for use, count in (("problem", task.problems or _GENERATED), ("example", prompt.shots))
     )
     problems = tuple(_worded(next(made), next(made), task, prompt))
     kinds = depth if task.kind == "fixed_functions" else 1
@@ -93,13 +94,12 @@ def _worded(
 
 
 def _from_file(task: TaskOptions, file: str, seed: int, prompt: PromptOptions) -> list[Setting]:
-    is_set = not isinstance(task.problems, Unset)
-    most = min(task.problems, MAX_PROBLEMS + 1) if is_set else MAX_PROBLEMS + 1
+    most = min(task.problems or MAX_PROBLEMS + 1, MAX_PROBLEMS + 1)
     problems = read_problems(file, task, most + prompt.shots)
     examples, problems = problems[: prompt.shots], problems[prompt.shots :]
     if not problems:
         raise UsageError(f"prompt.shots takes all {len(examples)} problems of {file}; lower it")
-    if is_set and len(problems) < most:
+    if task.problems and len(problems) < most:
         log.info("%s holds only %d problems: all are used", file, len(problems))
     if len(problems) > MAX_PROBLEMS:
         raise UsageError(

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from etils import epath
 
+from permsnr_jax.analysis import controls as snr_controls
 from permsnr_jax.errors import UsageError
 from permsnr_jax.io import files
 from permsnr_jax.io.arrays import EVERY
@@ -24,6 +25,10 @@ Json = dict[str, Any]
 
 _RESPONSE_FIELDS = ("problem", "ordering", "text", "finished", "tokens")
 _MEASUREMENT_FIELDS = ("problem", "ordering", "prompt_tokens", "choice_scores")
+_CONTROLS = (  # how their names start
+    *("snr_", "null_", "corrected", "shuffled_", "standardised"),
+    *("problem_", "ordering_", "interaction_"),
+)
 _SCORES = ("accuracy", "strict_accuracy", "unparsed", "cut_off", "forced_choice_accuracy")
 
 
@@ -68,8 +73,22 @@ class ResultFolder:
     def measurements(self) -> list[Json]:
         return files.read_json_lines(self.path / "measurements.jsonl")
 
-    def controls(self) -> Json:
-        return {"values": {}} | (self.read("controls.json") or {})
+    def controls(self, summary: Json) -> Json:
+        """Without what an earlier release stored that today's rules do not bear out."""
+        stored = self.read("controls.json") or {}
+        if not stored or summary["snr"] is None:
+            return {"values": {}}
+        void: tuple[str, ...] = ()
+        if stored.get("stories", summary["problems"]) != summary["stories"]:
+            void = ("snr_", "null_", "corrected", "shuffled_")  # they counted problems as samples
+        elif stored.get("rules") != snr_controls.RULES:
+            void = ("corrected_",)  # that interval held the orderings fixed
+        values = {
+            name: value
+            for name, value in stored.get("values", {}).items()
+            if name.startswith(_CONTROLS) and not name.startswith(void)
+        }
+        return stored | {"values": values, "outdated": bool(void)}
 
     def states(self, summary: Json, pooling: str = MEAN, layers: slice = EVERY) -> np.ndarray:
         if not self.has_states(summary):
@@ -104,13 +123,13 @@ class ResultFolder:
         if controls:
             files.write_json(self.path / "controls.json", controls)
         summary = summary | {"rows_checksum": _rows_checksum(responses, measurements)}
-        self._write_scored(setting, summary, responses, measurements)
+        self._write(_scored(setting, summary, responses, measurements), responses)
 
     def rescore(self, setting: Setting, summary: Json) -> int:
         """Returns how many responses went from right to wrong, or back."""
         responses = self.responses()
         before = [row.get("correct") for row in responses]
-        self._write_scored(setting, summary, responses, self.measurements())
+        self._write(_scored(setting, summary, responses, self.measurements()), responses)
         return sum(was != row["correct"] for was, row in zip(before, responses, strict=True))
 
     def drop_states(self, summary: Json) -> None:
@@ -125,27 +144,47 @@ class ResultFolder:
             return rows if expected == _rows_checksum(*rows) else None
         return None
 
-    def _write_scored(
-        self, setting: Setting, summary: Json, responses: list[Json], measured: list[Json]
-    ) -> None:
-        opening = "<think>" if summary["opens_thinking"] else ""
-        for row in responses:
-            problem = setting.asked(*key_of(row))
-            row |= mark(problem, opening + row["text"], row["finished"])
-            if "id" in (others := json.loads(problem.other_columns or "{}")):
-                row["id"] = others["id"]
-        chosen = [row["correct"] for row in forced_choices(setting, measured)]
-        scores = _response_scores(responses) | {"forced_choice_accuracy": _share(chosen)}
-        summary = {key: summary[key] for key in ("model", "setting")} | scores | summary | scores
-        shown = setting.problems[slice(*summary["problem_range"])]
-        summary["position_baseline"] = position_baseline(
-            Setting(setting.name, shown, setting.orderings[: summary["orderings"]])
-        )
-        summary["scoring_rules"] = RULES
-        summary["checksum"] = _measured_checksum(summary)
-        summary["scores_checksum"] = checksum([scores, responses])
+    def _write(self, summary: Json, responses: list[Json]) -> None:
         files.write_file(self.path / "responses.jsonl", files.json_lines(responses))
         files.write_json(self.path / "summary.json", summary)
+
+
+def measured_part(setting: Setting, summary: Json) -> Setting:
+    problems = setting.problems[slice(*summary["problem_range"])]
+    return Setting(setting.name, problems, setting.orderings[: summary["orderings"]])
+
+
+def by_story(setting: Setting, summary: Json) -> Json:
+    """With the count of its stories, and without an SNR where they give none."""
+    shown = measured_part(setting, summary)
+    if shown.why_no_snr():
+        summary = summary | {"snr": None, "snr_shuffled": None}
+        summary |= {"snr_by_layer": [], "snr_by_pooling": {}}
+    return summary | {"stories": shown.story_count}
+
+
+def is_current(setting: Setting, summary: Json) -> bool:
+    stories = measured_part(setting, summary).story_count
+    return (summary.get("scoring_rules"), summary.get("stories")) == (RULES, stories)
+
+
+def _scored(setting: Setting, summary: Json, responses: list[Json], measured: list[Json]) -> Json:
+    """Marks the responses in place, and returns the summary that goes with them."""
+    opening = "<think>" if summary["opens_thinking"] else ""
+    for row in responses:
+        problem = setting.asked(*key_of(row))
+        row |= mark(problem, opening + row["text"], row["finished"])
+        if "id" in (others := json.loads(problem.other_columns or "{}")):
+            row["id"] = others["id"]
+    chosen = [row["correct"] for row in forced_choices(setting, measured)]
+    scores = _response_scores(responses) | {"forced_choice_accuracy": _share(chosen)}
+    summary = {key: summary[key] for key in ("model", "setting")} | scores | summary | scores
+    summary = by_story(setting, summary)
+    summary["position_baseline"] = position_baseline(measured_part(setting, summary))
+    summary["scoring_rules"] = RULES
+    summary["checksum"] = _measured_checksum(summary)
+    summary["scores_checksum"] = checksum([scores, responses])
+    return summary
 
 
 def forced_choices(setting: Setting, measurements: list[Json]) -> list[Json]:

@@ -11,7 +11,7 @@ import filelock
 from etils import epath
 
 from permsnr_jax.errors import StorageError, UsageError
-from permsnr_jax.io import files
+from permsnr_jax.io import bucket, files
 
 LOCK = ".lock"
 RENEW_SECONDS = 5.0
@@ -86,5 +86,5 @@ def _leased(folder: epath.Path) -> Iterator[None]:
     finally:
         released.set()
         renewer.join()
-        with contextlib.suppress(StorageError):  # it lapses by itself
-            files.remove(path)
+        with contextlib.suppress(OSError):  # it lapses by itself
+            bucket.remove_object(os.fspath(path))

@@ -1,5 +1,6 @@
 """A workdir: its manifest, its settings, and the rule that nothing in it is ever mixed."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -11,15 +12,20 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
+from permsnr_jax.config.fields import Config
+from permsnr_jax.config.reading import build
 from permsnr_jax.errors import UsageError, one_line
 from permsnr_jax.io import files
+from permsnr_jax.io.ownership import in_the_way
 from permsnr_jax.tasks.problem import Problem, Setting
+from permsnr_jax.tasks.scoring import comparable
 from permsnr_jax.workdir.folder import ResultFolder
 from permsnr_jax.workdir.size import Size
 
 FORMAT_VERSION = 2  # every workdir of version 1 is also one of version 2
 MANIFEST = "manifest.json"
 
+_ORDERINGS = "orderings.jsonl"
 _PLAIN_HUB_ID = re.compile(r"\w[\w.]*(?:-[\w.]+)*/\w[\w.]*(?:-[\w.]+)*", re.ASCII)
 
 
@@ -50,12 +56,11 @@ class Workdir:
 
     def admit(self, fixed: Mapping[str, Any], settings: list[Setting]) -> list[Setting]:
         """Each setting joined with the stored one. Refuses what would mix results."""
-        if not self.exists:
-            for name in ("results.csv", "report.html", *(setting.name for setting in settings)):
-                if files.exists(self.path / name):
-                    raise UsageError(
-                        f"{self.path} holds {name} but no {MANIFEST}; use another --workdir"
-                    )
+        ours = {*self.manifest["settings"], *self.manifest.get("sizes", ())}
+        for name in {setting.name for setting in settings} - ours:
+            found = files.listing(self.path / name)
+            if files.exists(self.path / name) and not (self.exists and _ORDERINGS in found):
+                raise in_the_way(self.path / name)
         if not self._holds_work():
             self.manifest["settings"] = {}
             return settings
@@ -65,7 +70,9 @@ class Workdir:
                     f"{field} is {_shown(value)}, but {self.path} holds results for {field} = "
                     f"{_shown(before)}; change it back, or use another --workdir"
                 )
-        return [self._joined(self._as_named_here(setting)) for setting in settings]
+        return [
+            self._joined(self._as_spelt_here(self._as_named_here(setting))) for setting in settings
+        ]
 
     def claim(
         self,
@@ -99,12 +106,27 @@ class Workdir:
     def stored_config(self) -> dict[str, Any]:
         """The latest run's, for one host."""
         values = self.manifest["config"] | {"hosts": {}}
+        if not values["bench"].pop("peers", True):  # a field that earlier releases stored
+            values["bench"]["peer_ways"] = []
         task = values["task"]
         if self.manifest["format_version"] == 1 and task["file"] and task["problems"] == 100:
             # It stored the default count even where all of a file's problems were used.
             used = sum(each["task.problems"] for each in self.manifest["settings"].values())
             task["problems"] = max(100, used)
         return values
+
+    def settings_made_by(self, config: Config) -> list[Setting]:
+        """The stored ones, if the latest run asked for the same prompts."""
+        if not self.exists:
+            return []
+        earlier = build(Config, self.stored_config())
+        if (earlier.task, earlier.prompt, earlier.seed) != (
+            config.task,
+            config.prompt,
+            config.seed,
+        ):
+            return []
+        return list(map(self.setting, self.manifest.get("sizes", self.manifest["settings"])))
 
     def record_failures(self, reasons: Mapping[str, str]) -> None:
         self.manifest["failures"] = dict(reasons)
@@ -159,7 +181,7 @@ class Workdir:
             problems = tuple(
                 _problem(row) for row in files.read_json_lines(self.path / name / "problems.jsonl")
             )
-            orderings = files.read_json_lines(self.path / name / "orderings.jsonl")
+            orderings = files.read_json_lines(self.path / name / _ORDERINGS)
             setting = Setting(name, problems, tuple(tuple(row["lines"]) for row in orderings))
             setting = _as_far_as(setting, self.manifest["settings"][name])
             if identity(setting) != self.manifest["settings"][name]:
@@ -191,8 +213,8 @@ class Workdir:
     def _write_setting(self, setting: Setting, size: Size) -> None:
         orderings = ({"ordering": i, "lines": each} for i, each in enumerate(setting.orderings))
         for name, rows in {
+            _ORDERINGS: orderings,  # first, because it shows that the folder is ours
             "problems.jsonl": (problem.stored() for problem in setting.problems),
-            "orderings.jsonl": orderings,
             "prompts.jsonl": setting.first(size.problems, size.orderings).records(),
         }.items():
             files.write_file(self.path / setting.name / name, files.json_lines(rows))
@@ -202,9 +224,22 @@ class Workdir:
         stored, suffix = self.manifest["settings"], f"-{len(setting.orderings[0])}lines"
         if setting.name not in stored:
             for name in stored.keys() & {setting.name + suffix, setting.name.removesuffix(suffix)}:
-                if self.setting(name).problems[0] == setting.problems[0]:
+                if _unspelt(self.setting(name).problems[0]) == _unspelt(setting.problems[0]):
                     return dataclasses.replace(setting, name=name)
         return setting
+
+    def _as_spelt_here(self, asked: Setting) -> Setting:
+        """Earlier releases could store an answer as TRUE where its choice is True."""
+        known = self.manifest["settings"].get(asked.name)
+        if known is None or identity(_as_far_as(asked, known)) == known:
+            return asked
+        problems = list(asked.problems)
+        with contextlib.suppress(UsageError):  # damaged, which matters only if they hold work
+            for index, stored in enumerate(self.setting(asked.name).problems[: len(problems)]):
+                if _unspelt(own := problems[index]) == _unspelt(stored):
+                    spelling: dict[str, Any] = {"before": stored.before, "answer": stored.answer}
+                    problems[index] = dataclasses.replace(own, **spelling)
+        return dataclasses.replace(asked, problems=tuple(problems))
 
     def _joined(self, asked: Setting) -> Setting:
         """Also cuts the manifest's entry down to what holds work, which the result begins with."""
@@ -265,6 +300,14 @@ def folder_name(model: str) -> str:
 def _problem(row: dict[str, Any]) -> Problem:
     fields: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in row.items()}
     return Problem(**fields)
+
+
+def _unspelt(problem: Problem) -> Problem:
+    """Without the spelling of its answer, or of its worked examples' answers."""
+    if not problem.choices:
+        return problem
+    before = re.sub(r"(?m)^Answer: .*", lambda line: str(comparable(line[0])), problem.before)
+    return dataclasses.replace(problem, before=before, answer=comparable(problem.answer))
 
 
 def _digest(text: str) -> str:

@@ -5,12 +5,13 @@ import logging
 
 import jax
 
-from permsnr_jax.analysis import controls
+from permsnr_jax.analysis.controls import snr_controls
 from permsnr_jax.analysis.snr import shuffled_snr
 from permsnr_jax.errors import DamagedError
 from permsnr_jax.io import files
-from permsnr_jax.tasks.scoring import RULES
-from permsnr_jax.workdir.folder import Json, ResultFolder
+from permsnr_jax.tasks.problem import Setting
+from permsnr_jax.workdir.effects import Edits
+from permsnr_jax.workdir.folder import Json, ResultFolder, by_story, is_current, measured_part
 from permsnr_jax.workdir.manifest import Workdir
 
 log = logging.getLogger(__name__)
@@ -18,24 +19,32 @@ log = logging.getLogger(__name__)
 
 def refresh(workdir: Workdir, with_controls: bool, outdated_only: bool = False) -> None:
     """Marks saved responses again, and computes from saved states what a result lacks."""
-    setting, changed = functools.cache(workdir.setting), []
+    settings, changed = functools.cache(workdir.setting), []
     for name, _, folder in workdir.results():
         if (stated := folder.stated()) is None:
             continue
-        added = _from_states(folder, stated, with_controls)
-        is_current = stated.get("scoring_rules") == RULES and "position_baseline" in stated
-        if outdated_only and is_current and not added:
-            continue
-        if summary := folder.summary(scored=False):
-            changed.append(folder.rescore(setting(name), summary | added))
+        setting = measured_part(settings(name), stated)
+        added = _from_states(folder, setting, stated, with_controls)
+        if added or not (outdated_only and is_current(setting, stated)):
+            if not (summary := folder.summary(scored=False)):
+                continue
+            changed.append(folder.rescore(setting, summary | added))
+        interventions = Edits.of(folder, setting)
+        for edits in interventions if interventions and folder.summary() else ():
+            changed += edits.refresh(outdated_only)
     if changed:
         log.info("rescored %d result(s): %d mark(s) changed", len(changed), sum(changed))
 
 
-def _from_states(folder: ResultFolder, summary: Json, with_controls: bool) -> Json:
+def _from_states(
+    folder: ResultFolder, setting: Setting, summary: Json, with_controls: bool
+) -> Json:
     """Writes the controls, and returns what the summary lacks."""
-    stored = folder.controls()
-    lacks_controls = with_controls and stored.get("rules") != controls.RULES
+    if setting.why_no_snr():
+        files.remove(folder.path / "controls.json")
+        return {}
+    stored = folder.controls(by_story(setting, summary))
+    lacks_controls = with_controls and stored.get("outdated", True)
     if "snr_shuffled" in summary and not lacks_controls:
         return {}
     if not folder.has_states(summary) or not folder.summary(scored=False):
@@ -49,7 +58,6 @@ def _from_states(folder: ResultFolder, summary: Json, with_controls: bool) -> Js
     # On a GPU, JAX's first program would take the memory that torch may need.
     with jax.default_device(jax.local_devices(backend="cpu")[0]):
         if lacks_controls:
-            found = controls.snr_controls(states, summary["seed"])
-            found["values"] = stored["values"] | found["values"]  # what is no longer computed stays
+            found = snr_controls(states, summary["seed"], setting.stories)
             files.write_json(folder.path / "controls.json", found)
         return {} if "snr_shuffled" in summary else {"snr_shuffled": shuffled_snr(states)}

@@ -1,5 +1,6 @@
 """A workdir opened for reading, from Python."""
 
+import functools
 import json
 import logging
 import os
@@ -8,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from permsnr_jax.analysis import controls
 from permsnr_jax.errors import UsageError
 from permsnr_jax.io import files
-from permsnr_jax.workdir.folder import ResultFolder, forced_choices
+from permsnr_jax.workdir.folder import ResultFolder, by_story, forced_choices, measured_part
 from permsnr_jax.workdir.manifest import Workdir
 from permsnr_jax.workdir.size import MEAN
 
@@ -26,6 +26,7 @@ class Results:
 
     def __init__(self, workdir: str | os.PathLike[str]) -> None:
         self._workdir = Workdir.open(workdir)
+        self._setting = functools.cache(self._workdir.setting)
 
     @property
     def models(self) -> list[str]:
@@ -42,11 +43,16 @@ class Results:
 
     def table(self) -> list[dict[str, Any]]:
         """A row for each finished model and setting: the single values of its summary."""
-        summaries = (folder.summary() for _, _, folder in self._workdir.results())
+        stored = ((name, folder.summary()) for name, _, folder in self._workdir.results())
+        summaries = [by_story(self._setting(name), own) for name, own in stored if own]
+        if len({summary.get("scoring_rules") for summary in summaries}) > 1:
+            raise UsageError(
+                f"{self._workdir.path} is part way through being marked by newer rules; finish "
+                "that with --mode=report"
+            )
         return [
             {key: value for key, value in summary.items() if not isinstance(value, list | dict)}
             for summary in summaries
-            if summary
         ]
 
     def summary(self, model: str | None = None, setting: str | None = None) -> dict[str, Any]:
@@ -58,18 +64,20 @@ class Results:
 
     def orderings(self, setting: str | None = None) -> list[dict[str, Any]]:
         """`lines` holds the index of each line in the reference, in the order shown."""
-        bank = self._workdir.setting(_pick("setting", setting, self.settings)).orderings
+        bank = self._setting(_pick("setting", setting, self.settings)).orderings
         return [{"ordering": index, "lines": list(lines)} for index, lines in enumerate(bank)]
 
     def controls(self, model: str | None = None, setting: str | None = None) -> dict[str, Any]:
         """The SNR controls: for each name, a list `by_layer` and their `average`."""
-        folder = self._finished(model, setting)[0]
-        stored = folder.controls()
+        folder, summary = self._finished(model, setting)
+        if why := measured_part(self._setting(summary["setting"]), summary).why_no_snr():
+            raise UsageError(f"{summary['setting']} has no SNR, and so no controls: {why}")
+        stored = folder.controls(summary)
         if not stored["values"]:
             raise UsageError(f"{folder.path} has no controls; add them with --mode=report")
-        if stored.get("rules") != controls.RULES:
+        if stored["outdated"]:
             log.warning(
-                "the intervals of %s hold the orderings fixed; --mode=report redoes them",
+                "some controls of %s are outdated and left out; --mode=report computes them again",
                 folder.path,
             )
         return stored["values"]
@@ -79,7 +87,7 @@ class Results:
     ) -> list[dict[str, Any]]:
         """A row for each prompt: its length and, where it was scored, the forced choice."""
         folder, summary = self._finished(model, setting)
-        rows, asked = folder.measurements(), self._workdir.setting(summary["setting"])
+        rows, asked = folder.measurements(), self._setting(summary["setting"])
         for row, chosen in zip(rows, forced_choices(asked, rows), strict=False):
             row["choices"] = list(asked.problems[row["problem"]].choices)
             row |= {
@@ -102,7 +110,7 @@ class Results:
     ) -> list[dict[str, Any]]:
         """A problem file's other columns come first."""
         folder, summary = self._finished(model, setting)
-        problems = self._workdir.setting(summary["setting"]).problems
+        problems = self._setting(summary["setting"]).problems
         others = [json.loads(problem.other_columns or "{}") for problem in problems]
         return [others[row["problem"]] | row for row in folder.responses()]
 
@@ -120,7 +128,7 @@ class Results:
         folder, summary = self._finished(model, setting)
         if layer is None:
             return folder.states(summary, pooling)
-        count = len(summary["snr_by_layer"])
+        count = len(summary["between_by_layer"])
         if not isinstance(layer, Integral) or not -count <= layer < count:
             raise UsageError(f"layer is {layer!r}; use 0 (the embedding) to {count - 1}")
         return folder.states(summary, pooling, slice(layer % count, layer % count + 1))[:, :, 0]
@@ -135,7 +143,7 @@ class Results:
         folder = self._workdir.result(setting, model)
         if (summary := folder.summary()) is None:
             raise UsageError(f"{model} is not finished in {setting}; run the study again")
-        return folder, summary
+        return folder, by_story(self._setting(setting), summary)
 
 
 def open_workdir(workdir: str | os.PathLike[str]) -> Results:

@@ -45,6 +45,11 @@ class Size:
         problems, orderings, new_tokens, poolings, forced_choice = fields.values()
         return cls(problems, orderings, new_tokens, (MEAN, *poolings), forced_choice)
 
+    @property
+    def extent(self) -> tuple[int, int, int]:
+        """What an SNR and an accuracy depend on."""
+        return self.problems, self.orderings, self.new_tokens
+
     def fields(self) -> dict[str, Any]:
         """By the config's names."""
         return {

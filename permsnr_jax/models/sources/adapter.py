@@ -1,5 +1,7 @@
 """A folder with a LoRA adapter. It is merged into its base as the weights are read."""
 
+import hashlib
+import json
 import os
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,6 +12,7 @@ from permsnr_jax.io import files
 from permsnr_jax.models.checkpoint import ADAPTER_CONFIG, INDEX, SINGLE, Checkpoint, read_object
 from permsnr_jax.models.lora import MERGE_IT, Lora, read_lora, refuse_other_kinds
 from permsnr_jax.models.sources import folder, hub
+from permsnr_jax.models.tensors import weights_digest
 
 _WEIGHTS = "adapter_model.safetensors"
 
@@ -32,11 +35,17 @@ class Adapted(Checkpoint):
     def identifying(self) -> list[str | Path]:
         return [self.base.fingerprint, self.adapter / ADAPTER_CONFIG, self.adapter / _WEIGHTS]
 
+    @cached_property
+    def weights(self) -> str:
+        scales = sorted((name, update.scale) for name, update in self.lora.updates.items())
+        parts = self.base.weights, weights_digest([self.adapter / _WEIGHTS]), scales
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
     def to_download(self) -> dict[str, int]:
         return self.base.to_download()
 
-    def fetch(self) -> None:
-        self.base.fetch()
+    def fetch(self, *only: str) -> None:
+        self.base.fetch(*only)
 
 
 def find(name: str, online: bool) -> Adapted | None:

@@ -5,6 +5,7 @@ import json
 import os
 import tempfile
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from etils import epath
 
 from permsnr_jax.errors import ModelError, StorageError, one_line
 from permsnr_jax.io import arrays, files
+from permsnr_jax.io.ownership import content, in_the_way
 from permsnr_jax.models.architecture import Architecture
 from permsnr_jax.models.checkpoint import (
     DESCRIPTION_FILES,
@@ -37,6 +39,10 @@ class Converted(Checkpoint):
     @property
     def step(self) -> int | None:
         return self.marker.get("step", super().step)
+
+    @cached_property
+    def weights(self) -> str:
+        return self.marker.get("source_weights", self.marker["source_fingerprint"])
 
     def identifying(self) -> list[str | Path]:
         return [self.marker["fingerprint"]]
@@ -105,6 +111,7 @@ def write(
 ) -> None:
     """An earlier conversion stays until the whole source has been read."""
     if not files.exists(target / MARKER):
+        _refuse_other_files(target, description, arch)
         return _write(target, description, arch, read, dtype, origin)
     with tempfile.TemporaryDirectory() as scratch:
         remote = files.is_remote(target)
@@ -123,6 +130,18 @@ def write(
                         files.write_file(target / name, files.read_bytes(staged / name))
         finally:
             files.remove(staged)
+
+
+def _refuse_other_files(
+    target: epath.Path, description: dict[str, Path], arch: Architecture
+) -> None:
+    """Any but those that a conversion which did not finish may have left."""
+    for name in files.listing(target / "params"):
+        if not name.startswith(tuple(parameter_shapes(arch))):
+            raise in_the_way(target / "params")
+    for name, path in description.items():
+        if content(target / name) not in (None, path.read_bytes()):
+            raise in_the_way(target / name)
 
 
 def _write(

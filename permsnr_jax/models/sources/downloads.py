@@ -1,6 +1,7 @@
 """The weights that one workdir's runs have put in the hub's cache. Only those are ever removed.
 
-Each has an empty file as its mark, in its repository's folder. The marks outlive a run, or a
+Each file gets a mark once it has arrived, in its repository's folder. The mark holds the file's
+size and time, so it does not fit one that the user fetches later. The marks outlive a run, or a
 restart would take the last run's downloads for the user's own.
 """
 
@@ -9,12 +10,15 @@ import hashlib
 import logging
 import os
 from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from huggingface_hub import constants, scan_cache_dir
+import filelock
+from huggingface_hub import DeleteCacheStrategy, HFCacheInfo, constants, scan_cache_dir
 
 from permsnr_jax.io import files
 from permsnr_jax.models.checkpoint import Checkpoint
+from permsnr_jax.models.sources.hub import PARALLEL_DOWNLOADS
 
 log = logging.getLogger(__name__)
 
@@ -29,36 +33,51 @@ class Downloads:
         self._marks = f".permsnr/{key}"
 
     def fetch(self, checkpoint: Checkpoint, lacking: Collection[str]) -> None:
-        """Marks the files first, so that a kill leaves none unmarked."""
-        for name in lacking:
-            (marks := self._marks_of(checkpoint.folder)).mkdir(parents=True, exist_ok=True)
-            (marks / name).touch()
-        checkpoint.fetch()
+        def fetch_and_mark(name: str) -> None:
+            if not (path := checkpoint.folder / name).exists():
+                checkpoint.fetch(name)
+                mark = path.parents[2] / self._marks / path.parent.name / name
+                files.write_file(files.as_path(mark), _stamp(path))
 
-    def by_snapshot(self) -> dict[Path, list[Path]]:
-        found: dict[Path, list[Path]] = {}
-        for mark in sorted(cache().glob(f"*/{self._marks}/*/*")):
-            snapshot = mark.parents[3] / "snapshots" / mark.parent.name
-            found.setdefault(snapshot, []).append(snapshot / mark.name)
-        return found
+        with ThreadPoolExecutor(PARALLEL_DOWNLOADS) as pool:
+            list(pool.map(fetch_and_mark, lacking))
+        checkpoint.fetch()  # those that the cache holds under another revision
 
     def sizes(self) -> dict[Path, int]:
-        return {
-            snapshot: sum(path.stat().st_size for path in paths if path.exists())
-            for snapshot, paths in self.by_snapshot().items()
-        }
+        """By snapshot: the bytes that removing it would free."""
+        if not (own := self._by_snapshot()):
+            return {}
+        held = scan_cache_dir(cache())
+        return {each: _removal(held, paths).expected_freed_size for each, paths in own.items()}
 
     def remove(self, snapshot: Path) -> None:
-        """The hub's client keeps what another revision or repository shares."""
-        paths, repository = self.by_snapshot().get(snapshot, []), snapshot.parents[1]
+        paths, repository = self._by_snapshot().get(snapshot, []), snapshot.parents[1]
         log.info("making room: removing the weights that this study downloaded to %s", repository)
         with contextlib.suppress(FileNotFoundError):  # hosts that share a cache all do this
-            found = scan_cache_dir(cache())
-            held = (f for repo in found.repos for rev in repo.revisions for f in rev.files)
-            found.delete_files(*(file for file in held if file.file_path in paths)).execute()
-        killed = repository.glob("blobs/*.incomplete")
-        for path in (*killed, *(self._marks_of(snapshot) / path.name for path in paths)):
-            path.unlink(missing_ok=True)
+            _removal(scan_cache_dir(cache()), paths).execute()
+        files.remove(files.as_path(repository / self._marks / snapshot.name))
+        # No client takes up what a killed one left under such a name. A live one holds the lock.
+        for part in repository.glob("blobs/*.*.incomplete"):
+            lock = cache() / ".locks" / repository.name / f"{part.name.partition('.')[0]}.lock"
+            with contextlib.suppress(filelock.Timeout), filelock.FileLock(lock, timeout=0):
+                part.unlink(missing_ok=True)
 
-    def _marks_of(self, snapshot: Path) -> Path:
-        return snapshot.parents[1] / self._marks / snapshot.name
+    def _by_snapshot(self) -> dict[Path, list[Path]]:
+        found: dict[Path, list[Path]] = {}
+        for mark in sorted(cache().glob(f"*/{self._marks}/*/*")):
+            path = mark.parents[3] / "snapshots" / mark.parent.name / mark.name
+            with contextlib.suppress(FileNotFoundError):
+                if mark.read_text() == _stamp(path):
+                    found.setdefault(path.parent, []).append(path)
+        return found
+
+
+def _stamp(path: Path) -> str:
+    status = path.stat()
+    return f"{status.st_size} {status.st_mtime_ns}"
+
+
+def _removal(held: HFCacheInfo, paths: Collection[Path]) -> DeleteCacheStrategy:
+    """The hub's client keeps what another revision or repository shares."""
+    every = (file for repo in held.repos for revision in repo.revisions for file in revision.files)
+    return held.delete_files(*(file for file in every if file.file_path in paths))

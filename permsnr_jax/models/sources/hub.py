@@ -38,12 +38,12 @@ from permsnr_jax.models.checkpoint import (
 )
 
 FIRST_WAIT_SECONDS = 1.0
+PARALLEL_DOWNLOADS = 8
 
 _RETRIES = 5
 _DROPPED = (httpx.ReadTimeout, httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError)
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(?:/[\w.-]+)?)(?:@(?P<revision>\S+))?")
 _PATIENCE_SECONDS = 10
-_PARALLEL_DOWNLOADS = 8
 
 
 class HubUnreachableError(ModelError):
@@ -65,10 +65,10 @@ class HubCheckpoint(Checkpoint):
     def identifying(self) -> list[str | Path]:
         return [self.folder.name]
 
-    def fetch(self) -> None:
+    def fetch(self, *only: str) -> None:
         with _explained(self.repo, self.commit):
             bar = _NoBar if are_progress_bars_disabled() else _Bar
-            _download(self.repo, self.folder.name, self._absent(), tqdm_class=bar)
+            _download(self.repo, self.folder.name, only or self._absent(), tqdm_class=bar)
 
     def to_download(self) -> dict[str, int]:
         with _explained(self.repo, self.commit):
@@ -183,7 +183,7 @@ def _download(repo: str, revision: str | None, names: Sequence[str], **options: 
         time.sleep(FIRST_WAIT_SECONDS * 2**retries)
         return fetch(name, retries + 1)
 
-    with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
+    with ThreadPoolExecutor(PARALLEL_DOWNLOADS) as pool:
         return list(pool.map(fetch, names))
 
 

@@ -38,6 +38,10 @@ class Twin(Checkpoint):
     def fingerprint(self) -> str:
         return self.original.fingerprint
 
+    @functools.cached_property
+    def weights(self) -> str:
+        return PREFIX + self.fingerprint
+
     def open_weights(self, seed: int = 0) -> tuple[Architecture, Reader]:
         spread = (self.config.get("text_config") or self.config).get("initializer_range", 0.02)
         return self.architecture, random_reader(self.architecture, seed, spread)

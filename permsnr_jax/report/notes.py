@@ -1,0 +1,53 @@
+"""What a reader should know about the results, and how a note is made fit to publish."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+from permsnr_jax.report.entries import Collection, Entry
+from permsnr_jax.workdir.effects import is_no_match
+
+# A folder's name may hold spaces, so a path runs to the last slash in its clause.
+_PATH = re.compile(r"""(?<![^\s'"(=`])(?:random:)?(?:~\w*|\.\.|gs:/)?/(?:[^;]*/)?[^\s;,'")]*""")
+
+
+def for_publishing(note: str, public_names: Mapping[str, str]) -> str:
+    names = "|".join(map(re.escape, sorted(public_names, key=len, reverse=True)))
+    whole_name = rf"(?<![\w/.~-])(?:{names})(?![\w/-])"
+    return _PATH.sub("[a path]", re.sub(whole_name, lambda m: public_names.get(m[0], ""), note))
+
+
+def remarks(collection: Collection) -> Iterator[str]:
+    for entry in collection.entries:
+        yield from _on_result(entry)
+    for (_, copy), original in collection.copies.items():
+        yield f"{copy} has the same weights as {original}, which alone counts in correlations."
+    if collection.earlier:
+        yield "Of each training run, only the last checkpoint counts in correlations."
+
+
+def _on_result(entry: Entry) -> Iterator[str]:
+    name, cut_off = entry.setting.name, entry.summary["cut_off"] or 0
+    if entry.has_snr and (remark := entry.setting.remark()):  # without one, the findings say why
+        yield f"{remark[0].upper()}{remark[1:]}."
+    if cut_off > 0.2:
+        yield (
+            f"{entry.model} was cut off in {cut_off:.0%} of its responses in {name}, which lowers "
+            "its accuracy; sampling.max_new_tokens sets the limit."
+        )
+    if entry.controls.get("outdated"):
+        yield (
+            "Some SNR controls of an earlier release are outdated, and are left out. "
+            "--mode=report computes them again where the pooled states were kept."
+        )
+    if not entry.interventions and not all(each.holds_stories_out for each in entry.edits):
+        yield (
+            f"{entry.model} in {name}: an earlier release's intervention did not keep stories "
+            "apart, and is left out; use --mode=intervene."
+        )
+    for effects in entry.interventions:
+        if any(is_no_match(condition, effects) for condition in effects["conditions"]):
+            yield (
+                f"{entry.model} in {name}: the matched control is not shown to hold as much "
+                "variance as the ordering subspace, so the two are not compared. If an earlier "
+                "release drew it, delete its folder under interventions/ and use --mode=intervene."
+            )

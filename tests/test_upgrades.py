@@ -1,0 +1,100 @@
+"""A workdir that an earlier release made from a file, with interventions and shared premises.
+
+Its file holds JSON under a .csv name, and spells an answer TRUE where the choice is True.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import permsnr_jax as ps
+from permsnr_jax.tasks.scoring import mark
+
+FIXTURES = Path(__file__).parent / "fixtures"
+ONE_STORY, SEPARATE, SHARED = "mine-2lines", "mine-3lines", "mine-4lines"
+
+
+@pytest.fixture(autouse=True)
+def earlier(tmp_path, monkeypatch):
+    shutil.copytree(FIXTURES / "v2" / "file", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(FIXTURES / "v1" / "checkpoint", tmp_path / "checkpoint")
+    monkeypatch.chdir(tmp_path)
+
+
+def stored(setting, name):
+    (path,) = Path("workdir", setting).glob(f"*/{name}")
+    return json.loads(path.read_text())
+
+
+def test_python_withholds_what_the_report_does(cli):
+    results = ps.open_workdir("workdir")
+    assert [row["snr"] is None for row in results.table()] == [False, False, True]
+    assert results.controls(setting=SEPARATE) == stored(SEPARATE, "controls.json")["values"]
+    assert [name for name in results.controls(setting=SHARED) if "_share" not in name] == [
+        "standardised"
+    ]
+    before = stored(SHARED, "controls.json")["values"]["null_p"]["average"]
+    shutil.copytree("workdir", "dropped", ignore=shutil.ignore_patterns("pooled"))
+    assert (
+        "controls of an earlier release are outdated"
+        in cli("--mode=report", "--workdir=dropped")[1]
+    )
+    assert ps.open_workdir("dropped").controls(setting=SHARED) == results.controls(setting=SHARED)
+
+    assert cli("--mode=report", "--workdir=workdir")[0] == 0
+    assert results.controls(setting=SHARED)["null_p"]["average"] >= before
+    assert stored(SHARED, "controls.json")["stories"] == 6
+    assert stored(ONE_STORY, "summary.json")["snr"] is None
+    assert not list(Path("workdir", ONE_STORY).glob("*/controls.json"))
+
+
+def test_it_resumes_and_reports_in_its_own_folder(cli):
+    before = stored(SEPARATE, "interventions/*/effects.json")
+    status, output, log = cli("--workdir=workdir", figures=True)
+    assert (status, "reusing 3 of 3 results" in log) == (0, True), log
+    assert f"in {SHARED}: an earlier release's intervention did not keep stories apart" in output
+    assert SHARED not in Path("workdir/tables/interventions.csv").read_text()
+
+    after = stored(SEPARATE, "interventions/*/effects.json")
+    assert (after["layers"], "levels" in after) == (before["levels"], False)
+    assert after["baseline"] == before["baseline"]
+    assert [c["change"] for c in after["conditions"]] == [c["change"] for c in before["conditions"]]
+    assert ["ordering_minus" in c for c in after["conditions"]] == [False, True, False]
+    assert "the two are not compared" in output
+
+
+def test_it_grows_once_its_file_is_named_for_what_it_holds(cli):
+    status, _, log = cli("--workdir=workdir", "--config.task.orderings=5")
+    assert (status, "rename it to mine.jsonl" in log) == (2, True)
+    lines = Path("mine.csv").read_text().splitlines()[:-2]  # an intervention refuses one story
+    Path("mine.jsonl").write_text("\n".join([*lines, lines[0].replace("F(0)", "F(9)")]))
+    flags = ["--workdir=workdir", "--config.task.file=mine.jsonl"]
+    assert cli(*flags, "--config.task.problems=18", "--mode=intervene")[0] == 0
+    assert stored(SHARED, "interventions/*_by-story/effects.json")["held_out_problems"] == 6
+    status, _, log = cli(*flags, "--config.task.problems=None")
+    assert (status, "6 of 7 problems are done" in log) == (0, True)
+    answers = [row["answer"] for row in ps.open_workdir("workdir").prompts(SEPARATE)[::4]]
+    assert answers == ["TRUE"] * 6 + ["True"]
+
+
+@pytest.mark.parametrize("states", ["kept", "dropped"])
+@pytest.mark.parametrize("mode", ["run", "report"])
+def test_edited_runs_are_marked_by_the_plain_runs_rules(cli, monkeypatch, mode, states):
+    for folder in list(Path("workdir").rglob("pooled")) if states == "dropped" else ():
+        shutil.rmtree(folder)
+    monkeypatch.setattr("permsnr_jax.workdir.folder.mark", lambda *a: mark(*a) | {"correct": True})
+    monkeypatch.setattr("permsnr_jax.workdir.folder.RULES", 99)
+    assert cli(f"--mode={mode}", "--workdir=workdir")[0] == 0
+    effects = stored(SEPARATE, "interventions/*/effects.json")
+    assert effects["baseline"]["accuracy"][0] == 1
+    assert [each["change"]["accuracy"][0] for each in effects["conditions"]] == [0, 0, 0]
+    assert stored(SEPARATE, "interventions/*/ordering_x0.0/summary.json")["accuracy"] == 1
+
+
+def test_results_marked_by_two_sets_of_rules_make_no_table():
+    (path,) = Path("workdir", SHARED).glob("*/summary.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"scoring_rules": 1}))
+    with pytest.raises(ps.UsageError, match="--mode=report"):
+        ps.open_workdir("workdir").table()
