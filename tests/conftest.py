@@ -1,17 +1,16 @@
-import atexit
+import collections
 import gc
 import os
+import random
 import shutil
-import tempfile
 
-# Before JAX is imported. Child processes inherit these, and share compiled programs.
+# Before JAX is imported. Child processes inherit these, and later runs reuse compiled programs.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # idle threads spin, and starve other workers
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-if "PERMSNR_TEST_CACHE" not in os.environ:
-    os.environ["PERMSNR_TEST_CACHE"] = tempfile.mkdtemp(prefix="permsnr-tests-")
-    atexit.register(shutil.rmtree, os.environ["PERMSNR_TEST_CACHE"], ignore_errors=True)
-os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
+_CACHE = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+os.environ.setdefault("PERMSNR_TEST_CACHE", os.path.join(_CACHE, "permsnr_jax-tests"))
+os.environ.setdefault("HF_HOME", os.path.join(_CACHE, "huggingface"))
 os.environ["XDG_CACHE_HOME"] = os.environ["PERMSNR_TEST_CACHE"]
 # Without credentials, so that gcsfs looks for no metadata server. `bucket` gives it an address.
 os.environ |= {"FSSPEC_GCS": '{"token": "anon"}', "STORAGE_EMULATOR_HOST": "127.0.0.1:9"}
@@ -46,6 +45,21 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=100, database=None
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_report_header():
+    return f"PERMSNR_SEED={tiny.SEED}"
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    cases = collections.defaultdict(list)
+    for item in items:
+        if sampled := item.get_closest_marker("sampled"):
+            cases[item.originalname, *sampled.args].append(item)
+    for (name, count), own in cases.items():
+        for item in random.Random(f"{name} {tiny.SEED}").sample(own, len(own))[count:]:
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -106,7 +120,7 @@ def pauses(monkeypatch):
 
 @pytest.fixture
 def cli(capsys, monkeypatch):
-    """Calls the real entry point. Figures are slow, so they are drawn only on request."""
+    """Calls the real entry point. Of the report's files, only results.csv unless `figures`."""
 
     def call(*arguments, figures=False):
         capsys.readouterr()

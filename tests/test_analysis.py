@@ -118,6 +118,7 @@ def test_sizes_and_families_of_the_papers_models():
     assert nominal_size("runs/7B/gpt2", 7_100_000_000) == 7.1e9
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("strength", "problems"), [(0.0, 20), (0.1, 20), (0.3, 12), (1.0, 20)])
 def test_the_corrected_snr_is_unbiased(strength, problems, monkeypatch):
     monkeypatch.setattr(controls, "SHUFFLES", 1)
@@ -133,6 +134,7 @@ def test_the_corrected_snr_is_unbiased(strength, problems, monkeypatch):
         assert ps.permutation_snr(states).mean() > strength**2 + 10 * stats.sem(value)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("design", calibration.DESIGNS)
 def test_intervals_cover_and_tests_keep_their_level(design, monkeypatch):
     monkeypatch.setattr(controls, "SHUFFLES", 19)  # the fewest with which a p-value can be 0.05
@@ -143,6 +145,7 @@ def test_intervals_cover_and_tests_keep_their_level(design, monkeypatch):
     assert (len(found), calibration.misses(found)) == (12, {})
 
 
+@pytest.mark.slow
 def test_correlations_keep_their_level(monkeypatch):
     monkeypatch.setattr(correlation, "_PERMUTATIONS", 199)
     found = calibration.rates(calibration.correlation_trials(np.random.default_rng(0), 400))

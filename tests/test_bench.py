@@ -12,6 +12,7 @@ from permsnr_jax.bench.subject import shaped_subject
 from permsnr_jax.config.paper import paper_models
 
 
+@pytest.mark.slow
 def test_the_benchmark_reports_every_part(cli, llama, tmp_path, monkeypatch):
     monkeypatch.setattr("permsnr_jax.bench.timing._CPU_PRODUCTS", [(256,) * 3])
     fields = {
@@ -45,6 +46,7 @@ def test_the_benchmark_reports_every_part(cli, llama, tmp_path, monkeypatch):
     assert list(tmp_path.glob("trace/**/*.xplane.pb"))
 
 
+@pytest.mark.lowest
 def test_a_shape_and_its_peer_hold_the_same_random_weights(monkeypatch):
     pytest.importorskip("torch")
     import numpy as np

@@ -41,6 +41,7 @@ def test_a_restart_lists_once_for_each_result_and_reads_no_states(
     assert chunks.items() <= bucket.objects.items()
 
 
+@pytest.mark.lowest
 def test_damage_in_a_bucket_is_recomputed(stand_in, cli, llama, bucket, tmp_path):
     for workdir in (RUN, tmp_path):
         assert cli(*tiny.flags(llama, workdir))[0] == 0

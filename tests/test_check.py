@@ -53,6 +53,7 @@ def failed(dtype):
 
 
 @pytest.mark.slow
+@pytest.mark.newest
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_rounding_passes_and_planted_faults_fail(dtype, monkeypatch, pauses):
     assert failed(dtype) == set()
@@ -84,6 +85,8 @@ def test_every_family_is_a_case():
     assert set(found.values()) == {64, 96, 128, 256}
 
 
+@pytest.mark.slow
+@pytest.mark.lowest
 def test_the_mode_checks_what_is_on_disk_and_asks_no_hub(cli, llama, tmp_path, monkeypatch):
     last = cases.architectures()[-1:]
     monkeypatch.setattr(cases, "architectures", lambda: last)

@@ -15,6 +15,8 @@ from permsnr_jax.engine.plan.hlo import Module
 from permsnr_jax.engine.plan.prediction import kernel_seconds
 from permsnr_jax.engine.plan.topologies import CHIPS
 
+pytestmark = pytest.mark.newest
+
 INSPECTOR = Path(__file__).with_name("plan_and_find_copies.py")
 
 
@@ -41,6 +43,7 @@ def plan(topology, model, workdir, planted=""):
     return row, json.loads(done.stdout.splitlines()[-1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("topology", "model", "mesh", "memory"),
     [
@@ -72,6 +75,7 @@ PYTHIA |= {"num_hidden_layers": 32, "num_attention_heads": 32}
 OTHERS = ["gemma2", "gpt_neox", "olmo2", "olmo3", "phi3", "smollm3"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("topology", ["h100", "v6e:2x2"])
 @pytest.mark.parametrize("family", OTHERS if os.environ.get("PERMSNR_FAMILIES") else OTHERS[:1])
 def test_a_family_compiles_at_full_size(family, topology, tmp_path):
@@ -85,6 +89,7 @@ def test_a_family_compiles_at_full_size(family, topology, tmp_path):
     assert (copies, row["temporaries_gib"] < 4) == ([], True)
 
 
+@pytest.mark.slow
 def test_planted_copies_are_found(tmp_path):
     row, copies = plan("l4:2", "meta-llama/Llama-3.2-1B-Instruct", tmp_path, planted="copies")
     assert {kind for kind, *_ in copies} == {"pool", "weights"}

@@ -71,6 +71,7 @@ def read(layout, path):
     return read_problems(str(path), validated(load_config(layout), {"task.file": str(path)}).task)
 
 
+@pytest.mark.lowest
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_each_layout_runs_to_a_report_in_each_format(layout, stand_in, cli, llama, tmp_path):
     prompts = []

@@ -50,6 +50,7 @@ def test_nothing_is_removed_while_there_is_room(disk, cli, tmp_path):
     assert disk.held() == NAMES
 
 
+@pytest.mark.lowest
 @pytest.mark.parametrize("size", [2, 3])
 def test_only_the_studys_own_downloads_make_room(disk, hub, cli, tmp_path, size):
     locate("org/m0").fetch()

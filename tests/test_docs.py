@@ -42,7 +42,7 @@ def test_every_exported_key_is_documented(stand_in, cli, llama, tmp_path):
 
 
 def test_links_lead_somewhere():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+    for page in [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]:
         links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text(encoding="utf-8"))
         for file, anchor in links:
             target = page.parent / file if file else page

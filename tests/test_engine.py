@@ -90,6 +90,7 @@ def test_responses_end_at_a_stop_token_or_the_limit(windowed):
         assert not set(outcome.tokens) & set(STOPS)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "options",
     [
@@ -113,6 +114,7 @@ def test_batching_and_devices_change_nothing(windowed, options):
     assert_same(run(windowed[0], **options), windowed[1])
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("platform", [CPU, GPU, TPU], ids=["cpu", "gpu", "tpu"])
 def test_pauses_change_nothing(windowed, platform, pauses):
     """In bfloat16 a row's place alters its rounding, so test_platforms compares logits there."""
@@ -128,6 +130,7 @@ def test_pauses_change_nothing(windowed, platform, pauses):
     assert_same(short, roomy)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("platform", [CPU, GPU, TPU], ids=["cpu", "gpu", "tpu"])
 def test_a_response_goes_on_from_where_it_was_cut_off(windowed, platform):
     starts = {i: tuple(o.tokens[: min(i, 39)]) for i, o in windowed[1].items()}
@@ -174,6 +177,7 @@ def test_when_memory_runs_out_the_rest_runs_in_a_smaller_pool(windowed, monkeypa
         run(windowed[0], batch=(1, 1))
 
 
+@pytest.mark.slow
 def test_an_accelerator_compiles_each_program_once_and_before_its_pool(tmp_path):
     compiled = []
 
@@ -201,6 +205,7 @@ def test_a_response_stops_at_the_context_length(tmp_path):
         model.pool([[5] * 17])
 
 
+@pytest.mark.slow
 def test_bfloat16_stays_close_and_widens_neither_weights_nor_pool(tmp_path):
     folder = tiny.write(tmp_path, "llama", num_hidden_layers=24, vocab_size=128 * 1024)
     prompts = [request.tokens for request in REQUESTS[:2]]
@@ -273,6 +278,7 @@ def assert_drawn_from(tokens, probabilities):
     assert stats.chisquare(observed[expected > 0], expected[expected > 0]).pvalue > 1e-3
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "sampling",
     [
@@ -302,6 +308,7 @@ def test_logits_that_are_not_finite_choose_no_token(sampling):
     assert tokens.tolist() == [NOT_FINITE, NOT_FINITE, 200]
 
 
+@pytest.mark.slow
 def test_a_models_samples_follow_its_logits(llama):
     from safetensors.numpy import load_file
 

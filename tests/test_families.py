@@ -103,8 +103,18 @@ def pooling_error(folder):
     )
 
 
+ONE_A_FAMILY = {config["model_type"]: name for name, config in reversed(CASES.items())}.values()
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
-def test_matches_transformers(name, tmp_path):
+def test_pooling_alone_matches_transformers(name, tmp_path):
+    assert pooling_error(write(tmp_path, CASES[name])) < 1e-4
+
+
+@pytest.mark.parametrize("name", [n if n in ONE_A_FAMILY else tiny.slow(n) for n in CASES])
+def test_matches_transformers(name, tmp_path, monkeypatch):
+    """The states come from the pass that sampling makes, so that it is compiled once."""
     folder = write(tmp_path, CASES[name], max_shard_size="60KB")
     assert (folder / "model.safetensors.index.json").exists()
     saved = json.loads((folder / "config.json").read_text())
@@ -114,15 +124,25 @@ def test_matches_transformers(name, tmp_path):
         (folder / "config.json").write_text(json.dumps(CASES[name] | {"torch_dtype": "float32"}))
 
     expected, model = reference.load(folder), ps.load(folder, backend="jax")
-    assert tiny.relative_error(model.pool(PROMPTS), reference.pooled(expected, PROMPTS)) < 1e-4
+    pooled, run = {}, Runner.run
+
+    def recording(*arguments):
+        for outcome in run(*arguments):
+            pooled[outcome.index] = outcome.pooled[0]
+            yield outcome
+
+    monkeypatch.setattr(Runner, "run", recording)
     # The penalty keeps a random model from repeating one token, which any decoder would match.
     replies = model.generate(PROMPTS, max_new_tokens=24, temperature=0.0, repetition_penalty=1.5)
+    states = [pooled[index] for index in range(len(PROMPTS))]
+    assert tiny.relative_error(states, reference.pooled(expected, PROMPTS)) < 1e-4
     stops = Chat(locate(str(folder))).stop_tokens
     for reply, prompt in zip(replies, PROMPTS, strict=True):
         assert reply.tokens == reference.greedy(expected, prompt, 24, stops, repetition_penalty=1.5)
     assert len({token for reply in replies for token in reply.tokens}) > 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["pythia", "olmo3", "gemma2"])
 def test_a_split_model_on_a_tpus_layout_gives_transformers_logits(name, tmp_path, monkeypatch):
     """Four parts pad the query heads and copy the key heads. Greedy tokens would hide a cap."""
@@ -165,6 +185,7 @@ def test_gemma_scale_is_rounded_to_the_weights_dtype(tmp_path):
     np.testing.assert_allclose(found, expected.detach().numpy(), rtol=1e-6)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("name", "omission"),
     [

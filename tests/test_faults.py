@@ -37,9 +37,16 @@ def copied(source, target):
     return shutil.copytree(source, target, copy_function=shutil.copy)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("shift", range(int(os.environ.get("PERMSNR_ERRORS", "1"))))
-def test_a_fault_at_any_call_loses_no_chunk(shift, stand_in, cli, llama, tmp_path, monkeypatch):
+SWEEPS = range(int(os.environ.get("PERMSNR_ERRORS", "1")))
+
+
+@pytest.mark.parametrize(
+    ("stride", "shift"),
+    [(25, tiny.SEED), *(tiny.slow(1, shift, marks=[pytest.mark.newest]) for shift in SWEEPS)],
+)
+def test_a_fault_at_any_call_loses_no_chunk(
+    stride, shift, stand_in, cli, llama, tmp_path, monkeypatch
+):
     """The three errors take turns. With PERMSNR_ERRORS=3, each meets every call."""
     larger = SMALL | {"task__problems": 3}
     assert cli(*tiny.flags(llama, tmp_path / "start", **SMALL))[0] == 0
@@ -55,7 +62,7 @@ def test_a_fault_at_any_call_loses_no_chunk(shift, stand_in, cli, llama, tmp_pat
 
         return wrapper
 
-    for fault in itertools.count():
+    for fault in itertools.count(shift % stride, stride):
         workdir, calls = copied(tmp_path / "start", tmp_path / "run"), itertools.count()
         with monkeypatch.context() as patch:
             for module, name in CALLS:
@@ -69,9 +76,10 @@ def test_a_fault_at_any_call_loses_no_chunk(shift, stand_in, cli, llama, tmp_pat
         shutil.rmtree(workdir)
         if next(calls) <= fault:
             break
-    assert statuses.count(75) > 50
+    assert statuses.count(75) > 50 // stride
 
 
+@pytest.mark.slow
 def test_too_few_file_descriptors_delete_nothing(cli, llama, tmp_path):
     assert cli(*tiny.flags(llama, tmp_path / "start", **SMALL))[0] == 0
     workdir = copied(tmp_path / "start", tmp_path / "copy")

@@ -132,12 +132,14 @@ def grow_at_random(seed, steps, cli, model, tmp_path, monkeypatch, computed):
     assert_equals_fresh(workdir, tmp_path / "fresh")
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("seed", range(8))
 def test_random_growth_with_kills(seed, stand_in, cli, terse, tmp_path, monkeypatch, computed):
     grow_at_random(seed, 7, cli, terse, tmp_path, monkeypatch, computed)
 
 
 @pytest.mark.slow
+@pytest.mark.newest
 def test_random_growth_with_kills_on_the_engine(cli, terse, tmp_path, monkeypatch, computed):
     one, continued, engine = Hardware.at_hand(1), [], JaxModel.run
     monkeypatch.setattr(Hardware, "at_hand", lambda: one)
@@ -244,6 +246,8 @@ def test_other_tokens_are_not_mixed_in(stand_in, cli, terse, tmp_path):
     assert "its token ids differ" in log
 
 
+@pytest.mark.sampled(1)
+@pytest.mark.newest
 @pytest.mark.parametrize("state", ["finished", "half finished", "dropped"])
 def test_format_version_1_grows_through_kills(state, cli, tmp_path, monkeypatch, computed):
     shutil.copytree(V1, tmp_path, dirs_exist_ok=True)
@@ -273,6 +277,8 @@ def test_format_version_1_grows_through_kills(state, cli, tmp_path, monkeypatch,
     assert_equals_fresh("workdir", "fresh")
 
 
+@pytest.mark.newest
+@pytest.mark.lowest
 def test_format_version_2_opens_whole_and_grows(cli, tmp_path, monkeypatch, computed):
     shutil.copytree(V1 / "checkpoint", tmp_path / "checkpoint")
     shutil.copytree(V1.with_name("v2") / "workdir", tmp_path / "workdir")
@@ -287,6 +293,7 @@ def test_format_version_2_opens_whole_and_grows(cli, tmp_path, monkeypatch, comp
     assert ps.open_workdir("workdir").responses() == [row for row in first if row["ordering"] < 3]
 
 
+@pytest.mark.slow
 def test_interventions_of_two_sizes_are_kept_apart(cli, llama, tmp_path):
     def intervened(workdir, **size):
         fields = {"intervene__rank": 1, "intervene__scales": 0, "sampling__max_new_tokens": 0}

@@ -49,11 +49,11 @@ def finish(processes):
 
 
 @pytest.mark.slow
+@pytest.mark.newest
 def test_every_family_agrees_on_one_device_a_2x2_mesh_and_two_hosts(
     cli, start_host, tmp_path, monkeypatch
 ):
-    families = list(tiny.CONFIGS)[:: int(os.environ.get("PERMSNR_FAMILY_STEP", "1"))]
-    models = [tiny.write(tmp_path / family, family) for family in families]
+    models = [tiny.write(tmp_path / family, family) for family in tiny.CONFIGS]
     fields = {
         "sampling__temperature": 0,
         "sampling__repetition_penalty": 1.5,
@@ -76,6 +76,7 @@ def test_every_family_agrees_on_one_device_a_2x2_mesh_and_two_hosts(
     tiny.assert_same_results(tmp_path / "hosts", tmp_path / "one")
 
 
+@pytest.mark.slow
 def test_one_problem_and_a_model_that_fails_on_one_host(start_host, llama, tmp_path):
     tiny.write(tmp_path / "only-here", "llama")
     (tmp_path / "elsewhere").mkdir()
@@ -90,6 +91,7 @@ def test_one_problem_and_a_model_that_fails_on_one_host(start_host, llama, tmp_p
     assert len(ps.open_workdir(tmp_path / "run").responses()) == 4
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("victim", "how"), [(0, "SIGKILL"), (0, "SIGSTOP"), (1, "SIGKILL")])
 def test_a_dead_host_ends_the_other_and_the_run_resumes(
     cli, start_host, llama, tmp_path, victim, how
@@ -119,12 +121,15 @@ def test_a_dead_host_ends_the_other_and_the_run_resumes(
     tiny.assert_same_results(tmp_path / "run", tmp_path / "unbroken")
 
 
+@pytest.mark.slow
 def test_a_missing_host_ends_the_wait(start_host, llama, tmp_path):
     statuses, [(_, log)] = finish([start_host(0, llama, tmp_path, hosts__join_seconds=2)])
     assert statuses == [75]
     assert "not all hosts joined within 2 s" in log
 
 
+@pytest.mark.slow
+@pytest.mark.newest
 def test_hosts_find_each_other_under_slurm_and_need_one_workdir(llama, tmp_path, port):
     job = {
         "SLURM_JOB_ID": "1",
@@ -146,6 +151,7 @@ def test_hosts_find_each_other_under_slurm_and_need_one_workdir(llama, tmp_path,
     assert all("workdir is not visible" in log for _, log in outputs)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("difference", ["seed", "the problems", "the weights"])
 def test_hosts_that_disagree_stop_before_any_work(difference, start_host, tmp_path):
     hosts = []

@@ -15,6 +15,8 @@ import permsnr_jax as ps
 from permsnr_jax.config.paper import paper_models
 from permsnr_jax.models.sources import locate
 
+pytestmark = pytest.mark.lowest
+
 
 @pytest.fixture(autouse=True)
 def models(hub, llama):

@@ -110,6 +110,7 @@ def test_a_slice_is_replaced_after_preemption_and_deleted_at_the_end(launch):
     assert launch.named("permsnr")[:2] == [["permsnr", AWKWARD, "--dry-run"], ["permsnr", *flags]]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("coming", "status", "runs"),
     [
@@ -148,6 +149,7 @@ def test_an_interrupted_script_waits_until_it_can_delete(launch, number):
     assert "waiting to delete" in launch.output
 
 
+@pytest.mark.slow
 def test_a_slice_that_cannot_be_deleted_is_the_last_line(launch):
     assert launch("tpu.sh", "all", *SLICE, "--project=p", delete_fails=[True] * 99) == 1
     assert launch.output.splitlines()[-1].endswith(
@@ -186,6 +188,7 @@ def test_nothing_is_rented_until_all_is_checked(launch, fault, message):
 
 
 @pytest.mark.slow
+@pytest.mark.newest
 def test_a_rehearsal_of_a_bad_night(launch, cli, hub, bucket, tmp_path):
     """Two real workers, each with a disk that holds two of the six models."""
     names = ["gated", *(f"m{index}" for index in range(1, 6))]

@@ -16,6 +16,7 @@ LONG = json.dumps({"lines": [f"{n} " * 9000 for n in range(10)], "after": "?", "
 SMALLEST = '{"lines":["a","b"],"after":"","answer":1}\n'
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("fields", "file", "message"),
     [
@@ -61,6 +62,7 @@ def test_ten_times_the_papers_study_in_both_directions_is_allowed():
     assert [(len(s.problems), len(s.orderings)) for s in settings] == [(1000, 500)] * 3
 
 
+@pytest.mark.slow
 def test_a_files_limits_count_what_is_used(tmp_path):
     path = tmp_path / "own.jsonl"
     path.write_text(SMALLEST * 3)

@@ -1,6 +1,7 @@
 """Each platform's tiling and attention, run on CPU devices, against transformers."""
 
 import dataclasses
+import itertools
 
 import jax.numpy as jnp
 import numpy as np
@@ -39,7 +40,7 @@ REQUESTS = [
 ]
 
 
-@pytest.fixture(scope="module", params=MODELS)
+@pytest.fixture(scope="module")
 def model(request, tmp_path_factory):
     """A checkpoint, an edit of its first layer, and transformers with that edit."""
     family, heads = MODELS[request.param]
@@ -78,8 +79,25 @@ def place(model, platform, dtype, parts=2):
     return placed.with_edit(model[1])
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("name", ["CPU", "GPU", "TPU"])
+def case(*values):
+    """The first tier has each head width and each platform once."""
+    marks = [pytest.mark.lowest] * (values == (64, "GPU", "bfloat16"))
+    is_first = values in [
+        (64, "TPU", "float32"),
+        (128, "GPU", "bfloat16"),
+        (256, "CPU", "bfloat16"),
+    ]
+    return (pytest.param if is_first else tiny.slow)(*values, marks=marks)
+
+
+@pytest.mark.parametrize(
+    ("model", "name", "dtype"),
+    [
+        case(*each)
+        for each in itertools.product(MODELS, ("CPU", "GPU", "TPU"), ("float32", "bfloat16"))
+    ],
+    indirect=["model"],
+)
 def test_a_platform_matches_transformers(model, name, dtype, pauses):
     platform = getattr(platforms, name)
     platform = dataclasses.replace(platform, tokens=min(platform.tokens, 384))  # two tiles
@@ -117,6 +135,7 @@ def test_a_platform_matches_transformers(model, name, dtype, pauses):
     np.testing.assert_array_less(errors((o.pooled, o.scores, o.logits) for o in outcomes), allowed)
 
 
+@pytest.mark.parametrize("model", MODELS, indirect=True)
 def test_the_checks_own_reference_matches_transformers(model):
     prompt, more, expected = REQUESTS[0].tokens, [7, 8, 9], model[2]("float32")
     sequence = plain.Reference([*prompt, *more[:-1]], len(prompt), plain.FLOAT32_BITS)

@@ -150,7 +150,7 @@ def test_any_file_gives_problems_or_one_line_of_error(read, strategy, data):
         assert "problems.jsonl" in str(error)
 
 
-def test_line_counts_become_settings_and_all_problems_are_used(cli, llama, tmp_path):
+def test_line_counts_become_settings_and_all_problems_are_used(stand_in, cli, llama, tmp_path):
     (tmp_path / "mine.jsonl").write_text(lines(RECORDS * 9), encoding="utf-8")
     status, _, log = cli(
         f"--config.models={llama}",

@@ -84,6 +84,7 @@ def test_generate_takes_the_same_controls(own_llama):
         model.generate([text], suffix="Go.")
 
 
+@pytest.mark.lowest
 @pytest.mark.parametrize("template", [tiny.TEMPLATE, None])
 def test_a_special_tokens_spelling_stays_text(own_llama, template):
     tiny.write_tokenizer(own_llama, template)

@@ -8,7 +8,7 @@ import transformers
 
 import permsnr_jax as ps
 
-pytestmark = pytest.mark.hub
+pytestmark = [pytest.mark.hub, pytest.mark.slow]
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -59,6 +59,7 @@ def test_a_mixture_of_experts_runs_a_whole_study(cli, moe, llama, tmp_path):
     assert "<td>transformers</td>" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_the_back_ends_agree_and_are_never_mixed(cli, llama, tmp_path):
     fields = {"sampling__temperature": 0, "sampling__repetition_penalty": 1.5}
     fields |= {"controls__forced_choice": True, "task__problems": 3}

@@ -211,6 +211,7 @@ def test_a_models_name_stays_text_in_every_form(hostile):
     assert (hostile / "figures" / "figure1.pdf").read_bytes().startswith(b"%PDF")
 
 
+@pytest.mark.slow
 def test_a_response_shows_as_text_in_a_browser(hostile, tmp_path):
     browser = (
         shutil.which("chromium")

@@ -137,6 +137,7 @@ def test_a_workdir_in_use_is_refused(cli, llama, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.newest
 def test_a_killed_run_resumes_to_the_results_of_an_unbroken_one(cli, llama, tmp_path):
     """PERMSNR_KILLS sets the number of SIGKILLs."""
     rng, workdir, size = random.Random(0), tmp_path / "killed", {"task__problems": 12 * (KILLS + 2)}

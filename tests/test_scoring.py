@@ -178,6 +178,7 @@ KINDS = {
 
 
 @pytest.mark.parametrize(("text", "answer"), [case for own in KINDS.values() for case in own])
+@pytest.mark.lowest
 def test_each_kind_of_mistake_is_avoided(text, answer):
     found = ps.extract_answer(text)
     assert (found, type(found)) == (answer, type(answer))

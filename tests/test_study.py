@@ -27,6 +27,8 @@ FIXTURES = Path(__file__).parent / "fixtures"
 CONFIGS = Path(__file__).parents[1] / "configs"
 
 
+@pytest.mark.newest
+@pytest.mark.lowest
 def test_a_run_writes_the_promised_files(cli, llama, tmp_path):
     status, output, log = cli(*tiny.flags(llama, tmp_path), figures=True)
     assert status == 0
@@ -266,6 +268,7 @@ def test_import_starts_no_backend_and_cpu_devices_follow_cores(variables, expect
     assert (done.returncode, done.stderr) == (0, "")
 
 
+@pytest.mark.newest
 def test_the_command_never_imports_torch(llama, tmp_path):
     command = [sys.executable, "-X", "importtime", "-m", "permsnr_jax.main", "--mode=plan"]
     done = subprocess.run([*command, *tiny.flags(llama, tmp_path)], capture_output=True, text=True)
@@ -275,6 +278,8 @@ def test_the_command_never_imports_torch(llama, tmp_path):
     assert "torch._C" not in imported
 
 
+@pytest.mark.newest
+@pytest.mark.lowest
 def test_format_version_1_opens_whole_and_resumes(cli, tmp_path, monkeypatch):
     shutil.copytree(FIXTURES / "v1", tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)

@@ -166,6 +166,7 @@ ADAPTERS = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("kind", ADAPTERS)
 def test_an_adapter_is_merged_as_peft_applies_it(kind, tmp_path, monkeypatch):

@@ -2,10 +2,12 @@
 
 import functools
 import json
+import os
 import subprocess
 import sys
 
 import numpy as np
+import pytest
 import tokenizers
 from safetensors.numpy import save_file
 
@@ -16,6 +18,7 @@ from permsnr_jax.models.placement import parameter_shapes
 from permsnr_jax.models.weights import origins
 from permsnr_jax.tasks.settings import make_settings
 
+SEED = int(os.environ.get("PERMSNR_SEED", "0"))  # of the cases that the first tier samples
 VOCABULARY = 421  # larger than the tokenizer, and divisible by no mesh axis
 BOS, EOS, END_OF_TURN = 0, 1, 2
 TEMPLATE = (
@@ -97,6 +100,11 @@ def write(folder, family, seed=0, **changes):
     (folder / "config.json").write_text(json.dumps(config))
     write_tokenizer(folder, None if family == "gpt2" else TEMPLATE)
     return folder
+
+
+def slow(*values, marks=(), **options):
+    """A case for the second tier."""
+    return pytest.param(*values, marks=[pytest.mark.slow, *marks], **options)
 
 
 def edit_json(path, **changes):

@@ -45,7 +45,8 @@ def _call(method: str, *arguments: Any, **options: Any) -> Any:
 @contextlib.contextmanager
 def listed_once(folder: str) -> Iterator[None]:
     """One listing answers all that is asked about the folder. No other host may write to it."""
-    _remembered[folder] = stamps(folder)
+    with contextlib.suppress(FileNotFoundError):  # no such bucket, which a write will say
+        _remembered[folder] = stamps(folder)
     try:
         yield
     finally:
