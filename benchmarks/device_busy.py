@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from permsnr_jax.backend import Generation, Outcome, Request, Steering, Workload
+from permsnr_jax.backend import Generation, Outcome, Placement, Request, Steering, Workload
 from permsnr_jax.config.fields import Config, TaskOptions
 from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.models.placement import parameter_count
@@ -36,7 +36,13 @@ class Delay:
     def describe(self) -> dict[str, Any]:
         return {}
 
-    def load(self, checkpoint: Checkpoint, work: Workload) -> "Delay":
+    def announce(self) -> None:
+        print("running on a delay")
+
+    def placement(self, checkpoint: Checkpoint) -> Placement:
+        return Placement("time", "a delay", self.dtype)
+
+    def load(self, checkpoint: Checkpoint, work: Workload, dtype: str) -> "Delay":
         self.parameters = parameter_count(checkpoint.architecture)
         return self
 

@@ -1,19 +1,17 @@
-"""Our engine and OpenVINO GenAI on the same token ids, in turns. See docs/performance.md."""
+"""`Model.pool` and `Model.generate` against OpenVINO GenAI, in turns. See docs/performance.md."""
 
 import argparse
 import json
 import subprocess
 import time
-from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-from permsnr_jax.backend import Generation, workload
-from permsnr_jax.bench.subject import real_subject
-from permsnr_jax.config.fields import Config, Sampling, TaskOptions
-from permsnr_jax.engine.mesh import request_cpu_devices, resolve_dtype
-from permsnr_jax.engine.runner import Runner
+import permsnr_jax as ps
+from permsnr_jax.config.fields import Config, TaskOptions
+from permsnr_jax.models.chat import Chat
+from permsnr_jax.models.sources import locate
 from permsnr_jax.study.settings import checked_settings
 
 SAMPLING = {"temperature": 0.7, "top_k": 50, "top_p": 0.95}
@@ -29,29 +27,22 @@ def main() -> None:
     parser.add_argument("--new-tokens", type=int, default=128)
     flags = parser.parse_args()
 
-    request_cpu_devices()
-    dtype = resolve_dtype(flags.dtype, "cpu")
-    config = Config(task=TaskOptions(((2, 4),), problems=2, orderings=50))
-    subject = real_subject(flags.model, checked_settings(config)[0], config, dtype)
-    requests, generation = subject.requests, subject.generation
-    assert generation is not None
-    runner = Runner.place(subject.arch, subject.read, dtype, workload(requests, flags.new_tokens))
-    prompts = [request.tokens.tolist() for request in requests]
-
-    def sampled(new_tokens: int, **values: Any) -> Generation | None:
-        sampling = Sampling(**(SAMPLING | values), max_new_tokens=new_tokens)
-        return replace(generation, sampling=sampling) if new_tokens > 1 else None
-
-    first_two = runner.run(requests[:2], sampled(8, temperature=0.0))
-    greedy = [outcome.tokens for outcome in sorted(first_two, key=lambda outcome: outcome.index)]
+    model, chat = ps.load(flags.model, flags.dtype), Chat(locate(flags.model))
+    setting = checked_settings(Config(task=TaskOptions(((2, 4),), problems=2, orderings=50)))[0]
+    prompts = [tokens.tolist() for tokens in chat.encode(setting.conversations())]
+    greedy = [r.tokens for r in model.generate(prompts[:2], max_new_tokens=8, temperature=0.0)]
 
     def ours(new_tokens: int) -> dict[str, Any]:
-        start = time.perf_counter()
-        tokens = sum(len(outcome.tokens) for outcome in runner.run(requests, sampled(new_tokens)))
+        start, tokens = time.perf_counter(), 0
+        if new_tokens > 1:
+            replies = model.generate(prompts, max_new_tokens=new_tokens, **SAMPLING)
+            tokens = sum(len(reply.tokens) for reply in replies)
+        else:
+            model.pool(prompts)
         return {"seconds": time.perf_counter() - start, "tokens": tokens}
 
     def theirs(new_tokens: int) -> dict[str, Any]:
-        job = vars(flags) | {"prompts": prompts, "stops": generation.stop_tokens}
+        job = vars(flags) | {"prompts": prompts, "stops": chat.stop_tokens}
         job["sampling"] = SAMPLING | {"max_new_tokens": new_tokens}
         worker = [flags.python, Path(__file__).with_name("openvino_worker.py")]
         found = json.loads(subprocess.check_output(worker, input=json.dumps(job).encode()))
@@ -61,7 +52,7 @@ def main() -> None:
 
     # OpenVINO returns no hidden states: its pass over the prompts ends in one new token.
     for part, new_tokens in {"prompts/s": 1, "new tokens/s": flags.new_tokens}.items():
-        runner.warm_up(runner.shapes_for(requests, sampled(new_tokens)), sampled(new_tokens))
+        print(f"  ours, with compiling: {ours(new_tokens)}", flush=True)
         rates: dict[str, list[float]] = {"ours": [], "OpenVINO": []}
         for _ in range(flags.rounds):
             for (name, own), way in zip(rates.items(), (ours, theirs), strict=True):

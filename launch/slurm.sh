@@ -9,7 +9,8 @@ usage: launch/slurm.sh [--dry-run] [sbatch options] -- [permsnr flags]
 Submits a job from the environment that has permsnr installed, for example:
   launch/slurm.sh --nodes=2 --partition=gpu --time=4:00:00 -- --config paper --workdir /shared/run
 
-The job gets whole nodes, unless the options ask for processors, memory or GPUs.
+The job gets whole nodes. If the options ask for GPUs, it gets 4 processors and 32 GB for each.
+Options for processors or memory replace those amounts.
 A preempted job is queued again and continues. HF_TOKEN reaches it through the environment.
 TEXT
 }
@@ -33,19 +34,31 @@ done
 shift
 
 given=" ${options[*]-} "
-whole=()
-[[ $given =~ \ (--exclusive|--oversubscribe|--cpus-per|-[cs]) ]] || whole+=(--exclusive)
-[[ $given =~ \ --mem(=|\ |-per) ]] || whole+=(--mem=0)
+counts_gpus=' (--gpus|--gres[= ]|-G)'
+processors=--exclusive memory=--mem=0 defaults=()
+[[ ! $given =~ $counts_gpus ]] || processors=--cpus-per-gpu=4 memory=--mem-per-gpu=32G
+[[ ! $given =~ \ --exclusive ]] || memory=--mem=0
+[[ $given =~ \ (--exclusive|--oversubscribe|--cpus-per|-[cs]) ]] || defaults+=("$processors")
+[[ $given =~ \ --mem(=|\ |-per) ]] || defaults+=("$memory")
+
+mode=run previous=''
+for flag; do
+  [[ $flag != --mode=* && $previous != --mode ]] || mode=${flag#--mode=}
+  previous=$flag
+done
 
 # Host 0 writes the report after the others have ended, so their end must not stop it.
 tasks=(srun --ntasks-per-node=1 --cpu-bind=none --kill-on-bad-exit=0 --wait=0)
 # A step is not handed the GPUs that came only with --exclusive.
-if [[ -n ${SLURM_GPUS_ON_NODE:-} && ! $given =~ \ (--gpus|--gres[=\ ]|-G) ]]; then
+if [[ -n ${SLURM_GPUS_ON_NODE:-} && ! $given =~ $counts_gpus ]]; then
   tasks+=("--gpus-per-node=$SLURM_GPUS_ON_NODE")
 fi
-tasks+=(permsnr "$@" --config.hosts.cluster=slurm)
+case $mode in
+  run | intervene) tasks+=(permsnr "$@" --config.hosts.cluster=slurm) ;;
+  *) tasks+=(--nodes=1 --ntasks=1 permsnr "$@") ;; # the other modes run on one host
+esac
 submit=(sbatch --job-name=permsnr --ntasks-per-node=1 --requeue --open-mode=append --export=ALL
-  ${whole[@]+"${whole[@]}"} ${options[@]+"${options[@]}"}
+  ${defaults[@]+"${defaults[@]}"} ${options[@]+"${options[@]}"}
   "${BASH_SOURCE[0]}" --inside-job ${options[@]+"${options[@]}"} -- "$@")
 
 if [[ -n $dry_run ]]; then

@@ -9,9 +9,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from permsnr_jax.backend import Generation, Request, Workload
+from permsnr_jax.backend import Generation, Loaded, Request, Workload
+from permsnr_jax.commands import devices
 from permsnr_jax.config.fields import BACKENDS, BatchOptions, Sampling, check_seed
-from permsnr_jax.engine import mesh as devices
+from permsnr_jax.engine import mesh
+from permsnr_jax.engine.backend import JaxModel
+from permsnr_jax.engine.hardware import check_attention
+from permsnr_jax.engine.memory import request_gpu_memory
 from permsnr_jax.engine.runner import Runner
 from permsnr_jax.errors import ModelError, UsageError
 from permsnr_jax.models.chat import Chat, Prompt, is_conversation
@@ -34,10 +38,8 @@ class Reply:
 class Model:
     """Made by `load`. A prompt is a list of chat messages, a string, or a list of token ids."""
 
-    def __init__(
-        self, checkpoint: Checkpoint, chat: Chat, runner: Runner | TransformersModel
-    ) -> None:
-        self._checkpoint, self._chat, self._runner = checkpoint, chat, runner
+    def __init__(self, checkpoint: Checkpoint, chat: Chat, loaded: Loaded) -> None:
+        self._checkpoint, self._chat, self._loaded = checkpoint, chat, loaded
 
     def pool(self, prompts: Sequence[Prompt], **wording: Any) -> np.ndarray:
         """Hidden states, averaged over tokens: [prompts, layers + 1, width], float32.
@@ -46,7 +48,7 @@ class Model:
         """
         tokens, outline = self._encode(prompts, **wording), self._checkpoint.outline
         pooled = np.empty((0, outline.layers + 1, outline.width), np.float32)
-        for outcome in self._runner.run(list(map(Request, tokens)), None):
+        for outcome in self._loaded.run(list(map(Request, tokens)), None):
             if not len(pooled):  # transformers has the last word on a model's layers
                 pooled = np.empty((len(tokens), *outcome.pooled.shape[1:]), np.float32)
             pooled[outcome.index] = outcome.pooled[0]
@@ -87,7 +89,7 @@ class Model:
         )
         replies = {
             outcome.index: Reply(*self._chat.response(outcome.tokens, outcome.finished, stops))
-            for outcome in self._runner.run(list(map(Request, tokens)), generation)
+            for outcome in self._loaded.run(list(map(Request, tokens)), generation)
         }
         return [replies[index] for index in range(len(tokens))]
 
@@ -124,6 +126,7 @@ def load(
     mesh_model: int = 0,
     batch_prompts: int = 0,
     batch_slots: int = 0,
+    batch_attention: str = "auto",
     backend: str = "auto",
     tokenizer: str | os.PathLike[str] | None = None,
 ) -> Model:
@@ -135,19 +138,23 @@ def load(
         raise UsageError("mesh_model, batch_prompts and batch_slots must be 0 (automatic) or more")
     if backend not in BACKENDS:
         raise UsageError(f"backend is {backend!r}; use one of {', '.join(BACKENDS)}")
-    devices.request_cpu_devices()
-    devices.request_gpu_memory()
-    resolved = devices.resolve_dtype(dtype, jax.default_backend())
-    devices.check_parts(jax.local_device_count(), mesh_model)
-    batch = BatchOptions(batch_prompts, batch_slots)
+    mesh.request_cpu_devices()
+    request_gpu_memory()
+    resolved = mesh.resolve_dtype(dtype, jax.default_backend())
+    mesh.check_parts(jax.local_device_count(), mesh_model)
+    batch = BatchOptions(batch_prompts, batch_slots, batch_attention)
+    check_attention(batch_attention, jax.local_devices()[0])
     try:
         checkpoint = locate(os.fspath(name), True, os.fspath(tokenizer or ""), backend)
         checkpoint.announce()
         chat = Chat(checkpoint)
-        if checkpoint.backend != "jax":
-            return Model(checkpoint, chat, TransformersModel(checkpoint, resolved.name, batch))
+        is_native = checkpoint.backend == "jax"
+        placement = devices.for_jax(resolved.name) if is_native else devices.for_torch(dtype)
+        devices.warn_of_idle_gpu(placement)
+        if not is_native:
+            return Model(checkpoint, chat, TransformersModel(checkpoint, placement.dtype, batch))
         arch, read = checkpoint.open_weights()
         runner = Runner.place(arch, read, resolved, _TYPICAL_WORK, mesh_model, batch)
     except ModelError as error:
         raise ModelError(f"{name}: {error}") from error
-    return Model(checkpoint, chat, runner)
+    return Model(checkpoint, chat, JaxModel(runner))

@@ -1,7 +1,7 @@
 """What a study asks of a back end, and what comes back."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -60,6 +60,18 @@ class Workload:
     choices: int = 0  # continuations to score after each prompt
     choice_length: int = 0
 
+    def __or__(self, other: "Workload") -> "Workload":
+        """One with room for either."""
+        largest = {name: max(value, getattr(other, name)) for name, value in vars(self).items()}
+        return replace(Workload(**largest), prefix=min(self.prefix, other.prefix))
+
+    def sized_for(self, study: "Workload") -> "Workload":
+        """The sizes that all like work of a study shares, so that it shares programs."""
+        if study.longest > 2 * self.longest:
+            return self
+        unused = {name: 0 for name, value in vars(self).items() if not value}
+        return replace(self | study, **unused | {"poolings": self.poolings})
+
 
 class Steering(NamedTuple):
     """Moves each layer's output x by `push @ (basis @ x - centre)`. Zeros leave a layer alone."""
@@ -81,14 +93,30 @@ class Loaded(Protocol):
     def steered(self, steering: Steering) -> "Loaded": ...
 
 
-class Backend(Protocol):
+class Placement(NamedTuple):
+    """Where a model runs."""
+
+    library: str
+    device: str
     dtype: str
+
+    def __str__(self) -> str:
+        return f"{self.library} on {self.device} in {self.dtype}"
+
+
+class Backend(Protocol):
+    dtype: str  # of the workdir; a model that runs through torch may have its own
     chunk_prompts: int  # how many are worth committing together
 
     def describe(self) -> dict[str, Any]:
         """Versions and devices, for the manifest."""
 
-    def load(self, checkpoint: Checkpoint, work: Workload) -> Loaded: ...
+    def announce(self) -> None:
+        """Says which devices the run uses."""
+
+    def placement(self, checkpoint: Checkpoint) -> Placement: ...
+
+    def load(self, checkpoint: Checkpoint, work: Workload, dtype: str) -> Loaded: ...
 
 
 def common_prefix(a: np.ndarray, b: np.ndarray) -> int:

@@ -16,7 +16,8 @@ from permsnr_jax import __version__
 from permsnr_jax.commands import bench, check, convert, dry_run, plan, process, report, run
 from permsnr_jax.config import reading
 from permsnr_jax.config.fields import Config, HostOptions
-from permsnr_jax.engine.mesh import request_cpu_devices, request_gpu_memory
+from permsnr_jax.engine.memory import request_gpu_memory
+from permsnr_jax.engine.mesh import request_cpu_devices
 from permsnr_jax.errors import UNFINISHED, ModelError, UsageError
 from permsnr_jax.workdir.manifest import Workdir
 

@@ -1,4 +1,5 @@
-"""Runs --mode=plan, then prints the kernels that copy the pool or a layer's weights.
+"""Runs --mode=plan, then prints the kernels that copy the pool or a layer's weights,
+and how many of our own a sampling step has.
 
 The first argument is empty, or "copies" to plant one of each.
 """
@@ -11,7 +12,7 @@ from jax import lax
 
 from permsnr_jax import main
 from permsnr_jax.commands import plan
-from permsnr_jax.engine import pages
+from permsnr_jax.engine import hopper, pages
 from permsnr_jax.engine.plan import hlo
 from permsnr_jax.models.decoder import Decoder
 
@@ -34,9 +35,13 @@ def copies_in(module, arch, parts, shapes):
         if "convolution" in inside:
             assert "estimated_cycles" in kernel.line, "the prediction counts on that"
         assert ".remat" not in kernel.name
-        if kernel.opcode in NO_KERNEL or inside & (IN_PLACE | PRODUCTS):
+        if (
+            kernel.opcode in NO_KERNEL
+            or hopper.is_call(kernel.target)
+            or inside & (IN_PLACE | PRODUCTS)
+        ):
             continue
-        reads = {size for operand in kernel.operands for size in sizes(operand)}
+        reads = {size for operand in kernel.inputs for size in sizes(operand.result)}
         written = sizes(kernel.result)
         if max(written) >= layer_of_pool and max(reads, default=0) >= layer_of_pool:
             yield "pool", kernel.name, kernel.result
@@ -50,7 +55,8 @@ def inspected(arch, dtype, mesh, shapes, *rest):
     for module in compiled.modules.values():
         copies.extend(copies_in(module, arch, mesh.shape["model"], shapes))
     if shapes.platform.name == "gpu":  # raises if any loop's count depends on data
-        list(compiled.modules["run_steps"].executed({}))
+        step = compiled.modules["run_steps"].executed({})
+        kernels.append(sum(hopper.is_call(kernel.target) for kernel, _ in step))
     return compiled
 
 
@@ -59,7 +65,7 @@ if sys.argv[1] == "copies":
     Decoder.block = lambda *given: lax.optimization_barrier(block(*given))
     pages.product = lambda letters, a, b: scored(letters, a, lax.optimization_barrier(b))
 
-copies, compile_run, plan.compile_run = [], plan.compile_run, inspected
+copies, kernels, compile_run, plan.compile_run = [], [0], plan.compile_run, inspected
 status = main.main(sys.argv[2:])
-print(json.dumps(copies))
+print(json.dumps([copies, kernels[-1]]))
 sys.exit(status)

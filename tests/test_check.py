@@ -1,6 +1,5 @@
 import dataclasses
 import json
-import os
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,9 +9,9 @@ import tiny
 import permsnr_jax as ps
 from permsnr_jax.commands.check import check_random
 from permsnr_jax.engine import driver, platforms, stream
-from permsnr_jax.engine.runner import Hardware
+from permsnr_jax.engine.hardware import Hardware
 from permsnr_jax.engine.verify import cases
-from permsnr_jax.engine.verify.reference import rounded
+from permsnr_jax.engine.verify.plain_layer import rounded
 from permsnr_jax.models.families import FAMILIES
 from permsnr_jax.models.sources import hub
 
@@ -48,7 +47,7 @@ def failed(dtype):
     platform = dataclasses.replace(platforms.GPU, tokens=512)
     hardware = dataclasses.replace(Hardware.at_hand(1), platform=platform)
     verdicts = check_random(cases.architectures()[1], jnp.dtype(dtype), 1, hardware)
-    assert len(verdicts) == 4
+    assert len(verdicts) == 6
     return {verdict.quantity for verdict in verdicts if not verdict.passed}
 
 
@@ -103,7 +102,9 @@ def test_the_mode_checks_what_is_on_disk_and_asks_no_hub(cli, llama, tmp_path, m
     )
     assert [row["quantity"] for row in report["verdicts"] if row["case"] == str(llama)] == [
         "pooled states",
+        "further poolings",
         "SNR",
+        "choice scores",
         "logits",
         "tokens",
     ]
@@ -137,18 +138,3 @@ def test_a_run_on_an_accelerator_commits_nothing_that_fails(cli, llama, tmp_path
         "logits on this device differ" in ps.open_workdir(tmp_path / "faulty").failures[str(llama)]
     )
     assert not list((tmp_path / "faulty").glob("*/*/chunks/*"))
-
-
-@pytest.mark.parametrize(
-    ("given", "expected"),
-    [
-        ({}, {"XLA_CLIENT_MEM_FRACTION": "0.9"}),
-        ({"XLA_CLIENT_MEM_FRACTION": ".5"}, {"XLA_CLIENT_MEM_FRACTION": ".5"}),
-        ({"XLA_PYTHON_CLIENT_MEM_FRACTION": ".5"}, {"XLA_PYTHON_CLIENT_MEM_FRACTION": ".5"}),
-    ],
-)
-def test_a_gpus_memory_share_is_ours_unless_it_is_set(given, expected, llama, monkeypatch):
-    others = {name: value for name, value in os.environ.items() if "MEM_FRACTION" not in name}
-    monkeypatch.setattr(os, "environ", others | given)
-    ps.load(llama)
-    assert {name: value for name, value in os.environ.items() if name not in others} == expected

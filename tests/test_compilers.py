@@ -1,5 +1,6 @@
 """The real TPU and GPU compilers, in a process that has no network."""
 
+import dataclasses
 import importlib.util
 import json
 import os
@@ -8,19 +9,29 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import jax
+import jax.numpy as jnp
 import pytest
 import tiny
 
+from permsnr_jax.backend import Workload
+from permsnr_jax.config.fields import BatchOptions, Sampling
+from permsnr_jax.engine import programs
+from permsnr_jax.engine.hardware import Hardware
 from permsnr_jax.engine.plan.hlo import Module
-from permsnr_jax.engine.plan.prediction import kernel_seconds
-from permsnr_jax.engine.plan.topologies import CHIPS
+from permsnr_jax.engine.plan.kernel_times import kernel_seconds
+from permsnr_jax.engine.plan.topologies import CARDS, CHIPS
+from permsnr_jax.engine.platforms import TPU
+from permsnr_jax.engine.tracing import FORWARD, SAMPLING, trace_programs
+from permsnr_jax.models.placement import abstract_decoder
+from permsnr_jax.models.sources import locate
 
 pytestmark = pytest.mark.newest
 
 INSPECTOR = Path(__file__).with_name("plan_and_find_copies.py")
 
 
-def plan(topology, model, workdir, planted=""):
+def plan(topology, model, workdir, *more, planted=""):
     """The plan's one row, and the copies."""
     needed = "libtpu" if topology.startswith("v") else "jax_cuda13_plugin"
     if not importlib.util.find_spec(needed):
@@ -30,7 +41,7 @@ def plan(topology, model, workdir, planted=""):
         pytest.skip("needs a network namespace")
     variables = {"HF_HUB_OFFLINE": "1", "JAX_PLATFORMS": "cpu", "ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}
     flags = ["--mode=plan", "--config=d2m7", f"--workdir={workdir}", f"--config.models={model}"]
-    command = [*unshare, sys.executable, INSPECTOR, planted, *flags]
+    command = [*unshare, sys.executable, INSPECTOR, planted, *flags, *more]
     done = subprocess.run(
         [*command, f"--config.plan.topology={topology}"],
         env=os.environ | variables,
@@ -40,7 +51,8 @@ def plan(topology, model, workdir, planted=""):
     assert done.returncode == 0, done.stdout + done.stderr[-3000:]
     assert "exceeds the base limit" not in done.stderr
     (row,) = json.loads((workdir / "plan.json").read_text())
-    return row, json.loads(done.stdout.splitlines()[-1])
+    copies, kernels = json.loads(done.stdout.splitlines()[-1])
+    return row | {"kernels": kernels}, copies
 
 
 @pytest.mark.slow
@@ -48,6 +60,7 @@ def plan(topology, model, workdir, planted=""):
     ("topology", "model", "mesh", "memory"),
     [
         ("h100", "meta-llama/Llama-3.1-8B-Instruct", "1x1", 71.2),
+        ("a100-40", "Qwen/Qwen2.5-7B-Instruct", "1x1", 35.4),
         ("v5e:4x4", "meta-llama/Llama-3.1-8B-Instruct", "2x2", 15.75),
         ("v6e:2x2", "meta-llama/Llama-3.2-1B-Instruct", "4x1", 31.25),
     ],
@@ -61,12 +74,18 @@ def test_a_model_fits_and_no_program_copies_pool_or_weights(
     assert memory / 2 < row["peak_gib"] < memory
     assert row["peak_gib"] == pytest.approx(row["memory_gib"], abs=2)
     assert row["temporaries_gib"] < 1.5
-    if topology.startswith("v"):
-        assert 0.2 < row["extraction_of_peak"] < 1
-        # No step can take less time than reading the weights does.
-        chip = CHIPS[topology.partition(":")[0]]
-        limit = row["slots"] * chip.bandwidth / (row["weights_disk_gb"] * 1e9)
-        assert 0.05 * limit < row["new_tokens_per_second"] < limit
+    assert 0.2 < row["extraction_of_peak"] < 1
+    # No step can take less time than reading the weights does.
+    device = (CHIPS | CARDS)[topology.partition(":")[0]]
+    limit = row["slots"] * device.bandwidth / (row["weights_disk_gb"] * 1e9)
+    assert 0.05 * limit < row["new_tokens_per_second"] < limit
+    assert row["kernels"] == (topology == "h100")
+
+
+@pytest.mark.slow
+def test_the_kernel_compiles_for_a_split_model(tmp_path):
+    row, copies = plan("h100:2", "google/gemma-3-1b-it", tmp_path, "--config.mesh.model=2")
+    assert (row["data_x_model"], row["kernels"], copies) == ("1x2", 1, [])
 
 
 # transformers' defaults are real models: Gemma 2 2B, OLMo 7B, Phi-3-mini and SmolLM3 3B.
@@ -115,6 +134,55 @@ ENTRY %main (x: f32[8]) -> f32[8] {
     module, chip = Module(SimpleNamespace(as_text=lambda: text)), CHIPS["v6e"]
     seconds = sum(n * kernel_seconds(module, k, chip) for k, n in module.executed({"tiles": 3}))
     assert seconds == pytest.approx(5 * (3 * 1e-6 + 2 * 2560 / 1640e9), rel=1e-9)
+
+
+def test_a_gpus_kernel_is_bound_by_its_bytes_or_its_products():
+    text = """HloModule m
+%product (a: bf16[4,4096,4096], b: bf16[4096,8], i: s32[]) -> f32[4096,8] {
+  %a = bf16[4,4096,4096]{2,1,0} parameter(0)
+  %b = bf16[4096,8]{1,0} parameter(1)
+  %i = s32[] parameter(2)
+  %one = bf16[1,4096,4096]{2,1,0} dynamic-slice(%a, %i, %i, %i), dynamic_slice_sizes={1,4096,4096}
+  %flat = bf16[4096,4096]{1,0} bitcast(%one)
+  ROOT %y = f32[4096,8]{1,0} dot(%flat, %b), lhs_contracting_dims={1}, rhs_contracting_dims={0}
+}
+ENTRY %main (w: bf16[4,4096,4096]) -> f32[8] {
+  %w = bf16[4,4096,4096]{2,1,0} parameter(0)
+  %x = bf16[4096,8]{1,0} parameter(1)
+  %n = s32[] parameter(2)
+  %f = f32[4096,4096]{1,0} parameter(3)
+  %thin = f32[4096,8]{1,0} fusion(%w, %x, %n), kind=kCustom, calls=%product
+  %wide = f32[4096,4096]{1,0} dot(%f, %f), lhs_contracting_dims={0}, operand_precision={highest}
+  ROOT %put = bf16[4,4096,4096]{2,1,0} dynamic-update-slice(%w, %x, %n)
+}"""
+    module = Module(SimpleNamespace(as_text=lambda: text))
+    seconds = [kernel_seconds(module, each, CARDS["h100"]) for each, _ in module.executed({})]
+    moved = 2 * 4096 * 4096 + 6 * 4096 * 8 + 4, 4 * 4096 * 8 + 4
+    thin, put = (3e-6 + count / 2.85e12 for count in moved)
+    wide = 3e-6 + 2 * 4096**3 / (0.657 * 67e12)
+    assert seconds == pytest.approx([0, 0, 0, 0, thin, wide, put], rel=0.003)
+
+
+def test_every_program_lowers_for_a_tpu(llama):
+    arch, work = locate(str(llama)).architecture, Workload(64, 200, 70, 32, 2, 3, 4)
+    hardware = dataclasses.replace(Hardware.at_hand(), platform=TPU)
+    mesh, dtype = hardware.mesh_for(arch, jnp.dtype("bfloat16"), work, 2), jnp.dtype("bfloat16")
+    shapes = hardware.shapes_for(arch, dtype, work, mesh, BatchOptions())
+    decoder, exported = abstract_decoder(arch, mesh, dtype), {}
+
+    def exporting(name, program):
+        def trace(*arrays, **static):
+            exported[name] = jax.export.export(program, platforms=["tpu"])(*arrays, **static)
+            return program.trace(*arrays, **static)
+
+        return SimpleNamespace(trace=trace)
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in (*FORWARD, *SAMPLING, "take_pages", "put_pages"):
+            patch.setattr(programs, name, exporting(name, getattr(programs, name)))
+        assert trace_programs(decoder, mesh, shapes, Sampling()).keys() == exported.keys()
+    assert {(each.platforms, each.nr_devices) for each in exported.values()} == {(("tpu",), 4)}
+    assert "HIGHEST" in exported["pass_layers"].mlir_module(), "pooling stays in float32"
 
 
 @pytest.mark.parametrize("topology", ["h100:0", "v6e", "b200", "l4:2x2"])

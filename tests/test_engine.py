@@ -16,9 +16,10 @@ from permsnr_jax.config.fields import BatchOptions, Sampling
 from permsnr_jax.config.paper import paper_models
 from permsnr_jax.engine import shapes, tracing
 from permsnr_jax.engine.driver import Driver
+from permsnr_jax.engine.hardware import Hardware
 from permsnr_jax.engine.intake import Intake
 from permsnr_jax.engine.platforms import CPU, GPU, TPU
-from permsnr_jax.engine.runner import Hardware, Runner
+from permsnr_jax.engine.runner import Runner
 from permsnr_jax.engine.sampler import NOT_FINITE, choose, draw
 from permsnr_jax.engine.tree import build_tree, count_nodes
 from permsnr_jax.models.families import read_architecture
@@ -212,7 +213,7 @@ def test_bfloat16_stays_close_and_widens_neither_weights_nor_pool(tmp_path):
     half = ps.load(folder, dtype="bfloat16")
     assert 1e-4 < tiny.relative_error(half.pool(prompts), ps.load(folder).pool(prompts)) < 0.05
     assert len(half.generate(prompts[:1], max_new_tokens=3)[0].tokens) == 3
-    placed = half._runner
+    placed = half._loaded.runner
     sizes = placed.shapes_for(REQUESTS[:1], Generation(Sampling(), (), np.zeros((1, 3))))
     traced = tracing.trace_programs(
         placed.stacks[0], placed.mesh, sizes.with_pool(sizes.slots, 2000), Sampling()
@@ -226,7 +227,7 @@ def test_bfloat16_stays_close_and_widens_neither_weights_nor_pool(tmp_path):
 
 
 def test_cpu_devices_share_one_copy_of_the_weights(llama):
-    for parameter in jax.tree.leaves(ps.load(llama)._runner.stacks):
+    for parameter in jax.tree.leaves(ps.load(llama)._loaded.runner.stacks):
         shards = parameter.addressable_shards
         assert (len(shards), len({s.data.unsafe_buffer_pointer() for s in shards})) == (4, 1)
 

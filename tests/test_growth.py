@@ -12,7 +12,7 @@ import tiny
 
 import permsnr_jax as ps
 from permsnr_jax.engine.backend import JaxModel
-from permsnr_jax.engine.runner import Hardware
+from permsnr_jax.engine.hardware import Hardware
 from permsnr_jax.io import arrays, files
 from permsnr_jax.study.job import Job
 from permsnr_jax.workdir.chunks import Chunks

@@ -13,7 +13,7 @@ import tiny
 
 import permsnr_jax as ps
 from permsnr_jax.config.fields import HostOptions
-from permsnr_jax.engine.runner import Hardware
+from permsnr_jax.engine.hardware import Hardware
 from permsnr_jax.study.hosts import join
 
 

@@ -252,6 +252,20 @@ def test_slurm_options_replace_the_defaults(launch):
     assert not {"--exclusive", "--mem=0", "--gpus-per-node=1"} & set(itertools.chain(*launch.calls))
 
 
+@pytest.mark.parametrize("option", ["--gpus=1", "--gres=gpu:1", "-G1"])
+def test_slurm_takes_no_whole_node_for_one_gpu(option, launch):
+    assert launch("slurm.sh", option, "--") == 0
+    assert not {"--exclusive", "--mem=0"} & set(launch.calls[0])
+    assert {option, "--cpus-per-gpu=4", "--mem-per-gpu=32G"} <= set(launch.calls[0])
+
+
+@pytest.mark.parametrize("mode", [["--mode=check"], ["--mode", "bench"]])
+def test_slurm_runs_the_other_modes_on_one_host(mode, launch):
+    assert launch("slurm.sh", "--nodes=2", "--", *mode, "--config=paper") == 0
+    srun = launch.calls[1]
+    assert srun[srun.index("--nodes=1") :][2:] == ["permsnr", *mode, "--config=paper"]
+
+
 def test_dry_runs_and_bad_usage_call_nothing(launch):
     assert launch("tpu.sh", "all", *SLICE, "--dry-run") == 0
     verbs = re.findall(r"^gcloud \S+ \S+ \S+ (\S+)", launch.output, re.MULTILINE)

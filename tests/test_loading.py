@@ -108,7 +108,7 @@ def test_half_precision_files_are_read_exactly(own_llama, dtype, monkeypatch):
     monkeypatch.setattr("permsnr_jax.models.weights._ELEMENTS_PER_READ", 1000)
     tensors = {k: v.astype(dtype) for k, v in load_file(own_llama / "model.safetensors").items()}
     change_tensors(own_llama, **tensors)
-    found = ps.load(own_llama, dtype="float32")._runner.stacks[0].embedding[...]
+    found = ps.load(own_llama, dtype="float32")._loaded.runner.stacks[0].embedding[...]
     np.testing.assert_array_equal(found, tensors["model.embed_tokens.weight"].astype(np.float32))
 
 

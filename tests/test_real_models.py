@@ -1,5 +1,9 @@
 """Real weights in float32, against the paper's method in transformers."""
 
+import dataclasses
+import os
+from pathlib import Path
+
 import numpy as np
 import pytest
 import reference
@@ -7,6 +11,8 @@ import tiny
 import transformers
 
 import permsnr_jax as ps
+from permsnr_jax.engine import platforms
+from permsnr_jax.engine.hardware import Hardware
 
 pytestmark = [pytest.mark.hub, pytest.mark.slow]
 
@@ -68,3 +74,19 @@ def test_the_two_back_ends_agree(cli, tmp_path):
     assert ours.responses() == theirs.responses()
     assert ours.summary()["snr"] == pytest.approx(theirs.summary()["snr"], 1e-4)
     np.testing.assert_allclose(*map(tiny.choice_scores, tmp_path.iterdir()), atol=1e-3)
+
+
+def test_the_papers_study_on_the_gpus_code_path(cli, tmp_path, monkeypatch):
+    """On a GPU where the tests are let at one, with JAX_PLATFORMS=cuda,cpu."""
+    config = Path(__file__).parents[1] / "configs" / "paper.py"
+    fields = {"models": SMALL, "task.problems": 6, "task.orderings": 4, "dtype": "float32"}
+    fields |= {"sampling.temperature": 0, "sampling.max_new_tokens": 16}
+    flags = [f"--config={config}", *(f"--config.{k}={v}" for k, v in fields.items())]
+    variables = os.environ | {"JAX_PLATFORMS": "cpu"}
+    on_cpu = tiny.start([*flags, f"--workdir={tmp_path / 'cpu'}"], env=variables)
+    assert "error" not in on_cpu.communicate()[1]
+    as_gpu = dataclasses.replace(Hardware.at_hand(1), platform=platforms.GPU)
+    monkeypatch.setattr(Hardware, "at_hand", lambda: as_gpu)
+    assert cli(*flags, f"--workdir={tmp_path / 'gpu'}")[0] == 0
+    assert len(ps.open_workdir(tmp_path / "gpu").table()) == 3
+    tiny.assert_same_results(tmp_path / "gpu", tmp_path / "cpu")

@@ -93,7 +93,8 @@ def write(folder, family, seed=0, **changes):
     for name, shape in parameter_shapes(arch).items():
         for origin in origins(arch, name, shape):
             values = rng.normal(name.endswith("norm.weight"), 0.15, origin.shape)
-            prefix = "" if family == "gpt2" or name == "head" else "model."
+            prefix = {"gpt2": "", "gpt_neox": "gpt_neox."}.get(arch.family, "model.")
+            prefix *= name != "head"
             tensors[prefix + origin.name] = values.astype(np.float32)
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / "model.safetensors")

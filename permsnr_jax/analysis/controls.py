@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from permsnr_jax.analysis.intervals import jackknife_margin, outwards, quantile
+from permsnr_jax.analysis.on_cpu import confirmed
 from permsnr_jax.analysis.snr import EPSILON, centred, layer_terms, left_out_snr
 from permsnr_jax.analysis.stories import Stories, StoryStates, story_states
 
@@ -23,6 +24,7 @@ _DRAWN_PROBLEMS, _DRAWN_ORDERINGS = 40, 6
 Columns = dict[str, np.ndarray]  # each has a value for each layer, and then for their average
 
 
+@confirmed
 def snr_controls(states: np.ndarray, seed: int, stories: Stories) -> dict[str, Any]:
     """From states [problems, orderings, layers, width] of two stories or more.
 

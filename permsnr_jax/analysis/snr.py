@@ -1,21 +1,20 @@
 """Permutation SNR (paper 2.2)."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from permsnr_jax.analysis.on_cpu import confirmed
 from permsnr_jax.analysis.stories import StoryStates
 from permsnr_jax.errors import UsageError
 
 EPSILON = 1e-8
 
 
-@dataclass(frozen=True)
-class SnrTerms:
+class SnrTerms(NamedTuple):
     between: np.ndarray  # [layers]
     within: np.ndarray
 
@@ -62,6 +61,7 @@ def left_out_snr(states: StoryStates) -> tuple[Any, Any, Any]:
     )
 
 
+@confirmed
 def snr_terms(states: np.ndarray) -> SnrTerms:
     """One layer is on the device at a time."""
     terms = []

@@ -14,9 +14,10 @@ from permsnr_jax.bench.subject import real_subject, shaped_subject, useful_flops
 from permsnr_jax.bench.timing import OURS, Contender, Limit, compile_seconds, take_turns
 from permsnr_jax.config.fields import BatchOptions, Config
 from permsnr_jax.engine.backend import environment
+from permsnr_jax.engine.hardware import Hardware
 from permsnr_jax.engine.intake import tree_sizes
 from permsnr_jax.engine.mesh import DATA_AXIS, resolve_dtype
-from permsnr_jax.engine.runner import Hardware, Runner
+from permsnr_jax.engine.runner import Runner
 from permsnr_jax.errors import ModelError, UsageError, one_line
 from permsnr_jax.tasks.problem import Setting
 

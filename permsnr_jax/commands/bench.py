@@ -17,7 +17,8 @@ from permsnr_jax.bench.end_to_end import time_study
 from permsnr_jax.bench.steady_state import Bench
 from permsnr_jax.config.fields import Config
 from permsnr_jax.config.paper import paper_models
-from permsnr_jax.engine.mesh import request_cpu_devices, request_gpu_memory, usable_cores
+from permsnr_jax.engine.memory import request_gpu_memory
+from permsnr_jax.engine.mesh import request_cpu_devices, usable_cores
 from permsnr_jax.engine.shapes import GIB
 from permsnr_jax.errors import ModelError, UsageError
 from permsnr_jax.io import files

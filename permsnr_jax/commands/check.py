@@ -13,8 +13,9 @@ import numpy as np
 from permsnr_jax.backend import Generation, Request, workload
 from permsnr_jax.config.fields import BatchOptions, Config, Sampling
 from permsnr_jax.engine.backend import environment
+from permsnr_jax.engine.hardware import Hardware, check_attention
 from permsnr_jax.engine.mesh import check_parts, resolve_dtype
-from permsnr_jax.engine.runner import Hardware, Runner
+from permsnr_jax.engine.runner import Runner
 from permsnr_jax.engine.verify import cases
 from permsnr_jax.engine.verify.compare import Verdict, compare
 from permsnr_jax.errors import ModelError, one_line
@@ -40,6 +41,7 @@ def run_check(config: Config, workdir: str) -> dict[str, str]:
     """Returns the reason for each case that failed."""
     setting, hardware = checked_settings(config)[0], Hardware.at_hand()
     check_parts(len(hardware.devices), config.mesh.model)
+    check_attention(attention := config.batch.attention, hardware.devices[0])
     dtype, path = resolve_dtype(config.dtype, hardware.platform.name), files.as_path(workdir)
     report: dict[str, Any] = {"passed": False, "dtype": dtype.name, **environment()}
     refuse_unless_ours(path / "check.json", "passed", "permsnr_jax")
@@ -50,7 +52,7 @@ def run_check(config: Config, workdir: str) -> dict[str, str]:
         # Where the devices allow it, every other case splits its weights.
         parts = config.mesh.model or math.gcd(1 + index % 2, len(hardware.devices))
         name = f"random {arch.family} {arch.heads}/{arch.kv_heads} x {arch.head_width}"
-        checks[name] = functools.partial(check_random, arch, dtype, parts, hardware)
+        checks[name] = functools.partial(check_random, arch, dtype, parts, hardware, attention)
     skipped = {}
     for model in distinct_models(config.models):
         try:
@@ -91,11 +93,11 @@ def run_check(config: Config, workdir: str) -> dict[str, str]:
 
 
 def check_random(
-    arch: Architecture, dtype: np.dtype, parts: int, hardware: Hardware
+    arch: Architecture, dtype: np.dtype, parts: int, hardware: Hardware, attention: str = "auto"
 ) -> list[Verdict]:
     prompts = cases.prompts(2 * len(hardware.devices) // parts)
     read = cases.lively_reader(arch)
-    return _check(arch, read, dtype, parts, hardware, prompts, cases.ORDERINGS)
+    return _check(arch, read, dtype, parts, hardware, prompts, cases.ORDERINGS, attention)
 
 
 def _check_real(
@@ -107,7 +109,8 @@ def _check_real(
     prompts, hardware = Chat(checkpoint).encode(few.conversations()), Hardware.at_hand()
     orderings = 2 if len(prompts) == 4 else 0  # fewer have no SNR
     arch, read = checkpoint.open_weights(config.seed)
-    return _check(arch, read, dtype, config.mesh.model, hardware, prompts, orderings)
+    parts, attention = config.mesh.model, config.batch.attention
+    return _check(arch, read, dtype, parts, hardware, prompts, orderings, attention)
 
 
 def _check(
@@ -118,14 +121,16 @@ def _check(
     hardware: Hardware,
     prompts: Sequence[np.ndarray],
     orderings: int,
+    attention: str,
 ) -> list[Verdict]:
     """Every logit is kept, and the pool is so small that responses must pause."""
-    requests = [Request(prompt, logit_steps=_STEPS) for prompt in prompts]
+    choices = tuple(np.array(each, np.int32) for each in ([5, 6, 7], [5, 9]))
+    requests = [Request(p, ((len(p) // 2, len(p)),), choices, logit_steps=_STEPS) for p in prompts]
     identities = np.array([(0, index, 0) for index in range(len(requests))], np.uint32)
     generation = Generation(Sampling(max_new_tokens=_STEPS), (), identities)
-    work, batch = workload(requests, _STEPS), BatchOptions(_SLOTS, _SLOTS)
+    work, batch = workload(requests, _STEPS), BatchOptions(_SLOTS, _SLOTS, attention)
     runner = Runner.place(arch, read, dtype, work, parts, batch, hardware)
     shapes = dataclasses.replace(runner.shapes_for(requests, generation), logit_group=1)
     shapes = shapes.with_pool(shapes.slots, shapes.prompt_pages)
     outcomes = sorted(runner.run(requests, generation, shapes), key=lambda outcome: outcome.index)
-    return compare(runner, requests, outcomes, generation.sampling, orderings)
+    return compare(runner, requests, outcomes, generation, orderings)

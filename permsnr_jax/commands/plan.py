@@ -5,17 +5,18 @@ import dataclasses
 import functools
 import logging
 import math
+import operator
 from typing import Any
 
 from permsnr_jax.backend import Request, workload
 from permsnr_jax.config.fields import Config
 from permsnr_jax.config.paper import paper_models
+from permsnr_jax.engine.hardware import Hardware, check_attention
 from permsnr_jax.engine.intake import tree_sizes
 from permsnr_jax.engine.mesh import DATA_AXIS, check_parts, resolve_dtype
 from permsnr_jax.engine.plan.compiled import compile_run
-from permsnr_jax.engine.plan.prediction import RESPONSE_TOKENS, predict
+from permsnr_jax.engine.plan.prediction import RESPONSE_TOKENS, Gauge, full_round, predict
 from permsnr_jax.engine.plan.topologies import Target, find_target
-from permsnr_jax.engine.runner import Hardware
 from permsnr_jax.engine.shapes import GIB
 from permsnr_jax.errors import ModelError, StorageError
 from permsnr_jax.io import files
@@ -48,6 +49,7 @@ def run_plan(config: Config, workdir: str) -> dict[str, str]:
     target = find_target(topology) if topology else Target(Hardware.at_hand())
     hardware, path = target.hardware, files.as_path(workdir) / "plan.json"
     check_parts(len(hardware.devices), config.mesh.model)
+    check_attention(config.batch.attention, hardware.devices[0])
     with contextlib.suppress(StorageError):  # then it cannot be written either, which is said below
         refuse_unless_ours(path, "model", "access", "error")
     planner = _Planner(config, settings, target)
@@ -89,7 +91,7 @@ def run_plan(config: Config, workdir: str) -> dict[str, str]:
     if hours := sum(row.get("hours", 0) for row in rows):
         notes.append(
             f"Predicted, not measured: {hours:.3g} hours of device work in all, for responses of "
-            f"up to {RESPONSE_TOKENS} tokens. New tokens per second are for each chip."
+            f"up to {RESPONSE_TOKENS} tokens. New tokens per second are for each device."
         )
     notes += Disk(workdir, config.keep_pooled).shortages(planner.needs)
     notes += [f"{model}: {why}" for model, why in failures.items()]
@@ -123,7 +125,7 @@ class _Planner:
         )
 
     def rows(self, model: str, checkpoint: Checkpoint | None) -> list[dict[str, Any]]:
-        config, hardware, chip = self._config, self._target.hardware, self._target.chip
+        config, hardware, device = self._config, self._target.hardware, self._target.device
         if checkpoint and checkpoint.backend != "jax":
             return self._through_transformers(checkpoint)
         if checkpoint is None:
@@ -134,11 +136,13 @@ class _Planner:
             arch, chat = checkpoint.architecture, Chat(checkpoint)
             sampling = resolve_sampling(config.sampling, checkpoint.generation_config)
             prompts = [tokenise(checkpoint, chat, s, config).requests for s in self._settings]
-        longest = max(
-            (workload(p, sampling.max_new_tokens) for p in prompts), key=lambda w: w.longest
-        )
-        mesh = hardware.mesh_for(arch, self.dtype, longest, config.mesh.model)
+        works = [workload(requests, sampling.max_new_tokens) for requests in prompts]
+        hosts = self._target.hosts
+        works = [dataclasses.replace(w, prompts=math.ceil(w.prompts / hosts)) for w in works]
+        study = functools.reduce(operator.or_, works)
+        mesh = hardware.mesh_for(arch, self.dtype, study, config.mesh.model)
         copies, split = mesh.shape[DATA_AXIS], Split(arch, mesh.shape[MODEL_AXIS])
+        hardware = hardware.with_attention(config.batch.attention, split, self.dtype, on_trust=True)
         poolings, stored = 1 + len(set(config.controls.poolings)), self._stored(arch, checkpoint)
         pooled = [state_bytes(arch, len(requests) * poolings) for requests in prompts]
         lacking = sum(checkpoint.to_download().values()) if checkpoint else stored
@@ -146,10 +150,10 @@ class _Planner:
             Need(lacking, pooled, checkpoint.folder.resolve() if checkpoint else None)
         )
         rows = []
-        for setting, requests, size in zip(self._settings, prompts, pooled, strict=True):
-            work = workload(requests, sampling.max_new_tokens)
-            work = dataclasses.replace(work, prompts=math.ceil(work.prompts / self._target.hosts))
-            shapes = hardware.shapes_for(arch, self.dtype, work, mesh, config.batch)
+        for setting, requests, size, work in zip(
+            self._settings, prompts, pooled, works, strict=True
+        ):
+            shapes = hardware.shapes_for(arch, self.dtype, work, mesh, config.batch, study)
             weights = split.parameters_per_part() * self.dtype.itemsize
             working = shapes.working_bytes(split, self.dtype)
             if hardware.shares_memory:
@@ -166,10 +170,13 @@ class _Planner:
                 "weights_disk_gb": stored / 1e9,
                 "pooled_disk_gb": size / 1e9,
             }
-            if config.plan.topology:
+            if device:
                 log.info("compiling %s for %s", model, setting.name)
                 states = (len(setting.problems), len(setting.orderings), arch.width)
-                compiled = compile_run(arch, self.dtype, mesh, shapes, sampling, states)
+                run = functools.partial(
+                    compile_run, arch, self.dtype, mesh, shapes, sampling, states
+                )
+                compiled, share = run(), requests[: work.prompts]
                 pool = shapes.pages * shapes.page_bytes(split, self.dtype)
                 if (peak := weights + pool + compiled.working) > hardware.memory:
                     raise ModelError(
@@ -177,10 +184,12 @@ class _Planner:
                         "batch.slots"
                     )
                 row |= {"temporaries_gib": compiled.temporaries / GIB, "peak_gib": peak / GIB}
-                if chip:
-                    share = requests[: work.prompts]
-                    speeds = predict(compiled.modules, chip, split, copies, shapes, share)
-                    row |= dataclasses.asdict(speeds) | {"speeds_are": "predicted"}
+                if shapes.slots:
+                    busy, pages = full_round(shapes, share)
+                    compiled = run(shapes.extent_for(busy, shapes.prefix_pages + int(pages)))
+                gauge = Gauge(device, split, self.dtype, shapes)
+                speeds = predict(compiled.modules, gauge, copies, share)
+                row |= dataclasses.asdict(speeds) | {"speeds_are": "predicted"}
             rows.append(row)
         return rows
 

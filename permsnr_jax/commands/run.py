@@ -1,16 +1,19 @@
 """--mode=run and --mode=intervene: the study, then its report."""
 
+import logging
 import os
 from collections.abc import Callable
 from typing import Any
 
 from ml_collections import ConfigDict
 
-from permsnr_jax.backend import Backend, Loaded, Workload
+from permsnr_jax.backend import Backend, Loaded, Placement, Workload
+from permsnr_jax.commands import devices
 from permsnr_jax.config.fields import Config
 from permsnr_jax.config.reading import load_config, validated
 from permsnr_jax.engine.backend import JaxBackend
-from permsnr_jax.engine.mesh import request_cpu_devices, request_gpu_memory
+from permsnr_jax.engine.memory import request_gpu_memory
+from permsnr_jax.engine.mesh import request_cpu_devices
 from permsnr_jax.errors import ModelError, StorageError, UsageError
 from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.reference.backend import TransformersModel
@@ -23,21 +26,45 @@ from permsnr_jax.study.settings import checked_settings
 from permsnr_jax.workdir.manifest import Workdir
 from permsnr_jax.workdir.results import Results
 
+log = logging.getLogger(__name__)
+
 
 class _EitherBackend:
     """Loads each model in the back end that its checkpoint has settled on."""
 
     def __init__(self, config: Config) -> None:
-        self._jax, self._batch = JaxBackend(config), config.batch
+        self._jax, self._config = JaxBackend(config), config
         self.dtype, self.chunk_prompts = self._jax.dtype, self._jax.chunk_prompts
+        try:
+            self._usual = self._placement(config.backend)
+        except ModelError as error:  # no model could run
+            raise UsageError(str(error)) from error
 
     def describe(self) -> dict[str, Any]:
-        return self._jax.describe()
+        found = self._jax.describe()
+        if self._config.backend == "transformers":
+            kind = self._usual.device
+            found["devices"] = {"platform": "cpu" if kind == "cpu" else "gpu", "kind": kind}
+        return found
 
-    def load(self, checkpoint: Checkpoint, work: Workload) -> Loaded:
+    def announce(self) -> None:
+        log.info("running through %s", self._usual)
+        devices.warn_of_idle_gpu(self._usual)
+
+    def placement(self, checkpoint: Checkpoint) -> Placement:
+        return self._placement(checkpoint.backend)
+
+    def load(self, checkpoint: Checkpoint, work: Workload, dtype: str) -> Loaded:
+        if (own := self.placement(checkpoint)) != self._usual:
+            devices.warn_of_idle_gpu(own)
         if checkpoint.backend == "jax":
             return self._jax.load(checkpoint, work)
-        return TransformersModel(checkpoint, self.dtype, self._batch)
+        return TransformersModel(checkpoint, dtype, self._config.batch)
+
+    def _placement(self, backend: str) -> Placement:
+        if backend == "transformers":
+            return devices.for_torch(self._config.dtype)
+        return devices.for_jax(self.dtype)
 
 
 def _show(text: str) -> None:

@@ -11,6 +11,7 @@ from permsnr_jax.errors import UsageError
 
 DTYPES = ("auto", "float32", "bfloat16")
 BACKENDS = ("auto", "jax", "transformers")
+ATTENTIONS = ("auto", "kernel", "xla")
 ROLES = ("before", "lines", "after", "answer", "system", "choices")
 PRESETS = ("uniform", "checkpoint")
 POOLINGS = ("without_first", "rules", "question", "last_token")
@@ -111,10 +112,17 @@ class PromptOptions:
 
 @dataclass(frozen=True)
 class BatchOptions:
-    """Sizes per copy of the weights. They change speed and memory, never results."""
+    """These change speed and memory, and results only by rounding. Sizes are per copy."""
 
     prompts: int = 0  # prompts in a forward pass; 0 chooses from the memory at hand
     slots: int = 0  # responses sampled at once; 0 chooses from the memory at hand
+    attention: str = "auto"  # auto takes the Hopper kernel where a trial finds it right and faster
+
+    def __post_init__(self) -> None:
+        if self.attention not in ATTENTIONS:
+            raise UsageError(
+                f"batch.attention is {self.attention!r}; use one of {', '.join(ATTENTIONS)}"
+            )
 
 
 @dataclass(frozen=True)

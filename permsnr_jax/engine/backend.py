@@ -2,8 +2,7 @@
 
 import platform
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib import metadata
 from typing import Any
 
@@ -12,9 +11,11 @@ import jax
 from permsnr_jax import __version__
 from permsnr_jax.backend import Generation, Outcome, Request, Steering, Workload
 from permsnr_jax.config.fields import Config
+from permsnr_jax.engine.hardware import check_attention
 from permsnr_jax.engine.mesh import check_parts, resolve_dtype
 from permsnr_jax.engine.platforms import platform_named
 from permsnr_jax.engine.runner import Runner
+from permsnr_jax.engine.shapes import Shapes
 from permsnr_jax.engine.verify.compare import confirm
 from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.models.decoder import Edit
@@ -23,7 +24,6 @@ from permsnr_jax.models.placement import parameter_count
 _LIBRARIES = ("jax", "jaxlib", "flax", "numpy", "scipy", "transformers", "orbax-checkpoint")
 _CHECKED_STEPS = 64
 _CHECKED_AMONG = 500  # the first and the last of so many prompts are checked
-_WITHHELD = 4000  # outcomes that may wait in memory for the verdict
 
 
 def environment() -> dict[str, Any]:
@@ -45,6 +45,7 @@ class JaxBackend:
 
     def __init__(self, config: Config) -> None:
         check_parts(jax.local_device_count(), config.mesh.model)
+        check_attention(config.batch.attention, jax.local_devices()[0])
         if jax.process_count() > 1 and jax.default_backend() != "cpu":
             # Only host 0 writes the cache, and a program loaded onto other devices than those it
             # was compiled for can halt them (jax-ml/jax#38004, openxla/xla#18286).
@@ -55,14 +56,14 @@ class JaxBackend:
 
     def load(self, checkpoint: Checkpoint, work: Workload) -> "JaxModel":
         config, (arch, read) = self._config, checkpoint.open_weights(self._config.seed)
-        return JaxModel(
-            Runner.place(arch, read, self._dtype, work, config.mesh.model, config.batch)
-        )
+        runner = Runner.place(arch, read, self._dtype, work, config.mesh.model, config.batch)
+        return JaxModel(replace(runner, study=work))
 
 
 @dataclass(frozen=True)
 class JaxModel:
     runner: Runner
+    _confirmed: set[Any] = field(default_factory=set)  # what tells apart the programs that passed
 
     @property
     def parameters(self) -> int:
@@ -72,29 +73,30 @@ class JaxModel:
         return JaxModel(self.runner.with_edit(Edit(*steering)))
 
     def run(self, requests: Sequence[Request], generation: Generation | None) -> Iterator[Outcome]:
-        if self.runner.hardware.platform.self_check:
-            return self._checked(list(requests), generation)
-        return self.runner.run(requests, generation)
+        if not (requests and self.runner.hardware.platform.self_check):
+            return self.runner.run(requests, generation)
+        shapes = self.runner.shapes_for(requests, generation)
+        programs = shapes, generation and generation.sampling
+        if programs in self._confirmed:
+            return self.runner.run(requests, generation, shapes)
+        return self._checked(list(requests), generation, programs)
 
-    def _checked(self, requests: list[Request], generation: Generation | None) -> Iterator[Outcome]:
-        """Nothing leaves before two outcomes have been compared with the CPU's, in a thread."""
-        ends = sorted({0, min(len(requests), _CHECKED_AMONG) - 1})
-        for index in ends:
+    def _checked(
+        self, requests: list[Request], generation: Generation | None, programs: tuple[Shapes, Any]
+    ) -> Iterator[Outcome]:
+        """Nothing leaves before a few outcomes have been compared with a plain computation."""
+        with_choices = next((i for i, each in enumerate(requests) if each.continuations), 0)
+        chosen = sorted({with_choices, min(len(requests), _CHECKED_AMONG) - 1})
+        for index in chosen:
             requests[index] = replace(requests[index], logit_steps=_CHECKED_STEPS)
-        stream = self.runner.run(requests, generation)
-        sampling = generation.sampling if generation else None
-        withheld: dict[int, Outcome] = {}
-        verdict: Future[None] | None = None
-        with ThreadPoolExecutor(1) as checker:
-            for outcome in stream:
-                withheld[outcome.index] = outcome
-                if verdict is None and all(index in withheld for index in ends):
-                    chosen = [requests[index] for index in ends], [withheld[i] for i in ends]
-                    verdict = checker.submit(confirm, self.runner, *chosen, sampling)
-                if verdict and (verdict.done() or len(withheld) > _WITHHELD):
-                    break
-        assert verdict is not None
-        verdict.result()
+        stream, withheld = self.runner.run(requests, generation, programs[0]), {}
+        for outcome in stream:
+            withheld[outcome.index] = outcome
+            if all(index in withheld for index in chosen):
+                break
+        own = [requests[index] for index in chosen], [withheld[index] for index in chosen]
+        confirm(self.runner, *own, generation)
+        self._confirmed.add(programs)
         while withheld:
             yield withheld.pop(next(iter(withheld)))
         yield from stream

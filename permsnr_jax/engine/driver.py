@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from permsnr_jax.config.fields import Sampling
 from permsnr_jax.engine import programs
@@ -32,6 +32,8 @@ class Driver:
     def __init__(
         self, stacks: Sequence[Decoder], mesh: Mesh, shapes: Shapes, sampling: Sampling | None
     ) -> None:
+        everywhere = NamedSharding(mesh, PartitionSpec())
+        stacks = [stack.for_programs(lambda x: jax.device_put(x, everywhere)) for stack in stacks]
         self._stacks, self._mesh, self._shapes = stacks, mesh, shapes
         # Rows carry the limit, and the host looks for stop strings.
         self._sampling = sampling and replace(sampling, max_new_tokens=0, stop=())

@@ -10,9 +10,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
 from jax.sharding import AxisType, Mesh
 
+from permsnr_jax.analysis.on_cpu import keep_cpu_backend
 from permsnr_jax.config.fields import DTYPES
 from permsnr_jax.engine.platforms import platform_named
 from permsnr_jax.errors import UsageError
@@ -20,37 +20,26 @@ from permsnr_jax.models.decoder import MODEL_AXIS
 
 DATA_AXIS = "data"
 
-_CGROUP = Path("/sys/fs/cgroup")
-_GPU_SHARE = 0.9  # of a card's memory; JAX would take 0.75
-_GPU_SHARE_NAMES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+CGROUP = Path("/sys/fs/cgroup")
 
 
 def usable_cores() -> int:
     """The cores that affinity and a container's quota leave to this process."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     with contextlib.suppress(OSError, ValueError):  # no cgroup, or "max": no quota
-        quota, period = map(int, (_CGROUP / "cpu.max").read_text().split())
+        quota, period = map(int, (CGROUP / "cpu.max").read_text().split())
         return min(cores or 1, math.ceil(quota / period))
     return cores or 1
 
 
 def request_cpu_devices(count: int = 0) -> None:
     """Asks for `count` CPU devices; 0 is one a core, unless the user told JAX otherwise."""
+    keep_cpu_backend()
     told = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
     if not count and (told or jax.config.values["jax_num_cpu_devices"] > 0):
         return
     with contextlib.suppress(RuntimeError):  # a backend that is running keeps its devices
         jax.config.update("jax_num_cpu_devices", count or usable_cores())
-
-
-def request_gpu_memory(share: float = _GPU_SHARE) -> None:
-    """Unless the user has set a share. Has no effect once a backend is running."""
-    if not any(map(os.environ.get, _GPU_SHARE_NAMES)):  # JAX refuses to see both
-        os.environ[_GPU_SHARE_NAMES[0]] = str(share)
-
-
-def gpu_memory_share() -> float:
-    return float(next(filter(None, map(os.environ.get, _GPU_SHARE_NAMES)), _GPU_SHARE))
 
 
 def make_mesh(devices: Sequence[Any], parts: int) -> Mesh:
@@ -72,14 +61,3 @@ def resolve_dtype(name: str, platform: str) -> np.dtype:
     if name not in DTYPES:
         raise UsageError(f"dtype is {name!r}; use one of {', '.join(DTYPES)}")
     return jnp.dtype(platform_named(platform).dtype if name == "auto" else name)
-
-
-def free_memory(device: Any) -> int:
-    """Bytes at hand: on the device, or for CPU devices in the whole host."""
-    if device.platform != "cpu" and (stats := device.memory_stats()):
-        return stats["bytes_limit"] - stats["bytes_in_use"]
-    available = psutil.virtual_memory().available
-    with contextlib.suppress(OSError, ValueError):
-        limit = int((_CGROUP / "memory.max").read_text())
-        return min(available, limit - psutil.Process().memory_info().rss)
-    return available

@@ -1,7 +1,8 @@
 """The pool of keys and values, and attention to it. Runs on one device of a `shard_map`.
 
-Every page is a piece of work: it is multiplied, where it lies, by its owner's query, and each row
-then adds up its pages' results. No key is gathered, and where a page lies changes no result.
+Without a kernel, every page is a piece of work: it is multiplied, where it lies, by its owner's
+query, and each row then adds up its pages' results. No key is gathered, and where a page lies
+changes no result.
 Writes index the leading axis of a flat view; for any other, XLA transposes the whole pool.
 """
 
@@ -15,6 +16,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from permsnr_jax.engine import hopper
 from permsnr_jax.engine.attention import Attended
 from permsnr_jax.engine.packing import Packing
 from permsnr_jax.engine.platforms import Platform
@@ -138,18 +140,56 @@ def attend(
     platform = shapes.platform
     packing = Packing(len(queries), queries.shape[2], platform.lanes)
     queries = packing.spread(jnp.moveaxis(queries, -1, 0))
-    _, kv_heads, group, head_width = queries.shape
-    scoring = "bk...h,bkhc->bk...c" if platform.keys_transposed else "bk...h,bkch->bk...c"
+    own_pages = _by_kernel if platform.kernel else _by_page
+    own = own_pages(queries, pool, layer, ownership, positions, window, cap, platform)
 
-    def read(whole: Array, start: Array | int, count: int) -> Array:
-        first, size = layer * whole.shape[1] + start, math.prod(whole.shape[2:])
-        if whole.dtype == queries.dtype:
-            return lax.dynamic_slice_in_dim(_flat(whole, 2), first, count)
-        # Unless they lie in one long row, a CPU copies bfloat16 numbers one at a time.
-        bits = lax.dynamic_slice_in_dim(whole.ravel(), first * size, count * size)
-        numbers = lax.optimization_barrier(lax.bitcast_convert_type(bits, queries.dtype))
-        return numbers.reshape(count, *whole.shape[2:])
+    # All rows meet the common prefix in one product.
+    keys, values = (_read(whole, layer, 0, shapes.prefix_pages, queries.dtype) for whole in pool)
+    keys = jnp.concatenate(list(keys), 2 if platform.keys_transposed else 1)[None]
+    at = jnp.arange(shapes.prefix_pages * platform.page)[None]
+    visible = (at < ownership.prefix[0]) & (positions[:, None] - at < window)
+    shared = Attended.over(
+        _scores(queries.transpose(1, 2, 0, 3)[None], keys, platform),
+        jnp.concatenate(list(values), 1)[None],
+        visible[None, None, None],
+        cap,
+    )
+    shared = Attended(*(jnp.moveaxis(x[0], 2, 0) for x in shared))
+    return jnp.moveaxis(packing.pick(own.join(shared).mean), 0, -1)
 
+
+def _by_kernel(
+    queries: Float[Array, "rows kv_heads group head_width"],
+    pool: Pool,
+    layer: Array,
+    ownership: Ownership,
+    positions: Int[Array, "rows"],
+    window: Array,
+    cap: float,
+    platform: Platform,
+) -> Attended:
+    # A row that is idle, or has reached its limit within the round, stays inside its table.
+    room = platform.page * (ownership.pages > 0).sum(1)
+    stops = jnp.clip(positions + 1 - ownership.prefix[0], 0, room)
+    table = layer * pool.keys.shape[1] + ownership.pages
+    keys, values, starts = (
+        _flat(pool.keys, 2),
+        _flat(pool.values, 2),
+        jnp.maximum(stops - window, 0),
+    )
+    return hopper.attend(queries, keys, values, table, starts, stops, cap, platform.interpreted)
+
+
+def _by_page(
+    queries: Float[Array, "rows kv_heads group head_width"],
+    pool: Pool,
+    layer: Array,
+    ownership: Ownership,
+    positions: Int[Array, "rows"],
+    window: Array,
+    cap: float,
+    platform: Platform,
+) -> Attended:
     distance = (positions[ownership.owner] - ownership.start)[:, None]
     distance -= jnp.arange(platform.page)[None]
     owners_queries, in_sight = queries[ownership.owner], (distance >= 0) & (distance < window)
@@ -158,8 +198,9 @@ def attend(
         asking, visible = (
             lax.dynamic_slice_in_dim(x, start, size) for x in (owners_queries, in_sight)
         )
-        scores = product(scoring, asking, read(pool.keys, start, size))
-        found = Attended.over(scores, read(pool.values, start, size), visible[:, None, None], cap)
+        scores = _scores(asking, _read(pool.keys, layer, start, size, queries.dtype), platform)
+        values = _read(pool.values, layer, start, size, queries.dtype)
+        found = Attended.over(scores, values, visible[:, None, None], cap)
         return [
             lax.dynamic_update_slice_in_dim(
                 whole, part.reshape(size, -1).astype(whole.dtype), start, 0
@@ -167,28 +208,29 @@ def attend(
             for whole, part in zip(so_far, found, strict=True)
         ]
 
-    extent, heads = len(ownership.owner), kv_heads * group
+    extent, heads = len(ownership.owner), math.prod(queries.shape[1:3])
     by_page = [
-        lax.empty((extent, heads * head_width), platform.scratch_dtype(queries.dtype)),
+        lax.empty((extent, heads * queries.shape[3]), platform.scratch_dtype(queries.dtype)),
         lax.empty((extent, heads), jnp.float32),
     ]
     means, log_masses = _in_runs(extent, ownership.used[0], platform, attend_run, by_page)
     mean, log_mass = _by_row(means, log_masses, ownership, platform)
-    own = Attended(mean.reshape(queries.shape), log_mass.reshape(queries.shape[:-1]))
+    return Attended(mean.reshape(queries.shape), log_mass.reshape(queries.shape[:-1]))
 
-    # All rows meet the common prefix in one product.
-    keys, values = (read(whole, 0, shapes.prefix_pages) for whole in pool)
-    keys = jnp.concatenate(list(keys), 2 if platform.keys_transposed else 1)[None]
-    at = jnp.arange(shapes.prefix_pages * platform.page)[None]
-    visible = (at < ownership.prefix[0]) & (positions[:, None] - at < window)
-    shared = Attended.over(
-        product(scoring, queries.transpose(1, 2, 0, 3)[None], keys),
-        jnp.concatenate(list(values), 1)[None],
-        visible[None, None, None],
-        cap,
-    )
-    shared = Attended(*(jnp.moveaxis(x[0], 2, 0) for x in shared))
-    return jnp.moveaxis(packing.pick(own.join(shared).mean), 0, -1)
+
+def _scores(queries: Array, keys: Array, platform: Platform) -> Array:
+    subscripts = "bk...h,bkhc->bk...c" if platform.keys_transposed else "bk...h,bkch->bk...c"
+    return product(subscripts, queries, keys)
+
+
+def _read(whole: Array, layer: Array, start: Array | int, count: int, dtype: np.dtype) -> Array:
+    first, size = layer * whole.shape[1] + start, math.prod(whole.shape[2:])
+    if whole.dtype == dtype:
+        return lax.dynamic_slice_in_dim(_flat(whole, 2), first, count)
+    # Unless they lie in one long row, a CPU copies bfloat16 numbers one at a time.
+    bits = lax.dynamic_slice_in_dim(whole.ravel(), first * size, count * size)
+    numbers = lax.optimization_barrier(lax.bitcast_convert_type(bits, dtype))
+    return numbers.reshape(count, *whole.shape[2:])
 
 
 def _by_row(

@@ -33,6 +33,8 @@ class Platform:
     row_multiple: int
     shrink: float  # each sampling program has this share of the rows of the one before
     steps: int  # tokens sampled between visits to the host
+    kernel: bool = False  # a row's own pages go through `hopper`, which reads no others
+    interpreted: bool = False  # the kernel runs in Pallas's interpreter, as it can on a CPU
 
     def scratch_dtype(self, dtype: np.dtype) -> np.dtype:
         return dtype if self.writes_bfloat16 else np.dtype(np.float32)

@@ -3,6 +3,7 @@
 import gc
 import logging
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import jax
@@ -12,60 +13,17 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from permsnr_jax.backend import Generation, Outcome, Request, Workload, workload
 from permsnr_jax.config.fields import BatchOptions
 from permsnr_jax.engine.driver import Driver
-from permsnr_jax.engine.mesh import DATA_AXIS, free_memory, make_mesh
-from permsnr_jax.engine.platforms import Platform, platform_named
-from permsnr_jax.engine.shapes import GIB, Shapes, choose_parts, choose_shapes
+from permsnr_jax.engine.hardware import Hardware
+from permsnr_jax.engine.shapes import Shapes
 from permsnr_jax.engine.stream import Generating, extract
 from permsnr_jax.errors import ModelError
 from permsnr_jax.models.architecture import Architecture
 from permsnr_jax.models.decoder import MODEL_AXIS, Decoder, Edit
-from permsnr_jax.models.placement import Reader, Split, parameter_count, place_stacks
+from permsnr_jax.models.placement import Reader, Split, place_stacks
 
 log = logging.getLogger(__name__)
 
 _RETRIES = 4
-
-
-@dataclass(frozen=True)
-class Hardware:
-    """One host's devices: the ones at hand, or a topology that exists only for the compiler."""
-
-    devices: tuple
-    memory: int  # free bytes on each device; CPU devices share theirs
-    platform: Platform
-
-    @classmethod
-    def at_hand(cls, count: int | None = None) -> "Hardware":
-        devices = tuple(jax.local_devices()[:count])
-        return cls(devices, min(map(free_memory, devices)), platform_named(devices[0].platform))
-
-    @property
-    def shares_memory(self) -> bool:
-        return self.devices[0].platform == "cpu"
-
-    def mesh_for(self, arch: Architecture, dtype: np.dtype, work: Workload, parts: int) -> Mesh:
-        if not self.shares_memory:
-            count = len(self.devices)
-            parts = parts or choose_parts(work, arch, dtype, self.platform, count, self.memory)
-        elif (weights := parameter_count(arch) * dtype.itemsize) > self.memory:
-            raise ModelError(
-                f"its weights need {weights / GIB:.1f} GiB in {dtype.name}, and "
-                f"{self.memory / GIB:.1f} GiB is free; use dtype=bfloat16 or a larger machine"
-            )
-        return make_mesh(self.devices, parts or 1)  # CPU devices share one copy of the weights
-
-    def shapes_for(
-        self, arch: Architecture, dtype: np.dtype, work: Workload, mesh: Mesh, batch: BatchOptions
-    ) -> Shapes:
-        """`memory` must be what was free before the weights were placed."""
-        split, platform = Split(arch, mesh.shape[MODEL_AXIS]), self.platform
-        weights = split.parameters_per_part() * dtype.itemsize
-        if self.shares_memory:
-            budget = (self.memory - weights * split.parts) * platform.usable / len(self.devices)
-        else:
-            budget = self.memory * platform.usable - weights
-        copies = mesh.shape[DATA_AXIS]
-        return choose_shapes(work, split, dtype, platform, copies, int(budget), batch)
 
 
 @dataclass(frozen=True)
@@ -74,6 +32,7 @@ class Runner:
     mesh: Mesh
     hardware: Hardware
     batch: BatchOptions
+    study: Workload | None = None  # all that it will run, where that is known
 
     @classmethod
     def place(
@@ -86,11 +45,17 @@ class Runner:
         batch: BatchOptions | None = None,
         hardware: Hardware | None = None,
     ) -> "Runner":
-        hardware = hardware or Hardware.at_hand()
+        hardware, batch = hardware or Hardware.at_hand(), batch or BatchOptions()
         mesh = hardware.mesh_for(arch, dtype, work, parts)
         stack_size = arch.layers if hardware.platform.stacked else 1
-        stacks = place_stacks(read, arch, mesh, dtype, stack_size)
-        return cls(stacks, mesh, hardware, batch or BatchOptions())
+        asked, split = (
+            batch.attention if work.new_tokens else "xla",
+            Split(arch, mesh.shape[MODEL_AXIS]),
+        )
+        with ThreadPoolExecutor(1) as beside:
+            suited = beside.submit(hardware.with_attention, asked, split, dtype)
+            stacks = place_stacks(read, arch, mesh, dtype, stack_size)
+        return cls(stacks, mesh, suited.result(), batch)
 
     @property
     def arch(self) -> Architecture:
@@ -109,7 +74,8 @@ class Runner:
 
     def shapes_for(self, requests: Sequence[Request], generation: Generation | None) -> Shapes:
         work = workload(requests, generation.sampling.max_new_tokens if generation else 0)
-        return self.hardware.shapes_for(self.arch, self.dtype, work, self.mesh, self.batch)
+        hardware = self.hardware
+        return hardware.shapes_for(self.arch, self.dtype, work, self.mesh, self.batch, self.study)
 
     def warm_up(self, shapes: Shapes, generation: Generation | None) -> None:
         """Compiles what a run would, by calling it with no prompts."""

@@ -95,11 +95,16 @@ class Shapes:
         sizes = [self.slots]
         while shrunk(sizes[-1]) < sizes[-1]:
             sizes.append(shrunk(sizes[-1]))
+        if platform.kernel:  # it reads no page that no row owns, so the pool has one size
+            return [(rows, self.pages) for rows in reversed(sizes)]
         found = [(n, min(self.with_pool(n, self.row_pages).pages, self.pages)) for n in sizes]
         typical = self.with_pool(self.slots, self.typical_row_pages).pages
         if not platform.page_run and typical < 0.7 * self.pages:  # empty pages cost time too
             found.append((self.slots, typical))
         return sorted(found)
+
+    def extent_for(self, rows: float, pages: float) -> tuple[int, int]:
+        return next(each for each in self.extents() if rows <= each[0] and pages <= each[1])
 
     def page_bytes(self, split: Split, dtype: np.dtype) -> int:
         """On one device, in all layers."""
@@ -125,6 +130,8 @@ class Shapes:
             return total + forward
         scores = (platform.page_run or self.pages) + self.slots * self.prefix_pages
         partial = self.pages + self.slots * self.row_pages
+        if platform.kernel:
+            scores, partial = self.slots * self.prefix_pages, 4 * self.slots
         sampling = 4 * heads * (3 * scores * platform.page + partial * arch.head_width)
         sampling += 12 * arch.vocabulary * self.slots
         pages = self.pages + 2 * PAGES_IN_TRANSIT
@@ -192,7 +199,7 @@ def choose_shapes(
 def _largest_pool(least: Shapes, most: int, split: Split, dtype: np.dtype, budget: int) -> Shapes:
     needed = least.working_bytes(split, dtype)
     # A page also has its share of attention's working arrays, at most as large as one layer of it.
-    each = least.page_bytes(split, dtype) * (1 + 1 / split.arch.layers)
+    each = least.page_bytes(split, dtype) * (1 + (not least.platform.kernel) / split.arch.layers)
     # Few distinct sizes, so that free memory, which varies, seldom calls for new programs.
     spare = int(max(budget - needed, 0) / each) // least.row_pages * least.row_pages
     return replace(least, pages=min(least.pages + spare, most))

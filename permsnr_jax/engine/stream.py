@@ -143,10 +143,7 @@ class Generating:
         tables = [scheduler.table for scheduler in self._schedulers]
         self._pause_and_resume(rounds)
         used, run = max(table.used for table in tables), self._shapes.platform.page_run
-        busy = max(len(planned.rows) for planned in rounds)
-        extent = next(
-            each for each in self._shapes.extents() if busy <= each[0] and used <= each[1]
-        )
+        extent = self._shapes.extent_for(max(len(planned.rows) for planned in rounds), used)
         end = min(round_up(used, run), extent[1]) if run else extent[1]
         self._driver.move([table.compact(end) for table in tables])
         rows = [self._rows(*each, extent) for each in zip(rounds, tables, strict=True)]

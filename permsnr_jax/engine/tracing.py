@@ -1,5 +1,7 @@
 """The programs of a run on an accelerator, traced against shapes alone."""
 
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -8,11 +10,14 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from permsnr_jax.config.fields import Sampling
 from permsnr_jax.engine import programs
-from permsnr_jax.engine.mesh import DATA_AXIS
+from permsnr_jax.engine.mesh import DATA_AXIS, usable_cores
 from permsnr_jax.engine.shapes import PAGES_IN_TRANSIT, Shapes
 from permsnr_jax.engine.tables import make_fills, make_rows
 from permsnr_jax.engine.tree import empty_tree
 from permsnr_jax.models.decoder import Decoder
+
+SAMPLING = ("start_round", "run_steps")  # each extent has its own of these
+FORWARD = ("start_pass", "pass_layers", "end_pass")
 
 
 def trace_programs(
@@ -60,6 +65,17 @@ def trace_programs(
 
 def compile_programs(decoder: Decoder, mesh: Mesh, shapes: Shapes, sampling: Sampling) -> None:
     """For before the pool is made: to time its kernels, a GPU's compiler needs as much again."""
-    for extent in shapes.extents():
-        for traced in trace_programs(decoder, mesh, shapes, sampling, extent).values():
-            traced.lower().compile()
+    by_extent = [trace_programs(decoder, mesh, shapes, sampling, e) for e in shapes.extents()]
+    once = [*by_extent.pop().values()]
+    side_by_side(once + [traced[name] for traced in by_extent for name in SAMPLING])
+
+
+def side_by_side(traced: Iterable[Any]) -> list[Any]:
+    """Compiles them. One that fails is tried alone, as it may have lacked room on the device."""
+    lowered = [each.lower() for each in traced]
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        started = [pool.submit(each.compile) for each in lowered]
+    return [
+        each.compile() if done.exception() else done.result()
+        for each, done in zip(lowered, started, strict=True)
+    ]

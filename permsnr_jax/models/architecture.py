@@ -1,6 +1,6 @@
 """What distinguishes one decoder from another."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -53,3 +53,19 @@ class Architecture(Outline):
     output_bias: bool = False
     mlp_bias: bool = False
     embedding_scale: float = 1.0
+
+    @property
+    def rotary_kinds(self) -> list[Rotary]:
+        return list(dict.fromkeys(self.rotaries))
+
+    def frequencies(self) -> np.ndarray:
+        """[kinds, half the rotated width]"""
+        rotated = self.head_width - self.unrotated
+        return np.stack([kind.frequencies(rotated) for kind in self.rotary_kinds])
+
+    def as_compiled(self) -> "Architecture":
+        """Without what programs take as an argument or never use, so that models share them."""
+        if not (kinds := self.rotary_kinds):
+            return self
+        rotaries = tuple(Rotary(1 + kinds.index(each), gain=each.gain) for each in self.rotaries)
+        return replace(self, rotaries=rotaries, context=1 << 30)

@@ -21,6 +21,7 @@ from permsnr_jax.models.architecture import Architecture
 MODEL_AXIS = "model"
 SPLIT_DIMENSIONS = ("queries", "keys", "hidden", "vocabulary")  # over that axis
 LOGIT_GROUP = 128  # neighbouring tokens that sampling ranks by their best logit
+NO_WINDOW = 1 << 30  # positions
 
 # Supplies a parameter, given its name and the names of its dimensions.
 Fill = Callable[[str, tuple[str, ...]], Any]
@@ -208,6 +209,7 @@ class Decoder(nnx.Module):
         # Layers are stacked on a leading axis, so that one loop body compiles for all of them.
         self.blocks = Block(lambda name, dims: fill(f"blocks.{name}", ("layers", *dims)), arch)
         self.final_norm = Norm(fill, "final_norm", arch)
+        self.frequencies: nnx.Param | None = nnx.data(None)  # in place of the architecture's
 
     @property
     def dtype(self) -> np.dtype:
@@ -227,6 +229,14 @@ class Decoder(nnx.Module):
         edited = jax.tree.map(lambda parameter: parameter, self)
         edited.blocks.edit = edit
         return edited
+
+    def for_programs(self, place: Callable[[np.ndarray], Any]) -> "Decoder":
+        """With these weights, and the same static part as every other model of its shape."""
+        shared = jax.tree.map(lambda parameter: parameter, self)
+        if self.arch.rotaries and self.frequencies is None:
+            shared.frequencies = nnx.Param(place(self.arch.frequencies()))
+            shared.arch = shared.blocks.arch = self.arch.as_compiled()
+        return shared
 
     def embed(self, tokens: Int[Array, "tokens"], positions: Int[Array, "tokens"]) -> Columns:
         table = self.embedding[...]
@@ -257,15 +267,13 @@ class Decoder(nnx.Module):
 
     def window(self, layer: Int[Array, ""]) -> Int[Array, ""]:
         """How many positions a token sees in this layer, itself included."""
-        return jnp.array([window or self.arch.context for window in self.arch.windows])[layer]
+        return jnp.array([window or NO_WINDOW for window in self.arch.windows])[layer]
 
     def rotations(self, positions: Int[Array, "tokens"]) -> Callable[[Array], Array | None]:
         """Each layer's cosines and sines, computed once for all layers that share them."""
-        kinds = list(dict.fromkeys(self.arch.rotaries))
-        if not kinds:
+        if not (kinds := self.arch.rotary_kinds):
             return lambda layer: None
-        rotated = self.arch.head_width - self.arch.unrotated
-        frequencies = np.stack([kind.frequencies(rotated) for kind in kinds])
+        frequencies = self.arch.frequencies() if self.frequencies is None else self.frequencies[...]
         # Elementwise: as a matrix product, a TPU would round the positions to bfloat16.
         angles = frequencies[:, :, None] * positions.astype(jnp.float32)[None, None]
         table = jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=1)

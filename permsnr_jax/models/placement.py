@@ -150,6 +150,8 @@ def partition_specs(decoder: Decoder, mesh: Mesh) -> Decoder:
     """The `in_specs` entry for a decoder."""
     shapes = abstract_decoder(decoder.arch, mesh, decoder.dtype)
     specs = jax.tree.map(lambda parameter: parameter.sharding.spec, shapes)
+    if decoder.frequencies is not None:
+        specs = specs.for_programs(lambda _: PartitionSpec())
     return specs.with_edit(jax.tree.map(lambda _: PartitionSpec(), decoder.blocks.edit))
 
 

@@ -37,7 +37,7 @@ def results(collection: Collection, columns: Sequence[str] = RESULT_COLUMNS) -> 
 def headline(collection: Collection) -> Table:
     varying = [
         name
-        for name in ("seed", "problems", "orderings")
+        for name in ("seed", "problems", "orderings", "dtype")
         if len({entry.summary[name] for entry in collection.entries}) > 1
     ]
     for name, usual in (("step", None), ("backend", "jax")):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from permsnr_jax.backend import Generation, Request
+from permsnr_jax.backend import Generation, Placement, Request
 from permsnr_jax.config.fields import Config
 from permsnr_jax.models.architecture import Architecture
 from permsnr_jax.models.chat import TEMPLATE_DATE, Chat
@@ -30,6 +30,7 @@ class Provenance:
     parameters: int
     backend: str
     dtype: str
+    device: str | None  # that last measured it; none in the results of earlier releases
     tokenizer: str
     prompt_style: str
     template_date: str
@@ -46,6 +47,7 @@ class Job:
     checkpoint: Checkpoint
     prompts: Prompts
     provenance: Provenance
+    placement: Placement
     condition: dict[str, float | str] = field(default_factory=dict)  # of an intervention
 
     @property
@@ -86,7 +88,12 @@ class Job:
 
 
 def prepare(
-    model: str, checkpoint: Checkpoint, chat: Chat, target: Target, config: Config, dtype: str
+    model: str,
+    checkpoint: Checkpoint,
+    chat: Chat,
+    target: Target,
+    config: Config,
+    placement: Placement,
 ) -> Job:
     setting, size, arch = target.setting, target.size, checkpoint.outline
     counted = parameter_count(arch) if isinstance(arch, Architecture) else 0  # until it is loaded
@@ -103,7 +110,8 @@ def prepare(
         architecture=arch.family,
         parameters=earlier.get("parameters", counted),
         backend=checkpoint.backend,
-        dtype=dtype,
+        dtype=placement.dtype,
+        device=earlier.get("device"),
         tokenizer=checkpoint.tokenizer.name,
         prompt_style=chat.style,
         template_date=TEMPLATE_DATE,
@@ -113,4 +121,4 @@ def prepare(
         sampling=prompts.sampling.values() | {"preset": config.sampling.preset},
         stop_tokens=list(chat.stop_tokens),
     )
-    return Job(target, checkpoint, prompts, provenance)
+    return Job(target, checkpoint, prompts, provenance, placement)

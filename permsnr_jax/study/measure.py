@@ -37,7 +37,7 @@ class Measurer:
         hosts.leader(lambda: _refuse_other_tokens(job))
         hosts.agree(look)
         if gaps:  # only the weights say whether the head is tied
-            job = job.noting(parameters=load().parameters)
+            job = job.noting(parameters=load().parameters, device=job.placement.device)
             job = job.noting(weights=hosts.leader(lambda: job.checkpoint.weights))
         hosts.leader(lambda: _record_start(job))
         if gaps:

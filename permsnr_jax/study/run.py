@@ -1,9 +1,12 @@
 """A study's stages in order. Fetching, tokenising and summarising run beside the devices."""
 
 import contextlib
+import dataclasses
 import functools
 import gc
 import logging
+import math
+import operator
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -45,13 +48,13 @@ def run_study(
     hosts.agree(lambda: determinants(config, settings, backend.dtype, bool(intervention)))
     located: Located = {}
     hosts.leader(lambda: refuse_long_prompts(config, settings, path, located))
-    remark_on(settings)
     disk = Disk(path, config.keep_pooled)
     with contextlib.ExitStack() as stack:
         hosts.leader(lambda: stack.enter_context(locked(files.as_path(path))))
         listing = stack.enter_context(contextlib.ExitStack())
         hosts.leader(lambda: listing.enter_context(Workdir(path).listed_once()))
         wanted = claim(config, settings, path, hosts, backend)
+        remark_on(settings)
         # A summary can meet damage, or a device that is full. A second round mends both.
         for is_last in (False, True):
             pending = find_pending(config, wanted, path, hosts, failures, intervention, located)
@@ -93,9 +96,10 @@ def _work_through(
 
     def make_ready(index: int) -> list[Job]:
         each = pending[index]
-        chat = Chat(each.checkpoint)
+        chat, placement = Chat(each.checkpoint), backend.placement(each.checkpoint)
+        placement = placement._replace(dtype=each.dtype or placement.dtype)
         jobs = [
-            prepare(each.model, each.checkpoint, chat, target, config, backend.dtype)
+            prepare(each.model, each.checkpoint, chat, target, config, placement)
             for target in each.targets
         ]
         fetch(index, on_devices=max(index - 1, 0))
@@ -103,9 +107,10 @@ def _work_through(
 
     def run_model(model: str, jobs: Callable[[], list[Job]]) -> None:
         hosts.agree(
-            lambda: {
-                f"the token ids of {job.label}": job.provenance.tokens_digest for job in jobs()
-            }
+            lambda: (
+                {f"the token ids of {job.label}": job.provenance.tokens_digest for job in jobs()}
+                | {f"the dtype of {model}": jobs()[0].provenance.dtype}
+            )
         )
         load = functools.cache(lambda: _load(model, jobs(), hosts, backend))
         for job in jobs():
@@ -152,9 +157,11 @@ def _need(each: Pending) -> Need:
 
 
 def _load(model: str, jobs: list[Job], hosts: Hosts, backend: Backend) -> Loaded:
-    work, loaded = max((job.prompts.work for job in jobs), key=lambda work: work.longest), []
-    log.info("loading %s in %s", model, backend.dtype)
-    hosts.everyone(lambda: loaded.append(backend.load(jobs[0].checkpoint, work)))
+    work = functools.reduce(operator.or_, (job.prompts.work for job in jobs))
+    work = dataclasses.replace(work, prompts=math.ceil(work.prompts / hosts.count))
+    checkpoint, (_, device, dtype), loaded = jobs[0].checkpoint, jobs[0].placement, []
+    log.info("loading %s in %s on %s", model, dtype, device)
+    hosts.everyone(lambda: loaded.append(backend.load(checkpoint, work, dtype)))
     return loaded.pop()
 
 

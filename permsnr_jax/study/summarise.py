@@ -1,9 +1,11 @@
 """From a result's chunks to its SNR, its controls and its summary."""
 
-import jax
+import contextlib
+
 import numpy as np
 
 from permsnr_jax.analysis.controls import snr_controls
+from permsnr_jax.analysis.on_cpu import on_cpu
 from permsnr_jax.analysis.snr import shuffled_snr, snr_terms
 from permsnr_jax.config.fields import Config
 from permsnr_jax.errors import DamagedError, ModelError, UsageError
@@ -17,9 +19,9 @@ _TERMS = ("snr", "snr_by_layer", "between_by_layer", "within_by_layer")
 
 def summarise(job: Job, config: Config) -> None:
     # On a GPU, JAX's first program would take the memory that torch needs.
-    device = None if job.provenance.backend == "jax" else jax.local_devices(backend="cpu")[0]
+    device = contextlib.nullcontext() if job.provenance.backend == "jax" else on_cpu()
     try:
-        with jax.default_device(device):
+        with device:
             _summarise(job, config)
     except DamagedError:  # in files that kept their size and time
         job.target.folder.chunks.sweep(trust_stamps=False)

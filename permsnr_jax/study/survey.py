@@ -39,6 +39,7 @@ class Pending:
 
     model: str  # its name in the workdir
     checkpoint: Checkpoint
+    dtype: str | None  # where its results so far have one of their own
     targets: list[Target]
     has_gaps: bool  # otherwise only summaries are missing
     vectors: list[int]  # for each target, how many pooled states it lacks
@@ -89,21 +90,28 @@ def claim(
                     f"backend is {config.backend}, but {workdir.path} holds results of {model} "
                     f"from {before}; use backend=auto, or another --workdir"
                 )
+            if config.dtype not in ("auto", before := workdir.dtype_of(model) or config.dtype):
+                raise UsageError(
+                    f"dtype is {config.dtype}, but {workdir.path} holds results of {model} in "
+                    f"{before}; use dtype=auto, or another --workdir"
+                )
+        kept = []
         for asked, stored in zip(settings, grown, strict=True):
             least = Size.asked(config, asked)
             size = sizes[stored.name] = least | (workdir.finished_size(stored.name) or least)
             check_size(stored.first(size.problems, size.orderings), size)
-            for field, value in size.fields().items():
-                if value != least.fields()[field]:
-                    log.warning(
-                        "%s keeps %s = %s, which it has finished; for less, use another --workdir",
-                        *(stored.name, field, value),
-                    )
-        stored_config = dataclasses.asdict(config) | {"dtype": backend.dtype}
-        about = {"config": stored_config, "run": uuid.uuid4().hex, **backend.describe()}
-        workdir.claim(fixed, grown, sizes, about)
+            kept += [
+                (stored.name, k, v) for k, v in size.fields().items() if v != least.fields()[k]
+            ]
+        about = {"config": dataclasses.asdict(config), "run": uuid.uuid4().hex}
+        workdir.claim(fixed, grown, sizes, about | backend.describe())
+        backend.announce()
+        for each in kept:
+            log.warning(
+                "%s keeps %s = %s, which it has finished; for less, use another --workdir", *each
+            )
         refresh(workdir, config.controls.snr, outdated_only=True)
-        return about["run"]
+        return str(about["run"])
 
     run, wanted = hosts.leader(on_leader), {}
 
@@ -113,6 +121,8 @@ def claim(
             raise UsageError(
                 f"host 0's workdir is not visible at {path}; use gs:// or a shared disk"
             )
+        if not hosts.is_leader:
+            backend.announce()
         for name, fields in workdir.manifest["sizes"].items():
             size = Size.from_fields(fields)
             wanted[name] = workdir.setting(name).first(size.problems, size.orderings), size
@@ -197,6 +207,7 @@ def find_pending(
         Pending(
             model,
             own,
+            workdir.dtype_of(model),
             [target(workdir, model, setting) for setting in todo[model][1]],
             has_gaps=any(prompts for prompts, _ in stock[model]),
             vectors=[vectors for _, vectors in stock[model]],

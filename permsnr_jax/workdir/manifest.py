@@ -108,6 +108,11 @@ class Workdir:
         values = self.manifest["config"] | {"hosts": {}}
         if not values["bench"].pop("peers", True):  # a field that earlier releases stored
             values["bench"]["peer_ways"] = []
+        if all(each.get("backend") != "transformers" for each in self.manifest["models"].values()):
+            # What auto meant where the work began holds on any other device.
+            values["dtype"] = (
+                self.manifest["fixed"]["dtype"] if self._holds_work() else values["dtype"]
+            )
         task = values["task"]
         if self.manifest["format_version"] == 1 and task["file"] and task["problems"] == 100:
             # It stored the default count even where all of a file's problems were used.
@@ -136,6 +141,13 @@ class Workdir:
         """The one that the model's results come from, if it has any."""
         entry = self.manifest["models"].get(model)
         return entry.get("backend", "jax") if entry and self._holds_work(model) else None
+
+    def dtype_of(self, model: str) -> str | None:
+        """Of a model's results through torch, which may differ from the workdir's."""
+        if self.backend_of(model) != "transformers":
+            return None
+        runs = (folder.read("run.json") for _, own, folder in self.results() if own == model)
+        return next((run["dtype"] for run in runs if run), self.manifest["fixed"]["dtype"])
 
     def register(self, model: str, revision: str | None, fingerprint: str, backend: str) -> None:
         """Records which weights a name stands for. Follow with `save`."""

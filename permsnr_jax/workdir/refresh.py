@@ -3,9 +3,8 @@
 import functools
 import logging
 
-import jax
-
 from permsnr_jax.analysis.controls import snr_controls
+from permsnr_jax.analysis.on_cpu import on_cpu
 from permsnr_jax.analysis.snr import shuffled_snr
 from permsnr_jax.errors import DamagedError
 from permsnr_jax.io import files
@@ -56,7 +55,7 @@ def _from_states(
         log.warning("%s", error)
         return {}
     # On a GPU, JAX's first program would take the memory that torch may need.
-    with jax.default_device(jax.local_devices(backend="cpu")[0]):
+    with on_cpu():
         if lacks_controls:
             found = snr_controls(states, summary["seed"], setting.stories)
             files.write_json(folder.path / "controls.json", found)

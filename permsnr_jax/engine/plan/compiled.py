@@ -1,8 +1,6 @@
 """A run's programs, put through the compiler of a device that need not be here."""
 
-import dataclasses
 import functools
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import jax
@@ -11,12 +9,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from permsnr_jax.analysis.snr import layer_terms
 from permsnr_jax.config.fields import Sampling
-from permsnr_jax.engine.mesh import make_mesh, usable_cores
+from permsnr_jax.engine.mesh import make_mesh
 from permsnr_jax.engine.plan.hlo import Module
 from permsnr_jax.engine.shapes import Shapes
-from permsnr_jax.engine.tracing import trace_programs
+from permsnr_jax.engine.tracing import side_by_side, trace_programs
 from permsnr_jax.errors import ModelError, one_line
-from permsnr_jax.models.architecture import Architecture, Rotary
+from permsnr_jax.models.architecture import Architecture
 from permsnr_jax.models.placement import abstract_decoder
 
 
@@ -36,13 +34,11 @@ def compile_run(
     shapes: Shapes,
     sampling: Sampling,
     states: tuple[int, ...],
+    extent: tuple[int, int] | None = None,
 ) -> Compiled:
-    """`states` is the shape of one layer of the pooled states."""
-    if arch.rotaries:  # without the constants that change no buffer, models of a shape compile once
-        kinds = list(dict.fromkeys(arch.rotaries))
-        rotaries = tuple(Rotary(1e4 * (1 + kinds.index(rotary))) for rotary in arch.rotaries)
-        arch = dataclasses.replace(arch, rotaries=rotaries, context=1 << 20)
-    return _compile(arch, dtype, mesh, shapes, sampling, states)
+    """`states` is the shape of one layer of the pooled states. Models of a shape compile once."""
+    extent = extent or shapes.extents()[-1]
+    return _compile(arch.as_compiled(), dtype, mesh, shapes, sampling, states, extent)
 
 
 @functools.cache
@@ -53,14 +49,17 @@ def _compile(
     shapes: Shapes,
     sampling: Sampling,
     states: tuple[int, ...],
+    extent: tuple[int, int],
 ) -> Compiled:
-    traced = trace_programs(abstract_decoder(arch, mesh, dtype), mesh, shapes, sampling)
+    everywhere = NamedSharding(mesh, PartitionSpec())
+    decoder = abstract_decoder(arch, mesh, dtype).for_programs(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=everywhere)
+    )
+    traced = trace_programs(decoder, mesh, shapes, sampling, extent)
     first = NamedSharding(make_mesh([mesh.devices.flat[0]], 1), PartitionSpec())
     traced["snr"] = layer_terms.trace(jax.ShapeDtypeStruct(states, np.float32, sharding=first))
     try:
-        with ThreadPoolExecutor(usable_cores()) as pool:
-            started = {name: pool.submit(each.lower().compile) for name, each in traced.items()}
-        compiled = {name: program.result() for name, program in started.items()}
+        compiled = dict(zip(traced, side_by_side(traced.values()), strict=True))
     except jax.errors.JaxRuntimeError as error:
         raise ModelError(
             f"it does not compile ({one_line(error, 150)}); raise mesh.model or lower batch.slots"

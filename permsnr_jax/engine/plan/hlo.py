@@ -10,13 +10,26 @@ _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(?
 _ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+))\[([\d,]*)\]")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Instruction:
     name: str
     result: str
     opcode: str
-    operands: tuple[str, ...]  # their results
+    inputs: tuple["Instruction", ...]
     line: str
+
+    @property
+    def is_root(self) -> bool:
+        return self.line.lstrip().startswith("ROOT ")
+
+    @property
+    def target(self) -> str:
+        """Of a custom call."""
+        return self.field(r'custom_call_target="([^"]*)"') or ""
+
+    @property
+    def bytes(self) -> int:
+        return size_in_bytes(self.result)
 
     def field(self, pattern: str) -> str | None:
         return found[1] if (found := re.search(pattern, self.line)) else None
@@ -37,12 +50,11 @@ class Module:
         self.computations: dict[str, list[Instruction]] = {}
         for text in re.split(r"\n(?=%|ENTRY )", compiled.as_text())[1:]:
             heading, *lines = text.splitlines()
-            results: dict[str, str] = {}
-            own = self.computations[heading.split()[0].lstrip("%")] = []
+            own: dict[str, Instruction] = {}
             for match in filter(None, map(_INSTRUCTION.match, lines)):
-                name, results[name], opcode = match[1], match[2], match[3]
-                operands = tuple(results.get(o, "") for o in re.findall(r"%([\w.-]+)", match[4]))
-                own.append(Instruction(name, match[2], opcode, operands, match.string))
+                inputs = tuple(own[n] for n in re.findall(r"%([\w.-]+)", match[4]) if n in own)
+                own[match[1]] = Instruction(match[1], match[2], match[3], inputs, match.string)
+            self.computations[heading.split()[0].lstrip("%")] = list(own.values())
 
     def executed(
         self, turns: Mapping[str, float], computation: str = "ENTRY", times: float = 1
@@ -63,10 +75,15 @@ class Module:
             else:
                 yield instruction, times
 
+    def body(self, instruction: Instruction) -> list[Instruction]:
+        return self.computations.get(instruction.field(r"calls=%([\w.-]+)") or "", [])
+
+    def parts(self, instruction: Instruction) -> list[Instruction]:
+        """All that a kernel is made of."""
+        return [instruction, *(x for each in self.body(instruction) for x in self.parts(each))]
+
     def inside(self, instruction: Instruction) -> set[str]:
-        """The opcodes that a kernel is made of."""
-        called = self.computations.get(instruction.field(r"calls=%([\w.-]+)") or "", [])
-        return {instruction.opcode}.union(*map(self.inside, called))
+        return {part.opcode for part in self.parts(instruction)}
 
     def _fixed_count(self, loop: Instruction) -> int:
         if known := loop.field(r'known_trip_count":\{"n":"(\d+)'):

@@ -1,4 +1,4 @@
-"""How long a TPU would take, by its compiler's estimates. Nothing here has been measured."""
+"""How long a run would take on a GPU or TPU, from its compiled programs. None of it is measured."""
 
 import collections
 import math
@@ -6,100 +6,92 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+import numpy as np
+
 from permsnr_jax.backend import Request, workload
+from permsnr_jax.engine import hopper
 from permsnr_jax.engine.intake import tree_sizes
-from permsnr_jax.engine.plan.hlo import Instruction, Module, dimensions, size_in_bytes
-from permsnr_jax.engine.plan.topologies import Chip
+from permsnr_jax.engine.plan.hlo import Module
+from permsnr_jax.engine.plan.kernel_times import LAUNCH_SECONDS, kernel_seconds, moving_seconds
+from permsnr_jax.engine.plan.topologies import Card, Chip
 from permsnr_jax.engine.shapes import Shapes
+from permsnr_jax.engine.tracing import FORWARD, SAMPLING
 from permsnr_jax.engine.tree import count_nodes
 from permsnr_jax.models.placement import Split, layer_flops
 
 RESPONSE_TOKENS = 300  # assumed, where the limit allows so many
 
-_FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier"}
-_NO_DATA = ("AllocateBuffer", "ConcatBitcast", "AssumeGatherIndicesInBound")
-_COLLECTIVES = ("all-reduce", "all-gather", "reduce-scatter", "collective-permute")
-
 
 @dataclass(frozen=True)
 class Prediction:
-    extraction_of_peak: float  # useful FLOP/s, on distinct prefixes, over the chips' peak
-    new_tokens_per_second: float | None  # for each chip, with every slot in use
+    extraction_of_peak: float  # useful FLOP/s, on distinct prefixes, over the devices' peak
+    new_tokens_per_second: float | None  # for each device, with every slot in use
     hours: float  # of device work: no loading, compiling, or last few long responses
 
 
+class Gauge:
+    """The seconds that calls to one copy of the weights take."""
+
+    def __init__(self, device: Chip | Card, split: Split, dtype: np.dtype, shapes: Shapes) -> None:
+        self.device, self.split, self.shapes, self._dtype = device, split, shapes, dtype
+        self._known: dict[object, float] = {}
+
+    def forward(self, modules: Mapping[str, Module], nodes: int) -> float:
+        shapes, platform = self.shapes, self.shapes.platform
+        turns = {
+            "tiles": math.ceil(nodes / platform.tokens),
+            "key_blocks": math.ceil((shapes.length + platform.queries) / platform.keys),
+            "page_runs": self._runs(shapes.prompts * shapes.prompt_pages),
+            "choice_tiles": shapes.predicting // platform.queries,
+        }
+        return sum(self.seconds(modules[name], **turns) for name in FORWARD)
+
+    def round(self, modules: Mapping[str, Module], pages: float) -> float:
+        """Of sampling, in which the rows own so many pages. Our kernel is charged them whole."""
+        seconds = sum(self.seconds(modules[n], page_runs=self._runs(pages)) for n in SAMPLING)
+        if self.shapes.platform.kernel and isinstance(self.device, Card):
+            read = pages * self.shapes.page_bytes(self.split, self._dtype)
+            seconds += self.shapes.platform.steps * moving_seconds(read, self.device)
+        return seconds
+
+    def seconds(self, module: Module, **turns: float) -> float:
+        if (key := (module, *turns.items())) not in self._known:
+            self._known[key] = sum(
+                times * LAUNCH_SECONDS
+                if hopper.is_call(kernel.target)
+                else times * kernel_seconds(module, kernel, self.device)
+                for kernel, times in module.executed(turns)
+            )
+        return self._known[key]
+
+    def _runs(self, pages: float) -> int:
+        run = self.shapes.platform.page_run
+        return math.ceil((self.shapes.prefix_pages + pages) / run) if run else 0
+
+
+def full_round(shapes: Shapes, requests: Sequence[Request]) -> tuple[float, float]:
+    """The rows of a round with every slot in use, and the pages that they own."""
+    own = fmean(len(request.tokens) for request in requests) - workload(requests, 0).prefix
+    row_pages = (own + min(RESPONSE_TOKENS, shapes.response) / 2) / shapes.platform.page + 0.5
+    pages = min(shapes.slots * row_pages, shapes.pages - shapes.prefix_pages)
+    return min(pages / row_pages, shapes.slots), pages
+
+
 def predict(
-    modules: Mapping[str, Module],
-    chip: Chip,
-    split: Split,
-    copies: int,
-    shapes: Shapes,
-    requests: Sequence[Request],
+    modules: Mapping[str, Module], gauge: Gauge, copies: int, requests: Sequence[Request]
 ) -> Prediction:
-    """For one host's share of the prompts."""
-    platform, chips = shapes.platform, copies * split.parts
-
-    def seconds(programs: Sequence[str], turns: Mapping[str, float]) -> float:
-        return sum(
-            times * kernel_seconds(modules[name], kernel, chip)
-            for name in programs
-            for kernel, times in modules[name].executed(turns)
-        )
-
-    def runs(pages: float) -> int:
-        return math.ceil((shapes.prefix_pages + pages) / platform.page_run)
-
-    turns = {
-        "key_blocks": math.ceil((shapes.length + platform.queries) / platform.keys),
-        "page_runs": runs(shapes.prompts * shapes.prompt_pages),
-        "choice_tiles": shapes.predicting // platform.queries,
-    }
-    sizes = tree_sizes(requests, copies, shapes)
-    batches = collections.Counter(math.ceil(max(each) / platform.tokens) for each in sizes)
-    extraction = sum(
-        count * seconds(("start_pass", "pass_layers", "end_pass"), turns | {"tiles": tiles})
-        for tiles, count in batches.items()
-    )
-    share = layer_flops(split.arch) * count_nodes(requests) / (extraction * chips * chip.flops)
+    """For one host's share of the prompts. Sampling's modules are for a `full_round`."""
+    shapes, split, platform = gauge.shapes, gauge.split, gauge.shapes.platform
+    devices, batches = copies * split.parts, tree_sizes(requests, copies, shapes)
+    counts = collections.Counter(map(max, batches))
+    extraction = sum(count * gauge.forward(modules, nodes) for nodes, count in counts.items())
+    useful = layer_flops(split.arch) * count_nodes(requests)
+    share = useful / (extraction * devices * gauge.device.flops)
     if not shapes.slots:
         return Prediction(share, None, extraction / 3600)
 
-    response = min(RESPONSE_TOKENS, shapes.response)
-    own = fmean(len(request.tokens) for request in requests) - workload(requests, 0).prefix
-    row_pages = (own + response / 2) / platform.page + 0.5
-    rows = min(shapes.slots, (shapes.pages - shapes.prefix_pages) / row_pages)
-    round_seconds = seconds(("start_round", "run_steps"), {"page_runs": runs(rows * row_pages)})
-    rate = rows * platform.steps / round_seconds / split.parts
+    rows, pages = full_round(shapes, requests)
+    rate = rows * platform.steps / gauge.round(modules, pages) / split.parts
     # A response runs to the end of its last round, and through those already planned.
-    steps = response + (0.5 + platform.lag) * platform.steps
-    return Prediction(share, rate, (extraction + len(requests) * steps / (rate * chips)) / 3600)
-
-
-def kernel_seconds(module: Module, kernel: Instruction, chip: Chip) -> float:
-    """Kernels are taken to run one after another, transfers that could overlap included.
-
-    Every matrix product carries an estimate. What carries none is bound by the bytes it moves.
-    """
-    if cycles := kernel.field(r'"estimated_cycles":"(\d+)"'):
-        return int(cycles) / chip.cycles
-    if (
-        kernel.opcode in _FREE
-        or kernel.opcode.endswith(("-start", "-update"))  # counted where it is done
-        or kernel.field(r'custom_call_target="(\w+)"') in _NO_DATA
-    ):
-        return 0
-    written, parts = size_in_bytes(kernel.result), module.inside(kernel)
-    operands = sorted(map(size_in_bytes, kernel.operands))
-    if any(part.startswith(_COLLECTIVES) for part in parts):
-        return 2 * written / chip.link
-    if parts & {"scatter", "dynamic-update-slice"}:  # in place
-        moved = 2 * sum(operands[:-1])
-    elif kernel.opcode in ("copy-done", "slice-done"):  # between HBM and the chip's own memory
-        moved = written
-    elif parts & {"gather", "slice", "dynamic-slice"} or kernel.opcode.endswith("-done"):
-        moved = 2 * written
-    elif "sort" in parts:
-        moved = 2 * written * math.ceil(math.log2(max(dimensions(kernel.result)[0])))
-    else:
-        moved = sum(operands) + written
-    return moved / chip.bandwidth
+    steps = min(RESPONSE_TOKENS, shapes.response) + (0.5 + platform.lag) * platform.steps
+    return Prediction(share, rate, (extraction + len(requests) * steps / (rate * devices)) / 3600)

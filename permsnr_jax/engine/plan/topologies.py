@@ -8,9 +8,9 @@ from typing import Any
 import jax
 from jax.experimental import topologies
 
-from permsnr_jax.engine.mesh import gpu_memory_share
+from permsnr_jax.engine.hardware import Hardware
+from permsnr_jax.engine.memory import gpu_memory_share
 from permsnr_jax.engine.platforms import GPU, TPU
-from permsnr_jax.engine.runner import Hardware
 from permsnr_jax.engine.shapes import GIB
 from permsnr_jax.errors import UsageError, one_line
 
@@ -29,7 +29,9 @@ class Chip:
 
 
 @dataclass(frozen=True)
-class _Card:
+class Card:
+    """A GPU, by its data sheet. Rates are per second."""
+
     memory: float  # GiB
     capability: tuple[int, int]
     cores: int
@@ -39,6 +41,12 @@ class _Card:
     cache_mib: int
     bandwidth: float
     gigahertz: float
+    flops: float  # dense bfloat16
+    link: float  # bytes to another card
+
+    @property
+    def float32_flops(self) -> float:
+        return 2e9 * self.cores * self.lanes * self.gigahertz
 
     def description(self) -> str:
         """XLA's GpuTargetConfigProto, as text."""
@@ -64,12 +72,12 @@ CHIPS = {
     "v5p": Chip(95.0, "v5p-8", 459e12, 2765e9, 90e9, 1.75e9, megacore=True),
     "v6e": Chip(31.25, "v6e-4", 918e12, 1640e9, 90e9, 1.75e9),
 }
-_CARDS = {
-    "h100": _Card(79.1, (9, 0), 132, 128, 2048, 228, 50, 3352e9, 1.98),
-    "h200": _Card(139.7, (9, 0), 132, 128, 2048, 228, 50, 4800e9, 1.98),
-    "a100-80": _Card(79.1, (8, 0), 108, 64, 2048, 164, 40, 2039e9, 1.41),
-    "a100-40": _Card(39.3, (8, 0), 108, 64, 2048, 164, 40, 1555e9, 1.41),
-    "l4": _Card(21.9, (8, 9), 58, 128, 1536, 100, 48, 300e9, 2.04),
+CARDS = {
+    "h100": Card(79.1, (9, 0), 132, 128, 2048, 228, 50, 3352e9, 1.98, 989e12, 450e9),
+    "h200": Card(139.7, (9, 0), 132, 128, 2048, 228, 50, 4800e9, 1.98, 989e12, 450e9),
+    "a100-80": Card(79.1, (8, 0), 108, 64, 2048, 164, 40, 2039e9, 1.41, 312e12, 300e9),
+    "a100-40": Card(39.3, (8, 0), 108, 64, 2048, 164, 40, 1555e9, 1.41, 312e12, 300e9),
+    "l4": Card(21.9, (8, 9), 58, 128, 1536, 100, 48, 300e9, 2.04, 121e12, 32e9),
 }
 
 
@@ -77,7 +85,7 @@ _CARDS = {
 class Target:
     hardware: Hardware  # of one host
     hosts: int = 1
-    chip: Chip | None = None
+    device: Chip | Card | None = None
 
 
 def find_target(topology: str) -> Target:
@@ -85,11 +93,11 @@ def find_target(topology: str) -> Target:
     kind, _, shape = topology.partition(":")
     if kind in CHIPS and re.fullmatch(r"\d+x\d+(x\d+)?", shape):
         return _tpu_slice(topology, CHIPS[kind])
-    if kind in _CARDS and re.fullmatch(r"([1-9]|1[0-6])?", shape):
-        return _gpu_host(topology, _CARDS[kind], int(shape or 1))
+    if kind in CARDS and re.fullmatch(r"([1-9]|1[0-6])?", shape):
+        return _gpu_host(topology, CARDS[kind], int(shape or 1))
     raise UsageError(
         f"plan.topology is {topology!r}; use a TPU slice such as v5e:4x4 ({', '.join(CHIPS)}), or "
-        f"a GPU with an optional count of 1 to 16, such as h100:8 ({', '.join(_CARDS)})"
+        f"a GPU with an optional count of 1 to 16, such as h100:8 ({', '.join(CARDS)})"
     )
 
 
@@ -105,12 +113,13 @@ def _tpu_slice(topology: str, chip: Chip) -> Target:
     return Target(Hardware(host, int(chip.memory * GIB), TPU), len(devices) // len(host), chip)
 
 
-def _gpu_host(topology: str, card: _Card, count: int) -> Target:
+def _gpu_host(topology: str, card: Card, count: int) -> Target:
     os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")  # compiling needs no cuDNN
     fix = "install the cuda-compiler extra"
     options = {"target_config": card.description(), "topology": f"1x1x{count}"}
     devices = _devices(topology, fix, platform="cuda", **options)
-    return Target(Hardware(tuple(devices), int(card.memory * GIB * gpu_memory_share()), GPU))
+    memory = int(card.memory * GIB * gpu_memory_share())
+    return Target(Hardware(tuple(devices), memory, GPU), 1, card)
 
 
 def _devices(name: str, fix: str, **options: Any) -> list[Any]:

@@ -1,17 +1,24 @@
 """How far the engine's results are from the reference's, and how far rounding would put them."""
 
+import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
+import jax.numpy as jnp
 import numpy as np
+from scipy import special
 
-from permsnr_jax.analysis.snr import EPSILON, permutation_snr
-from permsnr_jax.backend import Outcome, Request
-from permsnr_jax.config.fields import Sampling
+from permsnr_jax.analysis.on_cpu import on_cpu
+from permsnr_jax.analysis.snr import EPSILON, layer_terms
+from permsnr_jax.backend import Generation, Outcome, Request
 from permsnr_jax.engine.runner import Runner
-from permsnr_jax.engine.verify.reference import FLOAT32_BITS, Reference, compute
+from permsnr_jax.engine.sampler import draw
+from permsnr_jax.engine.verify.plain_layer import FLOAT32_BITS
+from permsnr_jax.engine.verify.reference import Reference, compute
 from permsnr_jax.errors import ModelError
 from permsnr_jax.models.decoder import LOGIT_GROUP
+
+log = logging.getLogger(__name__)
 
 # The reference runs a second time with its factors rounded to so many bits, which measures what
 # rounding does to this very model. float32's leave room for sums in any order, and none for TF32.
@@ -34,48 +41,51 @@ def compare(
     runner: Runner,
     requests: Sequence[Request],
     outcomes: Sequence[Outcome],
-    sampling: Sampling | None,
+    generation: Generation | None,
     orderings: int = 0,
+    on_device: bool = False,
 ) -> list[Verdict]:
     """The reference is fed the engine's tokens. With `orderings`, prompts go problem by problem."""
-
-    pairs = zip(requests, outcomes, strict=True)
-    outcomes = [replace(o, tokens=o.tokens[len(request.response) :]) for request, o in pairs]
-
-    def references(bits: int) -> list[Reference]:
-        fed = (o.tokens[: max(len(o.logits) - 1, 0)] for o in outcomes)
-        return [
-            Reference([*request.tokens, *request.response, *more], len(request.tokens), bits)
-            for request, more in zip(requests, fed, strict=True)
+    pairs = list(zip(requests, outcomes, strict=True))
+    exact, coarse = (
+        [
+            Reference(r, o.tokens[len(r.response) :][: max(len(o.logits) - 1, 0)], n)
+            for r, o in pairs
         ]
+        for n in (FLOAT32_BITS, _BITS[runner.dtype.name])
+    )
+    compute(runner.stacks, exact + coarse, on_device)
 
-    exact, coarse = references(FLOAT32_BITS), references(_BITS[runner.dtype.name])
-    compute(runner.stacks, exact + coarse)
-    for request, sequence in zip([*requests] * 2, exact + coarse, strict=True):
-        sequence.logits = sequence.logits[len(request.response) :]
-
-    def verdict(
-        quantity: str, error: Callable[..., float], found: np.ndarray, *others: np.ndarray
-    ) -> Verdict:
-        expected, rounding = others
-        return Verdict(quantity, error(found, expected), _MARGIN * error(rounding, expected))
-
-    pooled = [np.stack([outcome.pooled[0] for outcome in outcomes])]
-    pooled += [np.array([sequence.pooled for sequence in each]) for each in (exact, coarse)]
-    verdicts = [verdict("pooled states", _relative, *pooled)]
+    pooled = [np.stack([own.pooled for own in each], 1) for each in (outcomes, exact, coarse)]
+    first, *further = zip(*pooled, strict=True)
+    verdicts = [_verdict("pooled states", _relative, *first)]
+    verdicts += _worst([_verdict("further poolings", _relative, *each) for each in further])
     if orderings:
-        verdicts.append(_snr_verdict(*(x.reshape(-1, orderings, *x.shape[1:]) for x in pooled)))
-    if sampling is not None:
+        verdicts.append(_snr_verdict(*(x.reshape(-1, orderings, *x.shape[1:]) for x in first)))
+    verdicts += _worst(
+        [
+            _score_verdict(*each)
+            for (request, outcome), a, b in zip(pairs, exact, coarse, strict=True)
+            for each in zip(
+                outcome.scores, request.continuations, a.choice_logits, b.choice_logits, strict=True
+            )
+        ]
+    )
+    if generation is not None:
         kept = np.array([step for outcome in outcomes for step in outcome.logits])
         logits = [np.vstack([sequence.logits for sequence in each]) for each in (exact, coarse)]
         starts = np.arange(
             0, logits[0].shape[1], 1 if kept.shape == logits[0].shape else LOGIT_GROUP
         )
         best = (np.maximum.reduceat(each, starts, 1) for each in logits)
-        verdicts.append(verdict("logits", _in_spreads, kept, *best))
-        if sampling.repetition_penalty == 1:
-            shortfall = max(map(_shortfall, outcomes, exact, [sampling] * len(exact)))
-            verdicts.append(Verdict("tokens", shortfall, _MARGIN * _largest(*logits)))
+        verdicts.append(_verdict("logits", _in_spreads, kept, *best))
+        penalty = generation.sampling.repetition_penalty
+        slack = _MARGIN * _largest(*logits) * max(penalty, 1 / penalty)
+        misses = (
+            _token_miss(*pair, own.logits, generation, slack)
+            for pair, own in zip(pairs, exact, strict=True)
+        )
+        verdicts.append(Verdict("tokens", max(misses), slack))
     return verdicts
 
 
@@ -83,22 +93,39 @@ def confirm(
     runner: Runner,
     requests: Sequence[Request],
     outcomes: Sequence[Outcome],
-    sampling: Sampling | None,
+    generation: Generation | None,
 ) -> None:
-    """The short check, on results of the run itself."""
-    for verdict in compare(runner, requests, outcomes, sampling):
+    """The short check, on results of the run itself. Only the CPU's word can fail them."""
+    try:
+        if all(v.passed for v in compare(runner, requests, outcomes, generation, on_device=True)):
+            return
+    except Exception:  # the device may lack room for it, or get it wrong
+        log.debug("the reference cannot run on the device", exc_info=True)
+    for verdict in compare(runner, requests, outcomes, generation):
         if not verdict.passed:
+            other = "batch.attention=xla" if runner.hardware.platform.kernel else "another dtype"
             raise ModelError(
                 f"its {verdict.quantity} on this device differ from the CPU's by "
                 f"{verdict.error:.1e}, where rounding allows {verdict.tolerance:.1e}; run "
-                "--mode=check, and try another version of JAX or another dtype"
+                f"--mode=check, and try {other} or another version of JAX"
             )
 
 
+def _verdict(
+    quantity: str, error: Callable[..., float], found: np.ndarray, *others: np.ndarray
+) -> Verdict:
+    expected, rounding = others
+    return Verdict(quantity, error(found, expected), _MARGIN * error(rounding, expected))
+
+
+def _worst(verdicts: list[Verdict]) -> list[Verdict]:
+    return sorted(verdicts, key=lambda v: (v.passed, -v.error / (v.tolerance or 1)))[:1]
+
+
 def _relative(found: np.ndarray, expected: np.ndarray) -> float:
-    """The worst vector's."""
+    """The worst vector's. The mean over no tokens is zero."""
     distance, length = (np.linalg.norm(x, axis=-1) for x in (found - expected, expected))
-    return float((distance / length).max())
+    return float((distance / np.maximum(length, 1e-30)).max())
 
 
 def _in_spreads(found: np.ndarray, expected: np.ndarray) -> float:
@@ -110,13 +137,41 @@ def _largest(found: np.ndarray, expected: np.ndarray) -> float:
     return float(np.abs(found - expected).max())
 
 
-def _shortfall(outcome: Outcome, exact: Reference, sampling: Sampling) -> float:
-    """How far any chosen token's logit lies below the lowest that top-k admits."""
-    tokens, vocabulary = outcome.tokens[: len(exact.logits)], len(exact.logits[0])
-    rank = min(sampling.top_k or vocabulary, vocabulary) if sampling.temperature else 1
-    logits = exact.logits[: len(tokens)]
-    lowest = np.partition(logits, -rank)[:, -rank]
-    return float((lowest - logits[np.arange(len(tokens)), tokens]).max(initial=0))
+def _score_verdict(found: float, tokens: np.ndarray, *logits: np.ndarray) -> Verdict:
+    """One rounding can leave a token right by luck, so none counts as better than the usual."""
+    exact, coarse = (special.log_softmax(each.astype(np.float64), -1) for each in logits)
+    own, errors = (np.arange(len(tokens)), tokens), np.abs(coarse - exact)
+    rounding = np.maximum(errors[own], np.sqrt(np.square(errors).mean(-1))).sum()
+    return Verdict("choice scores", float(abs(found - exact[own].sum())), _MARGIN * float(rounding))
+
+
+def _token_miss(
+    request: Request, outcome: Outcome, logits: np.ndarray, generation: Generation, slack: float
+) -> float:
+    """How far any token's logit lies from those of the ranks that its draw can reach.
+
+    `slack` is how much the difference between two logits may be off.
+    """
+    sampling, begun = generation.sampling, len(request.response)
+    steps, miss = np.arange(begun, begun + len(logits), dtype=np.int32), 0.0
+    with on_cpu():
+        identities = generation.identities[[outcome.index] * len(steps)]
+        draws = np.asarray(draw(jnp.asarray(identities), jnp.asarray(steps)))
+    for step, uniform, own in zip(steps[steps < len(outcome.tokens)], draws, logits, strict=False):
+        own, seen = own.astype(np.float64), [*request.tokens, *outcome.tokens[:step]]
+        own[seen] *= sampling.repetition_penalty ** -np.sign(own[seen])
+        ranked, first, last = np.sort(own)[::-1][: sampling.top_k or None], 0, 0
+        if sampling.temperature:
+            mass = np.minimum(special.softmax(ranked / sampling.temperature).cumsum(), 1)
+            odds, shift = special.logit(mass), slack / sampling.temperature
+            least, most = uniform * sampling.top_p, min(uniform, sampling.top_p)
+            if len(ranked) == len(own):  # without top-k, a draw goes by token and not by rank
+                least, most = 0, sampling.top_p
+            first = int((special.expit(odds + shift) < least - 1e-5).sum())
+            last = min(int((special.expit(odds - shift) < most + 1e-5).sum()), len(ranked) - 1)
+        chosen = own[outcome.tokens[step]]
+        miss = max(miss, float(ranked[last] - chosen), float(chosen - ranked[first]))
+    return miss
 
 
 def _snr_verdict(found: np.ndarray, exact: np.ndarray, coarse: np.ndarray) -> Verdict:
@@ -124,7 +179,8 @@ def _snr_verdict(found: np.ndarray, exact: np.ndarray, coarse: np.ndarray) -> Ve
     signs = np.random.default_rng(0).choice([-1, 1], (16, 1, 1, *exact.shape[2:]))
     expected = _snr(exact)
     rounding = max(_largest(_snr(exact + each * (coarse - exact)), expected) for each in signs)
-    return Verdict("SNR", _largest(permutation_snr(found), expected), _MARGIN * rounding)
+    between, within = np.array([layer_terms(layer) for layer in np.moveaxis(found, 2, 0)]).T
+    return Verdict("SNR", _largest(between / (within + EPSILON), expected), _MARGIN * rounding)
 
 
 def _snr(states: np.ndarray) -> np.ndarray:

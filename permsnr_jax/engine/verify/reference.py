@@ -1,156 +1,139 @@
-"""The decoder once more, in NumPy: a whole sequence at a time, with no tree, page or tile."""
+"""What a request should give, worked out plainly: a whole sequence at a time, layer by layer."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
-from scipy import special
 
+from permsnr_jax.backend import Request
+from permsnr_jax.engine.shapes import round_up
+from permsnr_jax.engine.verify import plain_layer as plain
+from permsnr_jax.engine.verify.plain_layer import RUN, Layout
 from permsnr_jax.models.architecture import Architecture
-from permsnr_jax.models.decoder import Block, Decoder, Linear, Norm
+from permsnr_jax.models.decoder import Block, Decoder
 
-FLOAT32_BITS = 24
-
-_ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "silu": lambda x: x * special.expit(x),
-    "relu": lambda x: np.maximum(x, 0),
-    "gelu": lambda x: x * special.ndtr(x),
-    "gelu_tanh": lambda x: x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x * x * x))) / 2,
-}
 _HEAD_ROWS = 1 << 14
 
 
-def rounded(x: np.ndarray, bits: int) -> np.ndarray:
-    """To the nearest number with so many significant bits."""
-    dropped = 1 << (FLOAT32_BITS - bits)
-    return ((x.view(np.int32) + dropped // 2) & -dropped).view(np.float32)
-
-
 class Reference:
-    """One sequence on its way through the layers. Factors of products keep `bits` bits."""
+    """A prompt with the response `fed` to it and each continuation, as branches of one sequence."""
 
-    def __init__(self, tokens: Sequence[int], prompt_length: int, bits: int) -> None:
-        self._tokens, self._prompt_length = np.array(tokens), prompt_length
-        self._rounded = functools.partial(rounded, bits=bits)
-        self.pooled: list[np.ndarray] = []  # by layer
-        self.logits = np.empty(0)  # [steps, vocabulary], from the prompt's last token on
+    def __init__(self, request: Request, fed: Sequence[int], bits: int) -> None:
+        self.bits, self._request = bits, request
+        prompt = request.tokens
+        branches = [[*request.response, *fed], *(list(c[:-1]) for c in request.continuations)]
+        self.tokens = np.concatenate([prompt, *branches]).astype(np.int32)
+        self._branch = np.repeat(np.arange(1 + len(branches)), [len(prompt), *map(len, branches)])
+        steps = [len(prompt) + np.arange(len(each)) for each in branches]
+        self._position = np.concatenate([np.arange(len(prompt)), *steps])
+        # The places whose logits predict each branch's tokens.
+        self.predicting = [
+            np.array([len(prompt) - 1, *np.flatnonzero(self._branch == 1 + index)])
+            for index in range(len(branches))
+        ]
+        self.predicting[0] = self.predicting[0][len(request.response) :]
+        self._pooled: list[list[np.ndarray]] = []
+        self.logits = np.empty(0)  # [steps, vocabulary], from the request's last token on
+        self.choice_logits: list[np.ndarray] = []  # the same for each continuation
 
-    def start(self, ends: Decoder) -> None:
-        scale = np.float32(ends.dtype.type(ends.arch.embedding_scale))
-        self._x = ends.embedding.get_value()[self._tokens].astype(np.float32) * scale
-        if ends.positions is not None:
-            self._x += ends.positions.get_value()[: len(self._tokens)].astype(np.float32)
+    @property
+    def pooled(self) -> np.ndarray:
+        """[poolings, layers + 1, width]"""
+        return np.array(self._pooled).swapaxes(0, 1)
 
-    def run_layer(self, block: Block, layer: int) -> None:
-        x, arch = self._x, block.arch
-        self._pool()
-        normed = _norm(block.attention_norm, x)
-        queries, keys, values = (
-            _norm(norm, self._linear(linear, normed)).reshape(len(x), -1, arch.head_width)
-            for linear, norm in zip(
-                (block.query, block.key, block.value),
-                (block.query_norm, block.key_norm, None),
-                strict=True,
-            )
-        )
-        queries = _rotated(queries.swapaxes(0, 1), arch, layer) * arch.attention_scale
-        keys, values = _rotated(keys.swapaxes(0, 1), arch, layer), values.swapaxes(0, 1)
-        distance = np.subtract.outer(np.arange(len(x)), np.arange(len(x)))
-        visible = (distance >= 0) & (distance < (arch.windows[layer] or len(x)))
-        attended = []
-        for head, own in enumerate(queries):
-            shared = head * len(keys) // len(queries)
-            scores = _capped(self._rounded(own) @ self._rounded(keys[shared]).T, arch.score_cap)
-            weights = special.softmax(np.where(visible, scores, -np.inf), -1)
-            attended.append(self._rounded(weights) @ self._rounded(values[shared]))
-        update = self._linear(block.output, np.hstack(attended))
-        x = x + _norm(block.attention_output_norm, update)
+    def pool(self, x: np.ndarray) -> None:
+        spans = [(0, len(self._request.tokens)), *self._request.spans]
+        self._pooled.append([x[a:b].sum(0, dtype=np.float64) / max(b - a, 1) for a, b in spans])
 
-        normed = _norm(block.mlp_norm, self._x if arch.parallel else x)
-        activation = _ACTIVATIONS[arch.activation]
-        hidden = self._rounded(self._linear(block.up, normed))
-        if block.gate is None:
-            hidden = activation(hidden)
-        else:
-            hidden = activation(self._rounded(self._linear(block.gate, normed))) * hidden
-        x = x + _norm(block.mlp_output_norm, self._linear(block.down, hidden))
-        if (edit := block.edit) is not None:
-            component = x @ edit.basis.get_value().T - edit.centre.get_value()
-            x = x + component @ edit.push.get_value().T
-        self._x = x
-
-    def finish(self, ends: Decoder) -> None:
-        self._x = _norm(ends.final_norm, self._x)
-        self._pool()
-        table = (ends.embedding if ends.head is None else ends.head).get_value()
-        last = self._rounded(self._x[self._prompt_length - 1 :])
-        pieces = np.array_split(table[: ends.arch.vocabulary], 1 + len(table) // _HEAD_ROWS)
-        logits = np.hstack([last @ piece.astype(np.float32).T for piece in pieces])
-        self.logits = _capped(logits, ends.arch.logit_cap)
-
-    def _pool(self) -> None:
-        self.pooled.append(self._x[: self._prompt_length].mean(0, dtype=np.float64))
-
-    def _linear(self, linear: Linear, x: np.ndarray) -> np.ndarray:
-        y = self._rounded(x) @ linear.weight.get_value().T
-        return y if linear.bias is None else y + linear.bias.get_value()
+    def layout(self, arch: Architecture, layer: int, length: int) -> Layout:
+        """Padding comes last, where no token sees it."""
+        position, branch = (np.pad(x, (0, length - len(x))) for x in (self._position, self._branch))
+        oldest = position - arch.windows[layer] + 1 if arch.windows[layer] else 0 * position
+        frequencies, gain = np.empty(0, np.float32), 1.0
+        if arch.rotaries:
+            rotary = arch.rotaries[layer]
+            frequencies, gain = rotary.frequencies(arch.head_width - arch.unrotated), rotary.gain
+        angles = np.outer(position.astype(np.float32), frequencies)
+        return Layout(position, branch, oldest, gain * np.cos(angles), gain * np.sin(angles))
 
 
-def compute(stacks: Sequence[Decoder], sequences: Sequence[Reference]) -> None:
-    """The weights come back from the devices a layer at a time, so the host needs little memory."""
-    ends = jax.tree.map(lambda x: x, stacks[0])
-    del ends.blocks
-    ends = jax.device_get(ends)
-    for sequence in sequences:
-        sequence.start(ends)
+def compute(
+    stacks: Sequence[Decoder], sequences: Sequence[Reference], on_device: bool = False
+) -> None:
+    """The weights are read from the devices a layer at a time, so the host needs little memory.
+
+    `on_device` leaves the layers to the devices, once NumPy has confirmed a part of the first.
+    """
+    ends, arch = stacks[0], stacks[0].arch
+    length = round_up(max(len(sequence.tokens) for sequence in sequences), RUN)
+    states = [_embed(ends, sequence, length) for sequence in sequences]
     places = [(stack, index) for stack in stacks for index in range(stack.stack_size)]
     for layer, (stack, index) in enumerate(places):
-        block = _fetch(stack.blocks, index)
-        for sequence in sequences:
-            sequence.run_layer(block, layer)
+        if on_device:
+            run = functools.partial(_on_device, stack.for_programs(np.asarray).blocks, index)
+        else:
+            run = functools.partial(plain.run_layer, plain.NUMPY, _fetch(stack.blocks, index))
+        for place, sequence in enumerate(sequences):
+            x, layout = states[place], sequence.layout(arch, layer, length)
+            sequence.pool(x)
+            states[place] = run(x, layout, sequence.bits)
+            if on_device and layer == place == 0:
+                _confirm(states[0], _fetch(stack.blocks, 0), x, layout, sequences)
+    _finish(ends, sequences, states)
+
+
+def _embed(ends: Decoder, sequence: Reference, length: int) -> np.ndarray:
+    scale = np.float32(ends.dtype.type(ends.arch.embedding_scale))
+    tokens = np.pad(sequence.tokens, (0, length - len(sequence.tokens)))
+    x = _on_host(ends.embedding.get_value()[tokens]) * scale
+    if ends.positions is not None:
+        x += _on_host(ends.positions.get_value()[sequence.layout(ends.arch, 0, length).position])
+    return x
+
+
+def _finish(ends: Decoder, sequences: Sequence[Reference], states: list[np.ndarray]) -> None:
+    final_norm, last = jax.tree.map(_on_host, ends.final_norm), []
+    for sequence, x in zip(sequences, states, strict=True):
+        x = plain.norm(final_norm, x)
+        sequence.pool(x)
+        last += [plain.rounded(x[at], sequence.bits) for at in sequence.predicting]
+    table, rows = (ends.embedding if ends.head is None else ends.head).get_value(), np.vstack(last)
+    starts = range(0, len(table), _HEAD_ROWS)
+    logits = np.hstack([rows @ _on_host(table[at : at + _HEAD_ROWS]).T for at in starts])
+    logits = plain.capped(logits[:, : ends.arch.vocabulary], ends.arch.logit_cap)
+    by_branch = iter(np.split(logits, np.cumsum(list(map(len, last)))))
     for sequence in sequences:
-        sequence.finish(ends)
+        sequence.logits, *sequence.choice_logits = (next(by_branch) for _ in sequence.predicting)
+
+
+def _on_host(array: Any) -> np.ndarray:
+    return np.asarray(array).astype(np.float32, copy=False)
 
 
 def _fetch(blocks: Block, index: int) -> Block:
-    """Device by device: a program across them could cross with the run's own collectives."""
-    stacks, structure = jax.tree.flatten(blocks)
-    layers = [np.empty(stacked.shape[1:], np.float32) for stacked in stacks]
-    # All are asked for before any is awaited, because each waits behind the device's other work.
-    pieces = [
-        (layer, shard.index[1:], jax.lax.dynamic_index_in_dim(shard.data, index, keepdims=False))
-        for layer, stacked in zip(layers, stacks, strict=True)
-        for shard in stacked.addressable_shards
-        if shard.replica_id == 0
-    ]
-    for layer, place, piece in pieces:
-        layer[place] = piece
-    return jax.tree.unflatten(structure, layers)
+    return jax.tree.map(lambda stacked: _on_host(stacked[index]), blocks)
 
 
-def _norm(norm: Norm | None, x: np.ndarray) -> np.ndarray:
-    """Over each stretch of a row that is as long as the gain."""
-    if norm is None:
-        return x
-    shape, gain = x.shape, norm.gain.get_value().astype(np.float32)
-    x = x.reshape(-1, len(gain))
-    if norm.bias is not None:
-        x = x - x.mean(-1, keepdims=True)
-    square = np.square(x).sum(-1, keepdims=True) / (norm.features or len(gain))
-    x = x / np.sqrt(square + norm.epsilon) * (norm.gain_offset + gain)
-    return (x if norm.bias is None else x + norm.bias.get_value().astype(np.float32)).reshape(shape)
+# It runs a few times only, so timing its kernels would cost more than it saves.
+@functools.partial(jax.jit, compiler_options={"xla_gpu_autotune_level": 0})
+def plain_program(blocks: Block, index: Any, x: Any, layout: Layout, bits: Any) -> jax.Array:
+    block = jax.tree.map(lambda stacked: stacked[index].astype(np.float32), blocks)
+    with jax.default_matmul_precision("highest"), jax.numpy_rank_promotion("allow"):
+        return plain.run_layer(plain.JAX, block, x, layout, bits)
 
 
-def _capped(x: np.ndarray, cap: float) -> np.ndarray:
-    return cap * np.tanh(x / cap) if cap else x
+def _on_device(*arguments: Any) -> np.ndarray:
+    return np.asarray(plain_program(*arguments))
 
 
-def _rotated(x: np.ndarray, arch: Architecture, layer: int) -> np.ndarray:
-    if not arch.rotaries:
-        return x
-    rotary, width = arch.rotaries[layer], arch.head_width - arch.unrotated
-    angles = np.outer(np.arange(x.shape[1], dtype=np.float32), rotary.frequencies(width))
-    first, second = np.split(x[..., :width], 2, -1)
-    turned = (first + 1j * second) * np.exp(1j * angles) * rotary.gain
-    return np.concatenate([turned.real, turned.imag, x[..., width:]], -1)
+def _confirm(
+    found: np.ndarray, block: Block, x: np.ndarray, layout: Layout, sequences: Sequence[Reference]
+) -> None:
+    """Every layer goes through the same program. Its errors must be far below those it judges."""
+    start = Layout(*(each[:RUN] for each in layout))
+    expected = plain.run_layer(plain.NUMPY, block, x[:RUN], start, sequences[0].bits)
+    allowed = 2.0 ** -max(min(sequence.bits for sequence in sequences), 12)
+    if not np.linalg.norm(found[:RUN] - expected) <= allowed * np.linalg.norm(expected):
+        raise ArithmeticError("the device does not compute the plain layer as NumPy does")

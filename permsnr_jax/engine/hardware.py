@@ -1,0 +1,106 @@
+"""One host's devices, and what suits them: the mesh, the kind of attention, and the sizes."""
+
+import logging
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from permsnr_jax.backend import Workload
+from permsnr_jax.config.fields import BatchOptions
+from permsnr_jax.engine import hopper, kernel_trial
+from permsnr_jax.engine.memory import free_memory
+from permsnr_jax.engine.mesh import DATA_AXIS, make_mesh
+from permsnr_jax.engine.platforms import Platform, platform_named
+from permsnr_jax.engine.shapes import GIB, Shapes, choose_parts, choose_shapes
+from permsnr_jax.errors import ModelError, UsageError
+from permsnr_jax.models.architecture import Architecture
+from permsnr_jax.models.decoder import MODEL_AXIS
+from permsnr_jax.models.placement import Split, parameter_count
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """One host's devices: the ones at hand, or a topology that exists only for the compiler."""
+
+    devices: tuple
+    memory: int  # free bytes on each device; CPU devices share theirs
+    platform: Platform
+
+    @classmethod
+    def at_hand(cls, count: int | None = None) -> "Hardware":
+        devices = tuple(jax.local_devices()[:count])
+        return cls(devices, min(map(free_memory, devices)), platform_named(devices[0].platform))
+
+    @property
+    def shares_memory(self) -> bool:
+        return self.devices[0].platform == "cpu"
+
+    def mesh_for(self, arch: Architecture, dtype: np.dtype, work: Workload, parts: int) -> Mesh:
+        if not self.shares_memory:
+            count = len(self.devices)
+            parts = parts or choose_parts(work, arch, dtype, self.platform, count, self.memory)
+        elif (weights := parameter_count(arch) * dtype.itemsize) > self.memory:
+            raise ModelError(
+                f"its weights need {weights / GIB:.1f} GiB in {dtype.name}, and "
+                f"{self.memory / GIB:.1f} GiB is free; use dtype=bfloat16 or a larger machine"
+            )
+        return make_mesh(self.devices, parts or 1)  # CPU devices share one copy of the weights
+
+    def with_attention(
+        self, asked: str, split: Split, dtype: np.dtype, on_trust: bool = False
+    ) -> "Hardware":
+        """With the kernel, where it is asked for or has earned its place."""
+        arch, device, platform = split.arch, self.devices[0], self.platform
+        if not platform.interpreted:
+            check_attention(asked, device)
+        if asked == "xla" or not (platform.interpreted or _is_hopper(device)):
+            return self
+        why = ""
+        if not hopper.covers(arch.head_width, dtype):
+            why = f"does not cover heads of width {arch.head_width} in {dtype.name}"
+        elif asked == "auto" and not on_trust:
+            own = split.kv_heads // split.parts, split.group, arch.head_width, arch.score_cap
+            heads = kernel_trial.Heads(*own)
+            why = kernel_trial.objection(device.device_kind, heads, platform.interpreted)
+        if why:
+            log.warning("sampling uses XLA's attention, because the kernel %s", why)
+            return self
+        # The pool then has one size, which leaves room for more sizes of batch.
+        return replace(self, platform=replace(platform, kernel=True, shrink=0.375))
+
+    def shapes_for(
+        self,
+        arch: Architecture,
+        dtype: np.dtype,
+        work: Workload,
+        mesh: Mesh,
+        batch: BatchOptions,
+        study: Workload | None = None,
+    ) -> Shapes:
+        """`memory` must be what was free before the weights were placed."""
+        if study and self.platform.stacked:  # a program then costs more than a little padding
+            work = work.sized_for(study)
+        split, platform = Split(arch, mesh.shape[MODEL_AXIS]), self.platform
+        weights = split.parameters_per_part() * dtype.itemsize
+        if self.shares_memory:
+            budget = (self.memory - weights * split.parts) * platform.usable / len(self.devices)
+        else:
+            budget = self.memory * platform.usable - weights
+        copies = mesh.shape[DATA_AXIS]
+        return choose_shapes(work, split, dtype, platform, copies, int(budget), batch)
+
+
+def check_attention(asked: str, device: Any) -> None:
+    if asked == "kernel" and not _is_hopper(device):
+        raise UsageError(
+            "batch.attention=kernel needs a Hopper GPU, such as an H100; use auto or xla"
+        )
+
+
+def _is_hopper(device: Any) -> bool:
+    return getattr(device, "compute_capability", None) == hopper.CAPABILITY

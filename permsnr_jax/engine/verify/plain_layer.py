@@ -1,0 +1,117 @@
+"""A layer once more, in float32, with no tree or page. It runs in NumPy, or in JAX on a device."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy
+
+from permsnr_jax.models.decoder import Block, Linear, Norm
+
+FLOAT32_BITS = 24
+RUN = 128  # tokens at a time, so that long prompts need little memory
+
+Array = Any  # of either library
+
+
+class Library(NamedTuple):
+    xp: Any
+    special: Any
+    map: Callable[[Callable[[Array], Array], Array], Array]
+
+
+NUMPY = Library(np, scipy.special, lambda function, items: np.stack([*map(function, items)]))
+JAX = Library(jnp, jax.scipy.special, jax.lax.map)
+
+
+class Layout(NamedTuple):
+    """For each token. It sees earlier ones of its own branch, and of branch 0."""
+
+    position: Array
+    branch: Array
+    oldest: Array  # the first position in its window
+    cos: Array  # [tokens, half the rotated width]
+    sin: Array
+
+
+def rounded(x: Array, bits: Array) -> Array:
+    """To the nearest number with so many significant bits."""
+    dropped = 1 << (FLOAT32_BITS - bits)
+    return ((x.view(np.int32) + dropped // 2) & -dropped).view(np.float32)
+
+
+def run_layer(library: Library, block: Block, x: Array, layout: Layout, bits: Array) -> Array:
+    """On states [tokens, width]. The factors of products keep `bits` bits."""
+    xp, arch = library.xp, block.arch
+
+    def linear(own: Linear, x: Array) -> Array:
+        y = rounded(x, bits) @ own.weight.get_value().T
+        return y if own.bias is None else y + own.bias.get_value()
+
+    def heads(own: Linear, own_norm: Norm | None, x: Array) -> Array:
+        return norm(own_norm, linear(own, x)).reshape(len(x), -1, arch.head_width).swapaxes(0, 1)
+
+    def rotated(x: Array, at: Array) -> Array:
+        cos, sin, half = layout.cos[at], layout.sin[at], layout.cos.shape[1]
+        first, second, rest = xp.split(x, [half, 2 * half], -1)
+        return xp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1)
+
+    every, normed = xp.arange(len(x)), norm(block.attention_norm, x)
+    keys = rounded(rotated(heads(block.key, block.key_norm, normed), every), bits)[:, None]
+    values = rounded(heads(block.value, None, normed), bits)[:, None]
+
+    def attend(at: Array) -> Array:
+        queries = rotated(heads(block.query, block.query_norm, normed[at]), at)
+        queries = rounded(queries * arch.attention_scale, bits)
+        scores = queries.reshape(len(keys), -1, *queries.shape[1:]) @ keys.swapaxes(2, 3)
+        visible = (every <= at[:, None]) & (layout.position >= layout.oldest[at, None])
+        visible &= (layout.branch == 0) | (layout.branch == layout.branch[at, None])
+        scores = xp.where(visible, capped(scores, arch.score_cap), -np.inf)
+        attended = rounded(library.special.softmax(scores, axis=-1), bits) @ values
+        return linear(block.output, attended.transpose(2, 0, 1, 3).reshape(len(at), -1))
+
+    def finish(at: Array) -> Array:
+        y = x[at] + norm(block.attention_output_norm, attend(at))
+        fed = norm(block.mlp_norm, x[at] if arch.parallel else y)
+        hidden = rounded(linear(block.up, fed), bits)
+        if block.gate is None:
+            hidden = _activated(library, arch.activation, hidden)
+        else:
+            hidden *= _activated(library, arch.activation, rounded(linear(block.gate, fed), bits))
+        y += norm(block.mlp_output_norm, linear(block.down, hidden))
+        if (edit := block.edit) is not None:
+            component = y @ edit.basis.get_value().T - edit.centre.get_value()
+            y += component @ edit.push.get_value().T
+        return y
+
+    return library.map(finish, every.reshape(-1, RUN)).reshape(x.shape)
+
+
+def norm(own: Norm | None, x: Array) -> Array:
+    """Over each stretch of a row that is as long as the gain."""
+    if own is None:
+        return x
+    shape, gain = x.shape, own.gain.get_value()
+    x = x.reshape(-1, len(gain))
+    if own.bias is not None:
+        x = x - x.mean(-1, keepdims=True)
+    square = (x * x).sum(-1, keepdims=True) / (own.features or len(gain))
+    x = x / (square + own.epsilon) ** 0.5 * (own.gain_offset + gain)
+    return (x if own.bias is None else x + own.bias.get_value()).reshape(shape)
+
+
+def capped(x: Array, cap: float) -> Array:
+    return cap * x.__array_namespace__().tanh(x / cap) if cap else x
+
+
+def _activated(library: Library, name: str, x: Array) -> Array:
+    xp, special = library.xp, library.special
+    gates = {
+        "silu": lambda: special.expit(x),
+        "relu": lambda: x > 0,
+        "gelu": lambda: special.ndtr(x),
+        "gelu_tanh": lambda: (1 + xp.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x * x * x))) / 2,
+    }
+    return x * gates[name]()
