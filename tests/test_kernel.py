@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu
 from kernel_cases import HEADS, IDENTITIES, REQUESTS, STEPS
 
 import permsnr_jax as ps
-from permsnr_jax.backend import Generation, workload
+from permsnr_jax.backend import Generation, Request, workload
 from permsnr_jax.config.fields import BatchOptions, Sampling
 from permsnr_jax.engine import decode, hopper, kernel_trial, platforms
 from permsnr_jax.engine.hardware import Hardware

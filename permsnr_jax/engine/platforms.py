@@ -1,6 +1,8 @@
 """All that differs between a CPU core, a GPU and a TPU chip. Each can run on the others."""
 
+import contextlib
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -40,6 +42,14 @@ class Platform:
         return dtype if self.writes_bfloat16 else np.dtype(np.float32)
 
 
+def _vector_lanes() -> int:
+    """float32 numbers in one of this CPU's vectors, taken for 16 unless it is known to be 8."""
+    with contextlib.suppress(OSError):
+        flags = Path("/proc/cpuinfo").read_text().split()
+        return 8 if "avx2" in flags and "avx512f" not in flags else 16
+    return 16
+
+
 # XLA's CPU backend copies a slice before it multiplies, repacks keys that are not transposed, and
 # widens a whole bfloat16 array to write into it.
 CPU = Platform(
@@ -63,7 +73,7 @@ CPU = Platform(
     keys_transposed=True,
     writes_bfloat16=False,
     slots=128,
-    row_multiple=16,  # a product with 56 columns takes longer than one with 64
+    row_multiple=_vector_lanes(),  # a product is slower where its last vector is part empty
     shrink=0.7,
     steps=1,
 )

@@ -168,8 +168,8 @@ def choose_shapes(
     options: BatchOptions,
 ) -> Shapes:
     """The largest useful batch that needs at most `budget` bytes a device beside the weights."""
-    share = math.ceil(work.prompts / copies)
-    share = 1 << (share - 1).bit_length() if share < 16 else round_up(share, 16)
+    share, multiple = math.ceil(work.prompts / copies), min(platform.row_multiple, 16)
+    share = 1 << (share - 1).bit_length() if share < 16 else round_up(share, multiple)
     prompts = min(options.prompts or _PROMPTS, share)
     # To multiply by a single column, a CPU would widen bfloat16 weights at every step.
     slots = min(options.slots or platform.slots, max(share, 2))
