@@ -52,8 +52,10 @@ def copies_in(module, arch, parts, shapes):
 
 def inspected(arch, dtype, mesh, shapes, *rest):
     compiled = compile_run(arch, dtype, mesh, shapes, *rest)
-    for module in compiled.modules.values():
-        copies.extend(copies_in(module, arch, mesh.shape["model"], shapes))
+    for name, module in compiled.modules.items():
+        copies.extend(
+            (*each, name) for each in copies_in(module, arch, mesh.shape["model"], shapes)
+        )
     if shapes.platform.name == "gpu":  # raises if any loop's count depends on data
         step = compiled.modules["run_steps"].executed({})
         kernels.append(sum(hopper.is_call(kernel.target) for kernel, _ in step))

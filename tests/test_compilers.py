@@ -83,6 +83,15 @@ def test_a_model_fits_and_no_program_copies_pool_or_weights(
 
 
 @pytest.mark.slow
+@pytest.mark.previous
+@pytest.mark.parametrize("topology", ["h100", "l4"])
+def test_sampling_copies_no_weights(topology, tmp_path):
+    row, copies = plan(topology, "Qwen/Qwen2.5-1.5B-Instruct", tmp_path)
+    assert [copy for copy in copies if copy[-1] == "run_steps"] == []
+    assert row["kernels"] == (topology == "h100")
+
+
+@pytest.mark.slow
 def test_the_kernel_compiles_for_a_split_model(tmp_path):
     row, copies = plan("h100:2", "google/gemma-3-1b-it", tmp_path, "--config.mesh.model=2")
     assert (row["data_x_model"], row["kernels"], copies) == ("1x2", 1, [])

@@ -23,6 +23,10 @@ POOL = P(DATA_AXIS, None, MODEL_AXIS)  # its key-value heads are split
 # On a GPU that the pool nearly fills, the first would run each product up to three times to save
 # a few megabytes. The second would copy a layer's weights to join them.
 _OPTIONS = {"xla_disable_hlo_passes": "rematerialization,dot-merger"}
+# Before JAX 0.12, a GPU copies a layer's weights out of their stack for each product of its own
+# making, at every step. From 0.11.2 cuBLAS can read them in place; earlier, that does not compile.
+_IN_PLACE = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_enable_dynamic_slice_fusion": True}
+_STEP_OPTIONS = _IN_PLACE if (0, 11, 2) <= jax.__version_info__ < (0, 12) else {}
 
 
 def distribute(per_copy: Sequence[Arrays], mesh: Mesh, spec: P = PER_COPY) -> Arrays:
@@ -31,7 +35,9 @@ def distribute(per_copy: Sequence[Arrays], mesh: Mesh, spec: P = PER_COPY) -> Ar
     return jax.device_put(joined, NamedSharding(mesh, spec))
 
 
-def _program(body: Callable[..., Any], outputs: Any, donated: tuple[int, ...] = ()) -> Any:
+def _program(
+    body: Callable[..., Any], outputs: Any, donated: tuple[int, ...] = (), **options: Any
+) -> Any:
     """Runs `body` on each device. Arrays go by position; `mesh` and all else go by keyword."""
 
     def program(*arrays: Any, mesh: Mesh, **static: Any) -> Any:
@@ -53,7 +59,7 @@ def _program(body: Callable[..., Any], outputs: Any, donated: tuple[int, ...] = 
         program,
         static_argnames=("mesh", "shapes", "sampling"),
         donate_argnums=donated,
-        compiler_options=_OPTIONS,
+        compiler_options=_OPTIONS | options,
     )
 
 
@@ -71,6 +77,6 @@ take_pages = _program(pages.take, POOL)
 put_pages = _program(pages.put, POOL, donated=(0,))
 
 start_round = _program(decode.start, PER_COPY)
-run_steps = _program(decode.run_steps, (PER_COPY, POOL), donated=(2, 3))
+run_steps = _program(decode.run_steps, (PER_COPY, POOL), donated=(2, 3), **_STEP_OPTIONS)
 step_layers = _program(decode.run_layers, (PER_COPY, POOL), donated=(2, 3))
 end_step = _program(decode.end_step, PER_COPY, donated=(2,))

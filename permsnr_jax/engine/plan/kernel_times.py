@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import replace
 
 from permsnr_jax.engine.plan.hlo import Instruction, Module, dimensions, size_in_bytes
 from permsnr_jax.engine.plan.topologies import Card, Chip
@@ -30,6 +31,8 @@ def kernel_seconds(module: Module, kernel: Instruction, device: Chip | Card) -> 
         return 0
     if isinstance(device, Card) and kernel.opcode == "async-done":
         kernel = next(each for each in module.body(kernel.inputs[0]) if each.is_root)
+    if isinstance(device, Card) and kernel.opcode == "fusion-done":
+        kernel = replace(kernel.inputs[0], opcode="fusion", result=kernel.result)
     if any(part.startswith(_COLLECTIVES) for part in module.inside(kernel)):
         return 2 * kernel.bytes / device.link
     if isinstance(device, Chip):
