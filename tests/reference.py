@@ -11,19 +11,29 @@ torch = pytest.importorskip("torch")
 import transformers  # noqa: E402
 
 
+def _auto(config):
+    is_wrapped = config.model_type == "mistral3"
+    return (
+        transformers.AutoModelForImageTextToText
+        if is_wrapped
+        else transformers.AutoModelForCausalLM
+    )
+
+
 def load(name):
     config = transformers.AutoConfig.from_pretrained(name)
     capped = getattr(config, "attn_logit_softcapping", None)  # only eager attention applies it
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        name, dtype=torch.float32, attn_implementation="eager" if capped else None
-    ).eval()
+    return (
+        _auto(config)
+        .from_pretrained(name, dtype=torch.float32, attn_implementation="eager" if capped else None)
+        .eval()
+    )
 
 
 def write(folder, config, **save_options):
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(**copy.deepcopy(config))
-    )
+    parsed = transformers.AutoConfig.for_model(**copy.deepcopy(config))
+    model = _auto(parsed).from_config(parsed)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if parameter.ndim == 1:

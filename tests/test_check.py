@@ -80,7 +80,11 @@ def test_rounding_to_8_bits_is_bfloat16():
 
 def test_every_family_is_a_case():
     found = {arch.family: arch.head_width for arch in cases.architectures()}
-    assert found.keys() == FAMILIES.keys() - {"gemma3", "olmo2"}  # the same computations as others
+    assert found.keys() == FAMILIES.keys() - {
+        "gemma3",
+        "mistral3",
+        "olmo2",
+    }  # the same computations as others
     assert set(found.values()) == {64, 96, 128, 256}
 
 

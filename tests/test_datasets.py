@@ -17,6 +17,7 @@ import permsnr_jax as ps
 from permsnr_jax.config.fields import TaskOptions
 from permsnr_jax.config.reading import load_config, validated
 from permsnr_jax.tasks.problem_file import read_problems
+from permsnr_jax.tasks.records import _ADDRESS
 from permsnr_jax.tasks.scoring import mark
 from permsnr_jax.tasks.settings import make_settings
 
@@ -116,6 +117,9 @@ def test_a_file_on_the_hub_is_fetched(hub, tmp_path):
     local = write(tmp_path / "a.jsonl", LAYOUTS["folio"])
     hub.models["set"] = {"data/a.jsonl": local.read_bytes()}
     assert read("folio", "hf://datasets/org/set@v1/data/a.jsonl") == read("folio", local)
+    for revision in ("refs/convert/parquet", "refs%2Fconvert%2Fparquet"):
+        asked = _ADDRESS.fullmatch(f"hf://datasets/org/set@{revision}/data/a.jsonl")
+        assert (asked["revision"], asked["filename"]) == (revision, "data/a.jsonl")
     for address, message in (
         ("hf://org/a.jsonl", "write it as"),
         ("hf://datasets/org/no/a", "cannot be"),
@@ -138,8 +142,9 @@ def test_a_spreadsheets_file_reads_like_a_clean_one_or_says_why_not(tmp_path):
     for encoding in ("utf-8-sig", "utf-16"):
         assert read("folio", write(path, [*saved, {}], encoding)) == clean
     for text, message in {
-        "premises;conclusion;label\na;b;True": "the keys are 'premises;conclusion;label'",
-        "My data\npremises,conclusion,label": "the first row must name the columns",
+        "premises,conclusion,label\na,b,True,c": "line 2: it has 4 cells",
+        "a,b,True": "holds no problems",
+        "a,b,True\nc,d,False": "with no header, NAME is a number",
         'premises,conclusion,label\n"a': "line 2: unexpected end of data",
         json.dumps(LAYOUTS["folio"], indent=1): "holds JSON.*rename it to a.jsonl",
     }.items():
@@ -217,11 +222,10 @@ def test_an_option_may_be_named_by_its_text_or_a_synonym(tmp_path):
     assert mark(undecided, "Answer: Unknown", True)["correct"]
 
 
-def test_one_story_and_unused_keys_are_remarked_on(stand_in, cli, llama, tmp_path):
-    records = [{"lines": ["a\nb", "c"], "after": q, "answer": 1, "messages": []} for q in "xyz"]
+def test_one_story_is_remarked_on(stand_in, cli, llama, tmp_path):
+    records = [{"lines": ["a\nb", "c"], "after": q, "answer": 1} for q in "xyz"]
     fields = {"task__file": write(tmp_path / "a.jsonl", records), "task__separator": r"\n--\n"}
     status, output, log = cli(*tiny.flags(llama, tmp_path, **fields))
     assert (status, "snr" in output.split("\n")[1]) == (0, False)
     assert "a has no SNR: all its problems share their premises" in log
-    assert '"messages" is not used' in log
     assert ps.open_workdir(tmp_path).prompts()[1]["user"] == "c\n--\na\nb\n\nx"

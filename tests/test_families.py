@@ -82,6 +82,12 @@ CASES = distinct_paper_configs() | {
     "qwen2-window": tiny.CONFIGS["qwen2"]
     | {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},
     "llama-biases": tiny.CONFIGS["llama"] | {"attention_bias": True, "mlp_bias": True},
+    "mistral-small-3": {
+        "model_type": "mistral3",
+        "text_config": tiny.CONFIGS["mistral"] | {"head_dim": 8, "sliding_window": None},
+        "vision_config": VISION | {"model_type": "pixtral", "head_dim": 8, "patch_size": 4},
+        "tie_word_embeddings": False,
+    },
     "gemma3-multimodal": {
         "model_type": "gemma3",
         "text_config": tiny.CONFIGS["gemma3_text"]

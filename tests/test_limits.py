@@ -23,7 +23,7 @@ SMALLEST = '{"lines":["a","b"],"after":"","answer":1}\n'
         ({"task__problems": 10**9}, None, "task.problems is 1,000,000,000"),
         ({"task__problems": 100, "task__orderings": 10**6}, None, "task.orderings is 1,000,000"),
         ({}, ("", "{}\r\n", 200, ""), '"lines" is missing'),
-        ({}, ('{"data": [', "{},", 200, "{}]}"), "no end within the limit"),
+        ({}, ('{"data": [', "{},", 200, "{}]}"), "too many values"),
         ({"task__problems": 50, "task__orderings": 50}, ("", LONG, 10, ""), "context length"),
     ],
     ids=["problems", "orderings", "empty records", "one record", "long prompts"],
@@ -71,13 +71,12 @@ def test_a_files_limits_count_what_is_used(tmp_path):
     path.write_text(SMALLEST * (limits.MAX_PROBLEMS + 1))
     with pytest.raises(UsageError, match="limit of 100,000 problems"):
         make_settings(TaskOptions(file=str(path)), 0)
-    path.write_text("[]\n" * 200_000)
-    with pytest.raises(UsageError, match="arrays"):
+    path.write_text("[]\n" * 200_002)
+    with pytest.raises(UsageError, match="too many values"):
         make_settings(TaskOptions(file=str(path)), 0)
 
 
-def test_a_fault_far_into_a_file_is_placed(tmp_path, monkeypatch):
-    monkeypatch.setattr("permsnr_jax.tasks.records.MAX_RECORD_CHARACTERS", 50)
+def test_a_fault_far_into_a_file_is_placed(tmp_path):
     (path := tmp_path / "own.jsonl").write_text(SMALLEST * 20 + '{"a" 1}\n' + SMALLEST * 20)
     with pytest.raises(UsageError, match=r"line 21: .* line 21, column 6"):
         problem_file.read_problems(str(path))

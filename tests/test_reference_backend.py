@@ -157,3 +157,29 @@ def test_what_it_cannot_do_is_refused_before_any_work(cli, moe, llama, tmp_path,
     )
     with pytest.raises(ps.ModelError, match=r"qwen3_moe.*pip install \"\.\[transformers\]\""):
         ps.load(moe)
+
+
+RECURRENT = {"hidden_size": 32, "num_hidden_layers": 3, "vocab_size": tiny.VOCABULARY}
+RECURRENT |= {"bos_token_id": tiny.BOS, "eos_token_id": tiny.EOS}
+
+
+@pytest.mark.parametrize("family", ["mamba", "rwkv"])
+def test_a_recurrent_models_layer_0_is_its_embedding(family, tmp_path):
+    folder = reference.write(tmp_path, RECURRENT | {"model_type": family})
+    prompt, expected = np.arange(5, 14), reference.load(folder)
+    (outcome,) = loaded(folder).run([Request(prompt)], None, 99)
+    listed = reference.pooled(expected, [prompt])[0]
+    embedded = expected.get_input_embeddings().weight[prompt].mean(0).detach().numpy()
+    assert tiny.relative_error(outcome.pooled[0], [embedded, *listed[:2], listed[3]]) < 1e-5
+
+
+@pytest.mark.slow
+def test_a_reply_does_not_depend_on_the_batch_even_for_rwkv(tmp_path):
+    folder = reference.write(tmp_path, RECURRENT | {"model_type": "rwkv"})
+    prompts, expected = [list(range(n, n + 9)) for n in (5, 50, 99)], reference.load(folder)
+    replies = ps.load(folder, batch_slots=3).generate(prompts, max_new_tokens=8, temperature=0.0)
+    assert [r.tokens for r in replies] == [reference.greedy(expected, p, 8, STOPS) for p in prompts]
+
+
+def test_a_sound_model_keeps_its_batches(moe):
+    assert not loaded(moe)._responses_mix()

@@ -1,9 +1,14 @@
+import tomllib
+from pathlib import Path
+
 import pytest
 import tiny
 from hypothesis import given
 from hypothesis import strategies as st
+from packaging.requirements import Requirement
 
 import permsnr_jax as ps
+from permsnr_jax.tasks import thinking
 from permsnr_jax.tasks.answers import strict_answer
 from permsnr_jax.tasks.problem import Problem
 from permsnr_jax.tasks.scoring import mark
@@ -300,3 +305,86 @@ def test_any_text_is_marked(text, answer):
 def test_text_answers(text, outcome, strict):
     marked = mark(Problem("", "", (), "", "red oak", ("oak", "red oak"), ("elm",)), text, True)
     assert (marked["outcome"], marked["strict_correct"]) == (outcome, strict)
+
+
+PLANETS = Problem("", "", (), "", "A", tuple("ABC"), options=("Mercury", "Venus", "Mars"))
+GENES = Problem("", "", (), "", "B", tuple("ABC"), options=("AA", "Aa", "aa"))
+BRACKETED = Problem("", "", (), "", "(B)")
+YES_NO, TRUTH = (Problem("", "", (), "", own[0], own) for own in [("Yes", "No"), ("True", "False")])
+UNDECIDABLE = Problem("", "", (), "", "True", ("True", "False", "Unknown"))
+
+
+# Model-labelled. The choice that a reader would take, if there is one.
+@pytest.mark.parametrize(
+    ("problem", "text", "finished", "chosen"),
+    [
+        (PLANETS, "A) Mercury\n\nIt lies closest, at about", False, "a"),
+        (PLANETS, "B. Venus is the hottest, because its", False, "b"),
+        (PLANETS, "C) Mars\nWhy not the others?\nA) Mercury is too", False, "c"),
+        (PLANETS, "A) Mercury\nB) Venus\nC) Ma", False, None),
+        (PLANETS, "A planet such as Venus has", False, None),
+        (PLANETS, "A", False, None),
+        (TRUTH, "False\nThe second rule says that", False, "false"),
+        (PLANETS, "Answer: A, C", True, None),
+        (PLANETS, "A, C", True, None),
+        (PLANETS, "The answer is A and C.", True, None),
+        (PLANETS, "Answer: (A)/(B)", True, None),
+        (PLANETS, "Answer: B, A is wrong", True, "b"),
+        (PLANETS, "Answer: Mercury, Mars", True, None),
+        (YES_NO, "So the answer (Yes or No) is unknown.", True, None),
+        (YES_NO, "Is it yes or no? I say yes.", True, "yes"),
+        (TRUTH, "It is false: none of the rules makes it true.", True, "false"),
+        (UNDECIDABLE, "It is false: no rule shows that it is true.", True, "false"),
+        (TRUTH, "As none of the rules apply, it is false.", True, "false"),
+        (PLANETS, '{"answer": "B", "why": "A is cold"}', True, "b"),
+        (PLANETS, "{'answer': 'Mars'}", True, "c"),
+        (PLANETS, '{"answer":"C) Mars"}', True, "c"),
+        (TRUTH, '{"answer": false}', True, "false"),
+        (Problem("", "", (), "", "red oak"), '{"answer": "red oak", "sure": 1}', True, "red oak"),
+        (PLANETS, "Answer: [B]", True, "b"),
+        (PLANETS, "[[C]]", True, "c"),
+        (YES_NO, "Answer: (No)", True, "no"),
+        (BRACKETED, "Answer: B", True, "b"),
+        (BRACKETED, "Answer: (B) Venus", True, "b"),
+        (BRACKETED, "Answer: B) Venus", True, "b"),
+        (PLANETS, "Answer: B Venus", True, "b"),
+        (GENES, "Answer: Aa", True, "b"),
+        (GENES, "Answer: aa.", True, "c"),
+    ],
+)
+def test_a_response_gets_a_choice_only_where_it_makes_one(problem, text, finished, chosen):
+    found = mark(problem, text, finished)
+    is_a_choice = found["outcome"] in ("correct", "other_chain")
+    assert (found["extracted"] if is_a_choice else None) == chosen
+
+
+@pytest.mark.parametrize(
+    ("opens", "closes"),
+    [
+        ("[THINK]", "[/THINK]"),
+        ("<seed:think>", "</seed:think>"),
+        ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
+    ],
+)
+def test_thinking_is_no_answer_in_any_spelling(opens, closes):
+    assert ps.extract_answer(f"{opens}Answer: 5{closes}It is 7.") == 7
+    assert ps.extract_answer(f"{opens}Answer: 5") is None
+    assert thinking.closing(f"assistant\n{opens}\n") == closes
+    assert not thinking.closing(f"assistant\n{opens}\n{closes}\n")
+
+
+def test_only_versions_of_antlr_that_the_parser_takes_are_allowed():
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    (own,) = (Requirement(line) for line in project["dependencies"] if line.startswith("antlr4"))
+    released = [
+        "4.9.2",
+        "4.9.3",
+        "4.10",
+        "4.11.0",
+        "4.11.1",
+        "4.12.0",
+        "4.13.0",
+        "4.13.1",
+        "4.13.2",
+    ]
+    assert list(own.specifier.filter(released)) == ["4.9.3", "4.11.0", "4.11.1", "4.13.2"]

@@ -1,31 +1,60 @@
 """--dry-run: all that can be checked without the devices. It writes no workdir."""
 
+import re
+from collections.abc import Callable, Iterator
+
 from permsnr_jax.config.fields import Config
-from permsnr_jax.models.chat import Chat
+from permsnr_jax.models.chat import Chat, Messages
 from permsnr_jax.models.sampling import resolve_sampling
 from permsnr_jax.models.sources import distinct_models, locate_all
 from permsnr_jax.study.failures import Failures
 from permsnr_jax.study.intervention import Intervention
 from permsnr_jax.study.prompts import check_length
 from permsnr_jax.study.settings import checked_settings, remark_on
+from permsnr_jax.tasks.problem import Setting, paragraphs
+from permsnr_jax.tasks.problem_file import Skipped, skipped_lines
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would act on these
 
 
 def check_inputs(config: Config, intervene: bool) -> dict[str, str]:
     """Returns the reason for each model that a run would skip."""
-    settings, failures = checked_settings(config), Failures()
+    skipped: Skipped = {}
+    settings, failures = checked_settings(config, skipped=skipped), Failures()
     remark_on(settings)
     intervention = Intervention(config, settings) if intervene else None
     located = locate_all(distinct_models(config.models), config.tokenizer, config.backend)
+    shown: list[str] = []
     for model, found in located.items():
         with failures.skipping(model):
             checkpoint = found.result()
             checkpoint.announce()
-            chat, _ = Chat(checkpoint), checkpoint.lora
+            chat, _ = Chat(checkpoint).using(config.prompt.template_kwargs), checkpoint.lora
             for setting in settings:
                 check_length(chat, setting)
             resolve_sampling(config.sampling, checkpoint.generation_config)
             checkpoint.to_download()  # asks for the weights, and takes none
             if intervention:
                 intervention.check(checkpoint)
+            shown = shown or [*_example(settings[0], f"as {model} reads it", chat.as_read)]
+    shown = shown or [*_example(settings[0], "without a chat template", _bare)]
+    counts = ", ".join(f"{len(setting.problems)} in {setting.name}" for setting in settings)
+    shown += [f"Problems used: {counts}.", *(f"Also {line}." for line in skipped_lines(skipped))]
+    print(_CONTROL.sub(lambda found: repr(found[0])[1:-1], "\n".join(shown)))
     print(f"{len(located) - len(failures.reasons)} of {len(located)} models can run.")
     return failures.reasons
+
+
+def _bare(messages: Messages) -> str:
+    return paragraphs(*(message["content"] for message in messages))
+
+
+def _example(setting: Setting, how: str, render: Callable[[Messages], str]) -> Iterator[str]:
+    for index, ordering in enumerate(setting.orderings[:2]):
+        asked = setting.asked(0, index)
+        key = " or ".join(map(str, (asked.answer, *asked.accepted)))
+        if asked.options:
+            key += f") {asked.options[asked.choices.index(asked.answer)]}"
+        yield f"--- {setting.name}, problem 0, ordering {index}, {how} ---"
+        yield render(setting.problems[0].messages(ordering))
+        yield f"--- The key is {key}\n"

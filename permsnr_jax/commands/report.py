@@ -11,6 +11,7 @@ from permsnr_jax.errors import UsageError, one_line
 from permsnr_jax.report.build import destination, write_report
 from permsnr_jax.report.gather import is_named, open_compatible
 from permsnr_jax.workdir.manifest import Workdir
+from permsnr_jax.workdir.recheck import Recheck
 from permsnr_jax.workdir.refresh import refresh
 
 log = logging.getLogger(__name__)
@@ -34,7 +35,7 @@ def run_report(
         log.warning("a report shows what was run, whatever %s may say", " or ".join(unread))
     target = destination(workdirs, output)
     for workdir in workdirs:
-        refresh(workdir, config.controls.snr)
+        refresh(workdir, Recheck(workdir), config.controls.snr)
     options = _with_recorded(config.report, workdirs, bool(only) or "report.exclude" in flags)
     write_report(paths, options, target, functools.partial(print, flush=True), only=only)
 

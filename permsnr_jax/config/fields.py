@@ -12,7 +12,7 @@ from permsnr_jax.errors import UsageError
 DTYPES = ("auto", "float32", "bfloat16")
 BACKENDS = ("auto", "jax", "transformers")
 ATTENTIONS = ("auto", "kernel", "xla")
-ROLES = ("before", "lines", "after", "answer", "system", "choices")
+ROLES = ("before", "lines", "after", "answer", "answer_index", "answer_text", "system", "choices")
 PRESETS = ("uniform", "checkpoint")
 POOLINGS = ("without_first", "rules", "question", "last_token")
 ACCURACY_MEASURES = ("auto", "accuracy", "strict_accuracy", "forced_choice_accuracy")

@@ -1,6 +1,7 @@
 """Messages to tokens and tokens to text, as the checkpoint's tokenizer and template say."""
 
 import bisect
+import contextlib
 import copy
 import datetime
 import re
@@ -13,9 +14,8 @@ import jinja2
 import numpy as np
 
 from permsnr_jax.errors import ModelError, UsageError, one_line
-from permsnr_jax.io import files
-from permsnr_jax.models.checkpoint import Checkpoint, has_tokenizer
-from permsnr_jax.models.config_keys import parsed
+from permsnr_jax.models.checkpoint import Checkpoint
+from permsnr_jax.models.tokenizer import load_tokenizer
 
 Messages = Sequence[Mapping[str, str]]
 Prompt = Messages | str | Sequence[int] | np.ndarray
@@ -40,7 +40,7 @@ class Chat:
         self._keywords: dict[str, Any] = {}
         self._checkpoint = checkpoint
         self._arch = checkpoint.outline
-        self._tokenizer = _load_tokenizer(checkpoint)
+        self._tokenizer = load_tokenizer(checkpoint)
 
     def using(self, template_kwargs: Keywords) -> "Chat":
         other = copy.copy(self)
@@ -65,7 +65,18 @@ class Chat:
         if self.style != "template" and len(messages) > 1 and messages[0]["role"] == "system":
             system, first, *rest = messages
             messages = [{**first, "content": f"{system['content']}\n{first['content']}"}, *rest]
-        return self._apply_template(messages)
+        text = self._apply_template(messages)
+        for message in messages:
+            if message["role"] == "user" and not holds_words(text, message["content"]):
+                raise ModelError(
+                    "the chat template drops or rewrites a part of the user's message; correct "
+                    "the template, or remove the text that it acts on"
+                )
+        return text
+
+    def as_read(self, messages: Messages) -> str:
+        """The text of the very tokens that the model gets."""
+        return self.decode(self.encode([messages])[0].tolist())
 
     def encode(self, prompts: Sequence[Prompt], called: str = "") -> list[np.ndarray]:
         """Token ids for each prompt. Nothing is truncated: a prompt that is too long is refused."""
@@ -226,7 +237,21 @@ class Chat:
             )
         return template
 
+    @cached_property
+    def _wants_parts(self) -> bool:
+        """Whether the template takes a message only as a list of parts, as multimodal ones do."""
+        for content in (_PROBE, _parts(_PROBE)):
+            with contextlib.suppress(ModelError):
+                if _PROBE in self._applied([{"role": "user", "content": content}], True):
+                    return content != _PROBE
+        return False
+
     def _apply_template(self, messages: Messages, reply: bool = True) -> str:
+        if self._wants_parts:
+            return self._applied([{**m, "content": _parts(m["content"])} for m in messages], reply)
+        return self._applied(messages, reply)
+
+    def _applied(self, messages: Sequence[Mapping[str, Any]], reply: bool) -> str:
         try:
             return self._tokenizer.apply_chat_template(
                 list(messages),
@@ -260,6 +285,15 @@ class Chat:
         return tokens.astype(np.int32)
 
 
+def holds_words(text: str, part: str) -> bool:
+    """Templates may change the spacing of a message."""
+    return part in text or "".join(part.split()) in "".join(text.split())
+
+
+def _parts(text: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text}]
+
+
 def is_conversation(prompt: Any) -> bool:
     return (
         isinstance(prompt, Sequence)
@@ -277,28 +311,3 @@ def _is_token_list(prompt: Any) -> bool:
         array = np.asarray(prompt)
         return array.ndim == 1 and array.dtype.kind in "iu"
     return isinstance(prompt, Sequence) and all(isinstance(token, Integral) for token in prompt)
-
-
-def _load_tokenizer(checkpoint: Checkpoint) -> Any:
-    from transformers import AutoTokenizer
-
-    folder, options = checkpoint.tokenizer.folder, {}
-    # Without these, transformers builds an empty tokenizer instead of failing.
-    if not has_tokenizer(folder):
-        raise ModelError("it has no tokenizer.json; set tokenizer to a hub id or a folder")
-    if not (folder / "config.json").exists():  # the model's type can decide the tokenizer's class
-        options["config"] = parsed(checkpoint.config)
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=False, local_files_only=True, **options
-        )
-        # Multimodal checkpoints may keep the template with their processor alone.
-        if not tokenizer.chat_template and (folder / "chat_template.json").exists():
-            tokenizer.chat_template = files.read_json(folder / "chat_template.json")[
-                "chat_template"
-            ]
-    except Exception as error:  # the tokenizers library raises plain Exception
-        raise ModelError(
-            f"the tokenizer cannot be loaded ({one_line(error)}); download its files again"
-        ) from error
-    return tokenizer

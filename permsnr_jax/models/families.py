@@ -18,6 +18,7 @@ from permsnr_jax.models.config_keys import (
 )
 
 _ENDLESS = 1 << 20  # as the context length of a model that states none
+_OLMO3_BASE = 500_000.0
 _PARTIAL = ("partial_rotary_factor",)
 _QKV = ("query", "key", "value")
 _LLAMA_NAMES = {
@@ -88,6 +89,16 @@ def _llama(config: Any) -> Architecture:
     if window := getattr(config, "sliding_window", None):
         raise unimplemented("sliding_window", window)
     return rotary_decoder(config, mlp_bias=config.mlp_bias, **_attention_biases(config))
+
+
+def _mistral(config: Any) -> Architecture:
+    return rotary_decoder(config, windows=windows(config, by_layer=False))
+
+
+def _mistral3(config: Any) -> Architecture:
+    if config.text_config.model_type != "mistral":
+        raise unimplemented("text_config.model_type", config.text_config.model_type)
+    return _mistral(config.text_config)
 
 
 def _gemma(config: Any, **own: Any) -> Architecture:
@@ -170,11 +181,12 @@ FAMILIES = {
     "llama": Family(_llama),
     "qwen2": Family(lambda c: rotary_decoder(c, qkv_bias=True)),  # no key of its config says so
     "qwen3": Family(lambda c: rotary_decoder(c, qk_norm=True, **_attention_biases(c))),
-    "mistral": Family(lambda c: rotary_decoder(c, windows=windows(c, by_layer=False))),
+    "mistral": Family(_mistral),
     "gemma3_text": Family(_gemma3_text, _GEMMA_NAMES),
     "gemma3": Family(
         lambda c: replace(_gemma3_text(c.text_config), tied=bool(c.tie_word_embeddings))
     ),
+    "mistral3": Family(_mistral3),
     "gpt2": Family(_gpt2, _GPT2_NAMES, transposed=True, fused=(_QKV,)),
     "gpt_neox": Family(
         _gpt_neox, _NEOX_NAMES, fused=(_QKV,), fused_by_head=True, understood=_PARTIAL
@@ -202,18 +214,41 @@ def read_architecture(raw: Mapping[str, Any]) -> Architecture:
         raise UnsupportedError(f"the JAX decoder lacks the architecture {raw.get('model_type')!r}")
     family = FAMILIES[raw["model_type"]]
     refuse_unsupported(raw, family.understood)
-    return family.read(parsed(raw))
+    if raw["model_type"] != "olmo3":
+        return family.read(parsed(raw))
+    config = parsed({key: value for key, value in raw.items() if not key.startswith("rope_")})
+    vars(config)["rope_parameters"] = olmo3_rotaries(raw)
+    return family.read(config)
+
+
+def olmo3_rotaries(raw: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """OLMo 3 scales only the layers that see everything. Not every transformers knows."""
+    given = raw.get("rope_parameters") or raw.get("rope_scaling") or {}
+    base = given.get("rope_theta") or raw.get("rope_theta") or _OLMO3_BASE
+    by_kind = given if "full_attention" in given else {"full_attention": given}
+    own = {kind: by_kind.get(kind) or {} for kind in ("full_attention", "sliding_attention")}
+    return {
+        kind: {"rope_type": each.get("type", "default"), "rope_theta": base} | each
+        for kind, each in own.items()
+    }
 
 
 def read_outline(raw: Mapping[str, Any]) -> Outline:
     """Of any causal model that transformers has built in."""
+    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
     refuse_quantised(raw)
     if raw.get("model_type") not in list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
+        kind = raw.get("model_type")
+        if kind in list(CONFIG_MAPPING_NAMES):
+            raise ModelError(
+                f"transformers has the architecture {kind!r}, but as no causal model of text; "
+                "use another model, or save its language model alone"
+            )
         raise ModelError(
-            f"the architecture {raw.get('model_type')!r} is no causal model that transformers has "
-            "built in, and remote code is never run; upgrade transformers, or use another model"
+            f"the architecture {kind!r} is no causal model that transformers has built in, and "
+            "remote code is never run; upgrade transformers, or use another model"
         )
     config = parsed(raw)
     text = config.get_text_config()

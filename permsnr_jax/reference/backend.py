@@ -39,7 +39,7 @@ class TransformersModel:
             loaded = self._call("load", checkpoint.config, files, dtype, checkpoint.lora)
         except MemoryError:
             raise ModelError("its weights do not fit the GPU; use dtype=bfloat16") from None
-        self.parameters, self._usual_batch = loaded
+        self.parameters, self._usual_batch, self._responses_mix = loaded
 
     def steered(self, steering: Steering) -> Loaded:
         raise ModelError("interventions need the JAX back end")
@@ -47,6 +47,7 @@ class TransformersModel:
     def run(self, requests: Sequence[Request], generation: Generation | None) -> Iterator[Outcome]:
         """A batch has one length, because padding on the left is not exact in every model."""
         size = (self._batch.slots if generation else self._batch.prompts) or self._usual_batch
+        size = 1 if generation and self._responses_mix else size
 
         generation = generation and replace(generation, has_stopped=None)  # it cannot be sent
 

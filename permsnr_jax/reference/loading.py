@@ -15,6 +15,7 @@ from safetensors import safe_open
 from transformers.pytorch_utils import Conv1D
 
 from permsnr_jax.errors import ModelError
+from permsnr_jax.models.families import olmo3_rotaries
 from permsnr_jax.models.lora import Lora
 from permsnr_jax.models.tensors import TRAINING_WRAPPERS, is_text_weight, plain_name
 from permsnr_jax.reference.method import DEVICE
@@ -30,6 +31,8 @@ def load(config: Mapping[str, Any], files: Sequence[Path], dtype: str, lora: Lor
         options["attn_implementation"] = "eager"  # the others may drop the cap in silence
     if torch.cuda.device_count() > 1 and importlib.util.find_spec("accelerate"):
         options["device_map"] = "auto"
+    if config["model_type"] == "olmo3":
+        config = _with_olmo3_rotaries(config)
     # transformers gets a folder of these files alone, or it would choose among the others.
     with tempfile.TemporaryDirectory() as scratch:
         places: dict[str, str] = {}
@@ -64,6 +67,18 @@ def load(config: Mapping[str, Any], files: Sequence[Path], dtype: str, lora: Lor
     if lora:
         _merge(model, lora)
     return (model if "device_map" in options else model.to(DEVICE)).eval()
+
+
+def _with_olmo3_rotaries(config: Mapping[str, Any]) -> dict[str, Any]:
+    rotaries = olmo3_rotaries(config)
+    own = {key: value for key, value in config.items() if not key.startswith("rope_")}
+    if "full_attention" in transformers.AutoConfig.for_model("olmo3").rope_parameters:
+        return own | {"rope_parameters": rotaries}
+    if rotaries["full_attention"] != rotaries["sliding_attention"]:
+        raise ModelError(
+            "this transformers scales the wrong layers; upgrade it, or use backend=jax"
+        )
+    return own | {"rope_parameters": rotaries["full_attention"]}
 
 
 @torch.no_grad()

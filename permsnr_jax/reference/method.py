@@ -31,17 +31,27 @@ def sums(hidden_states: Sequence[torch.Tensor], mask: torch.Tensor) -> torch.Ten
 
 @torch.inference_mode()
 def pool(
-    model: Any, prompts: Prompts, spans: np.ndarray | None = None, **options: Any
+    model: Any,
+    prompts: Prompts,
+    spans: np.ndarray | None = None,
+    lacks_embedding: bool = False,
+    **options: Any,
 ) -> np.ndarray:
-    """[prompts, poolings, levels, width]: the mean over all tokens, then over each span."""
+    """[prompts, poolings, levels, width]: the mean over all tokens, then over each span.
+
+    A model that `lacks_embedding` lists its last layer twice instead, before and after the norm.
+    """
     tokens, mask = padded(prompts, "right")
     output = model(
         tokens, attention_mask=mask, output_hidden_states=True, use_cache=False, **options
     )
+    states = output.hidden_states
+    if lacks_embedding:
+        states = model.get_input_embeddings()(tokens), *states[:-2], states[-1]
     at, masks = torch.arange(tokens.shape[1], device=DEVICE), [mask]
     for span in () if spans is None else torch.tensor(spans, device=DEVICE).unbind(1):
         masks.append((span[:, :1] <= at) & (at < span[:, 1:]))
-    means = [sums(output.hidden_states, m) / m.sum(1).clamp(min=1)[:, None, None] for m in masks]
+    means = [sums(states, m) / m.sum(1).clamp(min=1)[:, None, None] for m in masks]
     return torch.stack(means, 1).cpu().numpy()
 
 

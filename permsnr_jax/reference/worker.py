@@ -23,12 +23,37 @@ _PROBE_TOKENS = 8
 
 
 class Worker:
-    def load(self, *checkpoint: Any) -> tuple[int, int]:
-        """Returns the numbers of parameters, and of prompts for a batch."""
+    def load(self, *checkpoint: Any) -> tuple[int, int, bool]:
+        """Returns the numbers of parameters and of prompts for a batch, and if responses mix."""
         self._model = loading.load(*checkpoint)
         self._trims = "logits_to_keep" in inspect.signature(self._model.forward).parameters
         self._probe()
-        return self._model.num_parameters(), 64 if method.DEVICE == "cuda" else 16
+        return (
+            self._model.num_parameters(),
+            64 if method.DEVICE == "cuda" else 16,
+            self._responses_mix(),
+        )
+
+    def _responses_mix(self) -> bool:
+        """Whether a step of sampling depends on the other rows of its batch, as RWKV's does."""
+
+        def last_logits(*starts: int) -> torch.Tensor:
+            tokens, mask = method.padded([range(n, n + _PROBE_TOKENS) for n in starts], "left")
+            config = transformers.GenerationConfig(
+                max_new_tokens=2, pad_token_id=0, output_logits=True, return_dict_in_generate=True
+            )
+            output = self._model.generate(tokens, attention_mask=mask, generation_config=config)
+            return output.logits[-1][-1].float()
+
+        alone = last_logits(3)
+        try:
+            return bool((last_logits(20, 3) - alone).norm() > self._rounding * alone.norm())
+        except RuntimeError:
+            return True
+
+    @property
+    def _rounding(self) -> float:
+        return 30 * torch.finfo(self._model.dtype).eps + 1e-4
 
     def _probe(self) -> None:
         """Refuses states that are no vector a token, or that depend on later tokens."""
@@ -40,9 +65,15 @@ class Worker:
             raise ModelError(
                 f"it gives no states to pool ({one_line(error, 150)}); use another model"
             ) from error
-        rounding = 30 * torch.finfo(self._model.dtype).eps + 1e-4
-        if np.linalg.norm(first - second) > rounding * np.linalg.norm(first):
+        if np.linalg.norm(first - second) > self._rounding * np.linalg.norm(first):
             raise ModelError("its tokens see later ones; use a causal model")
+        # An embedding does not depend on the tokens before it.
+        prompts, spans = (
+            [[*stem, 1], [*stem[::-1], 1]],
+            np.array([[(len(stem), len(stem) + 1)]] * 2),
+        )
+        first, second = method.pool(self._model, prompts, spans)[:, 1, 0]
+        self._lacks_embedding = bool(np.linalg.norm(first - second) > 1e-6 * np.linalg.norm(first))
 
     def run(
         self, requests: Sequence[Request], generation: Generation | None, context: int
@@ -50,7 +81,9 @@ class Worker:
         """The prompts are of one length, and so are the responses to go on from."""
         prompts = [request.tokens.tolist() for request in requests]
         spans = np.array([request.spans for request in requests]) if requests[0].spans else None
-        pooled = method.pool(self._model, prompts, spans, **self._last_logits(1))
+        pooled = method.pool(
+            self._model, prompts, spans, self._lacks_embedding, **self._last_logits(1)
+        )
         if not (finite := np.isfinite(pooled).all((0, 1, 3))).all():
             raise ModelError(
                 f"hidden states are not finite at layer {finite.argmin()}; {NOT_FINITE_FIX}"

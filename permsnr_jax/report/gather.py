@@ -66,6 +66,7 @@ def collect(
     excluded = [m for m in public if m not in kept or any(is_named(m, n) for n in options.exclude)]
     entries: dict[tuple[str, str], Entry] = {}
     unfinished: dict[tuple[str, str], None] = {}
+    wrong: list[str] = []
     several = len({workdir.manifest["fixed"]["seed"] for workdir in workdirs}) > 1
     for workdir in workdirs:
         settings = {name: workdir.setting(name) for name in workdir.manifest["settings"]}
@@ -75,6 +76,9 @@ def collect(
             setting = f"{name}_seed{workdir.manifest['fixed']['seed']}" if several else name
             if (summary := folder.summary()) is None:
                 unfinished[setting, model] = None
+                continue
+            if summary.get("fault"):
+                wrong.append(f"{model} is left out of {setting}, because {summary['fault']}.")
                 continue
             named, step = catalog.run_and_step(summary["source"])
             # Earlier releases stored none of these.
@@ -103,6 +107,7 @@ def collect(
     collection = Collection(ordered, _measure(options, ordered), workdirs[0].manifest, [], [])
 
     notes = [f"{m} was skipped: {why}" for m, why in failures.items() if m not in excluded]
+    notes += wrong
     if excluded:
         notes.append(f"Left out on request: {', '.join(excluded)}.")
     for field, names in {

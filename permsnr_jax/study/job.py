@@ -12,8 +12,10 @@ from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.models.placement import parameter_count
 from permsnr_jax.study.prompts import Prompts, tokenise
 from permsnr_jax.study.target import Gap, Target
+from permsnr_jax.tasks import thinking
 from permsnr_jax.workdir.chunks import Key
 from permsnr_jax.workdir.folder import Json
+from permsnr_jax.workdir.recheck import INPUT_RULES
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Provenance:
     seed: int
     sampling: Json
     stop_tokens: list[int]
+    input_rules: int = INPUT_RULES
 
 
 @dataclass(frozen=True)
@@ -115,7 +118,7 @@ def prepare(
         tokenizer=checkpoint.tokenizer.name,
         prompt_style=chat.style,
         template_date=TEMPLATE_DATE,
-        opens_thinking=example.rstrip().endswith("<think>"),
+        opens_thinking=bool(thinking.closing(example)),
         tokens_digest=prompts.digest(size.problems, size.orderings),
         seed=config.seed,
         sampling=prompts.sampling.values() | {"preset": config.sampling.preset},

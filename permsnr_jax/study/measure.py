@@ -118,6 +118,9 @@ def _refuse_other_tokens(job: Job) -> None:
     """The same files can give other tokens under another version of transformers."""
     folder, size, now = job.target.folder, job.target.size, job.provenance
     held, before = folder.chunks.held(), folder.read("run.json")
+    for record in (folder.stated(), before):
+        if record and record.get("fault"):
+            raise ModelError(f"its result in {job.target.setting.name} is wrong: {record['fault']}")
     lengths = {key: held[key].prompt_tokens for key in job.target.prompts() if key in held}
     changed = {"token ids": any(len(job.request(key).tokens) != n for key, n in lengths.items())}
     if held and before:

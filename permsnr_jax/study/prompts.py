@@ -13,6 +13,7 @@ from permsnr_jax.errors import ModelError
 from permsnr_jax.models.chat import Chat
 from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.models.sampling import resolve_sampling
+from permsnr_jax.tasks import thinking
 from permsnr_jax.tasks.problem import Setting
 from permsnr_jax.workdir.size import Size
 
@@ -50,8 +51,11 @@ def tokenise(
     check_length(chat, setting)
     prompts = chat.encode(setting.conversations())
     spans = _spans(chat, setting, prompts, size.poolings[1:])
+    # An answer that is given at once must first leave any thinking that the template has opened.
+    end = thinking.closing(chat.render(setting.problems[0].messages(setting.orderings[0])))
+    lead = f"\n{end}\n\n" if end else ""
     replies = [
-        tuple(chat.reply_tokens(f"Answer: {choice}") for choice in problem.choices)
+        tuple(chat.reply_tokens(f"{lead}Answer: {choice}") for choice in problem.choices)
         if size.forced_choice
         else ()
         for problem in setting.problems

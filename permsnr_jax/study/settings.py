@@ -6,6 +6,7 @@ from permsnr_jax.config.fields import Config
 from permsnr_jax.config.limits import check_counts
 from permsnr_jax.errors import UsageError
 from permsnr_jax.tasks.problem import Setting
+from permsnr_jax.tasks.problem_file import Skipped
 from permsnr_jax.tasks.records import MisnamedError
 from permsnr_jax.tasks.settings import make_settings
 from permsnr_jax.workdir.manifest import Workdir
@@ -14,9 +15,11 @@ from permsnr_jax.workdir.size import Size
 log = logging.getLogger(__name__)
 
 
-def checked_settings(config: Config, workdir: str | None = None) -> list[Setting]:
+def checked_settings(
+    config: Config, workdir: str | None = None, skipped: Skipped | None = None
+) -> list[Setting]:
     try:
-        settings = make_settings(config.task, config.seed, config.prompt)
+        settings = make_settings(config.task, config.seed, config.prompt, skipped)
     except MisnamedError:  # earlier releases read such a file, and their workdirs must resume
         if not (settings := Workdir(workdir).settings_made_by(config) if workdir else []):
             raise

@@ -24,6 +24,7 @@ from permsnr_jax.study.settings import check_size
 from permsnr_jax.study.target import Target
 from permsnr_jax.tasks.problem import Setting
 from permsnr_jax.workdir.manifest import Workdir, identity
+from permsnr_jax.workdir.recheck import Recheck
 from permsnr_jax.workdir.refresh import refresh
 from permsnr_jax.workdir.size import Size
 
@@ -81,6 +82,7 @@ def claim(
         fixed |= _prompt_values(config.prompt)
         del fixed["sampling.max_new_tokens"]
         grown = workdir.admit(fixed, settings)
+        recheck = Recheck(workdir, [setting.name for setting in grown])
         for model in map(workdir.recorded_name, distinct_models(config.models)):
             if config.backend not in (
                 "auto",
@@ -110,7 +112,7 @@ def claim(
             log.warning(
                 "%s keeps %s = %s, which it has finished; for less, use another --workdir", *each
             )
-        refresh(workdir, config.controls.snr, outdated_only=True)
+        refresh(workdir, recheck, config.controls.snr, outdated_only=True)
         return str(about["run"])
 
     run, wanted = hosts.leader(on_leader), {}

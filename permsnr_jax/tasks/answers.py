@@ -5,6 +5,7 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterator
 
+from permsnr_jax.tasks.thinking import without_thinking
 from permsnr_jax.tasks.values import (
     NUMBER,
     Number,
@@ -19,7 +20,7 @@ _MOST_MARKERS, _MOST_QUESTIONS, _REACH = 50, 8, 800
 
 _MARKER = re.compile(
     r"(?P<heading>^[ \t#>]*(?:final )?answer[ \t]*(?::|$))"
-    r"|(?P<label>(?-i:\bAnswer)[ \t]*:|\bfinal answer[ \t]*:|\"(?:final_)?answer\"[ \t]*:)"
+    r"|(?P<label>(?-i:\bAnswer)[ \t]*:|\bfinal answer[ \t]*:|[\"'](?:final_)?answer[\"'][ \t]*:)"
     r"|(?P<hashes>(?<!#)####(?=[ \t]*[-+]?\.?\d)(?![ \t]*\d+[.):][ \t]+\w))"
     r"|(?P<aside>\b(?:same|this|that|an|first|previous|wrong|initial|intermediate) )?"
     r"\banswer[ \t]*(?:[:=]|\b(?:is|would be|should be|will be)\b(?: therefore| thus)?[ \t]*:?)",
@@ -101,12 +102,6 @@ def markers(text: str) -> Iterator[tuple[re.Match[str], str, bool]]:
         is_formal = bool(marker["heading"] or marker["label"] or marker["hashes"])
         if is_formal or last_box < marker.end() or BOX.match(line.lstrip("[( ")):
             yield marker, line, is_formal
-
-
-def without_thinking(text: str) -> str:
-    text = re.sub(r"<(think|thinking)>.*?(?:</\1>|\Z)", "\n", text, flags=re.S | re.I)
-    # A template can open the block itself, which leaves only its end in the response.
-    return re.split(r"</think(?:ing)?>", text, flags=re.I)[-1]
 
 
 def without_markup(text: str) -> str:

@@ -33,6 +33,7 @@ class Problem:
     separator: str = "\n"
     options: tuple[str, ...] = ()  # what the choices stand for, where those are letters
     lettered: bool = False  # the lines are the options, and get their letters where they stand
+    accepted: tuple[Answer, ...] = ()  # further answers that are right
     story: str = field(default="", compare=False)  # then, a digest of the premises in `before`
     working: str = field(default="", compare=False)  # for its use as a worked example
     other_columns: str = field(default="", compare=False)  # the file's, as JSON
@@ -50,10 +51,20 @@ class Problem:
     def layout(self) -> tuple[object, ...]:
         """Nothing, unless it differs from the only one that earlier releases had."""
         own = (self.separator, self.options, self.lettered)
+        if self.accepted:
+            return *own, self.accepted
         return () if own == ("\n", (), False) else own
 
     def stored(self) -> dict[str, object]:
-        later = ("separator", "options", "lettered", "story", "working", "other_columns")
+        later = (
+            "separator",
+            "options",
+            "lettered",
+            "accepted",
+            "story",
+            "working",
+            "other_columns",
+        )
         return {k: v for k, v in vars(self).items() if k not in later or v != getattr(Problem, k)}
 
     def under(self, ordering: Ordering) -> "Problem":

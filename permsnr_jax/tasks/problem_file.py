@@ -1,272 +1,200 @@
 """From the records of a user's file to problems."""
 
-import ast
 import contextlib
-import functools
 import hashlib
+import itertools
 import json
 import logging
-import math
 import re
-import warnings
 from dataclasses import replace
 from typing import Any
 
-from permsnr_jax.config.fields import ROLES, TaskOptions
+from permsnr_jax.config.fields import TaskOptions
 from permsnr_jax.config.limits import (
-    MAX_ANSWER_CHARACTERS,
     MAX_LINES,
     MAX_PROBLEMS,
     MAX_PROMPT_CHARACTERS,
     MAX_STUDY_CHARACTERS,
 )
-from permsnr_jax.errors import UsageError, one_line
+from permsnr_jax.errors import UsageError
 from permsnr_jax.tasks import composition, deduction
+from permsnr_jax.tasks.cells import Cell, Fault, Skip, answer_of, items_of, text_of, unpacked
+from permsnr_jax.tasks.columns import KEYS, Columns
+from permsnr_jax.tasks.keys import KeyReader, Options
 from permsnr_jax.tasks.problem import LETTERS, Answer, Problem, paragraphs, with_letters
-from permsnr_jax.tasks.records import Pairs, read_records
-from permsnr_jax.tasks.scoring import UNDECIDED, comparable
+from permsnr_jax.tasks.records import open_records
+from permsnr_jax.tasks.scoring import comparable
+from permsnr_jax.tasks.sentences import question_start, sentences
 
 log = logging.getLogger(__name__)
 
-_MEANT_FOR_US = ("messages", "prompt", "instruction", "system_prompt", "options", *ROLES)
-_OUR_EXPORTS = ("intermediates", "needed", "question", "separator", "working", "other_columns")
-_QUESTIONS = ("question", "query")
-_LETTERED = re.compile(r"\(?([A-Za-z])[).:]\s+(.*)", re.S)
-_LONGEST_PASSAGE = 20_000  # the splitter's time grows faster than the text
+Skipped = dict[str, list[str]]  # the places of the records that are left out, by the reason
+
 _INVISIBLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\xa0\xad\u200b\u202f\ufeff]")
-_PLAIN_NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?", re.ASCII)
-_DRESSED_NUMBER = re.compile(r"[-+($\u20ac\xa3'\s]*\d[\d,.'\s]*[-%$\u20ac\xa3)]?")
-
-
-class _Fault(Exception):
-    """What is wrong with one problem, and the fix."""
+_MISSING = re.compile(r"(?i:n/a|nan|null|<na>)|NA|\\N")
+_MISSING_NUMBER = re.compile(r"na|none|nil|missing|tbd|-+|\?", re.I)
 
 
 def read_problems(
-    file: str, task: TaskOptions | None = None, most: int = MAX_PROBLEMS + 1
+    file: str,
+    task: TaskOptions | None = None,
+    most: int = MAX_PROBLEMS + 1,
+    skipped: Skipped | None = None,
 ) -> list[Problem]:
-    task, problems, skipped, characters = task or TaskOptions(), [], [], 0
+    reader, problems, characters = _Reader(task or TaskOptions()), list[Problem](), 0
+    skipped = {} if skipped is None else skipped
+    records = open_records(file, reader.columns.fits, reader.columns.numbered)
+    with contextlib.suppress(UsageError):  # it is raised below, if the reading gets that far
+        for _, record in itertools.islice(records(), MAX_PROBLEMS):
+            reader.observe(record)
     doubts: dict[str, str] = {}  # with the first place that raises each
-    for place, record in read_records(file):
+    for place, record in records():
         try:
-            fields, others = _fields(record, task)
-            problem = _problem(fields, task)
+            problems.append(problem := reader.problem(record))
         except RecursionError:
             raise UsageError(f"{file}, {place}: it is nested too deep; flatten it") from None
-        except _Fault as fault:
-            raise UsageError(f"{file}, {place}: {fault}") from None
-        if problem is None:
-            skipped.append(place)
+        except Fault as fault:
+            raise UsageError(f"{file}, {place}: {reader.columns.worded(fault)}") from None
+        except Skip as reason:
+            skipped.setdefault(str(reason), []).append(place)
         else:
-            kept = json.dumps(others, default=str) if others else ""
-            problems.append(replace(problem, other_columns=kept) if kept else problem)
-            characters += problem.characters + len(kept)
-            if _INVISIBLE.search(
-                "".join((problem.system, problem.before, *problem.lines, problem.after))
-            ):
+            characters += problem.characters + len(problem.other_columns)
+            texts = problem.system, problem.before, *problem.lines, problem.after
+            if _INVISIBLE.search("".join(texts)):
                 doubts.setdefault("invisible characters reach the model as they are", place)
             if isinstance(problems[0].answer, str) != isinstance(problem.answer, str):
                 doubts.setdefault("some answers are numbers and some are text", place)
-            for key in (key for key in others if key.strip().lower() in _MEANT_FOR_US):
-                doubts.setdefault(f'"{key}" is not used; task.columns says which keys are', place)
-        if characters > MAX_STUDY_CHARACTERS // 4 or len(skipped) > MAX_PROBLEMS:
+        if characters > MAX_STUDY_CHARACTERS // 4 or sum(map(len, skipped.values())) > MAX_PROBLEMS:
             raise UsageError(f"{file} holds too much text, or too many rows to skip; split it")
         if len(problems) == most:
             break
+    if not problems:
+        fix = f"{skipped_lines(skipped)[0]}; check task.split" if skipped else "write some"
+        raise UsageError(f"{file} holds no problems; {fix}")
     for doubt, place in doubts.items():
         log.warning("%s, %s: %s", file, place, doubt)
-    if not problems:
-        fix = "none has two items; check task.split" if skipped else "write one in each record"
-        raise UsageError(f"{file} holds no problems; {fix}")
-    if skipped:
-        counted = f"skipped {len(skipped)} record(s) with nothing to reorder"
-        log.warning("%s: %s, the first at %s", file, counted, skipped[0])
+    for line in skipped_lines(skipped):
+        log.warning("%s: %s", file, line)
     return problems
 
 
-def _fields(record: Any, task: TaskOptions) -> tuple[dict[str, Any], dict[str, Any]]:
-    """By role, and the other columns with `id` first."""
-    if not isinstance(record, Pairs):
-        raise _Fault('not a JSON object; write {"lines": [...], "after": "...", "answer": ...}')
-    columns = {role: role for role in ROLES} | {r: c.strip().lower() for r, c in task.columns}
-    taken = {column for role, column in columns.items() if role != column}
-    roles = {c: r for r, c in columns.items() if r != c or c not in taken}
-    fields: dict[str, Any] = {}
-    others: dict[str, Any] = {}
-    for spelling, value in record:
-        if (role := roles.get(key := spelling.strip().lower())) is None:
-            others["id" if key == "id" else spelling] = _plain(value)
-        elif value is not None and fields.setdefault(role, value) not in [value]:
-            raise _Fault(f'"{key}" is given twice, with different values; keep one')
-    if "|" in (fixed := dict(task.columns).get("choices", "")):
-        fields.setdefault("choices", fixed.split("|"))
-    needed = ["choices" if task.reorder == "choices" else "lines", "answer"]
-    for role in [*needed, *dict(task.columns)]:
-        if role not in fields:
-            keys = one_line(", ".join(repr(key) for key, _ in record[:12]) or "none", 150)
-            raise _Fault(
-                f'"{columns[role]}" is missing, and the keys are {keys}; add it, or name its '
-                f"column with task.columns={role}=NAME"
-            )
-    questions = [key for key in others if key.strip().lower() in _QUESTIONS]
-    if questions and "after" not in fields and task.split == task.reorder == "lines":
-        raise _Fault(
-            f'"after" is missing, so the model would never see "{questions[0]}"; name that column '
-            f"with task.columns=after={questions[0].strip()}"
+def skipped_lines(skipped: Skipped) -> list[str]:
+    return [
+        f"skipped {len(places)} record(s) {reason}, the first at {places[0]}"
+        for reason, places in skipped.items()
+    ]
+
+
+class _Reader:
+    """It sees every record before it reads one, so that task.problems changes no reading."""
+
+    def __init__(self, task: TaskOptions) -> None:
+        self._task, self.columns = task, Columns(task)
+        self._keys, self._has_numbers = KeyReader(self.columns), False
+
+    def observe(self, record: Any) -> None:
+        with contextlib.suppress(Fault, Skip, RecursionError):
+            fields = self.columns.read(record)[0]
+            options = Options.of(fields)
+            role, (key, *_), _ = self._given(fields, options)
+            if not options.texts:
+                self._has_numbers |= not isinstance(answer_of(key, role), str)
+            elif role == "answer":
+                self._keys.observe(options, key)
+
+    def problem(self, record: Any) -> Problem:
+        (fields, others), task = self.columns.read(record), self._task
+        before, after = (text_of(fields.get(role, ""), role) for role in ("before", "after"))
+        value = unpacked(fields.get("lines", []), "lines")
+        if task.split == "sentences" and isinstance(value, str):
+            value = sentences(text_of(value, "lines")[: MAX_PROMPT_CHARACTERS + 1])
+        lines = list(filter(None, items_of(value, "lines")))
+        if task.split == "sentences" and "after" not in fields and lines:
+            start = question_start(lines)
+            lines, after = lines[:start], " ".join(lines[start:])
+        listed = Options.of(fields)
+        role, keys, working = self._given(fields, listed)
+        options, (answer, *accepted), choices = self._keyed(listed, role, keys)
+        story = ""
+        if task.reorder == "choices":
+            listed.refuse_to_move()
+            story = hashlib.sha256(json.dumps(sorted(lines)).encode()).hexdigest() if lines else ""
+            before = paragraphs(before, task.separator.join(lines), after)
+            lines, after = [*options], ""
+        elif options:
+            after = "\n".join(filter(None, [after, *with_letters(options)]))
+        default_system = deduction.SYSTEM if isinstance(answer, str) else composition.SYSTEM
+        system = text_of(fields.get("system", default_system), "system")
+        problem = Problem(system, before, tuple(lines), after, answer, choices, options=options)
+        if (length := problem.characters) > MAX_PROMPT_CHARACTERS:
+            raise Fault(f"the prompt has {length} characters; the limit is {MAX_PROMPT_CHARACTERS}")
+        if len(lines) < 2:
+            raise Skip("with nothing to reorder")
+        if len(lines) > MAX_LINES:
+            raise Fault(f"<lines> has {len(lines)} entries; give from 2 to {MAX_LINES}")
+        return replace(
+            problem,
+            lettered=task.reorder == "choices",
+            accepted=tuple(accepted),
+            story=story,
+            working=working,
+            other_columns=json.dumps(others, default=str) if others else "",
         )
-    ours = _OUR_EXPORTS if "needed" in others else ()
-    return fields, {k: others[k] for k in sorted(others, key=lambda k: k != "id") if k not in ours}
 
-
-def _plain(value: Any) -> Any:
-    """As JSON can hold it."""
-    if isinstance(value, Pairs):
-        return {key: _plain(each) for key, each in value}
-    if isinstance(value, list):
-        return list(map(_plain, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def _problem(fields: dict[str, Any], task: TaskOptions) -> Problem | None:
-    """None where there is nothing to reorder."""
-    before, after = (_text(fields.get(role, ""), role) for role in ("before", "after"))
-    lines = _items(fields.get("lines", []), "lines", task.split)
-    if task.split == "sentences" and "after" not in fields and lines:
-        after = lines.pop()  # it asks the question
-    listed, given, working = _items(fields.get("choices") or [], "choices"), fields["answer"], ""
-    if isinstance(given, str) and re.search(r"^\s*####", given, re.M):  # as in GSM8K
-        working, _, given = given.rpartition("####")
-        working = re.sub(r"<<[^<>]*>>", "", _text(working, "answer"))
-        given = re.sub(r"(?<=\d),(?=\d{3}\b)", "", given)
-    given = str(given) if isinstance(given, bool) and listed else given
-    options, answer, choices = _choices(listed, given, task)
-    story = ""
-    if task.reorder == "choices":
-        story = hashlib.sha256(json.dumps(sorted(lines)).encode()).hexdigest() if lines else ""
-        before, lines, after = paragraphs(before, task.separator.join(lines), after), [*options], ""
-    elif options:
-        after = "\n".join(filter(None, [after, *with_letters(options)]))
-    if len(lines) < 2:
-        return None
-    if len(lines) > MAX_LINES:
-        raise _Fault(f'"lines" has {len(lines)} entries; give from 2 to {MAX_LINES}')
-    default_system = deduction.SYSTEM if isinstance(answer, str) else composition.SYSTEM
-    system = _text(fields.get("system", default_system), "system")
-    problem = Problem(
-        *(system, before, tuple(lines), after, answer, choices),
-        options=options,
-        lettered=task.reorder == "choices",
-        story=story,
-        working=working,
-    )
-    if (length := problem.characters) > MAX_PROMPT_CHARACTERS:
-        raise _Fault(f"the prompt has {length} characters; the limit is {MAX_PROMPT_CHARACTERS}")
-    return problem
-
-
-def _choices(
-    listed: list[str], given: Any, task: TaskOptions
-) -> tuple[tuple[str, ...], Answer, tuple[Answer, ...]]:
-    """The options' texts where they go by letter, then the answer and the choices."""
-    if not listed and task.reorder == "lines":
-        return (), _answer(given, "answer"), ()
-    stated, keys = comparable(_text(given, "answer")), list(map(comparable, listed))
-    letters = [letter.lower() for letter in LETTERS[: len(listed)]]
-    is_letter = stated in letters and stated not in keys
-    if is_letter or task.reorder == "choices":
-        parts = [found for each in listed if (found := _LETTERED.fullmatch(each))]
-        texts = [p[2] for p in parts] if [p[1].lower() for p in parts] == letters else listed
-        own = list(map(comparable, texts))
-        among = next((each for each in (keys, letters, own) if stated in each), None)
-        if among is None or len(set(own)) < len(own) or len(listed) > len(LETTERS):
-            raise _Fault('"choices" must hold the answer, no value twice, and at most 26')
-        return tuple(texts), LETTERS[among.index(str(stated))], tuple(LETTERS[: len(texts)])
-    if stated in UNDECIDED and stated not in keys:
-        given = next((each for each in listed if comparable(each) in UNDECIDED), given)
-    answer, choices = _answer(given, "answer"), tuple(_answer(c, "choices") for c in listed)
-    if any(isinstance(choice, str) for choice in choices):  # such as 1, 2 and "none"
-        answer, choices = str(answer), tuple(map(str, choices))
-    keys = [comparable(choice) for choice in choices]
-    if choices and (comparable(answer) not in keys or len(set(keys)) < len(keys)):
-        raise _Fault('"choices" must hold the answer, and no value twice')
-    # The answer takes its choice's spelling: a spreadsheet turns True into TRUE.
-    return (), choices[keys.index(comparable(answer))] if keys else answer, choices
-
-
-def _items(value: Any, key: str, split: str = "lines") -> list[str]:
-    """Of a list, of a list as a table's cell holds one, or of a text. Empty ones are dropped."""
-    if isinstance(value, str) and len(value) > MAX_PROMPT_CHARACTERS:
-        raise _Fault(f'"{key}" has {len(value)} characters; the limit is {MAX_PROMPT_CHARACTERS}')
-    if isinstance(value, str) and re.fullmatch(r"""\s*\[\s*(["'\d-].*)?\]\s*""", value, re.S):
-        value = _parsed_list(value, key)
-    if isinstance(value, str):
-        text = _text(value, key)
-        value = _sentences(text, key) if split == "sentences" else text.split("\n")
-    if not isinstance(value, list) or isinstance(value, Pairs):
-        raise _Fault(f'"{key}" is not a list; write it as ["...", "..."]')
-    return list(filter(None, (_text(str(v) if isinstance(v, bool) else v, key) for v in value)))
-
-
-def _parsed_list(text: str, key: str) -> Any:
-    """As JSON, or as pandas saves a list."""
-    with contextlib.suppress(ValueError, RecursionError):
-        return json.loads(text)
-    # Python would join strings that have no comma between them, as NumPy prints an array.
-    if not re.search(r"""['"]\s+['"]""", text):
-        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return ast.literal_eval(text.strip())
-    raise _Fault(f'"{key}" looks like a list, but is not one; write it as ["...", "..."]')
-
-
-def _sentences(text: str, key: str) -> list[str]:
-    if len(text) > _LONGEST_PASSAGE:
-        raise _Fault(
-            f'"{key}" is over {_LONGEST_PASSAGE} characters, too long to split; give a list'
+    def _given(self, fields: dict[str, Any], options: Options) -> tuple[str, list[Any], str]:
+        """The key's role, each value that is right, and the working that leads to it."""
+        role = next(role for role in KEYS if role in fields)
+        given, working = fields[role], ""
+        if isinstance(given, str) and re.search(r"^\s*####", given, re.M):  # as in GSM8K
+            working, _, given = given.rpartition("####")
+            working = re.sub(r"<<[^<>]*>>", "", text_of(working, role))
+            given = re.sub(r"(?<=\d),(?=\d{3}\b)", "", given)
+        if isinstance(given, str) and role == "answer" and given.strip() not in options.texts:
+            if re.match(r"""\s*\[\s*["']""", given):
+                given = unpacked(given, role)
+            elif isinstance(given, Cell) and re.fullmatch(r"\s*\[[-\d.,\s]+\]\s*", given):
+                raise Fault(
+                    "<answer> may be a list of numbers or one text; put each number in quotes, "
+                    f"or set {self.columns.setting('answer_text', replaces='answer')}"
+                )
+        keys = given if type(given) is list else [given]
+        if not keys:
+            raise Skip("whose answer is missing")
+        stated = text_of(keys[0], role)
+        is_missing = _MISSING.fullmatch(stated) or (
+            self._has_numbers and _MISSING_NUMBER.fullmatch(stated)
         )
-    found = _splitter().segment(text)
-    if "".join("".join(found).split()) != "".join(text.split()):  # it uses some symbols as marks
-        raise _Fault(f'"{key}" cannot be split into sentences without loss; give a list')
-    return found
+        if is_missing and role != "answer_text" and stated not in options.texts:
+            raise Skip("whose answer is missing")
+        return role, keys, working
+
+    def _keyed(
+        self, options: Options, role: str, keys: list[Any]
+    ) -> tuple[tuple[str, ...], list[Answer], tuple[Answer, ...]]:
+        """The options' texts where they go by letter, then the right answers and the choices."""
+        texts, moves = options.texts, self._task.reorder == "choices"
+        if not texts:
+            if role == "answer_index":
+                raise Fault("<answer_index> counts the options, and <choices> has none; add them")
+            return (), _of_one_kind([answer_of(key, role) for key in keys]), ()
+        if len(set(texts)) < len(texts):
+            raise Skip("with two equal options")
+        found = [self._keys.index(options, role, key) for key in keys]
+        if len({index for index, _ in found}) > 1:
+            raise Skip("with several right options")
+        index, is_by_text = found[0]
+        # Marking could not tell apart options that differ only in case or in marks.
+        look_alike = len(set(map(comparable, texts))) < len(texts)
+        if moves or look_alike or not (is_by_text or options.are_letters):
+            if len(texts) > len(LETTERS):
+                raise Fault(f"<choices> has {len(texts)} options; letters allow {len(LETTERS)}")
+            return tuple(texts), [LETTERS[index]], tuple(LETTERS[: len(texts)])
+        choices = _of_one_kind([answer_of(each, "choices") for each in options.listed])
+        if len(set(choices)) < len(choices):
+            raise Skip("with two equal options")
+        return (), [choices[index]], tuple(choices)
 
 
-@functools.cache
-def _splitter() -> Any:
-    with warnings.catch_warnings(action="ignore"):  # its patterns have escapes that Python dislikes
-        import pysbd
-
-    return pysbd.Segmenter(language="en", clean=False)
-
-
-def _text(value: Any, key: str) -> str:
-    if isinstance(value, bool) or not isinstance(value, str | int | float):
-        raise _Fault(f'"{key}" holds something that is neither text nor a number; put it in quotes')
-    if isinstance(value, float) and not math.isfinite(value):  # how pandas saves an empty cell
-        raise _Fault(f'"{key}" is {value}; give a value, or leave the key out')
-    text = re.sub(r"\r\n?", "\n", str(value)).strip()
-    if re.search("[\ud800-\udfff]", text):
-        raise _Fault(f'"{key}" holds half of a Unicode character; retype it')
-    return text
-
-
-def _answer(value: Any, key: str) -> Answer:
-    text = _text(value, key)
-    digits = text.replace("\u2212", "-")
-    if _PLAIN_NUMBER.fullmatch(digits):
-        if re.fullmatch(r"[-+]?\d{1,200}", digits):
-            return int(digits)
-        number = float(digits)
-        if abs(number) >= 2**53:
-            raise _Fault(f'"{key}" is too large to compare exactly; write it in plain digits')
-        return int(number) if number.is_integer() else number
-    if not comparable(text) or len(text) > MAX_ANSWER_CHARACTERS or "\n" in text:
-        raise _Fault(
-            f'"{key}" must be a number or one line of 1 to {MAX_ANSWER_CHARACTERS} characters'
-        )
-    if re.fullmatch(r"#(?:N/A|[A-Z]+(?:/0)?[!?])", text):
-        raise _Fault(f'"{key}" is {text}, an error of a spreadsheet; mend that cell')
-    if _DRESSED_NUMBER.fullmatch(digits):
-        raise _Fault(
-            f'"{key}" is {text!r}, which could be read in several ways; '
-            "write a plain number such as 1234.5"
-        )
-    return text
+def _of_one_kind(answers: list[Answer]) -> list[Answer]:
+    """Numbers among text, as in 1, 2 and "none", become text."""
+    return list(map(str, answers)) if any(isinstance(a, str) for a in answers) else answers

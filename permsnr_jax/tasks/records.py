@@ -1,20 +1,33 @@
-"""The records of a user's file, each with its place: JSON, JSON Lines, CSV, TSV or Parquet."""
+"""The records of a user's file, each with its place: JSON, JSON Lines, a table or Parquet."""
 
+import contextlib
 import csv
+import functools
+import gzip
 import io
+import itertools
 import json
 import re
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePath
 from typing import Any
+from urllib.parse import unquote
 
-from permsnr_jax.config.limits import MAX_FILE_BYTES, MAX_PROBLEMS, MAX_RECORD_CHARACTERS
+from permsnr_jax.config.limits import MAX_FILE_BYTES, MAX_JSON_VALUES, MAX_PROBLEMS
 from permsnr_jax.errors import UsageError, one_line
+from permsnr_jax.tasks.cells import Cell, Label, Pairs
 
-_DELIMITERS = {".csv": ",", ".tsv": "\t"}
+Records = Iterator[tuple[str, Any]]
+Fits = Callable[[Sequence[str]], bool]  # whether these names are those of a record's columns
+
+_DELIMITERS = {".csv": ",;\t", ".tsv": "\t", ".txt": "\t"}
+_TITLE_LINES = 20  # that may stand above a table's header
 _SEPARATORS = re.compile(r"[\s,\ufeff\x1a]*")
+_SHORT_LINE = re.compile(r"\{.{0,9999999}\},? *$", re.M)
 _ADDRESS = re.compile(
-    r"hf://datasets/(?P<repo_id>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<filename>.+)"
+    r"hf://datasets/(?P<repo_id>[^/@]+/[^/@]+)"
+    r"(?:@(?P<revision>refs/(?:convert|pr)/[^/]+|[^/]+))?/(?P<filename>.+)"
 )
 
 
@@ -22,46 +35,77 @@ class MisnamedError(UsageError):
     """A file's content is not what its name says."""
 
 
-def read_records(file: str) -> Iterator[tuple[str, Any]]:
-    """The name's ending gives the format. A table's rows, and JSON's objects, come as `Pairs`."""
-    suffix = PurePath(file).suffix.lower()
-    if suffix == ".parquet":
-        return _parquet_records(file, _read_bytes(file))
-    text = _decoded(file, _read_bytes(file))
-    if suffix in _DELIMITERS:
-        if re.match(r'\s*\[?\s*\{\s*"', text):
-            raise MisnamedError(
-                f"{file} holds JSON, and its name says that it is a table; rename it to "
-                f"{PurePath(file).with_suffix('.jsonl').name}"
-            )
-        return _table_records(file, text, _DELIMITERS[suffix])
-    return ((f"line {line}", record) for line, record in _json_records(file, text))
+class UnreadableError(UsageError):
+    """A file cannot be had."""
 
 
-def _table_records(file: str, text: str, delimiter: str) -> Iterator[tuple[str, Any]]:
-    rows = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
+def unzipped_name(file: str) -> PurePath:
+    return PurePath(re.sub(r"(?i)\.gz$", "", file))
+
+
+def open_records(file: str, fits: Fits, numbered: bool) -> Callable[[], Records]:
+    """Each call goes through them anew. A table's rows, and JSON's objects, come as `Pairs`.
+
+    The name's ending gives the format. A `numbered` table has no header.
+    """
+    name, data = unzipped_name(file), _read_bytes(file)
+    if (suffix := name.suffix.lower()) == ".parquet":
+        return functools.partial(_parquet_records, file, data)
+    text = _decoded(file, data)
+    is_json = re.match(r'\s*\[?\s*\{\s*"', text)
+    if suffix not in _DELIMITERS or (is_json and suffix == ".txt"):
+        return functools.partial(_json_records, file, text, fits)
+    if is_json:
+        raise MisnamedError(
+            f"{file} holds JSON, and its name says that it is a table; rename it to "
+            f"{name.with_suffix('.jsonl').name}"
+        )
+    return functools.partial(_table_records, file, text, _DELIMITERS[suffix], fits, numbered)
+
+
+def _delimiter(lines: Sequence[str], allowed: str) -> str:
+    """Quoted cells and lists are blanked, or the commas in them would count."""
+    sample = re.sub(r'"[^"]*"?|\[.*\]', "", "".join(lines)).replace("'", "")
+    with contextlib.suppress(csv.Error):
+        return csv.Sniffer().sniff(sample, allowed).delimiter
+    return allowed[0]
+
+
+def _table_records(file: str, text: str, allowed: str, fits: Fits, numbered: bool) -> Records:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_FILE_BYTES))
+    lines = io.StringIO(text.rstrip("\x1a"))
+    top = [line[:10_000] for line in itertools.islice(lines, _TITLE_LINES)]
+    skipped, delimiter = 0, _delimiter(top, allowed)
+    for number, line in () if numbered else enumerate(top):
+        if fits(next(csv.reader([line], delimiter=(own := _delimiter([line], allowed))), [])):
+            skipped, delimiter = number, own
+            break
+    lines.seek(0)
+    rows = csv.reader(itertools.islice(lines, skipped, None), delimiter=delimiter, strict=True)
     header: list[str] = []
     try:
         for number, row in enumerate(filter(None, rows), 1):
             if number > 10 * MAX_PROBLEMS:
                 raise csv.Error("too many rows")
-            if not "".join(row).strip():
+            is_title = not header and len(row) == 1 and any(delimiter in line for line in top)
+            if is_title or not "".join(row).strip() or row == header:  # joined files repeat it
                 continue
             if not header:
-                header = row
-            elif "".join(row[len(header) :]).strip():
+                header = list(map(str, range(len(row)))) if numbered else row
+                if not numbered:
+                    continue
+            if "".join(row[len(header) :]).strip():
                 raise csv.Error(f"it has {len(row)} cells, and the first row has {len(header)}")
-            else:
-                cells = zip(header, row, strict=False)
-                yield f"line {rows.line_num}", Pairs((k, v) for k, v in cells if k)
+            cells = zip(header, map(Cell, row), strict=False)
+            yield f"line {skipped + rows.line_num}", Pairs((k, v) for k, v in cells if k)
     except csv.Error as error:
         raise UsageError(
-            f"{file}, line {rows.line_num}: {one_line(error)}; the first row must name the "
-            f"columns, with {delimiter!r} between them; quote a cell that holds one"
+            f"{file}, line {skipped + rows.line_num}: {one_line(error)}; put {delimiter!r} "
+            "between the cells, and double quotes around a cell that holds one"
         ) from None
 
 
-def _parquet_records(file: str, data: bytes) -> Iterator[tuple[str, Any]]:
+def _parquet_records(file: str, data: bytes) -> Records:
     import pyarrow.parquet
 
     try:
@@ -69,23 +113,79 @@ def _parquet_records(file: str, data: bytes) -> Iterator[tuple[str, Any]]:
         groups = map(table.metadata.row_group, range(table.num_row_groups))
         if sum(group.total_byte_size for group in groups) > 2 * MAX_FILE_BYTES:
             raise OSError(f"it unpacks to over {MAX_FILE_BYTES >> 19} MiB")
+        about = json.loads((table.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
+        labels = {
+            column: {number: Label(name, number) for number, name in enumerate(feature["names"])}
+            for column, feature in about.get("info", {}).get("features", {}).items()
+            if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
+        }
         rows = (row for batch in table.iter_batches(256) for row in batch.to_pylist())
         for number, row in enumerate(rows, 1):
+            row |= {column: labels[column].get(row[column]) for column in labels.keys() & row}
             yield f"row {number}", Pairs(row.items())
-    except (pyarrow.ArrowException, OSError, ValueError) as error:
+    except (pyarrow.ArrowException, OSError, ValueError, KeyError) as error:
         raise UsageError(
             f"{file} cannot be read as Parquet ({one_line(error)}); save it again"
         ) from None
 
 
+def _json_records(file: str, text: str, fits: Fits) -> Records:
+    """Values one after another, of which each is a record or holds a list of them."""
+    decode, at, line = json.JSONDecoder(object_pairs_hook=Pairs).raw_decode, 0, 1
+    # Parsed JSON is many times its text, so only small values are parsed without counting.
+    is_small = functools.cache(lambda: sum(map(text.count, ",[{")) <= MAX_JSON_VALUES)
+    for count in itertools.count():
+        start = _SEPARATORS.match(text, at).end()  # type: ignore[union-attr]
+        if start == len(text):
+            return
+        line += text.count("\n", at, start)
+        if count > 2 * MAX_PROBLEMS or not (is_small() or _SHORT_LINE.match(text, start)):
+            raise UsageError(f"{file} holds too many values; split it, or save it as JSON Lines")
+        try:
+            value, at = decode(text, start)
+        except (ValueError, RecursionError) as error:
+            cause = "a number too long, or nesting too deep"
+            if isinstance(error, json.JSONDecodeError):
+                cause = f"{error.msg}: line {error.lineno}, column {error.colno}"
+                cause = (
+                    "it is never closed, as if the file were cut short"
+                    if error.pos >= len(text.rstrip())
+                    else cause
+                )
+            raise UsageError(
+                f"{file}, line {line}: not valid JSON ({cause}); "
+                "write one JSON object a line, with straight double quotes"
+            ) from None
+        if not count and _SEPARATORS.fullmatch(text, at):
+            value = _unwrapped(file, value, fits)
+        if type(value) is list:
+            yield from ((f"line {line}, record {n}", each) for n, each in enumerate(value, 1))
+        else:
+            yield f"line {line}", value
+        line += text.count("\n", start, at)
+
+
+def _unwrapped(file: str, whole: Any, fits: Fits) -> Any:
+    """The records that a file's only object keeps under one key."""
+    if not isinstance(whole, Pairs) or fits([key for key, _ in whole]):
+        return whole
+    lists = {k: v for k, v in whole if type(v) is list and v and isinstance(v[0], Pairs)}
+    if len(lists) > 1:
+        keys = one_line(", ".join(map(repr, lists)), 100)
+        raise UsageError(f"{file} has records under each of {keys}; save one of them as a file")
+    return next(iter(lists.values()), whole)
+
+
 def _read_bytes(file: str) -> bytes:
     try:
         path = _fetched(file) if file.startswith("hf://") else Path(file).expanduser()
-        with path.open("rb") as stream:
+        with gzip.open(path) if file.lower().endswith(".gz") else path.open("rb") as stream:
             too_large = path.stat().st_size > MAX_FILE_BYTES
             data = b"" if too_large else stream.read(MAX_FILE_BYTES + 1)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise UsageError(f"{file} cannot be unpacked ({one_line(error)}); save it again") from None
     except OSError as error:
-        raise UsageError(
+        raise UnreadableError(
             f"task.file {file}: {error.strerror}; give a readable local file, or hf://datasets/..."
         ) from error
     if too_large or len(data) > MAX_FILE_BYTES:
@@ -105,10 +205,11 @@ def _fetched(address: str) -> Path:
         raise UsageError(f"task.file is {address}; write it as {form}")
     try:
         options: dict[str, Any] = {**found.groupdict(), "repo_type": "dataset"}
+        options["revision"] = found["revision"] and unquote(found["revision"])
         if hf_hub_download(**options, dry_run=True).file_size <= MAX_FILE_BYTES:
             return Path(hf_hub_download(**options))
     except Exception as error:  # the client's own errors, and those of its HTTP library
-        raise UsageError(
+        raise UnreadableError(
             f"task.file {address} cannot be fetched ({one_line(error, 150)}); check the address, "
             "the network and HF_TOKEN"
         ) from error
@@ -125,41 +226,3 @@ def _decoded(file: str, data: bytes) -> str:
             f"{file}, line {line}: the text is neither UTF-8 nor UTF-16, so its characters "
             "could be misread; save it as UTF-8"
         ) from error
-
-
-class Pairs(list[tuple[str, Any]]):
-    """A JSON object with its repeated keys kept."""
-
-
-def _json_records(file: str, text: str) -> Iterator[tuple[int, Any]]:
-    """Each value with the line that it starts on, whether or not an array surrounds them."""
-    decoder = json.JSONDecoder(object_pairs_hook=Pairs)
-    at, line, counted, in_array, brackets = 0, 1, 0, False, 0
-    start, window = 0, text[: 2 * MAX_RECORD_CHARACTERS]  # parsed JSON is many times its text
-    while (at := _SEPARATORS.match(text, at).end()) < len(text):  # type: ignore[union-attr]
-        line, counted = line + text.count("\n", counted, at), at
-        if text[at] == "]["[not in_array]:
-            if brackets > 2 * MAX_PROBLEMS:
-                raise UsageError(f"{file} holds over {MAX_PROBLEMS:,} arrays; write one, or none")
-            at, in_array, brackets = at + 1, not in_array, brackets + 1
-            continue
-        if at - start > MAX_RECORD_CHARACTERS:
-            start, window = at, text[at : at + 2 * MAX_RECORD_CHARACTERS]
-        try:
-            record, end = decoder.raw_decode(window, at - start)
-        except (ValueError, RecursionError) as error:
-            cause = "a number too long, or nesting too deep"
-            if isinstance(error, json.JSONDecodeError):
-                placed = json.JSONDecodeError(error.msg, text, start + error.pos)
-                cause = f"{error.msg}: line {placed.lineno}, column {placed.colno}"
-                ran_out = error.msg.startswith("Unterminated") or error.pos > len(window) - 16
-                if ran_out and start + len(window) < len(text):
-                    cause = f"no end within the limit of {MAX_RECORD_CHARACTERS:,} characters"
-            raise UsageError(
-                f"{file}, line {line}: not valid JSON ({cause}); "
-                "write one JSON object a line, with straight double quotes"
-            ) from None
-        at = start + end
-        yield line, record
-    if in_array:
-        raise UsageError(f"{file}, line {line}: the array is never closed; is the file cut short?")

@@ -11,7 +11,7 @@ from permsnr_jax.tasks.problem import Answer, Problem
 OUTCOMES = ("correct", "other_chain", "intermediate", "other", "unparsed")
 UNDECIDED = {"uncertain", "unknown"}  # data sets use the two for one label
 
-RULES = 2  # goes up whenever a response may get another mark
+RULES = 3  # goes up whenever a response may get another mark
 
 _CLAUSE_END = re.compile(r"[,;.]\s|(?<!is)\s\(|\s(?:since|because)\b", re.I)
 # A letter is an option only where it is written as one: "a" and "A" are also words.
@@ -20,7 +20,15 @@ _NAMED_LETTER = re.compile(
     r"(?<!\w)\(?([A-Z])\)|\b(?i:option|choice|letter) ([A-Z])\b"
     r"|\b(?:is|be|not|or) ([A-Z])\b(?! (?!or\b)[a-z])|\b([A-Z])(?= (?:is|or)\b)"
 )
-_DENIED_BEFORE = re.compile(r"(?:\b(?:not|never|cannot|neither|nor)|n't)(?: \w+){0,2} $", re.I)
+_DENIED_BEFORE = re.compile(
+    r"(?:\b(?:not|never|cannot|neither|nor)|n't)(?: \w+){0,2} $"
+    r"|\b(?:none|nothing|no \w+)\b[^.,;:]* (?:makes?|shows?|proves?|impl(?:y|ies)|says?|renders?)"
+    r"(?: \w+){0,4} $",
+    re.I,
+)
+_WRAPPED = re.compile(
+    r"""\s*(?:"([^"]+)"\s*[,}]|'([^']+)'\s*[,}]|[\[{<(\u3010]+([^\[\]{}<>()\u3011]+)[\]}>)\u3011]+(?=\s|\W*$)|([^\s{}]+)\s*\}\W*$)"""
+)
 _DENIED_AFTER = re.compile(r"(?: \w+)? (?:is not|isn't|is wrong|is incorrect|cannot)\b")
 _OPPOSITES = ({"true", "false"}, {"yes", "no"})
 _QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
@@ -31,7 +39,8 @@ def comparable(answer: Answer) -> Answer:
     if not isinstance(answer, str):
         return answer
     text = answers.without_markup(unicodedata.normalize("NFKC", answer).translate(_QUOTES))
-    return " ".join(text.casefold().split()).rstrip(" .,;:!\"'").lstrip("\"'")
+    text = " ".join(text.casefold().split()).rstrip(" .,;:!\"'").lstrip("\"'")
+    return re.sub(r"^[(\[]([a-z])[)\]]$", r"\1", text)
 
 
 def mark(problem: Problem, text: str, finished: bool) -> dict[str, Any]:
@@ -40,10 +49,12 @@ def mark(problem: Problem, text: str, finished: bool) -> dict[str, Any]:
     strict: Answer | None
     if isinstance(problem.answer, str):
         extracted, strict = _text_answer(problem, text, finished), _strict_text(text)
-        strictly_right = strict is not None and strict.casefold() == problem.answer.casefold()
+        keys = [str(key).casefold() for key in (problem.answer, *problem.accepted)]
+        keys += [key[1] for key in keys if re.fullmatch(r"\([a-z]\)", key)]
+        strictly_right = strict is not None and strict.casefold() in keys
     else:
         extracted, strict = answers.extract_answer(text, finished), answers.strict_answer(text)
-        strictly_right = strict == problem.answer
+        strictly_right = strict in (problem.answer, *problem.accepted)
     outcome = _outcome(problem, extracted)
     return {
         "extracted": extracted,
@@ -57,7 +68,7 @@ def _outcome(problem: Problem, extracted: Answer | None) -> str:
     if extracted is None:
         return "unparsed"
     kinds = {
-        "correct": (problem.answer,),
+        "correct": (problem.answer, *problem.accepted),
         "other_chain": problem.choices,
         "intermediate": problem.intermediates,
     }
@@ -80,17 +91,38 @@ def _text_answer(problem: Problem, text: str, finished: bool) -> str | None:
     if (found := reader.read(text, finished)) in reader.known or not problem.options:
         return found
     # It may name an option by its text.
-    by_text = dict(zip(map(comparable, problem.options), problem.choices, strict=True))
+    exactly = dict(zip(problem.options, map(str, problem.choices), strict=True))
+    line = next((line for _, line, _ in answers.markers(text)), text.strip())
+    if letter := exactly.get(line) or exactly.get(line.removesuffix(".")):
+        return letter.lower()
+    forms = list(map(comparable, exactly))
+    by_text = {comparable(k): v for k, v in exactly.items() if forms.count(comparable(k)) == 1}
     worded = replace(problem, answer=problem.options[0], choices=problem.options, options=())
     named = _text_answer(worded, text, finished)
     return str(by_text[named]).lower() if named in by_text else found
 
 
+def _unwrapped(line: str) -> str:
+    """The value in brackets that a line starts with, or in the rest of a JSON object."""
+    return found[found.lastindex or 0] if (found := _WRAPPED.match(line)) else line
+
+
 class _TextReader:
     def __init__(self, problem: Problem) -> None:
-        self.known = {str(comparable(value)) for value in (problem.answer, *problem.choices)}
+        values = problem.answer, *problem.accepted, *problem.choices
+        self.known = {str(comparable(value)) for value in values}
+        self._with_text = {
+            str(comparable(f"{letter} {option}")): str(letter).lower()
+            for letter, option in zip(problem.choices, problem.options, strict=False)
+        }
         self._has_choices = bool(problem.choices)
         self._lettered = all(re.fullmatch("[a-z]", value) for value in self.known)
+        one = "|".join(map(re.escape, sorted(self.known, key=len, reverse=True)))
+        one = r"\(?[A-Z]\)?" if self._lettered else f"(?i:{one})"
+        self._several = re.compile(
+            rf"(?<!\w){one}(?:(?:,? (?:or|and|&) |\s*[,/;]\s*){one}(?![\w']))+"
+            + (r"(?! (?:is|are)? ?(?:not|wrong|incorrect)| [a-z]+ [a-z])" if self._lettered else "")
+        )
 
     def read(self, text: str, finished: bool) -> str | None:
         """The same order as for numbers: marker, box, then the last choice that it names."""
@@ -101,22 +133,40 @@ class _TextReader:
                 return stated
         if boxes := answers.BOX.findall(text):
             return self._stated(boxes[-1])[0] or None
+        if not finished and text.strip() == "A":  # it may have been the start of a sentence
+            return None
+        first, _, rest = text.strip().partition("\n")
+        if (rest or finished) and (alone := str(comparable(_unwrapped(first)))) in self.known:
+            others = (str(comparable(line)) for line in rest.split("\n"))
+            if not (finished and rest) and self.known.isdisjoint(others):
+                return alone
+        # A response that opens with its option may go on to discuss the others.
+        opening = _OPENING_LETTER.findall(text) if self._lettered else []
+        if (
+            opening
+            and (finished or _OPENING_LETTER.match(first))
+            and not self._several.match(first)
+        ):
+            is_listing = opening[:2] == ["A", "B"]
+            if len(opening) == 1 or (_OPENING_LETTER.match(first) and not (is_listing or finished)):
+                return opening[0].lower()
         if not finished:
             return None
-        if (whole := str(comparable(text))) in self.known:
-            return whole
-        # A response that opens with its option may go on to discuss the others.
-        if self._lettered and len(opening := _OPENING_LETTER.findall(text)) == 1:
-            return opening[0].lower()
         affirmed = self._affirmed(text) if self._has_choices or self._lettered else []
         return affirmed[-1] if affirmed else None
 
     def _stated(self, line: str) -> tuple[str, bool]:
         """What a line states, and whether that is a known value."""
         whole, clause = str(comparable(line)), _CLAUSE_END.split(line)[0]
-        for candidate in (whole, str(comparable(clause))):
-            if candidate in self.known:
-                return candidate, True
+        if whole in self.known or whole in self._with_text:
+            return self._with_text.get(whole, whole), True
+        if (self._has_choices or self._lettered) and self._names_several(line.lstrip("[{\"' ")):
+            return whole, False
+        for candidate in (clause, _unwrapped(line)):
+            if (stated := str(comparable(candidate))) in self.known:
+                return stated, True
+        if (inner := _unwrapped(line)) != line and line.lstrip()[0] in "\"'[":
+            return self._stated(inner)
         if self._lettered and (opening := _OPENING_LETTER.match(line)):
             if not re.match(r"\s*(?:or|and|,)\s*\(?[A-Z]\b", line[opening.end() :]):
                 return opening[1].lower(), True
@@ -125,8 +175,13 @@ class _TextReader:
             return named.pop(), True
         return str(comparable(clause)), False
 
+    def _names_several(self, line: str) -> bool:
+        found = self._several.match(line)
+        return bool(found and len(set(re.findall(r"\w+", found[0].lower()))) > 1)
+
     def _affirmed(self, text: str) -> list[str]:
         """The choices that a text names and does not go on to deny."""
+        text = self._several.sub("some", text)  # "yes or no" affirms neither
         if self._lettered:
             found = [(m, m[m.lastindex or 0].lower()) for m in _NAMED_LETTER.finditer(text)]
         else:
@@ -136,7 +191,7 @@ class _TextReader:
         affirmed: dict[str, None] = {}
         for mention, value in (each for each in found if each[1] in self.known):
             at, end = mention.start(mention.lastindex or 0), mention.end()
-            denied = _DENIED_BEFORE.search(text[max(at - 40, 0) : at].rstrip("("))
+            denied = _DENIED_BEFORE.search(text[max(at - 80, 0) : at].rstrip("("))
             denied = denied or _DENIED_AFTER.match(text[end : end + 40])
             affirmed.pop(value, None)
             if not denied:

@@ -5,7 +5,6 @@ import logging
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import PurePath
 
 from permsnr_jax.config.fields import PromptOptions, TaskOptions
 from permsnr_jax.config.limits import MAX_LINES, MAX_PROBLEMS, check_characters, check_counts
@@ -13,7 +12,8 @@ from permsnr_jax.errors import UsageError
 from permsnr_jax.tasks import composition, deduction
 from permsnr_jax.tasks.orderings import count_orderings, ordering_bank
 from permsnr_jax.tasks.problem import Problem, Setting, paragraphs
-from permsnr_jax.tasks.problem_file import read_problems
+from permsnr_jax.tasks.problem_file import Skipped, read_problems
+from permsnr_jax.tasks.records import unzipped_name
 
 log = logging.getLogger(__name__)
 
@@ -29,13 +29,17 @@ _RESERVED = ("figures", "tables", "converted", "combined", "trace")
 
 
 def make_settings(
-    task: TaskOptions, seed: int, prompt: PromptOptions | None = None
+    task: TaskOptions,
+    seed: int,
+    prompt: PromptOptions | None = None,
+    skipped: Skipped | None = None,
 ) -> list[Setting]:
+    """`skipped` is told of a file's records that are left out."""
     prompt = prompt or PromptOptions()
     if task.kind not in _MAKERS:
         raise UsageError(f"task.kind is {task.kind!r}; use one of {', '.join(_MAKERS)}")
     if task.file:
-        return _from_file(task, task.file, seed, prompt)
+        return _from_file(task, task.file, seed, prompt, skipped)
     pairs, count, characters = dict.fromkeys(task.settings), task.problems or _GENERATED, 0
     for depth, distractors in pairs:
         name = f"d{depth}m{distractors}"
@@ -93,9 +97,11 @@ def _worded(
     return [worded(problem, shown) for problem in problems]
 
 
-def _from_file(task: TaskOptions, file: str, seed: int, prompt: PromptOptions) -> list[Setting]:
+def _from_file(
+    task: TaskOptions, file: str, seed: int, prompt: PromptOptions, skipped: Skipped | None
+) -> list[Setting]:
     most = min(task.problems or MAX_PROBLEMS + 1, MAX_PROBLEMS + 1)
-    problems = read_problems(file, task, most + prompt.shots)
+    problems = read_problems(file, task, most + prompt.shots, skipped)
     examples, problems = problems[: prompt.shots], problems[prompt.shots :]
     if not problems:
         raise UsageError(f"prompt.shots takes all {len(examples)} problems of {file}; lower it")
@@ -110,7 +116,7 @@ def _from_file(task: TaskOptions, file: str, seed: int, prompt: PromptOptions) -
     problems = _worded(problems, examples, task, prompt)
     for problem in problems:
         by_length.setdefault(len(problem.lines), []).append(problem)
-    stem = re.sub(r'[\\/:*?"<>|\x00-\x1f]', "_", PurePath(file).stem).lstrip(".") or "problems"
+    stem = re.sub(r'[\\/:*?"<>|\x00-\x1f]', "_", unzipped_name(file).stem).lstrip(".") or "problems"
     if stem.lower() in _RESERVED or stem.lower().endswith((".json", ".csv", ".html")):
         stem += "-problems"
     counts = {lines: min(task.orderings, count_orderings(lines)) for lines in by_length}

@@ -271,9 +271,13 @@ class Workdir:
         if identity(_as_far_as(asked, identity(held))) != identity(
             _as_far_as(held, identity(asked))
         ):
+            index = first_difference(held, asked)
+            which = (
+                "" if index is None else f" (problem {index} has changed, or was misread before)"
+            )
             raise UsageError(
-                f"task has other problems, and {self.path / name} holds results for the earlier "
-                "ones; add new problems after those, or use another --workdir"
+                f"task has other problems{which}, and {self.path / name} holds results for the "
+                "earlier ones; add new problems after those, or use another --workdir"
             )
         self.manifest["settings"][name] = identity(held)
         problems = asked.problems + held.problems[len(asked.problems) :]
@@ -316,10 +320,16 @@ def _problem(row: dict[str, Any]) -> Problem:
 
 def _unspelt(problem: Problem) -> Problem:
     """Without the spelling of its answer, or of its worked examples' answers."""
-    if not problem.choices:
-        return problem
     before = re.sub(r"(?m)^Answer: .*", lambda line: str(comparable(line[0])), problem.before)
     return dataclasses.replace(problem, before=before, answer=comparable(problem.answer))
+
+
+def first_difference(stored: Setting, fresh: Setting | None) -> int | None:
+    """Among the problems that both have."""
+    if fresh is None:
+        return 0
+    pairs = enumerate(zip(stored.problems, fresh.problems, strict=False))
+    return next((index for index, (a, b) in pairs if _unspelt(a) != _unspelt(b)), None)
 
 
 def _digest(text: str) -> str:

@@ -12,18 +12,27 @@ from permsnr_jax.tasks.problem import Setting
 from permsnr_jax.workdir.effects import Edits
 from permsnr_jax.workdir.folder import Json, ResultFolder, by_story, is_current, measured_part
 from permsnr_jax.workdir.manifest import Workdir
+from permsnr_jax.workdir.recheck import Recheck
 
 log = logging.getLogger(__name__)
 
 
-def refresh(workdir: Workdir, with_controls: bool, outdated_only: bool = False) -> None:
+def refresh(
+    workdir: Workdir, recheck: Recheck, with_controls: bool, outdated_only: bool = False
+) -> None:
     """Marks saved responses again, and computes from saved states what a result lacks."""
     settings, changed = functools.cache(workdir.setting), []
-    for name, _, folder in workdir.results():
+    for name, model, folder in workdir.results():
         if (stated := folder.stated()) is None:
+            started = folder.read("run.json")
+            if not (started and any(folder.chunks.records())):
+                continue
+            if verdict := recheck.verdict(model, folder, settings(name), started):
+                files.write_json(folder.path / "run.json", started | verdict)
             continue
         setting = measured_part(settings(name), stated)
         added = _from_states(folder, setting, stated, with_controls)
+        added |= recheck.verdict(model, folder, setting, stated)
         if added or not (outdated_only and is_current(setting, stated)):
             if not (summary := folder.summary(scored=False)):
                 continue

@@ -5,7 +5,7 @@ import json
 import logging
 import os
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -44,7 +44,7 @@ class Results:
     def table(self) -> list[dict[str, Any]]:
         """A row for each finished model and setting: the single values of its summary."""
         stored = ((name, folder.summary()) for name, _, folder in self._workdir.results())
-        summaries = [by_story(self._setting(name), own) for name, own in stored if own]
+        summaries = [by_story(self._setting(name), own) for name, own in stored if _holds(own)]
         if len({summary.get("scoring_rules") for summary in summaries}) > 1:
             raise UsageError(
                 f"{self._workdir.path} is part way through being marked by newer rules; finish "
@@ -101,7 +101,7 @@ class Results:
         return [
             row | {"model": model, "setting": setting}
             for setting, model, folder in self._workdir.results()
-            if folder.summary()
+            if _holds(folder.summary())
             for row in self.responses(model, setting)
         ]
 
@@ -143,12 +143,18 @@ class Results:
         folder = self._workdir.result(setting, model)
         if (summary := folder.summary()) is None:
             raise UsageError(f"{model} is not finished in {setting}; run the study again")
+        if summary.get("fault"):
+            raise UsageError(f"the result of {model} in {setting} is wrong: {summary['fault']}")
         return folder, by_story(self._setting(setting), summary)
 
 
 def open_workdir(workdir: str | os.PathLike[str]) -> Results:
     """Opens a run's results, finished or not."""
     return Results(workdir)
+
+
+def _holds(summary: dict[str, Any] | None) -> TypeGuard[dict[str, Any]]:
+    return summary is not None and not summary.get("fault")
 
 
 def _pick(what: str, given: str | None, known: list[str]) -> str:

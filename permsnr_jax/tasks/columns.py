@@ -1,0 +1,158 @@
+"""Which of a record's columns fills each role."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from permsnr_jax.config.fields import ROLES, TaskOptions
+from permsnr_jax.errors import one_line
+from permsnr_jax.tasks.cells import Fault, Pairs, plain, unpacked
+from permsnr_jax.tasks.problem import LETTERS
+
+KEYS = ("answer", "answer_index", "answer_text")  # the roles that can give the key
+
+_PROMPT_ROLES = {  # names under which data sets publish a part of the prompt
+    **dict.fromkeys(("question", "query", "prompt", "messages"), "after"),
+    **dict.fromkeys(("instruction", "context", "passage"), "before"),
+    "system_prompt": "system",
+    "options": "choices",
+}
+_OUR_EXPORTS = ("intermediates", "needed", "question", "separator", "working", "other_columns")
+
+
+class Columns:
+    def __init__(self, task: TaskOptions) -> None:
+        self._named, self._moves_choices = dict(task.columns), task.reorder == "choices"
+        given = {role: column.strip().lower() for role, column in task.columns}
+        taken = {part for column in given.values() for part in (column, *column.split("+"))}
+        has_key = given.keys() & KEYS
+        usual = (r for r in ROLES if r not in taken and not (has_key and r in KEYS))
+        self._columns = {role: role for role in usual} | given
+        self._moved = "choices" if self._moves_choices else "lines"
+        self.numbered = any(map(str.isdigit, taken)) and all(
+            re.fullmatch(r"[\d+]*|.*\|.*", column) for column in given.values()
+        )
+
+    def fits(self, names: Sequence[str]) -> bool:
+        """Whether these are the names of a record's columns: one of them is the key's."""
+        keys = {self._columns.get(role, "") for role in KEYS} - {""}
+        own = {name.strip().lower() for name in names}
+        return any(key in own or key.partition(".")[0] in own for key in keys)
+
+    def worded(self, fault: Fault) -> str:
+        """With the user's name for each role."""
+
+        def name(found: re.Match[str]) -> str:
+            column = self._named.get(role := found[1], found[1])
+            return f'"{role}"' if column == role else f'"{column}" (the {role})'
+
+        return re.sub(rf"<({'|'.join(ROLES)})>", name, str(fault))
+
+    def setting(self, role: str, column: str = "", replaces: str = "") -> str:
+        """All of task.columns, with one change. A role that replaces another takes its column."""
+        named = {r: c for r, c in self._named.items() if r != replaces}
+        named[role] = self._named.get(replaces, replaces) if replaces else column
+        return "task.columns=" + ",".join(f"{r}={c}" for r, c in named.items())
+
+    def read(self, record: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The values by role, with the choices' `labels`, and the other columns with `id` first."""
+        if not isinstance(record, Pairs):
+            raise Fault('not a JSON object; write {"lines": [...], "after": "...", "answer": ...}')
+        values: dict[str, Any] = {}
+        repeated, used = set(), set[str]()
+        for spelling, value in record:
+            key = spelling.strip().lower()
+            if value is not None and values.setdefault(key, value) not in [value]:
+                repeated.add(key)
+
+        def value_of(column: str, role: str) -> Any:
+            key, *path = [column] if column in values else column.split(".")
+            if key in repeated:
+                raise Fault(f'"{key}" is given twice, with different values; keep one')
+            used.add(key)
+            return _descend(values.get(key), path, role)
+
+        fields = {}
+        for role, column in self._columns.items():
+            parts = self._parts(role, column, values)
+            if len(parts) > 1:
+                joined = [value_of(part, role) for part in parts]
+                fields[role] = joined if any(each is not None for each in joined) else None
+            elif role == "choices" and "|" in column:
+                fields[role] = values.get("choices") or self._named[role].split("|")
+                used.add("choices")
+            elif column:
+                fields[role] = value_of(column, role)
+        if (column := self._columns.get("choices", "")).endswith(".text"):
+            fields["labels"] = value_of(column.removesuffix("text") + "label", "choices")
+        fields = {role: value for role, value in fields.items() if value is not None}
+        others = {
+            "id" if spelling.strip().lower() == "id" else spelling: plain(value)
+            for spelling, value in record
+            if spelling.strip().lower() not in used
+        }
+        self._refuse_missing(fields, record)
+        if {"needed", "intermediates"} <= others.keys():
+            return self._from_export(fields, others)
+        self._refuse_unseen(fields, others)
+        return fields, dict(sorted(others.items(), key=lambda item: item[0] != "id"))
+
+    def _parts(self, role: str, column: str, values: dict[str, Any]) -> list[str]:
+        """The columns to join. A table's columns A, B and so on are its options."""
+        if column in values:
+            return [column]
+        if role == "choices" and set(parts := column.split("|")) <= values.keys():
+            return parts
+        if role == column == "choices" and {"a", "b"} <= values.keys():
+            letters = LETTERS.lower()
+            parts = list(letters[: next((i for i, c in enumerate(letters) if c not in values), 26)])
+            key = str(values.get(self._columns.get("answer", ""))).strip("( ).").lower()
+            return parts if self._moves_choices or key in parts else [column]
+        return column.split("+") if "|" not in column else [column]
+
+    def _refuse_missing(self, fields: dict[str, Any], record: Pairs) -> None:
+        if len(keys := fields.keys() & KEYS) > 1:
+            role = min(keys)
+            raise Fault(f"it has several keys; choose one, as in {self.setting(role, role)}")
+        needed = [self._moved, *(role for role, column in self._named.items() if column)]
+        for role in needed if keys else [*needed, "answer"]:
+            if role not in fields:
+                names = one_line(", ".join(repr(key) for key, _ in record[:12]) or "none", 150)
+                raise Fault(
+                    f"<{role}> is missing, and the keys are {names}; add it, or name its column "
+                    f"with {self.setting(role, 'NAME')}. In a table with no header, NAME is a "
+                    "number from 0"
+                )
+
+    def _refuse_unseen(self, fields: dict[str, Any], others: dict[str, Any]) -> None:
+        for name, value in others.items():
+            role = _PROMPT_ROLES.get(name.strip().lower())
+            if role and role not in self._named and value not in (None, "", []):
+                raise Fault(
+                    f'the model would never see "{name}"; use it with '
+                    f"{self.setting(role, name.strip())}, or leave it out with "
+                    f"{self.setting(role, role if role in fields else '')}"
+                )
+
+    def _from_export(
+        self, fields: dict[str, Any], others: dict[str, Any]
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        if others.pop("lettered", False) and self._columns.get("choices") != "lines":
+            raise Fault(
+                "its lines are options; set task.reorder=choices and task.columns=choices=lines"
+            )
+        if (accepted := others.pop("accepted", None)) and "answer" in fields:
+            fields["answer"] = [fields["answer"], *accepted]
+        return fields, {key: value for key, value in others.items() if key not in _OUR_EXPORTS}
+
+
+def _descend(value: Any, path: Sequence[str], role: str) -> Any:
+    """Follows a dotted path, into each item where it meets a list."""
+    if not path:
+        return value
+    if isinstance(value := unpacked(value, role), list):
+        return [_descend(each, path, role) for each in value]
+    if not isinstance(value, dict):
+        return None
+    found = (each for key, each in value.items() if str(key).strip().lower() == path[0])
+    return _descend(next(found, None), path[1:], role)

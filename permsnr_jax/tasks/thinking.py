@@ -1,0 +1,34 @@
+"""The blocks in which models think before they answer, in each family's spelling."""
+
+import re
+
+_NAMES = "think|thinking|thought|reasoning|seed:think"
+_OPENS = re.compile(
+    rf"<(?:{_NAMES})>|\[THINK\]|\u25c1think\u25b7|<\|begin_of_thought\|>"
+    r"|<\|channel\|>\s*(?:analysis|commentary)\s*<\|message\|>|<\|channel>thought",
+    re.I,
+)
+_CLOSES = re.compile(
+    rf"</(?:{_NAMES})>|\[/THINK\]|\u25c1/think\u25b7|<\|end_of_thought\|>"
+    r"|<\|channel\|>\s*final\s*<\|message\|>|<channel\|>",
+    re.I,
+)
+
+
+def without_thinking(text: str) -> str:
+    text = _CLOSES.sub("</think>", _OPENS.sub("<think>", text))
+    text = re.sub(r"<think>.*?(?:</think>|\Z)", "\n", text, flags=re.S)
+    # A template can open the block itself, which leaves only its end in the response.
+    return text.rpartition("</think>")[2]
+
+
+def closing(prompt: str) -> str:
+    """What ends the block that a prompt's last words open, or nothing."""
+    end = prompt[-100:].rstrip()
+    opening = next((found[0] for found in _OPENS.finditer(end) if found.end() == len(end)), "")
+    irregular = {
+        "<|begin_of_thought|>": "<|end_of_thought|>",
+        "<|channel>thought": "<channel|>",
+        "<|channel|>analysis<|message|>": "<|end|><|start|>assistant<|channel|>final<|message|>",
+    }
+    return opening and irregular.get(opening, f"{opening[0]}/{opening[1:]}")
