@@ -10,6 +10,7 @@ from permsnr_jax.analysis.snr import shuffled_snr, snr_terms
 from permsnr_jax.config.fields import Config, TaskOptions
 from permsnr_jax.tasks.settings import make_settings
 from permsnr_jax.workdir.manifest import Workdir
+from permsnr_jax.workdir.recheck import INPUT_RULES
 from permsnr_jax.workdir.size import Size
 
 
@@ -69,6 +70,7 @@ def write_workdir(path, models, pairs=((2, 4),), problems=6, orderings=6, seed=0
                 "sampling": {"max_new_tokens": 9, "temperature": 0.7, "top_k": 50},
                 "seed": seed,
                 "parameters": parameters(model),
+                "input_rules": INPUT_RULES,
                 "dtype": "float32",
             }
             summary |= {

@@ -17,7 +17,6 @@ import permsnr_jax as ps
 from permsnr_jax.config.fields import TaskOptions
 from permsnr_jax.config.reading import load_config, validated
 from permsnr_jax.tasks.problem_file import read_problems
-from permsnr_jax.tasks.records import _ADDRESS
 from permsnr_jax.tasks.scoring import mark
 from permsnr_jax.tasks.settings import make_settings
 
@@ -118,8 +117,8 @@ def test_a_file_on_the_hub_is_fetched(hub, tmp_path):
     hub.models["set"] = {"data/a.jsonl": local.read_bytes()}
     assert read("folio", "hf://datasets/org/set@v1/data/a.jsonl") == read("folio", local)
     for revision in ("refs/convert/parquet", "refs%2Fconvert%2Fparquet"):
-        asked = _ADDRESS.fullmatch(f"hf://datasets/org/set@{revision}/data/a.jsonl")
-        assert (asked["revision"], asked["filename"]) == (revision, "data/a.jsonl")
+        address = f"hf://datasets/org/set@{revision}/data/a.jsonl"
+        assert read("folio", address) == read("folio", local)
     for address, message in (
         ("hf://org/a.jsonl", "write it as"),
         ("hf://datasets/org/no/a", "cannot be"),

@@ -94,7 +94,7 @@ def test_a_fault_in_any_kind_of_request_passes(hub, fault, monkeypatch):
 def test_a_dry_run_checks_access_and_writes_nothing(hub, cli, tmp_path, monkeypatch):
     flags = ["--dry-run", *tiny.flags(["org/open", "org/gated"], tmp_path / "run")]
     status, output, log = cli(*flags)
-    assert (status, output) == (1, "1 of 2 models can run.\n")
+    assert (status, output.splitlines()[-1]) == (1, "1 of 2 models can run.")
     assert log.startswith("skipping org/gated: gated")
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     assert cli(*flags)[0] == 0

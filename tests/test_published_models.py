@@ -114,11 +114,11 @@ def test_an_upgrade_is_advised_only_for_an_architecture_that_transformers_lacks(
         assert ("upgrade transformers" in str(raised.value)) == advised
 
 
-def as_earlier_release(cli, *flags):
+def as_earlier_release(cli, *flags, **stored):
     """The result is stored without the mark of today's rules."""
     with pytest.MonkeyPatch.context() as patch:
         described = Job.described
-        patch.setattr(Job, "described", lambda own: described(own) | {"input_rules": 0})
+        patch.setattr(Job, "described", lambda own: described(own) | {"input_rules": 0} | stored)
         assert cli(*flags)[0] == 0
 
 
@@ -163,3 +163,21 @@ def test_a_stored_result_with_guessed_keys_waits_for_the_setting(
         not was_right,
     )
     assert len(ps.open_workdir(workdir).table()) == was_right
+
+
+@pytest.mark.parametrize(
+    ("stored", "keys", "fault"),
+    [
+        ({"opens_thinking": True}, {}, "inside a thinking block"),
+        ({"architecture": "mamba"}, {}, "not the embedding"),
+        ({}, {"rope_parameters": BASE | YARN}, "rotary scaling"),
+    ],
+)
+def test_a_stored_result_with_a_known_fault_is_left_out(
+    stored, keys, fault, stand_in, cli, tmp_path
+):
+    model = tiny.write(tmp_path / "model", "llama", model_type="olmo3", **keys)
+    flags = tiny.flags(model, tmp_path / "run", controls__forced_choice=True)
+    as_earlier_release(cli, *flags, **stored)
+    assert fault in "".join(cli(*flags)[1:])
+    assert ps.open_workdir(tmp_path / "run").table() == []

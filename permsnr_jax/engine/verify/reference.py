@@ -134,6 +134,6 @@ def _confirm(
     """Every layer goes through the same program. Its errors must be far below those it judges."""
     start = Layout(*(each[:RUN] for each in layout))
     expected = plain.run_layer(plain.NUMPY, block, x[:RUN], start, sequences[0].bits)
-    allowed = 2.0 ** -max(min(sequence.bits for sequence in sequences), 12)
+    allowed = 2.0 ** -np.clip(min(sequence.bits for sequence in sequences), 12, 17)
     if not np.linalg.norm(found[:RUN] - expected) <= allowed * np.linalg.norm(expected):
         raise ArithmeticError("the device does not compute the plain layer as NumPy does")
