@@ -57,7 +57,7 @@ def unpacked(value: Any, role: str) -> Any:
     """A list or an object that is spelt out, as JSON or as pandas saves one, becomes itself."""
     if not isinstance(value, str):
         return plain(value) if isinstance(value, list) else value
-    if len(value) > 10 * MAX_PROMPT_CHARACTERS:
+    if len(value) > MAX_PROMPT_CHARACTERS:
         raise Fault(f"<{role}> has {len(value)} characters; the limit is {MAX_PROMPT_CHARACTERS}")
     if not (_NESTED.fullmatch(value) or re.match(r'\s*\["[^"]*",', value)):
         return value

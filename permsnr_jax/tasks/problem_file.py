@@ -107,7 +107,7 @@ class _Reader:
         before, after = (text_of(fields.get(role, ""), role) for role in ("before", "after"))
         value = unpacked(fields.get("lines", []), "lines")
         if task.split == "sentences" and isinstance(value, str):
-            value = sentences(text_of(value, "lines")[: MAX_PROMPT_CHARACTERS + 1])
+            value = sentences(text_of(value, "lines"))
         lines = list(filter(None, items_of(value, "lines")))
         if task.split == "sentences" and "after" not in fields and lines:
             start = question_start(lines)

@@ -118,10 +118,12 @@ class _TextReader:
         self._has_choices = bool(problem.choices)
         self._lettered = all(re.fullmatch("[a-z]", value) for value in self.known)
         one = "|".join(map(re.escape, sorted(self.known, key=len, reverse=True)))
-        one = r"\(?[A-Z]\)?" if self._lettered else f"(?i:{one})"
+        one = rf"\(?(?:{one.upper()}|[A-H])\)?" if self._lettered else f"(?i:{one})"
+        # Commas alone make a list only where no words follow, unlike in "Yes, no rule forbids it".
         self._several = re.compile(
-            rf"(?<!\w){one}(?:(?:,? (?:or|and|&) |\s*[,/;]\s*){one}(?![\w']))+"
-            + (r"(?! (?:is|are)? ?(?:not|wrong|incorrect)| [a-z]+ [a-z])" if self._lettered else "")
+            rf"(?<!\w){one}(?:[,;] ?{one})*"
+            rf"(?:(?:,? (?:or|and|&) | ?/ ?){one}(?![\w']| is not| is wrong)"
+            rf"|[,;] ?{one}(?= are\b|(?! *[\w'])))"
         )
 
     def read(self, text: str, finished: bool) -> str | None:
@@ -133,27 +135,27 @@ class _TextReader:
                 return stated
         if boxes := answers.BOX.findall(text):
             return self._stated(boxes[-1])[0] or None
-        if not finished and text.strip() == "A":  # it may have been the start of a sentence
-            return None
-        first, _, rest = text.strip().partition("\n")
-        if (rest or finished) and (alone := str(comparable(_unwrapped(first)))) in self.known:
-            others = (str(comparable(line)) for line in rest.split("\n"))
-            if not (finished and rest) and self.known.isdisjoint(others):
-                return alone
-        # A response that opens with its option may go on to discuss the others.
-        opening = _OPENING_LETTER.findall(text) if self._lettered else []
-        if (
-            opening
-            and (finished or _OPENING_LETTER.match(first))
-            and not self._several.match(first)
-        ):
-            is_listing = opening[:2] == ["A", "B"]
-            if len(opening) == 1 or (_OPENING_LETTER.match(first) and not (is_listing or finished)):
-                return opening[0].lower()
+        if opening := self._opening(text.strip(), finished):
+            return opening
         if not finished:
             return None
         affirmed = self._affirmed(text) if self._has_choices or self._lettered else []
         return affirmed[-1] if affirmed else None
+
+    def _opening(self, text: str, finished: bool) -> str | None:
+        """The choice that a response starts with. It may go on to discuss the others."""
+        first, *rest = (str(comparable(_unwrapped(line))) for line in text.split("\n"))
+        is_whole_line = not rest if finished else bool(rest) and self.known.isdisjoint(rest)
+        if is_whole_line and first in self.known:
+            return first
+        # A lone "A" that was cut off may have been the start of a sentence.
+        if not self._lettered or text == "A" or self._several.match(text):
+            return None
+        letters = _OPENING_LETTER.findall(text)
+        if finished:
+            return letters[0].lower() if len(letters) == 1 else None
+        is_listing = letters[:2] == ["A", "B"]
+        return letters[0].lower() if _OPENING_LETTER.match(text) and not is_listing else None
 
     def _stated(self, line: str) -> tuple[str, bool]:
         """What a line states, and whether that is a known value."""
@@ -181,7 +183,8 @@ class _TextReader:
 
     def _affirmed(self, text: str) -> list[str]:
         """The choices that a text names and does not go on to deny."""
-        text = self._several.sub("some", text)  # "yes or no" affirms neither
+        # "Yes or no" affirms neither.
+        text = self._several.sub(lambda m: "some" if self._names_several(m[0]) else m[0], text)
         if self._lettered:
             found = [(m, m[m.lastindex or 0].lower()) for m in _NAMED_LETTER.finditer(text)]
         else:

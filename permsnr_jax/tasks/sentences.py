@@ -4,7 +4,9 @@ import re
 
 from permsnr_jax.tasks.cells import Skip
 
-_ENDING = re.compile(r"""([.?!]+)(["'\u201d\u2019)\]]*)\s+(?=\S)|\s*\n\s*""")
+_LONGEST = 2000  # characters in a sentence, which also bounds the time
+_IN_DOUBT = "whose sentences cannot be told apart for certain"
+_ENDING = re.compile(r"""([.?!]{1,9})(["'\u201d\u2019)\]]{0,9})\s+|\n\s*""")
 _TITLES = re.compile(r"Mr|Mrs|Ms|Mx|Dr|Prof|Mt|Rev|Sgt|Capt|Gen|Sen|Gov|vs|cf|approx|e\.g|i\.e")
 _ABBREVIATIONS = re.compile(  # at the end of a text
     r"(?:\b(?:(?:[A-Za-z]\.)+[A-Za-z]|Ph\.D|St|Jr|Sr|Inc|Ltd|Co|Corp|Ave|Rd|etc|et al|sq|ft|lbs|oz)"
@@ -20,12 +22,15 @@ _REMARK = re.compile(r"\(.*\)\W*|(?:Round|Express|Give|Write|Answer|Note|Assume|
 
 def sentences(text: str) -> list[str]:
     found, start = [], 0
+    names = set(re.findall(r"\b[B-HJ-Z]\b(?!\.)", text))  # capitals that are surely no initials
     for ending in _ENDING.finditer(text):
-        if _is_cut(text, start, ending):
+        if ending.start() - start > _LONGEST:
+            raise Skip(_IN_DOUBT)
+        if _is_cut(text, start, ending, names):
             found.append(text[start : ending.end()].strip())
             start = ending.end()
     if _is_open(text[start:]):
-        raise Skip("whose sentences cannot be told apart for certain")
+        raise Skip(_IN_DOUBT)
     return [each for each in (*found, text[start:].strip()) if each]
 
 
@@ -42,7 +47,7 @@ def _is_open(text: str) -> bool:
     return any(unmatched) or len(re.findall(r'(?<!\d)"|"(?=[.,?!]?$)', text.strip())) % 2 == 1
 
 
-def _is_cut(text: str, start: int, ending: re.Match[str]) -> bool:
+def _is_cut(text: str, start: int, ending: re.Match[str], names: set[str]) -> bool:
     before, after = text[start : ending.start()], text[ending.end() : ending.end() + 40]
     after, word = after.lstrip("\"'(\u201c"), re.split(r"""[\s("\u201c]""", before[-40:])[-1]
     if _is_open(text[start : ending.end()]) or _TITLES.fullmatch(word):
@@ -60,11 +65,10 @@ def _is_cut(text: str, start: int, ending: re.Match[str]) -> bool:
             return False
         certain = bool(_OPENERS.match(after))
     elif re.fullmatch("[A-Z]", word):
-        stands_alone = re.search(rf"\b{word}\b(?!\.)", text) and word not in "AI"
-        certain = bool(is_name or stands_alone or _OPENERS.match(after))
+        certain = bool(is_name or word in names or _OPENERS.match(after))
     else:
         is_sloppy = text[:1].islower() or _OPENERS.match(after.capitalize())
         certain = bool(not after[:1].islower() or is_name or is_sloppy)
     if not certain:
-        raise Skip("whose sentences cannot be told apart for certain")
+        raise Skip(_IN_DOUBT)
     return True
