@@ -77,7 +77,7 @@ def test_the_two_back_ends_agree(cli, tmp_path):
 
 
 def test_the_papers_study_on_the_gpus_code_path(cli, tmp_path, monkeypatch):
-    """On a GPU where the tests are let at one, with JAX_PLATFORMS=cuda,cpu."""
+    """On CPU devices, or on a real GPU where the tests run with JAX_PLATFORMS=cuda,cpu."""
     config = Path(__file__).parents[1] / "configs" / "paper.py"
     fields = {"models": SMALL, "task.problems": 6, "task.orderings": 4, "dtype": "float32"}
     fields |= {"sampling.temperature": 0, "sampling.max_new_tokens": 16}
