@@ -32,6 +32,8 @@ def copies_in(module, arch, parts, shapes):
     stacks = {matrix * arch.layers for matrix in matrices}
     for kernel, _ in module.executed(ONCE):
         inside = module.inside(kernel)
+        if any(part.target.startswith("__cublas") for part in module.parts(kernel)):
+            inside.add("dot")
         if "convolution" in inside:
             assert "estimated_cycles" in kernel.line, "the prediction counts on that"
         assert ".remat" not in kernel.name
