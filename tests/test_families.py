@@ -106,7 +106,7 @@ PROMPTS = [
 
 def pooling_error(folder):
     return tiny.relative_error(
-        ps.load(folder, backend="jax").pool(PROMPTS),
+        ps.load(folder, "float32", backend="jax").pool(PROMPTS),
         reference.pooled(reference.load(folder), PROMPTS),
     )
 
@@ -120,6 +120,7 @@ def test_pooling_alone_matches_transformers(name, tmp_path):
     assert pooling_error(write(tmp_path, CASES[name])) < 1e-4
 
 
+@pytest.mark.parity
 @pytest.mark.parametrize("name", [n if n in ONE_A_FAMILY else tiny.slow(n) for n in CASES])
 def test_matches_transformers(name, tmp_path, monkeypatch):
     """The states come from the pass that sampling makes, so that it is compiled once."""
@@ -131,7 +132,7 @@ def test_matches_transformers(name, tmp_path, monkeypatch):
     if list(CASES).index(name) % 2:
         (folder / "config.json").write_text(json.dumps(CASES[name] | {"torch_dtype": "float32"}))
 
-    expected, model = reference.load(folder), ps.load(folder, backend="jax")
+    expected, model = reference.load(folder), ps.load(folder, "float32", backend="jax")
     pooled, run = {}, Runner.run
 
     def recording(*arguments):

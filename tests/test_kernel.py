@@ -19,7 +19,7 @@ import permsnr_jax as ps
 from permsnr_jax.backend import Generation, Request, workload
 from permsnr_jax.config.fields import BatchOptions, Sampling
 from permsnr_jax.engine import decode, hopper, kernel_trial, platforms
-from permsnr_jax.engine.hardware import Hardware
+from permsnr_jax.engine.hardware import Hardware, is_hopper
 from permsnr_jax.engine.runner import Runner
 from permsnr_jax.engine.verify import cases
 from permsnr_jax.engine.verify.compare import compare
@@ -27,9 +27,11 @@ from permsnr_jax.models.chat import Chat
 from permsnr_jax.models.sources import locate
 
 BFLOAT16 = jnp.dtype("bfloat16")
-AS_HOPPER = dataclasses.replace(platforms.GPU, tokens=512, interpreted=True)
+INTERPRETED = not is_hopper(jax.devices()[0])
+AS_HOPPER = dataclasses.replace(platforms.GPU, tokens=512, interpreted=INTERPRETED)
 needs_interpreter = pytest.mark.skipif(
-    not hasattr(mosaic_gpu, "InterpretGPUParams"), reason="needs JAX 0.12.1"
+    INTERPRETED and not hasattr(mosaic_gpu, "InterpretGPUParams"),
+    reason="needs JAX 0.12.1 or a Hopper GPU",
 )
 
 
@@ -69,6 +71,7 @@ def assert_matches_transformers(folder, family, parts, monkeypatch, pauses):
 @needs_interpreter
 @pytest.mark.slow
 @pytest.mark.newest
+@pytest.mark.parity
 @pytest.mark.parametrize("family", HEADS)
 def test_the_kernel_matches_transformers(family, tmp_path, monkeypatch, pauses, own_programs):
     assert_matches_transformers(tmp_path, family, 1, monkeypatch, pauses)
@@ -113,6 +116,7 @@ def test_every_familys_head_shape_is_a_case():
 @needs_interpreter
 @pytest.mark.slow
 @pytest.mark.newest
+@pytest.mark.parity
 @pytest.mark.parametrize(("group", "width"), [(3, 32), (12, 128), (71, 64)])
 def test_any_group_size(group, width):
     rng = np.random.default_rng(0)
@@ -120,7 +124,7 @@ def test_any_group_size(group, width):
     keys, values = jnp.array(rng.normal(size=(2, 4, 2, 128, width)), BFLOAT16)
     rows = jnp.array([[3, 1], [2, 0], [0, 0]]), jnp.array([70, 0, 0]), jnp.array([200, 1, 0])
     found, expected = (
-        attend(queries, keys, values, *rows, 0.0, True)
+        attend(queries, keys, values, *rows, 0.0, INTERPRETED)
         for attend in (hopper.attend, planted_kernel.gathered)
     )
     np.testing.assert_allclose(found.mean[:2], expected.mean[:2], atol=0.02)

@@ -77,6 +77,7 @@ def place(model, platform, dtype, parts=2):
     hardware = dataclasses.replace(Hardware.at_hand(), platform=platform)
     arch, read = locate(str(model[0])).open_weights()
     work, batch = workload(REQUESTS, STEPS), BatchOptions(3, 3)
+    parts = min(parts, len(hardware.devices))
     placed = Runner.place(arch, read, jnp.dtype(dtype), work, parts, batch, hardware)
     return placed.with_edit(model[1])
 
@@ -84,6 +85,7 @@ def place(model, platform, dtype, parts=2):
 def case(*values):
     """The first tier has each head width and each platform once."""
     marks = [pytest.mark.lowest] * (values == (64, "GPU", "bfloat16"))
+    marks += [pytest.mark.parity] if values[1] == "GPU" else []
     is_first = values in [
         (64, "TPU", "float32"),
         (128, "GPU", "bfloat16"),

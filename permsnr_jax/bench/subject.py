@@ -66,7 +66,7 @@ def real_subject(model: str, setting: Setting, config: Config, dtype: np.dtype) 
 def shaped_subject(model: str, setting: Setting, config: Config, dtype: np.dtype) -> Subject:
     shipped = paper_models()[model]["config"]
     arch = read_architecture(shipped)
-    read = random_reader(arch, config.seed)
+    read = random_reader(arch, config.seed, repeating=True)
     if jax.default_backend() == "cpu":  # the devices and torch then share one copy
         read = functools.cache(read)
     requests = [Request(rough_tokens(messages)) for messages in setting.conversations()]

@@ -58,7 +58,7 @@ class Hardware:
         arch, device, platform = split.arch, self.devices[0], self.platform
         if not platform.interpreted:
             check_attention(asked, device)
-        if asked == "xla" or not (platform.interpreted or _is_hopper(device)):
+        if asked == "xla" or not (platform.interpreted or is_hopper(device)):
             return self
         why = ""
         if not hopper.covers(arch.head_width, dtype):
@@ -96,11 +96,11 @@ class Hardware:
 
 
 def check_attention(asked: str, device: Any) -> None:
-    if asked == "kernel" and not _is_hopper(device):
+    if asked == "kernel" and not is_hopper(device):
         raise UsageError(
             "batch.attention=kernel needs a Hopper GPU, such as an H100; use auto or xla"
         )
 
 
-def _is_hopper(device: Any) -> bool:
+def is_hopper(device: Any) -> bool:
     return getattr(device, "compute_capability", None) == hopper.CAPABILITY

@@ -13,7 +13,7 @@ from permsnr_jax.models.placement import Reader, aligned_empty
 
 PREFIX = "random:"
 
-_PIECE = 1 << 22
+_PIECE = 4_194_301  # a prime, so that no two rows of a repeating matrix are equal
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,13 @@ class Twin(Checkpoint):
         return self.architecture, random_reader(self.architecture, seed, spread)
 
 
-def random_reader(arch: Architecture, seed: int, spread: float = 0.02) -> Reader:
-    """Normal matrices, zero biases and unit norm gains, as a fresh model has."""
+def random_reader(
+    arch: Architecture, seed: int, spread: float = 0.02, repeating: bool = False
+) -> Reader:
+    """Normal matrices, zero biases and unit norm gains, as a fresh model has.
+
+    Numbers that are `repeating` serve for timing, and take seconds to make instead of minutes.
+    """
 
     def read(name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         parameter = aligned_empty(shape, dtype)
@@ -61,7 +66,11 @@ def random_reader(arch: Architecture, seed: int, spread: float = 0.02) -> Reader
             flat = parameter.reshape(-1)
             for start in range(0, flat.size, _PIECE):
                 piece = flat[start : start + _PIECE]
-                piece[...] = generator.standard_normal(piece.size, np.float32) * np.float32(spread)
+                if repeating and start:
+                    piece[...] = flat[: piece.size]
+                else:
+                    normal = generator.standard_normal(piece.size, np.float32)
+                    piece[...] = normal * np.float32(spread)
         return parameter
 
     return read
