@@ -17,8 +17,8 @@ from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.models.placement import parameter_count
 from permsnr_jax.models.sources import locate
 from permsnr_jax.study.hosts import Hosts
-from permsnr_jax.study.run import run_study
-from permsnr_jax.study.settings import checked_settings
+from permsnr_jax.study.leader import run_study
+from permsnr_jax.study.study import Study
 
 SECONDS_A_PROMPT, BATCH, RESPONSE = 0.025, 50, list(range(100, 400))
 LEVELS, WIDTH = 33, 4096  # Llama-3.1-8B's
@@ -68,7 +68,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         models = tuple(str(shutil.copytree(checkpoint.folder, Path(scratch, n))) for n in "abcd")
         config = Config(models, task=TaskOptions(problems=flags.problems))
-        failures = run_study(config, checked_settings(config), f"{scratch}/run", Hosts(), device)
+        failures = run_study(Study.of(config), f"{scratch}/run", Hosts(), lambda: device)
         end = time.perf_counter()
     if failures:
         raise SystemExit(str(failures))

@@ -1,51 +1,86 @@
-"""Prices a whole study on a GPU that need not be here. See docs/performance.md.
+"""Prices a whole study on a GPU that need not be here, or times it. See docs/performance.md.
 
 The engine's own scheduler runs against a device that only counts, and the gauge prices each call.
+With --measure it runs on the device at hand, with random weights. Either way, each response stops
+at a length that was drawn beforehand.
 """
 
 import argparse
 import collections
+import dataclasses
 import functools
-import operator
+import gc
+import itertools
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from permsnr_jax.backend import Generation, Request, workload
+from permsnr_jax.backend import Generation, Request, Workload, in_streams, workload
 from permsnr_jax.config.fields import ATTENTIONS, Sampling
 from permsnr_jax.config.paper import paper_models
 from permsnr_jax.config.reading import load_config, validated
 from permsnr_jax.engine.decode import Rows
+from permsnr_jax.engine.driver import Driver
+from permsnr_jax.engine.hardware import Hardware
+from permsnr_jax.engine.memory import request_gpu_memory
 from permsnr_jax.engine.plan.compiled import compile_run
 from permsnr_jax.engine.plan.hlo import Module
 from permsnr_jax.engine.plan.prediction import Gauge
 from permsnr_jax.engine.plan.topologies import CARDS, find_target
 from permsnr_jax.engine.prefill import Measured
-from permsnr_jax.engine.shapes import PAGES_IN_TRANSIT
+from permsnr_jax.engine.runner import Runner
+from permsnr_jax.engine.shapes import PAGES_IN_TRANSIT, Shapes
 from permsnr_jax.engine.stream import Generating
 from permsnr_jax.engine.tree import Tree
+from permsnr_jax.models.architecture import Architecture
 from permsnr_jax.models.catalog import rough_tokens, short_name
 from permsnr_jax.models.families import read_architecture
 from permsnr_jax.models.placement import Split
-from permsnr_jax.study.settings import checked_settings
+from permsnr_jax.models.sources.twin import random_reader
+from permsnr_jax.study.study import Study
 
 MEDIAN_LENGTH, SIGMA, RUNAWAY_SHARE = 350, 0.5, 0.02
 HOST_LINK = 25e9  # bytes a second, for the pages of paused responses
 DTYPE, STOP = jnp.dtype("bfloat16"), 1
 
+Stream = list[list[Request]]  # each setting's
 Modules = Callable[[tuple[int, int] | None], Mapping[str, Module]]  # by sampling's extent
 
 
+class Stopping:
+    """Stands before a driver, and gives the scheduler tokens that stop at the drawn lengths."""
+
+    def __init__(self, driver: Any, shapes: Shapes, lengths: np.ndarray) -> None:
+        self._driver, self._shapes, self._lengths = driver, shapes, lengths
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._driver, name)
+
+    def sample(self, per_copy: Sequence[Rows]) -> tuple[Any, None]:
+        (rows,), shapes, sampled = per_copy, self._shapes, self._driver.sample(per_copy)[0]
+        steps = rows.step[:, None] + np.arange(shapes.platform.steps)
+        tokens = np.zeros((shapes.slots, shapes.platform.steps), np.int32)
+        tokens[: len(steps)] = STOP * (steps >= self._lengths[rows.identity[:, 1], None])
+
+        class Awaited:
+            def __array__(self, *_: Any, **__: Any) -> np.ndarray:
+                np.asarray(sampled)  # the host waits for the device just where a run's does
+                return tokens
+
+        return Awaited(), None
+
+
 class Counter:
-    """In the driver's place. Each response stops at a length that was drawn beforehand."""
+    """In the driver's place."""
 
     copies = 1
 
-    def __init__(self, gauge: Gauge, modules: Modules, lengths: np.ndarray) -> None:
-        self._gauge, self._modules, self._lengths = gauge, modules, lengths
-        self._waiting, self._part = len(lengths), "sampling"
+    def __init__(self, gauge: Gauge, modules: Modules, prompts: int) -> None:
+        self._gauge, self._modules = gauge, modules
+        self._waiting, self._part = prompts, "sampling"
         self.seconds: dict[str, float] = dict.fromkeys(("prompts", "sampling", "tail"), 0.0)
 
     def forward(self, trees: Sequence[Tree], fills: Any) -> Measured:
@@ -54,14 +89,11 @@ class Counter:
         self._part = "sampling" if self._waiting else "tail"
         return Measured(np.zeros((self._gauge.shapes.prompts, 1, 1, 1)), None)
 
-    def sample(self, per_copy: Sequence[Rows]) -> tuple[np.ndarray, None]:
-        (rows,), shapes = per_copy, self._gauge.shapes
+    def sample(self, per_copy: Sequence[Rows]) -> tuple[None, None]:
+        (rows,) = per_copy
         modules = self._modules((len(rows.token), len(rows.ownership.owner)))
         self.seconds[self._part] += self._gauge.round(modules, (rows.ownership.pages > 0).sum())
-        steps = rows.step[:, None] + np.arange(shapes.platform.steps)
-        tokens = np.zeros((shapes.slots, shapes.platform.steps), np.int32)
-        tokens[: len(steps)] = STOP * (steps >= self._lengths[rows.identity[:, 1], None])
-        return tokens, None
+        return None, None
 
     def move(self, moves: Sequence[Sequence[Any]]) -> None:
         self._transfer(len(moves[0]), "take_pages", "put_pages")
@@ -87,48 +119,78 @@ def response_lengths(count: int, limit: int) -> np.ndarray:
     return np.where(rng.random(count) < RUNAWAY_SHARE, limit, lengths).astype(int)
 
 
+def generate(driver: Any, shapes: Shapes, stream: Stream, sampling: Sampling) -> int:
+    """Returns the count of new tokens."""
+    requests, limit = [request for own in stream for request in own], sampling.max_new_tokens
+    lengths = np.concatenate([response_lengths(len(own), limit) for own in stream])
+    identities = np.array([(0, index, 0) for index in range(len(requests))], np.uint32)
+    stopping: Any = Stopping(driver, shapes, lengths)
+    generation = Generation(sampling, (STOP,), identities)
+    outcomes = Generating(stopping, shapes, requests, generation, 1 << 20).run()
+    return sum(len(outcome.tokens) for outcome in outcomes)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--card", default="h100", choices=CARDS)
     parser.add_argument("--attention", default="auto", choices=ATTENTIONS)
     parser.add_argument("--config", default="paper")
     parser.add_argument("--models", nargs="+", default=list(paper_models()), help="of the paper's")
+    parser.add_argument("--measure", action="store_true", help="on the first device at hand")
     flags = parser.parse_args()
-    config, target = validated(load_config(flags.config)), find_target(flags.card)
-    limit, settings = config.sampling.max_new_tokens, checked_settings(config)
-    prompts = {s.name: [Request(rough_tokens(c)) for c in s.conversations()] for s in settings}
-    study = functools.reduce(operator.or_, (workload(own, limit) for own in prompts.values()))
-    programs, total = set(), collections.Counter[str]()
+    config, programs = validated(load_config(flags.config)), set()
+    sampling, settings = config.sampling, Study.of(config).settings
+    batch = dataclasses.replace(config.batch, attention=flags.attention)
+    prompts = [[Request(rough_tokens(c)) for c in each.conversations()] for each in settings]
+    streams = {
+        " ".join(settings[index].name for index in stream): [prompts[index] for index in stream]
+        for stream in in_streams([(requests, None) for requests in prompts])
+    }
+    request_gpu_memory()
+    hardware = Hardware.at_hand(1) if flags.measure else find_target(flags.card).hardware
+
+    def work(name: str) -> Workload:
+        return workload([r for own in streams[name] for r in own], sampling.max_new_tokens)
 
     @functools.cache
-    def price(arch: Any, setting: str) -> tuple[dict[str, float], int]:
-        requests, split, sampling = prompts[setting], Split(arch), Sampling(max_new_tokens=limit)
-        hardware = target.hardware.with_attention(flags.attention, split, DTYPE, on_trust=True)
-        mesh, work = hardware.mesh_for(arch, DTYPE, study, 1), workload(requests, limit)
-        shapes = hardware.shapes_for(arch, DTYPE, work, mesh, config.batch, study)
+    def price(arch: Architecture, name: str) -> tuple[dict[str, float], int]:
+        suited = hardware.with_attention(flags.attention, Split(arch), DTYPE, on_trust=True)
+        mesh = suited.mesh_for(arch, DTYPE, work(name), 1)
+        shapes = suited.shapes_for(arch, DTYPE, work(name), mesh, batch)
         programs.update((arch, shapes, each) for each in ("prompts", *shapes.extents()))
 
         @functools.cache
         def modules(extent: tuple[int, int] | None) -> Mapping[str, Module]:
             return compile_run(arch, DTYPE, mesh, shapes, sampling, (2, 2, 1), extent).modules
 
-        gauge = Gauge(CARDS[flags.card], split, DTYPE, shapes)
-        counter: Any = Counter(gauge, modules, response_lengths(len(requests), limit))
-        identities = np.array([(0, index, 0) for index in range(len(requests))], np.uint32)
-        generation = Generation(sampling, (STOP,), identities)
-        outcomes = Generating(counter, shapes, requests, generation, 1 << 20).run()
-        return counter.seconds, sum(len(outcome.tokens) for outcome in outcomes)
+        gauge = Gauge(CARDS[flags.card], Split(arch), DTYPE, shapes)
+        counter = Counter(gauge, modules, work(name).prompts)
+        return counter.seconds, generate(counter, shapes, streams[name], sampling)
 
-    print(f"Predicted for {flags.card}, in seconds of device work:")
-    for model in flags.models:
-        arch = read_architecture(paper_models()[model]["config"]).as_compiled()
-        for setting in prompts:
-            seconds, tokens = price(arch, setting)
-            total.update(seconds)
-            parts = ", ".join(f"{name} {value:.1f}" for name, value in seconds.items())
-            whole = sum(seconds.values())
-            rate = f"{tokens / whole:,.0f} of {tokens:,} new tokens a second"
-            print(f"{short_name(model)} {setting}: {whole:.1f} ({parts}); {rate}", flush=True)
+    def measure(arch: Architecture, name: str) -> tuple[dict[str, float], int]:
+        gc.collect()  # the last model's weights go before this one's come
+        read, start = random_reader(arch, 0, repeating=True), time.perf_counter()
+        runner = Runner.place(arch, read, DTYPE, work(name), 1, batch, hardware)
+        shapes = runner.hardware.shapes_for(arch, DTYPE, work(name), runner.mesh, batch)
+        programs.update((arch.as_compiled(), shapes, e) for e in ("prompts", *shapes.extents()))
+        (driver := Driver(runner.stacks, runner.mesh, shapes, sampling)).idle()
+        kind, begun = "the kernel" if shapes.platform.kernel else "XLA", time.perf_counter()
+        print(f"  {begun - start:.0f} s to load and compile, with {kind} and {shapes.slots} slots")
+        tokens = generate(driver, shapes, streams[name], sampling)
+        return {"with the host's work": time.perf_counter() - begun}, tokens
+
+    total, device = collections.Counter[str](), hardware.devices[0].device_kind
+    print(
+        f"Measured on {device}," if flags.measure else f"Predicted for {flags.card},", "in seconds:"
+    )
+    for model, name in itertools.product(flags.models, streams):
+        arch = read_architecture(paper_models()[model]["config"])
+        seconds, tokens = measure(arch, name) if flags.measure else price(arch.as_compiled(), name)
+        total.update(seconds)
+        parts = ", ".join(f"{part} {value:.1f}" for part, value in seconds.items())
+        whole = sum(seconds.values())
+        rate = f"{tokens / whole:,.0f} of {tokens:,} new tokens a second"
+        print(f"{short_name(model)} {name}: {whole:.1f} ({parts}); {rate}", flush=True)
     parts = ", ".join(f"{name} {value / 60:.1f}" for name, value in total.items())
     print(f"In all {total.total() / 60:.1f} minutes ({parts}), and {len(programs)} large programs.")
 

@@ -12,7 +12,7 @@ import permsnr_jax as ps
 from permsnr_jax.config.fields import Config, TaskOptions
 from permsnr_jax.models.chat import Chat
 from permsnr_jax.models.sources import locate
-from permsnr_jax.study.settings import checked_settings
+from permsnr_jax.study.study import Study
 
 SAMPLING = {"temperature": 0.7, "top_k": 50, "top_p": 0.95}
 
@@ -28,7 +28,7 @@ def main() -> None:
     flags = parser.parse_args()
 
     model, chat = ps.load(flags.model, flags.dtype), Chat(locate(flags.model))
-    setting = checked_settings(Config(task=TaskOptions(((2, 4),), problems=2, orderings=50)))[0]
+    setting = Study.of(Config(task=TaskOptions(((2, 4),), problems=2, orderings=50))).settings[0]
     prompts = [tokens.tolist() for tokens in chat.encode(setting.conversations())]
     greedy = [r.tokens for r in model.generate(prompts[:2], max_new_tokens=8, temperature=0.0)]
 

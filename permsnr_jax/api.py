@@ -6,23 +6,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import numpy as np
 
 from permsnr_jax.backend import Generation, Loaded, Request, Workload
-from permsnr_jax.commands import devices
-from permsnr_jax.config.fields import BACKENDS, BatchOptions, Sampling, check_seed
-from permsnr_jax.engine import mesh
-from permsnr_jax.engine.backend import JaxModel
-from permsnr_jax.engine.hardware import check_attention
+from permsnr_jax.commands.backends import EitherBackend
+from permsnr_jax.config.fields import Config, Sampling, check_seed
+from permsnr_jax.config.reading import build
 from permsnr_jax.engine.memory import request_gpu_memory
-from permsnr_jax.engine.runner import Runner
+from permsnr_jax.engine.mesh import request_cpu_devices
 from permsnr_jax.errors import ModelError, UsageError
 from permsnr_jax.models.chat import Chat, Prompt, is_conversation
 from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.models.sampling import resolve_sampling
 from permsnr_jax.models.sources import locate
-from permsnr_jax.reference.backend import TransformersModel
 
 # What `load` leaves room for, before it has seen a prompt: about the paper's study.
 _TYPICAL_WORK = Workload(prompts=5000, longest=320, prefix=64, new_tokens=1024)
@@ -108,7 +104,7 @@ class Model:
             *earlier, last = messages
             if system is not None:
                 earlier = [each for each in earlier if each["role"] != "system"]
-                earlier[:0] = [{"role": "system", "content": system}] * bool(system)
+                earlier[:0] = [{"role": "system", "content": system}] if system else []
             return [
                 *earlier,
                 {**last, "content": "\n\n".join(filter(None, [last["content"], suffix]))},
@@ -134,27 +130,18 @@ def load(
 
     The keywords mean what the config fields of those names do.
     """
-    if min(mesh_model, batch_prompts, batch_slots) < 0:
-        raise UsageError("mesh_model, batch_prompts and batch_slots must be 0 (automatic) or more")
-    if backend not in BACKENDS:
-        raise UsageError(f"backend is {backend!r}; use one of {', '.join(BACKENDS)}")
-    mesh.request_cpu_devices()
+    batch = {"prompts": batch_prompts, "slots": batch_slots, "attention": batch_attention}
+    fields = {"dtype": dtype, "backend": backend, "tokenizer": tokenizer, "batch": batch}
+    config = build(Config, fields | {"models": [name], "mesh": {"model": mesh_model}})
+    request_cpu_devices()
     request_gpu_memory()
-    resolved = mesh.resolve_dtype(dtype, jax.default_backend())
-    mesh.check_parts(jax.local_device_count(), mesh_model)
-    batch = BatchOptions(batch_prompts, batch_slots, batch_attention)
-    check_attention(batch_attention, jax.local_devices()[0])
+    either = EitherBackend(config)
     try:
-        checkpoint = locate(os.fspath(name), True, os.fspath(tokenizer or ""), backend)
+        checkpoint = locate(config.models[0], True, config.tokenizer, backend)
         checkpoint.announce()
-        chat = Chat(checkpoint)
-        is_native = checkpoint.backend == "jax"
-        placement = devices.for_jax(resolved.name) if is_native else devices.for_torch(dtype)
-        devices.warn_of_idle_gpu(placement)
-        if not is_native:
-            return Model(checkpoint, chat, TransformersModel(checkpoint, placement.dtype, batch))
-        arch, read = checkpoint.open_weights()
-        runner = Runner.place(arch, read, resolved, _TYPICAL_WORK, mesh_model, batch)
+        with checkpoint.unchanged():
+            chat, placement = Chat(checkpoint), either.placement(checkpoint)
+            either.warn_of_idle_gpu()
+            return Model(checkpoint, chat, either.load(checkpoint, _TYPICAL_WORK, placement.dtype))
     except ModelError as error:
         raise ModelError(f"{name}: {error}") from error
-    return Model(checkpoint, chat, JaxModel(runner))

@@ -11,6 +11,8 @@ from permsnr_jax.models.checkpoint import Checkpoint
 
 NOT_FINITE_FIX = "check the checkpoint for NaN or infinite weights, or try dtype=float32"
 
+_UNSHARED = 32  # tokens of common prefix that the average prompt may give up to join a stream
+
 
 @dataclass(frozen=True)
 class Request:
@@ -64,13 +66,6 @@ class Workload:
         """One with room for either."""
         largest = {name: max(value, getattr(other, name)) for name, value in vars(self).items()}
         return replace(Workload(**largest), prefix=min(self.prefix, other.prefix))
-
-    def sized_for(self, study: "Workload") -> "Workload":
-        """The sizes that all like work of a study shares, so that it shares programs."""
-        if study.longest > 2 * self.longest:
-            return self
-        unused = {name: 0 for name, value in vars(self).items() if not value}
-        return replace(self | study, **unused | {"poolings": self.poolings})
 
 
 class Steering(NamedTuple):
@@ -136,3 +131,29 @@ def workload(requests: Sequence[Request], new_tokens: int) -> Workload:
         choices=max(len(request.continuations) for request in requests),
         choice_length=max((len(c) for r in requests for c in r.continuations), default=0),
     )
+
+
+def in_streams(works: Sequence[tuple[Sequence[Request], object]]) -> list[list[int]]:
+    """Which of these lists of requests can run as one, each given with how it is sampled.
+
+    A stream has one common prefix and one length of path, so unlike prompts would slow it.
+    """
+    streams: list[list[int]] = []
+    sizes = [workload(requests, 0) for requests, _ in works]
+
+    def fit(indices: list[int]) -> bool:
+        own, firsts = [sizes[i] for i in indices], [works[i][0][0] for i in indices]
+        prefix = min(workload(firsts, 0).prefix, *(each.prefix for each in own))
+        lost = sum(each.prompts * (each.prefix - prefix - _UNSHARED) for each in own)
+        lengths, kinds = (
+            [each.longest for each in own],
+            {(works[i][1], sizes[i].poolings) for i in indices},
+        )
+        return len(kinds) == 1 and lost <= 0 and max(lengths) <= 2 * min(lengths)
+
+    for index in range(len(works)):
+        if streams and fit([*streams[-1], index]):
+            streams[-1].append(index)
+        else:
+            streams.append([index])
+    return streams

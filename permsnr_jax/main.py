@@ -19,7 +19,7 @@ from permsnr_jax.config.fields import Config, HostOptions
 from permsnr_jax.engine.memory import request_gpu_memory
 from permsnr_jax.engine.mesh import request_cpu_devices
 from permsnr_jax.errors import UNFINISHED, ModelError, UsageError
-from permsnr_jax.workdir.manifest import Workdir
+from permsnr_jax.workdir.reading import Workdir
 
 # Each returns the reason for each model that failed. The report, which joins workdirs, is apart.
 _MODES: dict[str, Callable[[Config, str], dict[str, str]]] = {

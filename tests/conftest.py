@@ -33,7 +33,7 @@ from huggingface_hub import constants
 from stand_in import StandIn
 
 from permsnr_jax import main
-from permsnr_jax.commands import process, run
+from permsnr_jax.commands import backends, process
 from permsnr_jax.engine.scheduler import Scheduler
 from permsnr_jax.report import build
 from permsnr_jax.workdir import lock
@@ -82,7 +82,7 @@ def own_llama(llama, tmp_path):
 
 @pytest.fixture
 def stand_in(monkeypatch):
-    monkeypatch.setattr(run, "JaxBackend", StandIn)
+    monkeypatch.setattr(backends, "JaxBackend", StandIn)
 
 
 @pytest.fixture

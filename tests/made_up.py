@@ -7,11 +7,15 @@ import numpy as np
 
 from permsnr_jax.analysis.controls import snr_controls
 from permsnr_jax.analysis.snr import shuffled_snr, snr_terms
-from permsnr_jax.config.fields import Config, TaskOptions
+from permsnr_jax.config.fields import Config, Sampling, TaskOptions
+from permsnr_jax.models.catalog import run_and_step
 from permsnr_jax.tasks.settings import make_settings
-from permsnr_jax.workdir.manifest import Workdir
+from permsnr_jax.workdir.admission import Admitted
+from permsnr_jax.workdir.marking import Final
 from permsnr_jax.workdir.recheck import INPUT_RULES
+from permsnr_jax.workdir.records import Controls, Summary
 from permsnr_jax.workdir.size import Size
+from permsnr_jax.workdir.store import locked
 
 
 def parameters(model):
@@ -20,11 +24,18 @@ def parameters(model):
     return int(float(sizes[-1]) * 1.1e9) if sizes else 1000
 
 
-def write_workdir(path, models, pairs=((2, 4),), problems=6, orderings=6, seed=0, preamble=""):
+def write_workdir(path, *arguments, **options):
+    with locked(path) as store:
+        _fill(store, *arguments, **options)
+    return path
+
+
+def _fill(workdir, models, pairs=((2, 4),), problems=6, orderings=6, seed=0, preamble=""):
     settings = make_settings(TaskOptions(pairs, problems, orderings), seed)
-    workdir, rng = Workdir(path), np.random.default_rng(len(models[0]) + seed)
+    rng = np.random.default_rng(len(models[0]) + seed)
     sizes = {setting.name: Size.asked(Config(), setting) for setting in settings}
-    workdir.claim({"seed": seed}, settings, sizes, {"config": dataclasses.asdict(Config())})
+    about = {"fixed": {"seed": seed}, "config": dataclasses.asdict(Config())}
+    workdir.claim(Admitted(settings, {}, []), sizes, **about)
     for model in models:
         workdir.register(model, None, model, "jax")
         skill = rng.beta(0.7, 0.9)
@@ -67,7 +78,7 @@ def write_workdir(path, models, pairs=((2, 4),), problems=6, orderings=6, seed=0
                 "orderings": orderings,
                 "problem_range": [0, problems],
                 "poolings": ["mean"],
-                "sampling": {"max_new_tokens": 9, "temperature": 0.7, "top_k": 50},
+                "sampling": Sampling(max_new_tokens=9).values(),
                 "seed": seed,
                 "parameters": parameters(model),
                 "input_rules": INPUT_RULES,
@@ -84,6 +95,9 @@ def write_workdir(path, models, pairs=((2, 4),), problems=6, orderings=6, seed=0
                 "between_by_layer": terms.between.tolist(),
                 "within_by_layer": terms.within.tolist(),
             }
-            folder.write_final(setting, summary, rows, controls)
-    workdir.save()
-    return path
+            summary |= dict.fromkeys(("weights", "device")) | {"step": run_and_step(model)[1]}
+            texts = "architecture", "tokenizer", "prompt_style", "template_date", "tokens_digest"
+            summary |= dict.fromkeys(texts, "") | {"backend": "jax", "stop_tokens": []}
+            final = Final.of(Summary(**summary), rows).marked(setting)
+            workdir.writer(folder).finish(final, Controls(**controls))
+    workdir.update()

@@ -3,6 +3,7 @@
 import datetime
 import hashlib
 import http.server
+import itertools
 import json
 import re
 import threading
@@ -127,6 +128,9 @@ class _Bucket(_Handler):
             boundary = b"\n--" + self.headers.get_boundary().encode()
             about, data = (part.split(b"\n\n", 1)[1] for part in body.split(boundary)[:2])
             name, now = json.loads(about)["name"], datetime.datetime.now(datetime.UTC)
+            if self.is_other_generation(name, query):
+                return self.reply(412)
+            self.server.generations[name] = next(self.server.counter)
             objects[name] = data, f"{now:%Y-%m-%dT%H:%M:%S.%f}"[:-3] + "Z"
             self.server.written(name)
             return self.reply(200, self.described(name, *objects[name]))
@@ -142,16 +146,24 @@ class _Bucket(_Handler):
         if (stored := objects.get(name)) is None:
             return self.reply(404)
         if self.command == "DELETE":
+            if self.is_other_generation(name, query):
+                return self.reply(412)
             del objects[name]
             return self.reply(204)
         return self.reply(200, stored[0] if "alt" in query else self.described(name, *stored))
 
     def described(self, name, data, updated):
-        return {"bucket": "bucket", "name": name, "size": str(len(data)), "updated": updated}
+        about = {"bucket": "bucket", "name": name, "size": str(len(data)), "updated": updated}
+        return about | {"generation": str(self.server.generations.get(name, 1))}
+
+    def is_other_generation(self, name, query):
+        now = self.server.generations.get(name, 1) if name in self.server.objects else 0
+        return int(query.get("ifGenerationMatch", now)) != now
 
 
 def bucket():
     """gs://bucket. `written(name)` is called after each upload."""
     server = Server(_Bucket)
     server.objects, server.written = {}, lambda name: None
+    server.generations, server.counter = {}, itertools.count(2)
     return server

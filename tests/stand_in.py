@@ -14,6 +14,7 @@ def _rng(*tokens):
 
 class StandIn:
     dtype, chunk_prompts = "float32", 50
+    shape = (3, 5)  # layers and width
 
     def __init__(self, config):
         pass
@@ -29,7 +30,7 @@ class StandIn:
         for index, request in enumerate(requests):
             prompt = request.tokens
             spans = [(0, len(prompt)), *request.spans]
-            pooled = np.float32([_rng(prompt, span).normal(size=(3, 5)) for span in spans])
+            pooled = np.float32([_rng(prompt, span).normal(size=self.shape) for span in spans])
             scores = [-_rng(prompt, choice).random() for choice in request.continuations]
             outcome = Outcome(index, pooled, scores, list(request.response))
             while generation and len(outcome.tokens) < generation.sampling.max_new_tokens:

@@ -1,4 +1,5 @@
 import itertools
+import tracemalloc
 
 import calibration
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from scipy import stats
 
 import permsnr_jax as ps
 from permsnr_jax.analysis import behaviour, controls, correlation, intervals, subspaces
+from permsnr_jax.analysis.controls import snr_controls
 from permsnr_jax.config.paper import paper_models
 from permsnr_jax.models.catalog import ancestry, nominal_size
 from permsnr_jax.models.families import read_architecture
@@ -267,3 +269,24 @@ def test_the_jackknife_leaves_out_each_problem_and_shuffle():
     assert intervals.jackknife_interval(means[0], means[1:], np.zeros(3))[1:] == pytest.approx(
         stats.ttest_1samp(values, 0).confidence_interval()
     )
+
+
+def test_the_controls_take_memory_in_proportion_to_the_states():
+    def peak(problems):
+        states = np.random.default_rng(0).standard_normal((problems, 2, 12, 4), np.float32)
+        tracemalloc.start()
+        snr_controls(states, 0, range(problems))
+        found = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return found
+
+    assert peak(1500) < 4 * peak(500)
+
+
+def test_pairs_within_groups_give_the_interval_that_all_pairs_do(monkeypatch):
+    states = np.random.default_rng(0).standard_normal((401, 4, 2, 8), np.float32)
+    whole = snr_controls(states, 0, range(401))["values"]
+    monkeypatch.setattr("permsnr_jax.analysis.controls._PAIRED", 150)
+    grouped = snr_controls(np.pad(states, [(0, 0)] * 3 + [(0, 1)]), 0, range(401))["values"]
+    margins = [v["corrected_high"]["average"] - v["corrected"]["average"] for v in (whole, grouped)]
+    assert margins[0] != margins[1] == pytest.approx(margins[0], rel=0.03)

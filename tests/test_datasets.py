@@ -198,7 +198,7 @@ def test_the_key_follows_the_right_option_through_every_ordering(cli, llama, tmp
                 outcome.scores = [float(each == letter) for each in "ABCD"]
                 yield outcome
 
-    monkeypatch.setattr("permsnr_jax.commands.run.JaxBackend", Knowing)
+    monkeypatch.setattr("permsnr_jax.commands.backends.JaxBackend", Knowing)
     fields = {"task__file": write(tmp_path / "a.jsonl", CAPITALS), "task__reorder": "choices"}
     fields |= {"task__orderings": 24, "controls__forced_choice": True, "controls__snr": False}
     assert (

@@ -13,8 +13,7 @@ import tiny
 from stand_in import StandIn
 
 import permsnr_jax as ps
-from permsnr_jax import api
-from permsnr_jax.commands import devices, run
+from permsnr_jax.commands import backends, devices
 from permsnr_jax.engine import memory
 from permsnr_jax.engine.shapes import GIB
 
@@ -35,8 +34,7 @@ def torch_finds(monkeypatch):
         loaded.append(dtype)
         return StandIn(None).load(SimpleNamespace(architecture=checkpoint.architecture), None)
 
-    for module in (run, api):
-        monkeypatch.setattr(module, "TransformersModel", load)
+    monkeypatch.setattr(backends, "TransformersModel", load)
     return lambda name: monkeypatch.setattr(devices, "_torch_device", lambda: name) or loaded
 
 

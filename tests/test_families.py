@@ -216,7 +216,7 @@ def test_the_comparison_notices_an_omission(name, omission, tmp_path, monkeypatc
     folder = write(tmp_path, CASES[name])
     open_weights = checkpoint.Checkpoint.open_weights
 
-    def faulty(self):
+    def faulty(self, seed):
         arch, read = open_weights(self)
         changes = {
             "rotary scaling": {"rotaries": tuple(Rotary(r.base) for r in arch.rotaries)},

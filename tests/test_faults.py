@@ -19,7 +19,7 @@ from permsnr_jax.io import arrays
 from permsnr_jax.models.sources import hub
 from permsnr_jax.models.weights import SafetensorsReader
 from permsnr_jax.study import progress
-from permsnr_jax.study import run as stages
+from permsnr_jax.study import summarise as stages
 
 ERRORS = (errno.EIO, errno.ENOSPC, errno.EMFILE)
 CALLS = [(builtins, "open"), (io, "open")]
@@ -188,13 +188,14 @@ def test_fetching_and_summarising_run_beside_the_devices(
     )
     assert status == 0
     assert len(reads) == len(set(reads)) == 2 * 6 * 2
-    assert "study 100%, result 2 of 2" in log
+    assert "study 50%" in log
+    assert "study 100%" in log
 
 
 def test_the_first_estimate_leaves_out_compiling(monkeypatch):
     now = [1000.0]  # the first batch comes after a long wait
     monkeypatch.setattr(progress.time, "monotonic", lambda: now[0])
-    with progress._Bar(progress.Progress(1), "label", 100) as bar:
+    with progress.Bar("label", 100, (0, 1)) as bar:
         for batch in range(2):
             assert "<?" in str(bar)
             now[0] += 20 * batch

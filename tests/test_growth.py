@@ -11,11 +11,12 @@ import pytest
 import tiny
 
 import permsnr_jax as ps
+from permsnr_jax.backend import Request, in_streams
 from permsnr_jax.engine.backend import JaxModel
 from permsnr_jax.engine.hardware import Hardware
 from permsnr_jax.io import arrays, files
-from permsnr_jax.study.job import Job
-from permsnr_jax.workdir.chunks import Chunks
+from permsnr_jax.study.prompts import Prompts
+from permsnr_jax.workdir.writer import Writer
 
 V1 = Path(__file__).parent / "fixtures" / "v1"
 
@@ -35,14 +36,14 @@ def terse(tmp_path_factory):
 @pytest.fixture
 def computed(monkeypatch):
     """Each prompt that is sent to a back end: its key, its request, and whether it samples."""
-    sent, work_for = [], Job.work_for
+    sent, work_for = [], Prompts.work_for
 
     def recording(self, gaps):
         requests, generation = work_for(self, gaps)
         sent.extend((g.key, r, bool(generation)) for g, r in zip(gaps, requests, strict=True))
         return requests, generation
 
-    monkeypatch.setattr(Job, "work_for", recording)
+    monkeypatch.setattr(Prompts, "work_for", recording)
     return sent
 
 
@@ -87,7 +88,7 @@ def grow_at_random(seed, steps, cli, model, tmp_path, monkeypatch, computed):
     rng, workdir = random.Random(seed), tmp_path / "grown"
     size = {"task__problems": 2, "task__orderings": 2, "sampling__max_new_tokens": 3 * (seed % 2)}
     size |= {"controls__poolings": "", "controls__forced_choice": False}
-    facts, cut_at, commit = collections.defaultdict(set), collections.Counter(), Chunks.commit
+    facts, cut_at, commit = collections.defaultdict(set), collections.Counter(), Writer.commit
 
     def recording(self, rows, states):
         commit(self, rows, states)
@@ -113,7 +114,7 @@ def grow_at_random(seed, steps, cli, model, tmp_path, monkeypatch, computed):
         return died
 
     with monkeypatch.context() as patch:
-        patch.setattr(Chunks, "commit", recording)
+        patch.setattr(Writer, "commit", recording)
         for step in range(steps):
             last = ["sampling__max_new_tokens"] * (step == steps - 1)  # so that some are continued
             for field in rng.sample(list(size), rng.choice([1, 2])) + last:
@@ -307,3 +308,54 @@ def test_interventions_of_two_sizes_are_kept_apart(cli, llama, tmp_path):
     grown = intervened(tmp_path / "run", task__problems=8)
     assert grown == intervened(tmp_path / "fresh", task__problems=8) != small
     assert len(list(tmp_path.glob("run/*/*/interventions/*/effects.json"))) == 2
+
+
+def test_a_models_settings_are_one_stream_that_changes_no_result(cli, terse, tmp_path, monkeypatch):
+    streams, run, commit, log = [], JaxModel.run, Writer.commit, []
+
+    def recording(self, requests, generation):
+        streams.append(len(requests))
+        for outcome in run(self, requests, generation):
+            log.append(outcome.index)
+            yield outcome
+
+    def killed_in_the_overlap(self, rows, states):
+        if max(log) >= 24:
+            raise Killed
+        commit(self, rows, states)
+
+    def ran(name, settings):
+        size = {"sampling__max_new_tokens": 30, "batch__slots": 8, "controls__snr": False}
+        return cli(*tiny.flags(terse, tmp_path / name, task__settings=settings, **size))[0]
+
+    one = Hardware.at_hand(1)
+    monkeypatch.setattr(Hardware, "at_hand", lambda: one)
+    monkeypatch.setattr(JaxModel, "run", recording)
+    assert ran("together", "d2m1,d1m3") == 0
+    assert max(log[:24]) >= 24, "the second setting starts before the first has ended"
+    assert (ran("apart", "d2m1"), ran("apart", "d1m3"), streams) == (0, 0, [48, 24, 24])
+    tiny.assert_same_results(tmp_path / "together", tmp_path / "apart")
+
+    log.clear()
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(Writer, "commit", killed_in_the_overlap)
+        ran("killed", "d2m1,d1m3")
+    kept = len(list(tmp_path.glob("killed/*/*/chunks/*")))
+    assert (0 < kept < 6, ran("killed", "d2m1,d1m3"), streams[-1]) == (True, 0, 48 - 4 * kept)
+    tiny.assert_same_results(tmp_path / "killed", tmp_path / "apart")
+
+
+@pytest.mark.parametrize(
+    ("second", "sampling", "streams"),
+    [
+        ((100, 60, 7), None, [[0, 1]]),
+        ((100, 60, 7), "another", [[0], [1]]),
+        ((100, 400, 7), None, [[0], [1]]),  # far longer
+        ((100, 60, 8), None, [[0], [1]]),  # with another prefix
+    ],
+)
+def test_only_like_work_shares_a_stream(second, sampling, streams):
+    def requests(prefix, own, token):
+        return [Request(np.array([token] * prefix + [each] * own)) for each in (1, 2)]
+
+    assert in_streams([(requests(100, 50, 7), None), (requests(*second), sampling)]) == streams

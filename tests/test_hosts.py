@@ -4,6 +4,8 @@ import errno
 import os
 import signal
 import socket
+import subprocess
+import sys
 import time
 from unittest import mock
 
@@ -14,7 +16,7 @@ import tiny
 import permsnr_jax as ps
 from permsnr_jax.config.fields import HostOptions
 from permsnr_jax.engine.hardware import Hardware
-from permsnr_jax.study.hosts import join
+from permsnr_jax.study.joining import join
 
 
 @pytest.fixture
@@ -119,6 +121,32 @@ def test_a_dead_host_ends_the_other_and_the_run_resumes(
     assert "resuming" in log
     assert cli(*tiny.flags(llama, tmp_path / "unbroken", chunk_prompts=400, **fields))[0] == 0
     tiny.assert_same_results(tmp_path / "run", tmp_path / "unbroken")
+
+
+_FAILING_READ = """
+import errno, itertools
+from permsnr_jax import main
+from permsnr_jax.io import files
+read, reads = files.read_bytes, itertools.count()
+def failing(path):
+    with files.reading(path):
+        if path.name == "manifest.json" and next(reads) == 1:
+            raise OSError(errno.EIO, "planted")
+    return read(path)
+files.read_bytes = failing
+main.console()
+"""
+
+
+@pytest.mark.slow
+def test_a_failed_read_on_host_1_ends_both(start_host, port, llama, tmp_path):
+    joining = {"hosts__coordinator": f"127.0.0.1:{port}", "hosts__count": 2, "hosts__id": 1}
+    command = [sys.executable, "-c", _FAILING_READ, *tiny.flags(llama, tmp_path, **joining)]
+    leader = start_host(0, llama, tmp_path)
+    worker = subprocess.run(command, capture_output=True, text=True, timeout=100)
+    logs = leader.communicate(timeout=30)[1], worker.stderr
+    assert (leader.returncode, worker.returncode) == (75, 75)
+    assert all("planted" in log.splitlines()[-1] for log in logs)
 
 
 @pytest.mark.slow

@@ -142,7 +142,7 @@ def load(covered, tmp_path, monkeypatch, caplog):
     """Loads the model on a pretended Hopper, with a fault in the kernel. Also returns the log."""
     hardware, script = hopper_at_hand(), Path(planted_kernel.__file__)
     monkeypatch.setattr(Hardware, "at_hand", lambda: hardware)
-    monkeypatch.setattr("permsnr_jax.api.check_attention", lambda *_: None)
+    monkeypatch.setattr("permsnr_jax.engine.backend.check_attention", lambda *_: None)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(logging.getLogger("permsnr_jax"), "propagate", True)
 

@@ -15,7 +15,7 @@ from permsnr_jax.models.families import read_architecture, read_outline
 from permsnr_jax.models.sources import locate
 from permsnr_jax.study.job import Job
 from permsnr_jax.study.prompts import tokenise
-from permsnr_jax.tasks.settings import make_settings
+from permsnr_jax.study.study import Study
 
 TEXTS = ["F(12345) = -678,\n\n  so I'LL say   x=1000.", "Cafe\u0301 \u4e09 \U0001f600\r\n\tend "]
 
@@ -100,9 +100,10 @@ def test_a_template_that_loses_an_item_is_refused(own_llama):
 
 def test_choices_are_scored_after_the_thinking_that_a_template_opens(own_llama):
     chat = with_template(own_llama, tiny.TEMPLATE.replace("assistant\n", "assistant\n<think>\n"))
-    config = Config(controls=ControlOptions(forced_choice=True))
-    (setting,) = make_settings(TaskOptions(((2, 1),), 1, 1), 0)
-    (request,) = tokenise(locate(str(own_llama)), chat, setting, config).requests
+    task = TaskOptions(((2, 1),), 1, 1)
+    study = Study.of(Config(task=task, controls=ControlOptions(forced_choice=True)))
+    (setting,) = study.settings
+    (request,) = tokenise(study, locate(str(own_llama)), chat, setting).requests
     scored = chat.decode([*request.tokens, *request.continuations[0]])
     assert scored.endswith(f"<think>\n\n</think>\n\nAnswer: {setting.problems[0].choices[0]}<end>")
 
@@ -117,8 +118,8 @@ def test_an_upgrade_is_advised_only_for_an_architecture_that_transformers_lacks(
 def as_earlier_release(cli, *flags, **stored):
     """The result is stored without the mark of today's rules."""
     with pytest.MonkeyPatch.context() as patch:
-        described = Job.described
-        patch.setattr(Job, "described", lambda own: described(own) | {"input_rules": 0} | stored)
+        of = Job.of
+        patch.setattr(Job, "of", lambda *given: of(*given).noting(input_rules=0, **stored))
         assert cli(*flags)[0] == 0
 
 

@@ -27,6 +27,7 @@ from permsnr_jax.report.correlation_tables import correlation_tables
 from permsnr_jax.report.figure_one import figure_one
 from permsnr_jax.report.gather import collect, open_compatible
 from permsnr_jax.report.table import Table
+from permsnr_jax.workdir.marking import Final
 
 HOSTILE = "=cmd|<b>x_1</b> & $\\bad{$ 50%"
 SCRIPT = "</script><script>document.title=1</script><img src=x onerror=document.title=2>\n"
@@ -55,17 +56,17 @@ def hostile(tmp_path_factory):
 
 def test_table_one_and_the_family_checks_match_scipy(sixteen):
     def rho(entries):
-        return stats.spearmanr(*([e.summary[key] for e in entries] for key in ("accuracy", "snr")))[
-            0
-        ]
+        return stats.spearmanr(
+            *([getattr(e.summary, key) for e in entries] for key in ("accuracy", "snr"))
+        )[0]
 
     entries, row = sixteen.by_setting()["d2m7"], paper_tables.table_one(sixteen).rows[1]
     assert row["spearman"] == pytest.approx(rho(entries))
     columns = zip(
         *(
             (
-                e.summary["accuracy"],
-                e.summary["snr"],
+                e.summary.accuracy,
+                e.summary.snr,
                 float(re.search(r"([\d.]+)[Bb]\b", e.model)[1]),
             )
             for e in entries
@@ -84,7 +85,7 @@ def test_table_one_and_the_family_checks_match_scipy(sixteen):
     assert kept["without Llama"]["spearman"].value == pytest.approx(
         rho([e for e in entries if "Llama" not in e.model])
     )
-    within = [stats.gmean(e.summary["within_by_layer"][1:]) for e in entries]
+    within = [stats.gmean(e.summary.within_by_layer[1:]) for e in entries]
     (term,) = (r for r in variants.rows if (r["setting"], r["snr"]) == ("d2m7", "within"))
     assert term["accuracy"] == pytest.approx(stats.spearmanr(accuracy, within)[0])
     assert (len(variants.rows), len(variants.columns)) == (3 * 7, 2 + 3)
@@ -93,7 +94,7 @@ def test_table_one_and_the_family_checks_match_scipy(sixteen):
 def test_published_values_appear_for_the_papers_study_only(sixteen):
     assert "published_spearman" not in paper_tables.table_one(sixteen).columns
     full = [
-        dataclasses.replace(e, summary=e.summary | {"problems": 100, "orderings": 50})
+        dataclasses.replace(e, final=Final(e.summary.changed(problems=100, orderings=50), [], []))
         for e in sixteen.entries
     ]
     rows = paper_tables.table_one(dataclasses.replace(sixteen, entries=full[:-1])).rows

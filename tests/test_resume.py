@@ -14,7 +14,7 @@ import permsnr_jax as ps
 from permsnr_jax.engine.runner import Runner
 from permsnr_jax.io import files
 from permsnr_jax.workdir import lock
-from permsnr_jax.workdir.chunks import Chunks
+from permsnr_jax.workdir.writer import Writer
 
 KILLS = int(os.environ.get("PERMSNR_KILLS", "3"))
 
@@ -29,15 +29,15 @@ def finished(cli, own_llama, tmp_path):
 
 @pytest.fixture
 def commits(monkeypatch):
-    made, commit = [], Chunks.commit
+    made, commit = [], Writer.commit
 
     def recording(self, rows, states):
         commit(self, rows, states)
         if states:
             problems = dict.fromkeys(row["problem"] for row in rows)
-            made.append((self.folder.parent.name, self.folder.name[:3], *problems))
+            made.append((self.folder.path.parent.name, self.folder.path.name[:3], *problems))
 
-    monkeypatch.setattr(Chunks, "commit", recording)
+    monkeypatch.setattr(Writer, "commit", recording)
     return made
 
 

@@ -51,7 +51,7 @@ def deaf_to_questions(llama, monkeypatch):
                 outcome.finished = True
                 yield outcome
 
-    monkeypatch.setattr("permsnr_jax.commands.run.JaxBackend", Deaf)
+    monkeypatch.setattr("permsnr_jax.commands.backends.JaxBackend", Deaf)
 
 
 def study(cli, llama, workdir, count, questions, *flags, figures=False):

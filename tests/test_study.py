@@ -21,7 +21,7 @@ from permsnr_jax import main
 from permsnr_jax.config.reading import validated
 from permsnr_jax.engine.runner import Runner
 from permsnr_jax.tasks.settings import make_settings
-from permsnr_jax.workdir.manifest import folder_name
+from permsnr_jax.workdir.store import folder_name
 
 FIXTURES = Path(__file__).parent / "fixtures"
 CONFIGS = Path(__file__).parents[1] / "configs"

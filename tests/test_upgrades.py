@@ -84,8 +84,8 @@ def test_it_grows_once_its_file_is_named_for_what_it_holds(cli):
 def test_edited_runs_are_marked_by_the_plain_runs_rules(cli, monkeypatch, mode, states):
     for folder in list(Path("workdir").rglob("pooled")) if states == "dropped" else ():
         shutil.rmtree(folder)
-    monkeypatch.setattr("permsnr_jax.workdir.folder.mark", lambda *a: mark(*a) | {"correct": True})
-    monkeypatch.setattr("permsnr_jax.workdir.folder.RULES", 99)
+    monkeypatch.setattr("permsnr_jax.workdir.marking.mark", lambda *a: mark(*a) | {"correct": True})
+    monkeypatch.setattr("permsnr_jax.workdir.marking.RULES", 99)
     assert cli(f"--mode={mode}", "--workdir=workdir")[0] == 0
     effects = stored(SEPARATE, "interventions/*/effects.json")
     assert effects["baseline"]["accuracy"][0] == 1

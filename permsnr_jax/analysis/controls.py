@@ -20,6 +20,8 @@ FEWEST = 4  # stories for the corrected value, and orderings too for an interval
 # An SNR this close to a relabelled one is a tie: at the embedding both are rounding error.
 _TIE = 1e-9
 _DRAWN_PROBLEMS, _DRAWN_ORDERINGS = 40, 6
+# Most stories whose pairs are all looked at. That many pairs give their noise to within a percent.
+_PAIRED = 512
 
 Columns = dict[str, np.ndarray]  # each has a value for each layer, and then for their average
 
@@ -71,8 +73,33 @@ def _measure(
     shape = SHUFFLES, len(set(stories)), orderings
     labels = np.broadcast_to(np.arange(orderings, dtype=np.int32), shape)
     shuffles = jax.device_put(rng.permuted(labels, axis=-1))
-    by_layer = (story_states(states[:, :, n], stories) for n in range(layers))
-    return _stacked([jax.device_get(_against_null(layer, shuffles)) for layer in by_layer])
+    found, summed, variances = [], np.zeros(1), []
+    for index in range(layers):
+        layer = story_states(states[:, :, index], stories)
+        found.append(own := jax.device_get(_against_null(layer, shuffles)))
+        noise = _pair_noise(own.pop("pairs"), own["own"], own["cross"], orderings)
+        summed = summed + noise
+        variances.append(_pair_variance(noise))
+    return _stacked(found) | {"pairwise": np.array([*variances, _pair_variance(summed / layers)])}
+
+
+def _pair_noise(
+    pairs: np.ndarray, own: np.ndarray, cross: np.ndarray, orderings: int
+) -> np.ndarray:
+    """What each product of two stories adds to the corrected SNR, less what either story does."""
+    stories, size = len(own), pairs.shape[-1]
+    if stories < FEWEST:
+        return np.zeros((1, FEWEST, FEWEST))
+    within = own.mean(dtype=np.float64) - cross.mean(dtype=np.float64) / (stories - 1) + EPSILON
+    distinct = 1 - np.eye(size)
+    rows = (pairs * distinct).sum(-1, keepdims=True) / (size - 2)
+    noise = pairs - rows - rows.swapaxes(1, 2) + rows.sum(1, keepdims=True) / (size - 1)
+    return noise * distinct * (orderings / (orderings - 1) / within)
+
+
+def _pair_variance(noise: np.ndarray) -> float:
+    groups, size, _ = noise.shape
+    return float(np.square(noise).sum() / (groups * size * (size - 3)))
 
 
 def _energy(vectors: Array) -> Array:
@@ -84,8 +111,9 @@ def _energy(vectors: Array) -> Array:
 def _against_null(
     layer: StoryStates, shuffles: Int[Array, "shuffles stories orderings"]
 ) -> dict[str, Array]:
-    def gram(rows: Array) -> Array:
-        return jnp.matmul(rows, rows.T, precision=lax.Precision.HIGHEST)
+    def with_others(rows: Array) -> Array:
+        """Each story's products with all the other stories, summed."""
+        return (rows * (rows.sum(0, keepdims=True) - rows)).sum(-1).mean(-1)
 
     def weighted(values: Array) -> Array:
         return (layer.weights * values).sum()
@@ -107,12 +135,22 @@ def _against_null(
         "without_story": without_story,
         "without_shuffle": without_shuffle,
         "null": relabelled / (fixed + jnp.maximum(moved - relabelled, 0) + EPSILON),
-        "effects": gram(effects.reshape(stories, -1)) / orderings,
-        "means": gram(means[:, 0]) + jnp.diag(scatter.mean(1)),
+        # For each story.
+        "shared": with_others(effects),
+        "cross": with_others(states),
+        "own": (jnp.square(states).sum(-1) + scatter).mean(-1),
+        "pairs": _in_pairs(effects.reshape(stories, -1)) / orderings,
         # For each ordering, and free of bias but for a factor that they share.
         "signal": stories * _energy(centres) - _energy(effects),
         "within": stories * _energy(states - centres) + (stories - 1) * scatter.mean(0),
     }
+
+
+def _in_pairs(rows: Array) -> Float[Array, "groups size size"]:
+    """Products within groups of stories. They are dealt in turn, as a file may be sorted."""
+    groups = -(-len(rows) // _PAIRED)
+    dealt = rows[: len(rows) // groups * groups].reshape(-1, groups, rows.shape[1])
+    return jnp.einsum("agw,bgw->gab", dealt, dealt, precision=lax.Precision.HIGHEST)
 
 
 def _relabelled_between(effects: Array, shuffles: Array) -> Array:
@@ -174,10 +212,10 @@ def _plain_interval(found: dict[str, np.ndarray]) -> Columns:
 
 def _corrected(found: dict[str, np.ndarray]) -> Columns:
     """The SNR of all stories, weighted alike, under all orderings, with its 95% interval."""
-    stories, orderings = found["means"].shape[1], found["signal"].shape[1]
+    stories, orderings = found["own"].shape[1], found["signal"].shape[1]
     if stories < FEWEST:
         return {}
-    value, by_story, noise = _over_stories(found["effects"], found["means"], orderings)
+    value, by_story, noise = _over_stories(found, orderings)
     if orderings < FEWEST:
         return {"corrected": value}
     signal, within = found["signal"], found["within"]
@@ -196,20 +234,15 @@ def _corrected(found: dict[str, np.ndarray]) -> Columns:
 
 
 def _over_stories(
-    effects: np.ndarray, means: np.ndarray, orderings: int
+    found: dict[str, np.ndarray], orderings: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The corrected SNR, and its margins for the draw of stories and for noise.
 
-    Takes two Gram matrices [layers, stories, stories]: of the states less their story's mean
-    (averaged over orderings), and of those means. Products of different stories carry no noise
-    term, which is what biases the plain estimate.
+    Products of different stories carry no noise term, which is what biases the plain estimate.
     """
-    stories = effects.shape[-1]
-    distinct = ~np.eye(stories, dtype=bool)
+    signal_rows, cross_rows, own = found["shared"], found["cross"], found["own"]
+    stories = own.shape[-1]
     scale = orderings / (orderings - 1)  # the spread of a sample of orderings about its own mean
-    signal_rows = (effects * distinct).sum(-1)
-    cross_rows = ((effects + means) * distinct).sum(-1)
-    own = np.einsum("ltt->lt", effects + means)
 
     def estimate(signal: np.ndarray, cross: np.ndarray, own: np.ndarray, n: int) -> np.ndarray:
         pairs = n * (n - 1)
@@ -221,12 +254,7 @@ def _over_stories(
     pseudo = _with_average(stories * whole - (stories - 1) * without)  # free of the ratio's bias
 
     # The jackknife counts the variance of pairwise noise twice; near zero SNR that is all there is.
-    within = owns / stories - cross / (stories * (stories - 1)) + EPSILON
-    row = signal_rows / (stories - 2)
-    grand = signal / ((stories - 1) * (stories - 2))
-    noise = (effects - row[:, :, None] - row[:, None] + grand[:, :, None]) * distinct
-    noise = _with_average(noise * (scale / within[:, :, None]))
-    pairwise = 2 * np.square(noise).sum((1, 2)) / (stories**2 * (stories - 1) * (stories - 3))
+    pairwise = 2 * found["pairwise"] / (stories * (stories - 1))
     per_story = np.maximum(pseudo.var(-1, ddof=1) / stories - 2 * pairwise, 0)
     return (
         pseudo.mean(-1),

@@ -15,7 +15,6 @@ from permsnr_jax.config.paper import paper_models
 from permsnr_jax.engine.tree import count_nodes
 from permsnr_jax.models.architecture import Architecture
 from permsnr_jax.models.catalog import rough_tokens
-from permsnr_jax.models.chat import Chat
 from permsnr_jax.models.families import read_architecture
 from permsnr_jax.models.placement import Reader, layer_flops, parameter_shapes
 from permsnr_jax.models.sampling import resolve_sampling
@@ -23,6 +22,7 @@ from permsnr_jax.models.sources import locate
 from permsnr_jax.models.sources.twin import random_reader
 from permsnr_jax.models.weights import origins
 from permsnr_jax.study.prompts import tokenise
+from permsnr_jax.study.study import Study
 from permsnr_jax.tasks.problem import Setting
 
 
@@ -38,8 +38,8 @@ class Subject:
 
 def real_subject(model: str, setting: Setting, config: Config, dtype: np.dtype) -> Subject:
     checkpoint = locate(model, tokenizer=config.tokenizer)
-    chat = Chat(checkpoint)
-    prompts = tokenise(checkpoint, chat, setting, config)
+    chat = (study := Study.of(config)).chat(checkpoint, [setting])
+    prompts = tokenise(study, checkpoint, chat, setting)
     arch, read = checkpoint.open_weights(config.seed)
     if not checkpoint.weight_files or checkpoint.lora or checkpoint.borrowed:  # no peer reads these
         return Subject(arch, read, prompts.requests, prompts.generation, None, None)

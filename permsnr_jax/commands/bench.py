@@ -25,7 +25,7 @@ from permsnr_jax.io import files
 from permsnr_jax.io.ownership import refuse_unless_ours
 from permsnr_jax.models.sources import distinct_models
 from permsnr_jax.report.table import Table
-from permsnr_jax.study.settings import checked_settings
+from permsnr_jax.study.study import Study
 from permsnr_jax.tasks.problem import Setting
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 def run_bench(config: Config, workdir: str) -> dict[str, str]:
     """Times each model on the first setting. Returns the reason for each model that failed."""
-    settings, models = checked_settings(config), distinct_models(config.models)
+    settings, models = Study.of(config).settings, distinct_models(config.models)
     if config.bench.shape and (unknown := [m for m in models if m not in paper_models()]):
         raise UsageError(
             f"bench.shape knows the paper's 16 only, not {unknown[0]}; name one of them"

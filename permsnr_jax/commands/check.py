@@ -28,7 +28,7 @@ from permsnr_jax.models.placement import Reader
 from permsnr_jax.models.sources import distinct_models, locate
 from permsnr_jax.report.table import Table
 from permsnr_jax.study.failures import reason
-from permsnr_jax.study.settings import checked_settings
+from permsnr_jax.study.study import Study
 from permsnr_jax.tasks.problem import Setting
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ _SLOTS, _STEPS = 4, 32
 
 def run_check(config: Config, workdir: str) -> dict[str, str]:
     """Returns the reason for each case that failed."""
-    setting, hardware = checked_settings(config)[0], Hardware.at_hand()
+    setting, hardware = Study.of(config).settings[0], Hardware.at_hand()
     check_parts(len(hardware.devices), config.mesh.model)
     check_attention(attention := config.batch.attention, hardware.devices[0])
     dtype, path = resolve_dtype(config.dtype, hardware.platform.name), files.as_path(workdir)

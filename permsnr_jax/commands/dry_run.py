@@ -4,13 +4,10 @@ import re
 from collections.abc import Callable, Iterator
 
 from permsnr_jax.config.fields import Config
-from permsnr_jax.models.chat import Chat, Messages
-from permsnr_jax.models.sampling import resolve_sampling
+from permsnr_jax.models.chat import Messages
 from permsnr_jax.models.sources import distinct_models, locate_all
 from permsnr_jax.study.failures import Failures
-from permsnr_jax.study.intervention import Intervention
-from permsnr_jax.study.prompts import check_length
-from permsnr_jax.study.settings import checked_settings, remark_on
+from permsnr_jax.study.study import Study
 from permsnr_jax.tasks.problem import Setting, paragraphs
 from permsnr_jax.tasks.problem_file import Skipped, skipped_lines
 
@@ -20,22 +17,16 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would act 
 def check_inputs(config: Config, intervene: bool) -> dict[str, str]:
     """Returns the reason for each model that a run would skip."""
     skipped: Skipped = {}
-    settings, failures = checked_settings(config, skipped=skipped), Failures()
-    remark_on(settings)
-    intervention = Intervention(config, settings) if intervene else None
-    located = locate_all(distinct_models(config.models), config.tokenizer, config.backend)
+    study, failures = Study.of(config, None, intervene, skipped), Failures()
+    study.remark()
+    settings = study.settings
+    located = locate_all(distinct_models(study.models), study.tokenizer, study.backend)
     shown: list[str] = []
     for model, found in located.items():
         with failures.skipping(model):
-            checkpoint = found.result()
-            checkpoint.announce()
-            chat, _ = Chat(checkpoint).using(config.prompt.template_kwargs), checkpoint.lora
-            for setting in settings:
-                check_length(chat, setting)
-            resolve_sampling(config.sampling, checkpoint.generation_config)
+            study.check(checkpoint := found.result())
+            chat = study.chat(checkpoint, settings)
             checkpoint.to_download()  # asks for the weights, and takes none
-            if intervention:
-                intervention.check(checkpoint)
             shown = shown or [*_example(settings[0], f"as {model} reads it", chat.as_read)]
     shown = shown or [*_example(settings[0], "without a chat template", _bare)]
     counts = ", ".join(f"{len(setting.problems)} in {setting.name}" for setting in settings)

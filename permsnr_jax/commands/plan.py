@@ -8,7 +8,7 @@ import math
 import operator
 from typing import Any
 
-from permsnr_jax.backend import Request, workload
+from permsnr_jax.backend import Request, in_streams, workload
 from permsnr_jax.config.fields import Config
 from permsnr_jax.config.paper import paper_models
 from permsnr_jax.engine.hardware import Hardware, check_attention
@@ -16,14 +16,13 @@ from permsnr_jax.engine.intake import tree_sizes
 from permsnr_jax.engine.mesh import DATA_AXIS, check_parts, resolve_dtype
 from permsnr_jax.engine.plan.compiled import compile_run
 from permsnr_jax.engine.plan.prediction import RESPONSE_TOKENS, Gauge, full_round, predict
-from permsnr_jax.engine.plan.topologies import Target, find_target
+from permsnr_jax.engine.plan.topologies import Topology, find_target
 from permsnr_jax.engine.shapes import GIB
 from permsnr_jax.errors import ModelError, StorageError
 from permsnr_jax.io import files
 from permsnr_jax.io.ownership import refuse_unless_ours
 from permsnr_jax.models.architecture import Architecture
 from permsnr_jax.models.catalog import rough_tokens
-from permsnr_jax.models.chat import Chat
 from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.models.decoder import MODEL_AXIS
 from permsnr_jax.models.families import read_architecture
@@ -32,27 +31,26 @@ from permsnr_jax.models.sampling import resolve_sampling
 from permsnr_jax.models.sources import distinct_models, locate_all
 from permsnr_jax.models.sources.hub import GatedError, HubUnreachableError
 from permsnr_jax.report.table import Table
-from permsnr_jax.study.disk import Disk, Need, state_bytes
+from permsnr_jax.study.disk import Disk, Footprint, state_bytes
 from permsnr_jax.study.failures import reason
 from permsnr_jax.study.prompts import tokenise
-from permsnr_jax.study.settings import checked_settings, remark_on
-from permsnr_jax.tasks.problem import Setting
+from permsnr_jax.study.study import Study
 
 log = logging.getLogger(__name__)
 
 
 def run_plan(config: Config, workdir: str) -> dict[str, str]:
     """Returns the reason for each model that could not run as planned."""
-    settings = checked_settings(config, workdir)
-    remark_on(settings)
-    topology = config.plan.topology
-    target = find_target(topology) if topology else Target(Hardware.at_hand())
+    study = Study.of(config, workdir)
+    study.remark()
+    settings, topology = study.settings, config.plan.topology
+    target = find_target(topology) if topology else Topology(Hardware.at_hand())
     hardware, path = target.hardware, files.as_path(workdir) / "plan.json"
     check_parts(len(hardware.devices), config.mesh.model)
     check_attention(config.batch.attention, hardware.devices[0])
     with contextlib.suppress(StorageError):  # then it cannot be written either, which is said below
         refuse_unless_ours(path, "model", "access", "error")
-    planner = _Planner(config, settings, target)
+    planner = _Planner(config, study, target)
     rows: list[dict[str, Any]] = []
     failures, notes, models = {}, [], distinct_models(config.models)
     for model, located in locate_all(models, config.tokenizer, config.backend).items():
@@ -116,44 +114,54 @@ def _shown(row: dict[str, Any]) -> dict[str, Any]:
 
 
 class _Planner:
-    def __init__(self, config: Config, settings: list[Setting], target: Target) -> None:
-        self._config, self._settings, self._target = config, settings, target
+    def __init__(self, config: Config, study: Study, target: Topology) -> None:
+        self._config, self._study, self._target = config, study, target
+        self._settings = study.settings
         self.dtype = resolve_dtype(config.dtype, target.hardware.platform.name)
-        self.needs: list[Need] = []
+        self.needs: list[Footprint] = []
         self._rough = functools.cache(
             lambda s: [Request(rough_tokens(c)) for c in s.conversations()]
         )
 
     def rows(self, model: str, checkpoint: Checkpoint | None) -> list[dict[str, Any]]:
         config, hardware, device = self._config, self._target.hardware, self._target.device
-        if checkpoint and checkpoint.backend != "jax":
-            return self._through_transformers(checkpoint)
+        if checkpoint:
+            self._study.check(checkpoint)
+            chat = self._study.chat(checkpoint, self._settings)
+            prompts = [tokenise(self._study, checkpoint, chat, s).requests for s in self._settings]
+            if checkpoint.backend != "jax":
+                return self._through_transformers(checkpoint, prompts)
         if checkpoint is None:
             arch = read_architecture(paper_models()[model]["config"])
             sampling = dataclasses.replace(config.sampling, preset="uniform")
             prompts = [self._rough(setting) for setting in self._settings]
         else:
-            arch, chat = checkpoint.architecture, Chat(checkpoint)
+            arch = checkpoint.architecture
             sampling = resolve_sampling(config.sampling, checkpoint.generation_config)
-            prompts = [tokenise(checkpoint, chat, s, config).requests for s in self._settings]
-        works = [workload(requests, sampling.max_new_tokens) for requests in prompts]
-        hosts = self._target.hosts
-        works = [dataclasses.replace(w, prompts=math.ceil(w.prompts / hosts)) for w in works]
-        study = functools.reduce(operator.or_, works)
-        mesh = hardware.mesh_for(arch, self.dtype, study, config.mesh.model)
+        works, hosts = [], self._target.hosts  # for each setting, that of its whole stream
+        for stream in in_streams([(requests, None) for requests in prompts]):
+            work = workload(
+                [r for index in stream for r in prompts[index]], sampling.max_new_tokens
+            )
+            works += [dataclasses.replace(work, prompts=math.ceil(work.prompts / hosts))] * len(
+                stream
+            )
+        mesh = hardware.mesh_for(
+            arch, self.dtype, functools.reduce(operator.or_, works), config.mesh.model
+        )
         copies, split = mesh.shape[DATA_AXIS], Split(arch, mesh.shape[MODEL_AXIS])
         hardware = hardware.with_attention(config.batch.attention, split, self.dtype, on_trust=True)
         poolings, stored = 1 + len(set(config.controls.poolings)), self._stored(arch, checkpoint)
         pooled = [state_bytes(arch, len(requests) * poolings) for requests in prompts]
         lacking = sum(checkpoint.to_download().values()) if checkpoint else stored
         self.needs.append(
-            Need(lacking, pooled, checkpoint.folder.resolve() if checkpoint else None)
+            Footprint(lacking, pooled, checkpoint.folder.resolve() if checkpoint else None)
         )
         rows = []
         for setting, requests, size, work in zip(
             self._settings, prompts, pooled, works, strict=True
         ):
-            shapes = hardware.shapes_for(arch, self.dtype, work, mesh, config.batch, study)
+            shapes = hardware.shapes_for(arch, self.dtype, work, mesh, config.batch)
             weights = split.parameters_per_part() * self.dtype.itemsize
             working = shapes.working_bytes(split, self.dtype)
             if hardware.shares_memory:
@@ -176,7 +184,7 @@ class _Planner:
                 run = functools.partial(
                     compile_run, arch, self.dtype, mesh, shapes, sampling, states
                 )
-                compiled, share = run(), requests[: work.prompts]
+                compiled, share = run(), requests[: math.ceil(len(requests) / hosts)]
                 pool = shapes.pages * shapes.page_bytes(split, self.dtype)
                 if (peak := weights + pool + compiled.working) > hardware.memory:
                     raise ModelError(
@@ -193,18 +201,19 @@ class _Planner:
             rows.append(row)
         return rows
 
-    def _through_transformers(self, checkpoint: Checkpoint) -> list[dict[str, Any]]:
+    def _through_transformers(
+        self, checkpoint: Checkpoint, prompts: list[list[Request]]
+    ) -> list[dict[str, Any]]:
         """Its memory and speed are not ours to know."""
-        config, chat, rows, pooled = self._config, Chat(checkpoint), [], []
-        for setting in self._settings:
-            requests = tokenise(checkpoint, chat, setting, config).requests
+        rows, pooled = [], []
+        for setting, requests in zip(self._settings, prompts, strict=True):
             pooled.append(
                 state_bytes(checkpoint.outline, len(requests) * (1 + len(requests[0].spans)))
             )
             row = {"setting": setting.name, "tokens": sum(len(each.tokens) for each in requests)}
             rows.append(row | {"pooled_disk_gb": pooled[-1] / 1e9, "backend": "transformers"})
         lacking = sum(checkpoint.to_download().values())
-        self.needs.append(Need(lacking, pooled, checkpoint.folder.resolve()))
+        self.needs.append(Footprint(lacking, pooled, checkpoint.folder.resolve()))
         return rows
 
     def _stored(self, arch: Architecture, checkpoint: Checkpoint | None) -> int:

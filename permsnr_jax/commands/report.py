@@ -10,9 +10,11 @@ from permsnr_jax.config.reading import build
 from permsnr_jax.errors import UsageError, one_line
 from permsnr_jax.report.build import destination, write_report
 from permsnr_jax.report.gather import is_named, open_compatible
-from permsnr_jax.workdir.manifest import Workdir
+from permsnr_jax.workdir.lock import LockError
+from permsnr_jax.workdir.reading import Workdir
 from permsnr_jax.workdir.recheck import Recheck
 from permsnr_jax.workdir.refresh import refresh
+from permsnr_jax.workdir.store import locked
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +27,7 @@ def run_report(
     """`flags` names the fields that were set on the command line."""
     workdirs = open_compatible(paths)
     only = config.models if "models" in flags else ()
-    known = [*{m: None for w in workdirs for m in w.manifest["models"] | w.manifest["failures"]}]
+    known = [*{m: None for w in workdirs for m in (*w.manifest.models, *w.manifest.failures)}]
     for field, names in {"models": only, "report.exclude": config.report.exclude}.items():
         for name in names:
             if not any(is_named(model, name) for model in known):
@@ -35,7 +37,12 @@ def run_report(
         log.warning("a report shows what was run, whatever %s may say", " or ".join(unread))
     target = destination(workdirs, output)
     for workdir in workdirs:
-        refresh(workdir, Recheck(workdir), config.controls.snr)
+        try:
+            with locked(workdir.path) as store, store.listed_once():
+                refresh(store, Recheck(store.manifest), config.controls.snr)
+        except LockError as error:
+            cause = str(error).partition(";")[0]
+            log.warning("%s, so its results are reported as they are stored", cause)
     options = _with_recorded(config.report, workdirs, bool(only) or "report.exclude" in flags)
     write_report(paths, options, target, functools.partial(print, flush=True), only=only)
 
@@ -44,7 +51,7 @@ def _with_recorded(
     options: ReportOptions, workdirs: Sequence[Workdir], has_own_models: bool
 ) -> ReportOptions:
     """What the runs were configured with holds, unless it is set again."""
-    recorded = [build(ReportOptions, w.manifest["config"]["report"], "report.") for w in workdirs]
+    recorded = [build(ReportOptions, w.manifest.config["report"], "report.") for w in workdirs]
     excluded = () if has_own_models else tuple(name for each in recorded for name in each.exclude)
     return dataclasses.replace(
         options,

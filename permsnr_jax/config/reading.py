@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import difflib
+import itertools
 import operator
 import os
 import re
@@ -10,10 +11,11 @@ import runpy
 import types
 import typing
 from collections.abc import Mapping
-from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pydantic
 from ml_collections import ConfigDict
 
 from permsnr_jax.config.fields import Config
@@ -84,7 +86,7 @@ def build(kind: Any, values: Any, prefix: str = "") -> Any:
             continue
         try:
             fields[name] = _checked(value, hint)
-        except TypeError:
+        except (TypeError, pydantic.ValidationError):
             wanted = _EXAMPLES.get(hint, "text")
             raise UsageError(f"{prefix}{name} is {one_line(repr(value))}; use {wanted}") from None
     return kind(**fields)
@@ -154,35 +156,30 @@ def _parse(text: str, hint: Any) -> Any:
 
 
 def _checked(value: Any, hint: Any) -> Any:
-    if isinstance(hint, types.UnionType):
-        return None if value is None else _checked(value, typing.get_args(hint)[0])
-    if hint is Any and isinstance(value, str | int | float | None):
-        return value
-    if typing.get_origin(hint) is tuple:
-        items = typing.get_args(hint)
-        if isinstance(value, str) and items[-1] is ...:
-            value = _parse(value, hint) if items[0] is str or "=" in value else value
-        if isinstance(value, Mapping):
-            value = list(value.items())
-        if not isinstance(value, list | tuple):
+    """Strictly, so that neither "1" nor True is a number."""
+    checker = pydantic.TypeAdapter(hint, config={"strict": True, "allow_inf_nan": False})
+    return checker.validate_python(_plain(value, hint))
+
+
+def _plain(value: Any, hint: Any) -> Any:
+    """In built-in types, from the ways in which a config file may write it."""
+    if typing.get_origin(hint) is not tuple:
+        if hint is Any and not isinstance(value, str | int | float | None):
             raise TypeError
-        if items[-1] is ...:
-            lone_pair = (
-                typing.get_origin(items[0]) and value and not isinstance(value[0], list | tuple)
-            )
-            return tuple(_checked(item, items[0]) for item in ([value] if lone_pair else value))
-        if len(value) == len(items):
-            return tuple(map(_checked, value, items))
-    elif isinstance(value, bool):
-        if hint is bool:
-            return value
-    elif hint is str and isinstance(value, str | os.PathLike):
-        return os.fspath(value)
-    elif hint is int and isinstance(value, Integral):
-        return int(value)
-    elif hint is float and isinstance(value, Real) and abs(float(value)) < float("inf"):
-        return float(value)
-    raise TypeError
+        if isinstance(value, np.generic):
+            return value.item()
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+    items = typing.get_args(hint)
+    if isinstance(value, str) and items[-1] is ... and (items[0] is str or "=" in value):
+        value = _parse(value, hint)
+    if isinstance(value, Mapping):
+        value = list(value.items())
+    if not isinstance(value, list | tuple):
+        return value
+    if typing.get_origin(items[0]) and value and not isinstance(value[0], list | tuple):
+        value = [value]  # a lone pair
+    hints = itertools.cycle(items[:1] if items[-1] is ... else items)
+    return tuple(map(_plain, value, hints))
 
 
 def by_field(config: Config) -> dict[str, Any]:

@@ -57,7 +57,7 @@ class JaxBackend:
     def load(self, checkpoint: Checkpoint, work: Workload) -> "JaxModel":
         config, (arch, read) = self._config, checkpoint.open_weights(self._config.seed)
         runner = Runner.place(arch, read, self._dtype, work, config.mesh.model, config.batch)
-        return JaxModel(replace(runner, study=work))
+        return JaxModel(runner)
 
 
 @dataclass(frozen=True)

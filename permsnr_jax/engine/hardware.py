@@ -80,11 +80,8 @@ class Hardware:
         work: Workload,
         mesh: Mesh,
         batch: BatchOptions,
-        study: Workload | None = None,
     ) -> Shapes:
         """`memory` must be what was free before the weights were placed."""
-        if study and self.platform.stacked:  # a program then costs more than a little padding
-            work = work.sized_for(study)
         split, platform = Split(arch, mesh.shape[MODEL_AXIS]), self.platform
         weights = split.parameters_per_part() * dtype.itemsize
         if self.shares_memory:

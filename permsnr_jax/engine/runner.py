@@ -32,7 +32,6 @@ class Runner:
     mesh: Mesh
     hardware: Hardware
     batch: BatchOptions
-    study: Workload | None = None  # all that it will run, where that is known
 
     @classmethod
     def place(
@@ -74,8 +73,7 @@ class Runner:
 
     def shapes_for(self, requests: Sequence[Request], generation: Generation | None) -> Shapes:
         work = workload(requests, generation.sampling.max_new_tokens if generation else 0)
-        hardware = self.hardware
-        return hardware.shapes_for(self.arch, self.dtype, work, self.mesh, self.batch, self.study)
+        return self.hardware.shapes_for(self.arch, self.dtype, work, self.mesh, self.batch)
 
     def warm_up(self, shapes: Shapes, generation: Generation | None) -> None:
         """Compiles what a run would, by calling it with no prompts."""

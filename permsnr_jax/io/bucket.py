@@ -35,7 +35,7 @@ def _call(method: str, *arguments: Any, **options: Any) -> Any:
     call = getattr(_client(), method)
     try:
         return call(*arguments, **options)
-    except FileNotFoundError:
+    except (FileNotFoundError, FileExistsError):
         raise
     except Exception as error:
         refused = str(error).startswith("Forbidden") or getattr(error, "code", None) == 401
@@ -110,3 +110,21 @@ def remove_object(path: str) -> None:
             _call("rm_file", path)
     if recalled:
         recalled[0].pop(recalled[1], None)
+
+
+def generation(path: str) -> int:
+    """A number that changes with every write to the object."""
+    return int(_request("GET", path, json_out=True)["generation"])
+
+
+def replace_generation(path: str, data: bytes, generation: int) -> None:
+    """Raises FileExistsError if the object has another generation. An absent one has 0."""
+    _call("pipe_file", path, data, if_generation_match=generation)
+
+
+def remove_generation(path: str, generation: int) -> None:
+    _request("DELETE", path, ifGenerationMatch=generation)
+
+
+def _request(method: str, path: str, **options: Any) -> Any:
+    return _call("call", method, "b/{}/o/{}", *path.removeprefix(SCHEME).split("/", 1), **options)

@@ -6,7 +6,7 @@ import importlib.util
 import logging
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -43,6 +43,7 @@ DESCRIPTION_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
 VOCABULARY_FILES = ("vocab.json", "merges.txt", "tokenizer.model")
 NOT_ON_DISK = "its weights are not on this disk"
 
+_CHANGED = "its files changed while it was in use; measure a copy that nothing writes to"
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 _TRAINING_STATE = ("training_args", "optimizer", "scheduler", "scaler", "rng_state")
 
@@ -150,11 +151,55 @@ class Checkpoint:
     @cached_property
     def fingerprint(self) -> str:
         """Changes when the weights, the configs or the tokenizer do."""
-        parts = [*self.identifying(), *(self.description().values() if self.borrowed else ())]
-        digests = [part if isinstance(part, str) else _file_digest(part) for part in parts]
+        digests = [part if isinstance(part, str) else self._digest(part) for part in self._parts()]
         if len(digests) == 1:  # a hub's commit stays readable
             return digests[0]
         return hashlib.sha256("\n".join(digests).encode()).hexdigest()
+
+    @property
+    def built_on(self) -> "Checkpoint | None":
+        """The checkpoint whose files it reads beside its own."""
+        return None
+
+    @contextlib.contextmanager
+    def unchanged(self) -> Iterator[Callable[[], None]]:
+        """For reading its files: they must be those of its fingerprint, from start to end.
+
+        It gives a function that checks this again, for whoever goes on reading them.
+        """
+        before = self._stamps()
+
+        def confirm() -> None:
+            if self._stamps() != before:
+                raise ModelError(_CHANGED)
+
+        if self._has_changed():
+            raise ModelError(_CHANGED)
+        try:
+            yield confirm
+        finally:  # a file that is half written fails in other ways
+            confirm()
+
+    def _parts(self) -> list[str | Path]:
+        return [*self.identifying(), *(self.description().values() if self.borrowed else ())]
+
+    def _stamps(self) -> list[str]:
+        own = [_stamp(part) for part in self._parts() if isinstance(part, Path)]
+        return own + (self.built_on._stamps() if self.built_on else [])
+
+    @cached_property
+    def _digests(self) -> dict[Path, str]:
+        """Of the files behind the fingerprint, once that has been taken."""
+        return {}
+
+    def _digest(self, path: Path) -> str:
+        return self._digests.setdefault(path, _file_digest(path))
+
+    def _has_changed(self) -> bool:
+        paths = [part for part in self._parts() if isinstance(part, Path)]
+        if self._digests and self._digests != {p: p.exists() and _file_digest(p) for p in paths}:
+            return True
+        return self.built_on is not None and self.built_on._has_changed()
 
     @cached_property
     def weights(self) -> str:
@@ -222,10 +267,16 @@ def read_object(path: Path) -> dict[str, Any]:
     return value
 
 
+def _stamp(path: Path) -> str:
+    with contextlib.suppress(*files.ABSENT):
+        status = path.stat()
+        return f"{path.resolve()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    return ""
+
+
 def _file_digest(path: Path) -> str:
     """The file's SHA-256, remembered until the file changes: weights take seconds to hash."""
-    status = path.stat()
-    stamp = f"{path.resolve()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    stamp = _stamp(path)
     memo = files.cache_folder() / "digests" / hashlib.sha256(os.fsencode(stamp)).hexdigest()
     with contextlib.suppress(OSError):
         return memo.read_text()

@@ -14,7 +14,7 @@ from permsnr_jax.report.entries import Collection
 from permsnr_jax.report.findings import findings
 from permsnr_jax.report.gather import collect, open_compatible
 from permsnr_jax.report.seeds import seed_tables
-from permsnr_jax.workdir.manifest import Workdir
+from permsnr_jax.workdir.reading import Workdir
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ def destination(
     """`settings` are those that a run is about to add. Refuses where a file is in the way."""
     joins = len(workdirs) > 1
     path = workdirs[0].path / "combined" if joins else workdirs[0].path
-    stored = [name for workdir in workdirs for name in workdir.manifest["settings"]]
+    stored = [name for workdir in workdirs for name in workdir.manifest.settings]
     flag = "--output" if output or joins else "--workdir"
     return Destination(files.as_path(output) if output else path, [*stored, *settings], joins, flag)
 
@@ -63,7 +63,8 @@ def _report(
     parts.append("\n".join(textwrap.fill(text, 100) for text in findings(collection)))
     told = tuple(f"{model} was skipped: " for model in said)
     notes = [note for note in collection.notes if not note.startswith(told)]
-    notes += [f"{len(said)} model(s) were skipped; the log and the report say why."] * bool(said)
+    if said:
+        notes.append(f"{len(said)} model(s) were skipped; the log and the report say why.")
     show("\n\n".join(filter(None, [*parts, "\n".join(notes)])))
     results = paper_tables.results(collection)
     target.write({"results.csv": results.csv(paper_tables.RESULT_COLUMNS)})

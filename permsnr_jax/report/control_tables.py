@@ -35,16 +35,18 @@ def snr_tables(collection: Collection) -> list[Table]:
         shares = [f"{part}_share" for part in ("problem", "ordering", "interaction")]
         checks.append(
             who
-            | {"snr": summary["snr"]}
+            | {"snr": summary.snr}
             | _against_null(entry, "")
             | {name: entry.control(name) for name in shares}
         )
-        if (snr := summary["snr_shuffled"]) is not None:
+        if (snr := summary.snr_shuffled) is not None:
             shuffled.append(who | {"snr_shuffled": snr} | _against_null(entry, "shuffled_"))
         variants.append(who | entry.snr_variants())
-        columns = {name: summary[f"{name}_by_layer"] for name in ("snr", "between", "within")}
-        columns |= {name: each["by_layer"] for name, each in entry.controls["values"].items()}
-        columns |= {f"pooled_{name}": snr for name, snr in summary["snr_by_pooling"].items()}
+        columns = {
+            name: getattr(summary, f"{name}_by_layer") for name in ("snr", "between", "within")
+        }
+        columns |= {name: each.by_layer for name, each in entry.control_values.items()}
+        columns |= {f"pooled_{name}": snr for name, snr in summary.snr_by_pooling.items()}
         for layer in range(len(columns["snr"])):
             by_layer.append(who | {"layer": layer} | {n: c[layer] for n, c in columns.items()})
     return [
@@ -79,7 +81,7 @@ def accuracy_tables(collection: Collection) -> list[Table]:
         if entry.responses:
             outcomes = entry.grid(entry.responses, "outcome")
             shares = {outcome: float((outcomes == outcome).mean()) for outcome in OUTCOMES}
-            errors.append(_who(entry) | shares | {"cut_off": entry.summary["cut_off"]})
+            errors.append(_who(entry) | shares | {"cut_off": entry.summary.cut_off})
         for measure in entry.answers:
             who = _who(entry) | {"measure": measure}
             by_position += [who | row for row in entry.by_position(measure)]
@@ -110,8 +112,8 @@ def _given(entry: Entry, index: int, extracted: Any) -> Any:
 
 def _agreement(entry: Entry, measure: str) -> Estimate | None:
     """Two samples differ by chance, and that cannot be told from an effect of the order."""
-    sampling, count = entry.summary["sampling"], len(entry.setting.orderings)
-    if measure == "accuracy" and sampling["temperature"] and sampling["top_k"] != 1:
+    sampling, count = entry.summary.sampling, len(entry.setting.orderings)
+    if measure == "accuracy" and sampling.temperature and sampling.top_k != 1:
         return None
     given = [_given(entry, i, row["extracted"]) for i, row in enumerate(entry.answers[measure])]
     by_problem = [given[i : i + count] for i in range(0, len(given), count)]
@@ -152,14 +154,11 @@ def invariance_tables(collection: Collection) -> list[Table]:
 
 
 def intervention_tables(collection: Collection) -> list[Table]:
-    def estimates(values: dict[str, list[Any]]) -> dict[str, Estimate]:
-        return {name: Estimate(*each) for name, each in values.items()}
-
     changes, contrasts, described = [], [], ("subspace", "rank", "held_out_share", "scale")
     for entry in collection.entries:
         for effects in entry.interventions:
-            who = _who(entry) | {"layers": " ".join(map(str, effects["layers"]))}
-            plain = dict.fromkeys(described) | {"subspace": "none"} | estimates(effects["baseline"])
+            who = _who(entry) | {"layers": " ".join(map(str, effects.layers))}
+            plain = dict.fromkeys(described) | {"subspace": "none"} | effects.baseline
             if any(name in plain for name in ACCURACIES):
                 held_out = tuple(
                     entry.setting.problems[i] for i in halves(entry.setting.stories)[1]
@@ -167,13 +166,11 @@ def intervention_tables(collection: Collection) -> list[Table]:
                 own = Setting("", held_out, entry.setting.orderings)
                 plain["position_baseline"] = position_baseline(own)
             changes.append(who | plain)
-            for each in effects["conditions"]:
-                changes.append(
-                    who | {k: each.get(k) for k in described} | estimates(each["change"])
-                )
-                if "ordering_minus" in each:
-                    row = {"control": each["subspace"], "scale": each["scale"]}
-                    contrasts.append(who | row | estimates(each["ordering_minus"]))
+            for each in effects.conditions:
+                changes.append(who | {k: getattr(each, k) for k in described} | each.change)
+                if each.ordering_minus:
+                    row = {"control": each.subspace, "scale": each.scale}
+                    contrasts.append(who | row | each.ordering_minus)
     note = (
         "On held-out problems, with each subspace's share of their variance. The row for no "
         f"subspace is the plain run, and the others are changes from it. {_INTERVALS}"

@@ -48,13 +48,13 @@ def _variants(entry: Entry) -> dict[str, float]:
     """Each term is a geometric mean after the embedding: its size varies vastly by layer."""
     with np.errstate(divide="ignore"):
         return entry.snr_variants() | {
-            term: float(np.exp(np.log(entry.summary[f"{term}_by_layer"][1:]).mean()))
+            term: float(np.exp(np.log(getattr(entry.summary, f"{term}_by_layer")[1:]).mean()))
             for term in ("between", "within")
         }
 
 
 def _snr_at_depth(entry: Entry, depth: float) -> float:
-    by_layer = entry.summary["snr_by_layer"]
+    by_layer = entry.summary.snr_by_layer
     return float(np.interp(depth, np.linspace(0, 1, len(by_layer)), by_layer))
 
 

@@ -13,9 +13,10 @@ from permsnr_jax.analysis.stories import story_rows
 from permsnr_jax.models import catalog
 from permsnr_jax.tasks.positions import answer_positions
 from permsnr_jax.tasks.problem import Setting
-from permsnr_jax.workdir.effects import EFFECTS, Edits
-from permsnr_jax.workdir.folder import Json, ResultFolder, forced_choices
-from permsnr_jax.workdir.size import Size
+from permsnr_jax.workdir.effects import Edits
+from permsnr_jax.workdir.folder import ResultFolder
+from permsnr_jax.workdir.marking import Final, forced_choices
+from permsnr_jax.workdir.records import Control, Controls, Effects, Json, Manifest, Summary
 
 ACCURACIES = ("accuracy", "strict_accuracy", "forced_choice_accuracy")
 
@@ -29,14 +30,19 @@ class Entry:
     size: float  # in parameters
     family: str
     setting: Setting  # as far as it was measured; among several seeds, its name has the seed
-    summary: dict[str, Any]
+    final: Final  # read once, so a run that goes on beside the report changes none of it
+    is_retired: bool  # its problem file no longer holds these problems
     folder: ResultFolder
     label: str  # short, and no other model's
     fingerprint: str  # of all its files
 
     @property
+    def summary(self) -> Summary:
+        return self.final.summary
+
+    @property
     def source(self) -> str:
-        return self.summary["source"]
+        return self.summary.source
 
     @property
     def run(self) -> str:
@@ -45,23 +51,23 @@ class Entry:
 
     @property
     def step(self) -> int | None:
-        return self.summary["step"]
+        return self.summary.step
 
     @property
     def has_snr(self) -> bool:
-        return self.summary["snr"] is not None
+        return self.summary.snr is not None
 
     @property
     def extent(self) -> tuple[int, int, int]:
-        return Size.of(self.summary).extent
+        return self.summary.size.extent
 
     @property
     def numbered(self) -> str:
-        return f"{self.number}\xa0\xa0{self.label}{' (random)' * self.summary['twin']}"
+        return f"{self.number}\xa0\xa0{self.label}{' (random)' if self.summary.twin else ''}"
 
     def has_weights_of(self, other: "Entry") -> bool:
-        """Earlier releases stored no digest, and their conversions a fingerprint in its place."""
-        own, theirs = self.summary.get("weights"), other.summary.get("weights")
+        """The digest may be unknown, and a conversion may have a fingerprint in its place."""
+        own, theirs = self.summary.weights, other.summary.weights
         if own == other.fingerprint or theirs == self.fingerprint:
             return True
         if own and theirs:
@@ -69,28 +75,31 @@ class Entry:
         return self.fingerprint == other.fingerprint or self.source == other.source
 
     @cached_property
-    def controls(self) -> dict[str, Any]:
+    def controls(self) -> Controls | None:
         return self.folder.controls(self.summary)
 
-    @cached_property
+    @property
+    def control_values(self) -> dict[str, Control]:
+        return self.controls.values if self.controls else {}
+
+    @property
     def responses(self) -> list[Json]:
-        return self.folder.responses()
+        return self.final.responses
 
     @cached_property
     def answers(self) -> dict[str, list[Json]]:
         """By measure: a row for each prompt, with what was `extracted` and if it is `correct`."""
-        chosen = forced_choices(self.setting, self.folder.measurements())
+        chosen = forced_choices(self.setting, self.final.measurements)
         found = {"accuracy": self.responses, "forced_choice_accuracy": chosen}
         return {measure: rows for measure, rows in found.items() if rows}
 
     @cached_property
     def edits(self) -> list[Edits]:
-        return Edits.of(self.folder, self.setting)
+        return Edits.of(self.folder, self.final, self.setting)
 
     @cached_property
-    def interventions(self) -> list[Json]:
-        found = (each.root.read(EFFECTS) for each in self.edits if each.holds_stories_out)
-        return [effects for effects in found if effects and effects["conditions"]]
+    def interventions(self) -> list[Effects]:
+        return [own for own in map(Edits.stored, self.edits) if own and own.conditions]
 
     @cached_property
     def hits(self) -> dict[str, np.ndarray]:
@@ -117,7 +126,7 @@ class Entry:
         return np.reshape([row[field] for row in rows], (-1, len(self.setting.orderings)))
 
     def control(self, name: str) -> float | None:
-        return self.controls["values"].get(name, {}).get("average")
+        return self.control_values[name].average if name in self.control_values else None
 
     def ranged(self, name: str, value: float | None) -> Estimate | None:
         """With the stored ends of that name."""
@@ -125,10 +134,10 @@ class Entry:
         return None if value is None else Estimate(value, *ends)
 
     def snr_variants(self) -> dict[str, float]:
-        found = {name: self.summary[name] for name in ("snr", "snr_shuffled")}
+        found = {name: getattr(self.summary, name) for name in ("snr", "snr_shuffled")}
         found |= {n: self.control(n) for n in ("corrected", "shuffled_corrected", "standardised")}
         found |= {
-            f"pooled_{name}": np.mean(snr) for name, snr in self.summary["snr_by_pooling"].items()
+            f"pooled_{name}": np.mean(snr) for name, snr in self.summary.snr_by_pooling.items()
         }
         return {name: float(value) for name, value in found.items() if value is not None}
 
@@ -137,7 +146,7 @@ class Entry:
 class Collection:
     entries: list[Entry]
     measure: str  # the accuracy that is correlated with SNR
-    manifest: dict[str, Any]  # of the first workdir
+    manifest: Manifest  # of the first workdir
     notes: list[str]  # with names and paths in full, for the terminal
     public_notes: list[str]
 
@@ -154,7 +163,7 @@ class Collection:
     def trajectories(self) -> dict[str, dict[str, list[Entry]]]:
         """By setting and run, in step order."""
         found: dict[str, dict[str, list[Entry]]] = {}
-        stepped = [e for e in self.comparable() if e.step is not None and not e.summary["twin"]]
+        stepped = [e for e in self.comparable() if e.step is not None and not e.summary.twin]
         for entry in sorted(stepped, key=lambda entry: entry.step or 0):
             if sum((e.setting.name, e.run) == (entry.setting.name, entry.run) for e in stepped) > 1:
                 found.setdefault(entry.setting.name, {}).setdefault(entry.run, []).append(entry)
@@ -165,7 +174,7 @@ class Collection:
         """The settings and models of checkpoints that a later one of their run stands for."""
         runs: dict[tuple[str, str], list[Entry]] = {}
         for entry in self.comparable():
-            if not entry.summary["twin"]:
+            if not entry.summary.twin:
                 runs.setdefault((entry.setting.name, entry.run.partition("@")[0]), []).append(entry)
         return {
             (entry.setting.name, entry.model)
@@ -180,7 +189,7 @@ class Collection:
         return [
             entry
             for entry in self.comparable()
-            if not entry.summary["twin"] and (entry.setting.name, entry.model) not in self.earlier
+            if not entry.summary.twin and (entry.setting.name, entry.model) not in self.earlier
         ]
 
     @cached_property

@@ -43,7 +43,7 @@ def figure_one(groups: Sequence[list[Entry]], measure: str) -> Figure:
         if len(x) > 2 and np.ptp(x) > 0:
             ends = np.array([x.min(), x.max()])
             each.plot(ends, np.polyval(np.polyfit(x, y, 1), ends), "--", color="0.4", linewidth=1)
-        if (baseline := entries[0].summary["position_baseline"]) is not None:
+        if (baseline := entries[0].summary.position_baseline) is not None:
             each.axhline(baseline, **BASELINE)
         rho = or_reason(spearman, y.tolist(), x.tolist())
         title = fitted(entries[0].setting.name, 54 // min(len(groups), 3))
@@ -57,7 +57,7 @@ def figure_one(groups: Sequence[list[Entry]], measure: str) -> Figure:
     handles = [
         Line2D([], [], linestyle="", markersize=4, **look(families.index(e.family))) for e in named
     ]
-    if any(entries[0].summary["position_baseline"] is not None for entries in groups):
+    if any(entries[0].summary.position_baseline is not None for entries in groups):
         handles, names = [*handles, Line2D([], [], **BASELINE)], [*names, BASELINE["label"]]
     figure.legend(handles, names, loc="outside lower center", ncols=3, handlelength=1.4)
     figure.draw_without_rendering()  # labels are placed on the final layout

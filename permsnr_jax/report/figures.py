@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from permsnr_jax.analysis import behaviour
+from permsnr_jax.analysis.intervals import Estimate
 from permsnr_jax.models.catalog import labels
 from permsnr_jax.report.canvas import COLOURS, fitted, grid, legend, look, style
 from permsnr_jax.report.entries import Collection, Entry
@@ -21,6 +22,7 @@ from permsnr_jax.report.figure_one import BASELINE, figure_one
 from permsnr_jax.report.paper_tables import column
 from permsnr_jax.report.table import Table, heading
 from permsnr_jax.tasks.positions import answer_positions
+from permsnr_jax.workdir.records import Effects
 
 T = TypeVar("T")
 
@@ -69,7 +71,7 @@ def _figures(
     for name, by_run in collection.trajectories().items():
         runs = list(zip(labels(list(by_run)), by_run.values(), strict=True))
         first = runs[0][1][0]
-        if first.has_snr or first.summary[measure] is not None:
+        if first.has_snr or getattr(first.summary, measure) is not None:
             figures = (_by_step(each, measure) for each in _pages(runs, len(COLOURS)))
             yield "training", f"{name}_trajectory", f"{name}: each run by step.", figures
         if first.has_snr:
@@ -84,7 +86,7 @@ def _figures(
             f"{name}: pooled states at the layer of highest SNR, less each problem's mean, "
             "on their first two principal components."
         )
-        drawn = [entry for entry in entries if "projection" in entry.controls]
+        drawn = [entry for entry in entries if entry.controls]
         figures = _panels(drawn, _projection, "component 1", "component 2")
         yield "snr", f"{name}_projection", caption, figures
         drawn = [entry for entry in entries if entry.answers]
@@ -123,29 +125,30 @@ def _panels(
 
 
 def _by_layer(axes: Axes, entry: Entry) -> None:
-    snr, values = entry.summary["snr_by_layer"], entry.controls["values"]
+    snr, values = entry.summary.snr_by_layer, entry.control_values
     layers = range(len(snr))
     axes.plot(layers, snr, color=COLOURS[0], label="SNR")
     for name, line, colour in (("corrected", "--", 1), ("shuffled_corrected", ":", 2)):
         if name in values:
-            axes.plot(values[name]["by_layer"], line, color=COLOURS[colour], label=heading(name))
+            axes.plot(values[name].by_layer, line, color=COLOURS[colour], label=heading(name))
     if "null_low" in values:
-        band = (values[name]["by_layer"] for name in ("null_low", "null_high"))
-        axes.fill_between(layers, *band, color="0.7", label="null")
+        low, high = (values[name].by_layer for name in ("null_low", "null_high"))
+        axes.fill_between(layers, low, high, color="0.7", label="null")
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
 
 
 def _projection(axes: Axes, entry: Entry) -> None:
-    projection = entry.controls["projection"]
-    for ordering, points in enumerate(np.swapaxes(projection["points"], 0, 1)):
+    assert entry.controls
+    projection = entry.controls.projection
+    for ordering, points in enumerate(np.swapaxes(projection.points, 0, 1)):
         label = f"ordering {ordering}" if ordering else "reference"
         axes.scatter(points[:, 0], points[:, 1], s=10, linewidths=0, label=label, **look(ordering))
-    axes.set(xticks=[], yticks=[], xlabel=f"layer {projection['layer']}")
+    axes.set(xticks=[], yticks=[], xlabel=f"layer {projection.layer}")
 
 
 def _accuracy_axis(axes: Axes, entry: Entry) -> None:
     axes.set_ylim(-0.05, 1.05)
-    if (baseline := entry.summary["position_baseline"]) is not None:
+    if (baseline := entry.summary.position_baseline) is not None:
         axes.axhline(baseline, **BASELINE)
 
 
@@ -193,7 +196,7 @@ def _by_step(runs: Sequence[tuple[str, list[Entry]]], measure: str) -> Figure:
 def _by_layer_and_step(runs: Sequence[tuple[str, list[Entry]]]) -> Figure:
     figure, axes = grid(len(runs), 2, 2, extra=0.2)
     for each, (run, entries) in zip(axes, runs, strict=True):
-        by_layer = itertools.zip_longest(*(e.summary["snr_by_layer"] for e in entries))
+        by_layer = itertools.zip_longest(*(e.summary.snr_by_layer for e in entries))
         image = each.imshow(np.array([*by_layer], float), "cividis", aspect="auto", origin="lower")
         shown = range(0, len(entries), math.ceil(len(entries) / 6))
         each.set_xticks(shown, [str(entries[index].step) for index in shown], rotation=45)
@@ -216,23 +219,19 @@ def _depth(by_depth: Table) -> Figure:
     return figure
 
 
-def _intervention(effects: dict[str, Any]) -> Figure:
+def _intervention(effects: Effects) -> Figure:
     kinds = {
         "ordering": "ordering subspace",
         "random": "random, same rank",
         "matched": "random, matched in variance",
     }
-    measures = [name for name in effects["baseline"] if name != "snr"]
+    measures = [name for name in effects.baseline if name != "snr"]
     figure, axes = grid(len(measures), 3, 2.3, extra=0.4)
     for each, measure in zip(axes, measures, strict=True):
         each.axhline(0, color="0.7", linewidth=0.8)
         for index, (kind, label) in enumerate(kinds.items()):
-            points = {1.0: [0, 0, 0]}  # scale 1 is the plain run
-            points |= {
-                c["scale"]: c["change"][measure]
-                for c in effects["conditions"]
-                if c["subspace"] == kind
-            }
+            points = {1.0: Estimate(0, 0, 0)}  # scale 1 is the plain run
+            points |= {c.scale: c.change[measure] for c in effects.conditions if c.subspace == kind}
             scales = np.array(sorted(points))
             value, low, high = np.array([points[scale] for scale in scales], float).T
             # So that bars do not hide each other.
@@ -242,6 +241,6 @@ def _intervention(effects: dict[str, Any]) -> Figure:
                 nudged, value, errors, markersize=4, linewidth=1, label=label, **look(index)
             )
         each.set(xlabel="scale (0 removes, 1 leaves)", ylabel="change")
-        each.set_title(f"{heading(measure)}\n(plain run: {effects['baseline'][measure][0]:.3f})")
+        each.set_title(f"{heading(measure)}\n(plain run: {effects.baseline[measure][0]:.3f})")
     legend(figure, axes)
     return figure

@@ -40,9 +40,9 @@ def _share(holds: Sequence[bool]) -> str:
 
 
 def _accuracy(entries: Sequence[Entry], main: str) -> Iterator[str]:
-    baselines = [own for e in entries if (own := e.summary["position_baseline"]) is not None]
+    baselines = [own for e in entries if (own := e.summary.position_baseline) is not None]
     for measure in dict.fromkeys([main, "forced_choice_accuracy"]):
-        found = [(a, e.summary["position_baseline"]) for e in entries if (a := e.accuracy(measure))]
+        found = [(a, e.summary.position_baseline) for e in entries if (a := e.accuracy(measure))]
         if not found:
             continue
         text = f"The {heading(measure)} {_span([own.value for own, _ in found])}."
@@ -63,8 +63,8 @@ def _accuracy(entries: Sequence[Entry], main: str) -> Iterator[str]:
 def _snr(entries: Sequence[Entry]) -> Iterator[str]:
     if not entries:
         return
-    text = f"The SNR {_span([entry.summary['snr'] for entry in entries])}."
-    if shuffled := [snr for e in entries if (snr := e.summary["snr_shuffled"]) is not None]:
+    text = f"The SNR {_span([entry.summary.snr or 0 for entry in entries])}."
+    if shuffled := [snr for e in entries if (snr := e.summary.snr_shuffled) is not None]:
         text += f" Without the reference ordering it {_span(shuffled)}"
         if beats := [p <= _ALPHA for e in entries if (p := e.control("shuffled_null_p"))]:
             text += f", and exceeds its null (p at most {_ALPHA}) in {_share(beats)}"
@@ -102,14 +102,14 @@ def _correlations(collection: Collection) -> Iterator[str]:
 
 def _interventions(collection: Collection) -> Iterator[str]:
     contrasts = [
-        condition["ordering_minus"]
+        condition.ordering_minus
         for entry in collection.entries
         for effects in entry.interventions
-        for condition in effects["conditions"]
-        if condition["subspace"] == "matched" and "ordering_minus" in condition
+        for condition in effects.conditions
+        if condition.subspace == "matched" and condition.ordering_minus
     ]
     counts = [
-        f"{sum(low is not None and low * high > 0 for _, low, high in found)} for {name}"
+        f"{sum((low or 0) * (high or 0) > 0 for _, low, high in found)} for {name}"
         for measure, name in {"snr_from_edit": "SNR", collection.measure: "accuracy"}.items()
         if (found := [each[measure] for each in contrasts if measure in each])
     ]

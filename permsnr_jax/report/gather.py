@@ -12,8 +12,9 @@ from permsnr_jax.errors import UsageError
 from permsnr_jax.models import catalog
 from permsnr_jax.report.entries import ACCURACIES, Collection, Entry
 from permsnr_jax.report.notes import for_publishing, remarks
-from permsnr_jax.workdir.folder import measured_part
-from permsnr_jax.workdir.manifest import Workdir, identity, is_optional
+from permsnr_jax.workdir.admission import is_optional
+from permsnr_jax.workdir.marking import by_story, measured_part
+from permsnr_jax.workdir.reading import Workdir, identity
 
 T = TypeVar("T")
 
@@ -21,21 +22,19 @@ T = TypeVar("T")
 def open_compatible(paths: Sequence[str]) -> list[Workdir]:
     workdirs = [Workdir.open(path) for path in paths]
     seen: dict[str, tuple[Any, Workdir]] = {}
-    optional = [f for workdir in workdirs for f in workdir.manifest["fixed"] if is_optional(f)]
+    optional = [f for workdir in workdirs for f in workdir.manifest.fixed if is_optional(f)]
     for workdir in workdirs:
         manifest = workdir.manifest
-        values = dict.fromkeys(optional) | manifest["fixed"]
+        values = dict.fromkeys(optional) | manifest.fixed
         seed = values.pop("seed")
-        for name in manifest["settings"]:
+        for name in manifest.settings:
             if size := workdir.finished_size(name):
                 values |= {f"{field} of {name}": value for field, value in size.fields().items()}
                 setting = workdir.setting(name).first(size.problems, size.orderings)
                 values[f"the prompts of {name} with seed {seed}"] = identity(setting)
                 if not re.match(r"d\d+m\d+", name):  # not generated, so the same under every seed
                     values[f"the problems of {name}"] = setting.problems
-        for field in ("sampling.max_new_tokens", "controls.poolings", "controls.forced_choice"):
-            values.pop(field, None)  # fixed in format version 1 only
-        values |= {f"the weights of {m}": e["fingerprint"] for m, e in manifest["models"].items()}
+        values |= {f"the weights of {m}": e.fingerprint for m, e in manifest.models.items()}
         for field, value in values.items():
             earlier, other = seen.setdefault(field, (value, workdir))
             if earlier != value:
@@ -59,43 +58,43 @@ def is_named(model: str, name: str) -> bool:
 def collect(
     workdirs: Sequence[Workdir], options: ReportOptions, only: Sequence[str] = ()
 ) -> Collection:
-    models = [*{model: None for workdir in workdirs for model in workdir.manifest["models"]}]
-    failures = {m: why for workdir in workdirs for m, why in workdir.manifest["failures"].items()}
+    models = [*{model: None for workdir in workdirs for model in workdir.manifest.models}]
+    failures = {m: why for workdir in workdirs for m, why in workdir.manifest.failures.items()}
     public = catalog.public_names([*dict.fromkeys([*models, *failures])])
     kept = [m for m in public if not only or any(is_named(m, name) for name in only)]
     excluded = [m for m in public if m not in kept or any(is_named(m, n) for n in options.exclude)]
     entries: dict[tuple[str, str], Entry] = {}
     unfinished: dict[tuple[str, str], None] = {}
     wrong: list[str] = []
-    several = len({workdir.manifest["fixed"]["seed"] for workdir in workdirs}) > 1
+    several = len({workdir.manifest.fixed["seed"] for workdir in workdirs}) > 1
     for workdir in workdirs:
-        settings = {name: workdir.setting(name) for name in workdir.manifest["settings"]}
+        settings = {name: workdir.setting(name) for name in workdir.manifest.settings}
         for name, model, folder in workdir.results():
             if model in excluded:
                 continue
-            setting = f"{name}_seed{workdir.manifest['fixed']['seed']}" if several else name
-            if (summary := folder.summary()) is None:
+            setting = f"{name}_seed{workdir.manifest.fixed['seed']}" if several else name
+            if (final := folder.final()) is None:
                 unfinished[setting, model] = None
                 continue
-            if summary.get("fault"):
-                wrong.append(f"{model} is left out of {setting}, because {summary['fault']}.")
+            summary = by_story(settings[name], final.summary)
+            if summary.fault:
+                wrong.append(f"{model} is left out of {setting}, because {summary.fault}.")
                 continue
-            named, step = catalog.run_and_step(summary["source"])
-            # Earlier releases stored none of these.
-            summary = {"backend": "jax", "step": step, "snr_shuffled": None} | summary
+            named = catalog.run_and_step(summary.source)[0]
             size, family = _given(options.sizes, model), _given(options.families, model)
             entry = Entry(
                 model=public[model],
                 number=models.index(model) + 1,
-                size=catalog.nominal_size(named, summary["parameters"])
+                size=catalog.nominal_size(named, summary.parameters)
                 if size is None
                 else size * 1e9,
                 family=family or catalog.ancestry(named),
                 setting=replace(measured_part(settings[name], summary), name=setting),
-                summary=summary,
+                final=replace(final, summary=summary),
+                is_retired=name in workdir.manifest.retired,
                 folder=folder,
                 label="",
-                fingerprint=workdir.manifest["models"][model]["fingerprint"],
+                fingerprint=workdir.manifest.models[model].fingerprint,
             )
             if entry.extent > entries.setdefault((setting, model), entry).extent:
                 entries[setting, model] = entry
@@ -143,7 +142,9 @@ def _given(pairs: Sequence[tuple[str, T]], model: str) -> T | None:
 
 
 def _measure(options: ReportOptions, entries: list[Entry]) -> str:
-    present = [name for name in ACCURACIES if any(e.summary[name] is not None for e in entries)]
+    present = [
+        name for name in ACCURACIES if any(getattr(e.summary, name) is not None for e in entries)
+    ]
     if options.accuracy == "auto":
         return present[0] if present else "accuracy"
     return options.accuracy

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from permsnr_jax.report.entries import Collection, Entry
+from permsnr_jax.tasks.scoring import RULES
 from permsnr_jax.workdir.effects import is_no_match
 
 # A folder's name may hold spaces, so a path runs to the last slash in its clause.
@@ -26,7 +27,7 @@ def remarks(collection: Collection) -> Iterator[str]:
 
 
 def _on_result(entry: Entry) -> Iterator[str]:
-    name, cut_off = entry.setting.name, entry.summary["cut_off"] or 0
+    name, cut_off = entry.setting.name, entry.summary.cut_off or 0
     if entry.has_snr and (remark := entry.setting.remark()):  # without one, the findings say why
         yield f"{remark[0].upper()}{remark[1:]}."
     if cut_off > 0.2:
@@ -34,7 +35,11 @@ def _on_result(entry: Entry) -> Iterator[str]:
             f"{entry.model} was cut off in {cut_off:.0%} of its responses in {name}, which lowers "
             "its accuracy; sampling.max_new_tokens sets the limit."
         )
-    if entry.controls.get("outdated"):
+    if entry.is_retired:
+        yield f"The file no longer holds the problems of {name}, which Overall leaves out."
+    if entry.summary.scoring_rules != RULES:
+        yield "Some results are marked by earlier rules. --mode=report marks them again."
+    if entry.controls and entry.controls.outdated:
         yield (
             "Some SNR controls of an earlier release are outdated, and are left out. "
             "--mode=report computes them again where the pooled states were kept."
@@ -45,7 +50,7 @@ def _on_result(entry: Entry) -> Iterator[str]:
             "apart, and is left out; use --mode=intervene."
         )
     for effects in entry.interventions:
-        if any(is_no_match(condition, effects) for condition in effects["conditions"]):
+        if any(is_no_match(condition, effects) for condition in effects.conditions):
             yield (
                 f"{entry.model} in {name}: the matched control is not shown to hold as much "
                 "variance as the ordering subspace, so the two are not compared. If an earlier "

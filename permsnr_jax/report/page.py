@@ -65,9 +65,9 @@ def render_page(
         }
         for entry in sorted(answered, key=lambda entry: entry.extent)  # the largest stays
     }
-    provenance = {key: collection.manifest.get(key) for key in _PROVENANCE}
-    dtypes = sorted({entry.summary["dtype"] for entry in collection.entries})  # torch has its own
-    provenance["fixed"] = collection.manifest["fixed"] | {"dtype": ", ".join(dtypes)}
+    provenance = collection.manifest.model_dump(include=set(_PROVENANCE))
+    dtypes = sorted({entry.summary.dtype for entry in collection.entries})  # torch has its own
+    provenance["fixed"] = collection.manifest.fixed | {"dtype": ", ".join(dtypes)}
     return environment.from_string(template).render(
         study=_study(collection),
         findings=findings(collection),

@@ -1,6 +1,5 @@
 """The paper's own numbers: each model's result, and its Table 1."""
 
-import re
 from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import Any
@@ -10,6 +9,7 @@ from permsnr_jax.config.paper import paper_models
 from permsnr_jax.models.catalog import public_names
 from permsnr_jax.report.entries import Collection, Entry
 from permsnr_jax.report.table import Table
+from permsnr_jax.tasks.settings import without_line_count
 
 RESULT_COLUMNS = [
     *("model", "setting", "accuracy", "snr", "snr_shuffled", "position_baseline"),
@@ -28,7 +28,7 @@ PUBLISHED = {
 def results(collection: Collection, columns: Sequence[str] = RESULT_COLUMNS) -> Table:
     rows = []
     for entry in collection.entries:
-        values = entry.summary | {"model": entry.model, "id": entry.number}
+        values = vars(entry.summary) | {"model": entry.model, "id": entry.number}
         values |= {"size": entry.size, "family": entry.family}
         rows.append({name: values[name] for name in columns})
     return Table("results", "Results", rows)
@@ -38,10 +38,11 @@ def headline(collection: Collection) -> Table:
     varying = [
         name
         for name in ("seed", "problems", "orderings", "dtype")
-        if len({entry.summary[name] for entry in collection.entries}) > 1
+        if len({getattr(entry.summary, name) for entry in collection.entries}) > 1
     ]
     for name, usual in (("step", None), ("backend", "jax")):
-        varying += [name] * any(entry.summary[name] != usual for entry in collection.entries)
+        if any(getattr(entry.summary, name) != usual for entry in collection.entries):
+            varying.append(name)
     measures = ["accuracy", "position_baseline", "snr", "snr_shuffled"]
     measures += ["strict_accuracy", "forced_choice_accuracy", "unparsed", "cut_off"]
     return results(collection, ["id", "model", "setting", *measures, *varying])
@@ -51,12 +52,18 @@ def overall(collection: Collection) -> Table:
     """A row for each model and file, where the file's line counts make several settings."""
     groups: dict[tuple[str, str], list[Entry]] = {}
     for entry in collection.entries:
-        if (file := re.sub(r"-\d+lines(?=$|_seed)", "", entry.setting.name)) != entry.setting.name:
-            groups.setdefault((entry.model, file), []).append(entry)
+        if not entry.is_retired:
+            groups.setdefault((entry.model, without_line_count(entry.setting.name)), []).append(
+                entry
+            )
 
     def mean(entries: Sequence[Entry], name: str) -> float | None:
-        own = [entry for entry in entries if entry.summary[name] is not None]
-        return fmean([e.summary[name] for e in own], [e.extent[0] for e in own]) if own else None
+        own = [entry for entry in entries if getattr(entry.summary, name) is not None]
+        return (
+            fmean([getattr(e.summary, name) for e in own], [e.extent[0] for e in own])
+            if own
+            else None
+        )
 
     names = ("accuracy", "forced_choice_accuracy", "position_baseline", "snr", "snr_shuffled")
     rows = [
@@ -64,6 +71,7 @@ def overall(collection: Collection) -> Table:
         | {"problems": sum(entry.extent[0] for entry in own)}
         | {name: mean(own, name) for name in names}
         for (model, file), own in groups.items()
+        if any(entry.setting.name != file for entry in own)
     ]
     note = "Means over the finished settings, weighted by their problems."
     return Table("overall", "Overall", rows, note)
@@ -74,7 +82,7 @@ def trajectory(collection: Collection) -> Table:
     public = public_names([run for runs in collection.trajectories().values() for run in runs])
     rows = [
         {"run": public[run], "setting": setting, "step": entry.step}
-        | {name: entry.summary[name] for name in names}
+        | {name: getattr(entry.summary, name) for name in names}
         for setting, runs in collection.trajectories().items()
         for run, entries in runs.items()
         for entry in entries
@@ -93,7 +101,7 @@ def or_reason(statistic: Callable[..., Any], *columns: Sequence[Any]) -> Any:
 
 
 def column(entries: Sequence[Entry], name: str) -> list[float | None]:
-    return [entry.summary[name] for entry in entries]
+    return [getattr(entry.summary, name) for entry in entries]
 
 
 def table_one(collection: Collection) -> Table:
@@ -108,9 +116,7 @@ def table_one(collection: Collection) -> Table:
             "spearman": or_reason(spearman, accuracy, snr),
         }
         row |= {"partial_spearman": rho, "partial_p": p}
-        if (published := PUBLISHED.get(entries[0].summary["setting"])) and _is_papers_study(
-            entries
-        ):
+        if (published := PUBLISHED.get(entries[0].summary.setting)) and _is_papers_study(entries):
             labels = ("published_spearman", "published_partial", "published_p")
             row |= dict(zip(labels, published, strict=True))
         rows.append(row)
@@ -121,6 +127,6 @@ def table_one(collection: Collection) -> Table:
 
 
 def _is_papers_study(entries: Sequence[Entry]) -> bool:
-    sizes = {(entry.summary["problems"], entry.summary["orderings"]) for entry in entries}
+    sizes = {(entry.summary.problems, entry.summary.orderings) for entry in entries}
     names = sorted(entry.source.partition("@")[0] for entry in entries)
     return names == sorted(paper_models()) and sizes == {(100, 50)}

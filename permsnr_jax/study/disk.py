@@ -1,9 +1,11 @@
 """Keeps a study within the disk: it says when that cannot be done, and makes room where it can."""
 
+import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from permsnr_jax.errors import ModelError
 from permsnr_jax.io import files
@@ -15,7 +17,7 @@ _SPARE = 1.05  # for responses, and for chunks on their way to a bucket
 
 
 @dataclass(frozen=True)
-class Need:
+class Footprint:
     """One model's bytes."""
 
     weights: int  # still to be downloaded
@@ -32,12 +34,12 @@ class Disk:
         self._downloads, self._keeps = downloads.Downloads(workdir), keep_pooled
         self._workdir = None if files.is_remote(workdir) else Path(files.as_path(workdir))
 
-    def shortages(self, needs: Sequence[Need]) -> list[str]:
+    def shortages(self, needs: Sequence[Footprint]) -> list[str]:
         """A line for each disk that these models, in this order, would fill."""
         own, cache, lines = self._downloads.sizes(), downloads.cache(), []
         weights = [need.weights + own.get(need.snapshot or Path(), 0) for need in needs]
         states = [self._states(needs[: index + 1]) for index in range(len(needs))]
-        less_states = "or use a gs:// workdir" + " or keep_pooled=False" * self._keeps
+        less_states = "or use a gs:// workdir" + (" or keep_pooled=False" if self._keeps else "")
         if self._is_shared():
             both = [sum(pair) for pair in zip(weights, states, strict=True)]
             disks = [(cache, both, sum(own.values()), f"{less_states}, or move HF_HOME")]
@@ -52,18 +54,20 @@ class Disk:
                 )
         return lines
 
-    def fetch(self, checkpoint: Checkpoint, active: Sequence[Need], later: Sequence[Need]) -> bool:
+    def fetch(
+        self, checkpoint: Checkpoint, active: Sequence[Footprint], later: Sequence[Footprint]
+    ) -> bool:
         """`active` is this model, after any that is still on the devices.
 
         Returns False where the weights must wait for that one to go. Removes nothing in vain.
         """
         lacking, cache, is_ahead = checkpoint.to_download(), downloads.cache(), len(active) > 1
         size = sum(lacking.values())
-        needed = size + self._is_shared() * self._states(active)
+        needed = size + (self._states(active) if self._is_shared() else 0)
         wanted, spare = needed * _SPARE, dict[Path, int]()
         if _free(cache) < wanted:
             in_use, awaited = ([need.snapshot for need in each] for each in (active, later))
-            kept, own = in_use + awaited * is_ahead, self._downloads.sizes()
+            kept, own = in_use + awaited if is_ahead else in_use, self._downloads.sizes()
             last_resorts_last = sorted(own, key=lambda snapshot: snapshot in awaited)
             spare = {
                 each: own[each] for each in last_resorts_last if own[each] and each not in kept
@@ -82,7 +86,7 @@ class Disk:
         self._downloads.fetch(checkpoint, lacking)
         return True
 
-    def _states(self, needs: Sequence[Need]) -> int:
+    def _states(self, needs: Sequence[Footprint]) -> int:
         """The most on the disk at once. A result's are dropped while the next one's are written."""
         sizes = [size for need in needs for size in need.states]
         if self._keeps:
@@ -92,15 +96,17 @@ class Disk:
     def _is_shared(self) -> bool:
         if self._workdir is None:
             return False
-        return _existing(self._workdir).stat().st_dev == _existing(downloads.cache()).stat().st_dev
+        return _look(os.stat, self._workdir).st_dev == _look(os.stat, downloads.cache()).st_dev
 
 
-def _existing(path: Path) -> Path:
-    return next(each for each in (path, *path.absolute().parents) if each.exists())
+def _look(ask: Callable[[Path], Any], path: Path) -> Any:
+    """At the path, or at the nearest folder above it that exists."""
+    with files.reading(files.as_path(path)):
+        return ask(next(each for each in (path, *path.absolute().parents) if each.exists()))
 
 
 def _free(path: Path) -> int:
-    return shutil.disk_usage(_existing(path)).free
+    return _look(shutil.disk_usage, path).free
 
 
 def _gib(size: float) -> str:

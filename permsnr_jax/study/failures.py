@@ -19,12 +19,13 @@ class Failures:
         self.reasons: dict[str, str] = {}  # by model
 
     @contextlib.contextmanager
-    def skipping(self, model: str) -> Iterator[None]:
+    def skipping(self, model: str, is_finished: bool = False) -> Iterator[None]:
         try:
             yield
         except (UsageError, StorageError):
             raise
         except Exception as error:
             log.debug("%s failed", model, exc_info=True)
-            self.reasons[model] = reason(error)
-            log.error("skipping %s: %s", model, self.reasons[model])
+            if not is_finished:  # a finished model whose folder has gone has not failed
+                self.reasons[model] = reason(error)
+                log.error("skipping %s: %s", model, self.reasons[model])

@@ -1,76 +1,75 @@
-"""Several hosts in one run.
+"""Host 0 commands, and every host answers. One host alone is the same, with no messages.
 
-Each host computes on its own devices at its own pace, so no device program spans hosts. They
-exchange only small messages, through the key-value store of `jax.distributed`.
+Each host computes on its own devices at its own pace, so no device program spans hosts.
 """
 
 import contextlib
-import ipaddress
 import json
 import logging
-import os
-import socket
-import sys
-import threading
-import time
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
 
-import jax
-
-from permsnr_jax.config.fields import HostOptions
-from permsnr_jax.errors import UNFINISHED, ModelError, StorageError, UsageError, one_line
+from permsnr_jax.errors import UsageError, one_line
+from permsnr_jax.study.protocol import COMMANDS, Command, Failure, Stop
+from permsnr_jax.workdir.records import Record
 
 log = logging.getLogger(__name__)
 
-_SHARED_ERRORS = {kind.__name__: kind for kind in (UsageError, StorageError, ModelError)}
-_BIND_VARIABLE = "JAX_COORDINATOR_BIND_ADDRESS"
-_FOREVER_MS = 1 << 40  # a peer may work for days; its death is noticed by the heartbeat instead
+Obey = Callable[[Command], Record]
+
+
+class Mailbox(Protocol):
+    """Shared by all hosts. Where a host has died, its own thread ends a wait, and the process."""
+
+    def put(self, key: str, text: str) -> None: ...
+
+    def take(self, key: str) -> str:
+        """Waits for it."""
+
+    def has(self, folder: str) -> bool:
+        """Whether any key starts with this."""
+
+    def close(self) -> None: ...
 
 
 class Hosts:
-    """All hosts must call `everyone` and `leader` in the same order."""
+    def __init__(self, index: int = 0, count: int = 1, mailbox: Mailbox | None = None) -> None:
+        self.index, self.count, self.is_leader = index, count, index == 0
+        self._mailbox: Any = mailbox
+        self._step = 0  # each command has the next number, and so has its answer
 
-    def __init__(self, index: int = 0, count: int = 1, client: Any = None) -> None:
-        self.index, self.count, self._client = index, count, client
-        self._round = 0
-        self._done = threading.Event()
-
-    @property
-    def is_leader(self) -> bool:
-        return self.index == 0
-
-    def everyone(self, work: Callable[[], Any]) -> list[Any]:
-        """Each host's JSON-able result. A failure on one host is raised on all."""
-        if self.count == 1:
-            return [work()]
-        self._round += 1
+    @contextlib.contextmanager
+    def leading(self, obey: Obey) -> Iterator[dict[str, str]]:
+        """On host 0. However it ends, the others are told, with the skipped models it is given."""
+        self._obey, skipped = obey, dict[str, str]()
         try:
-            message = {"result": work()}
+            yield skipped
         except Exception as error:
-            kind = next((n for n, k in _SHARED_ERRORS.items() if isinstance(error, k)), None)
-            text = str(error) if kind else f"{type(error).__name__}: {one_line(error)}"
-            message = {"error": kind or "ModelError", "text": f"{text} (on host {self.index})"}
-            self._client.key_value_set(f"permsnr/failed/{self._round}/{self.index}", "yes")
-        self._client.key_value_set(f"permsnr/{self._round}/{self.index}", json.dumps(message))
-        messages = [
-            json.loads(
-                self._client.blocking_key_value_get(f"permsnr/{self._round}/{i}", _FOREVER_MS)
-            )
-            for i in range(self.count)
-        ]
-        for other in messages:
-            if "error" in other:
-                raise _SHARED_ERRORS[other["error"]](other["text"])
-        return [other["result"] for other in messages]
+            self._stop(Stop(failure=Failure.of(error)))
+            raise
+        self._stop(Stop(skipped=skipped))
 
-    def leader(self, work: Callable[[], Any]) -> Any:
-        """Host 0 works; all get its result or its failure."""
-        return self.everyone(work if self.is_leader else lambda: None)[0]
+    def ask(self, commands: Sequence[Command]) -> list[Any]:
+        """One for each host. All answer before any failure is raised, so none is out of step."""
+        self._step += 1
+        for host, command in enumerate(commands[1:], 1):
+            self._send(f"command/{self._step}/{host}", command)
+        try:
+            answers = [self._carry_out(self._obey, commands[0])]
+        finally:
+            kinds = {"Failure": Failure, commands[0].answer.__name__: commands[0].answer}
+            others = [
+                self._receive(f"answer/{self._step}/{n}", kinds) for n in range(1, self.count)
+            ]
+        for answer in others:
+            if isinstance(answer, Failure):
+                raise answer.error()
+        return answers + others
 
-    def agree(self, work: Callable[[], Mapping[str, Any]]) -> None:
-        """Stops every host at the first value in which two differ."""
-        first, *others = self.everyone(work)
+    def agree(self, command: Command) -> None:
+        """Stops at the first fact in which two hosts differ."""
+        answers = self.ask([command] * self.count)
+        first, *others = (json.loads(json.dumps(answer.values)) for answer in answers)
         for host, values in enumerate(others, 1):
             for name in first | values:
                 if first.get(name) != values.get(name):
@@ -80,125 +79,45 @@ class Hosts:
                         "give every host the same command, files and versions"
                     )
 
+    def serve(self, obey: Obey) -> dict[str, str]:
+        """On the other hosts. Ends as host 0 does: with its error, or with the skipped models."""
+        command = None
+        while not isinstance(command, Stop):
+            self._step += 1
+            try:
+                command = self._receive(f"command/{self._step}/{self.index}", COMMANDS)
+                answer = self._carry_out(obey, command)
+            except Exception as error:
+                log.debug("a command failed", exc_info=True)
+                answer = Failure.of(error, f" (on host {self.index})")
+            self._send(f"answer/{self._step}/{self.index}", answer)
+        self._mailbox.close()
+        if command.failure:
+            raise command.failure.error()
+        for model, why in command.skipped.items():
+            log.error("skipping %s: %s", model, why)
+        return command.skipped
+
     def peer_has_failed(self) -> bool:
-        """Inside `everyone`: whether carrying on is pointless."""
-        return self.count > 1 and bool(
-            self._client.key_value_dir_get(f"permsnr/failed/{self._round}/")
-        )
+        """During a command: whether carrying on is pointless."""
+        return self.count > 1 and self._mailbox.has(f"failed/{self._step}/")
 
-    def leave(self) -> None:
-        """Ends the run in good order. Every host must call it."""
-        if self._client is not None:
-            self.everyone(self._done.set)
-            jax.distributed.shutdown()
-
-    def watch(self, patience: int) -> None:
-        """Beats, and ends this process once another host stops beating."""
-        heard: dict[str, tuple[str, float]] = {}
-        silent = f"has been silent for {patience} s (hosts.silence_seconds)"
-        while not self._done.wait(patience / 10):
-            # The store is in host 0. If that falls silent, these calls never return.
-            with _deadline(patience, f"host 0 {silent}"):
-                own, beat = f"permsnr/beat/{self.index}", str(time.time())
-                self._client.key_value_set(own, beat, allow_overwrite=True)
-                beats = dict(self._client.key_value_dir_get("permsnr/beat/"))
-            for host in range(self.count):
-                key, now = f"permsnr/beat/{host}", time.monotonic()
-                if key not in heard or heard[key][0] != beats.get(key, ""):
-                    heard[key] = (beats.get(key, ""), now)
-                elif now - heard[key][1] > patience:
-                    if self.is_leader and self.count > 2:  # JAX aborts whoever outlives host 0
-                        time.sleep(patience / 4)
-                    _end(f"host {host} {silent}")
-
-
-def join(options: HostOptions) -> Hosts:
-    """Must come before anything that starts a JAX backend."""
-    if not options.cluster and options.count == 1:
-        return Hosts()
-    if options.cluster == "slurm" and "SLURM_STEP_NODELIST" not in os.environ:
-        raise UsageError("hosts.cluster is slurm, but srun did not start this process; use srun")
-    # Neither a cluster's address nor the store has a public accessor. Orbax reaches in too.
-    from jax._src import distributed
-
-    address: str | None = options.coordinator
-    count: int | None = options.count
-    index: int | None = options.id
-    patience = options.join_seconds + 30
-    jax.config.update("jax_cpu_collectives_implementation", None)  # nothing spans hosts
-    jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
-
-    log.info("waiting up to %d s for the other hosts", options.join_seconds)
-    # JAX's own limits abort with a stack dump, so ours come first.
-    late = f"not all hosts joined within {options.join_seconds} s (hosts.join_seconds)"
-    try:
-        with _deadline(options.join_seconds, late):
-            if options.cluster:
-                method = "slurm" if options.cluster == "slurm" else None
-                address, count, index, _ = (
-                    distributed.clusters.ClusterEnv.auto_detect_unset_distributed_params(
-                        os.environ.get("JAX_COORDINATOR_ADDRESS"), None, None, [], method, patience
-                    )
-                )
-            jax.distributed.initialize(
-                coordinator_address=address,
-                num_processes=count,
-                process_id=index,
-                coordinator_bind_address=_own_address(address) if address and index == 0 else None,
-                cluster_detection_method="deactivate",
-                initialization_timeout=patience,
-                heartbeat_timeout_seconds=3 * options.silence_seconds,
-            )
-    except (ValueError, RuntimeError, socket.gaierror) as error:
-        raise UsageError(f"cannot join the hosts ({one_line(error)}); check hosts.*") from error
-    state = distributed.global_state
-    hosts = Hosts(state.process_id, state.num_processes, state.client)
-
-    def watch() -> None:
+    def _carry_out(self, obey: Obey, command: Command) -> Record:
         try:
-            hosts.watch(options.silence_seconds)
-        except jax.errors.JaxRuntimeError:
-            _end("host 0 no longer answers")
+            return obey(command)
+        except Exception:
+            if self.count > 1:
+                self._mailbox.put(f"failed/{self._step}/{self.index}", "yes")
+            raise
 
-    threading.Thread(target=watch, daemon=True).start()
-    return hosts
+    def _stop(self, stop: Stop) -> None:
+        self.ask([stop] * self.count)
+        if self._mailbox:
+            self._mailbox.close()
 
+    def _send(self, key: str, message: Record) -> None:
+        self._mailbox.put(key, json.dumps([type(message).__name__, message.model_dump()]))
 
-def _own_address(coordinator: str) -> str | None:
-    """Where host 0 listens. None leaves it to JAX, whose default is every interface."""
-    if os.environ.get(_BIND_VARIABLE):
-        return None
-    name, _, port = coordinator.rpartition(":")
-    name = name.strip("[]")
-    found = socket.getaddrinfo(name, port, type=socket.SOCK_STREAM)
-    for family, kind, _, _, (address, *_) in sorted(found):  # IPv4 first
-        # Debian maps a machine's own name to loopback, which is not where the others look for it.
-        if ipaddress.ip_address(address).is_loopback and name not in (address, "localhost"):
-            continue
-        with contextlib.suppress(OSError), socket.socket(family, kind) as probe:
-            probe.bind((address, 0))  # fails unless it is this host's
-            return f"[{address}]:{port}" if family == socket.AF_INET6 else f"{address}:{port}"
-    log.warning(
-        "%s is no address of this host, so the coordinator listens on every interface; "
-        "set %s to choose one",
-        *(name, _BIND_VARIABLE),
-    )
-    return None
-
-
-@contextlib.contextmanager
-def _deadline(seconds: float, cause: str) -> Iterator[None]:
-    timer = threading.Timer(seconds, _end, [cause])
-    timer.daemon = True
-    timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()
-
-
-def _end(cause: str) -> NoReturn:
-    """From any thread: the main one may be blocked on the missing host."""
-    print(f"\nerror: {cause}; start the same command on every host to continue", file=sys.stderr)
-    sys.stderr.flush()
-    os._exit(UNFINISHED)
+    def _receive(self, key: str, kinds: dict[str, Any]) -> Any:
+        name, fields = json.loads(self._mailbox.take(key))
+        return kinds[name].model_validate(fields)

@@ -1,47 +1,21 @@
-"""A wanted result with its prompts tokenised, and the record of how it is made."""
+"""A target with its prompts tokenised, and the record of how it is made."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from permsnr_jax.backend import Generation, Placement, Request
-from permsnr_jax.config.fields import Config
+from permsnr_jax.errors import ModelError
 from permsnr_jax.models.architecture import Architecture
-from permsnr_jax.models.chat import TEMPLATE_DATE, Chat
+from permsnr_jax.models.chat import TEMPLATE_DATE
 from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.models.placement import parameter_count
-from permsnr_jax.study.prompts import Prompts, tokenise
-from permsnr_jax.study.target import Gap, Target
-from permsnr_jax.tasks import thinking
-from permsnr_jax.workdir.chunks import Key
-from permsnr_jax.workdir.folder import Json
+from permsnr_jax.study.fetcher import Ready
+from permsnr_jax.study.prompts import Prompts
+from permsnr_jax.study.study import Study
+from permsnr_jax.study.target import Target
+from permsnr_jax.workdir.folder import RUN
 from permsnr_jax.workdir.recheck import INPUT_RULES
-
-
-@dataclass(frozen=True)
-class Provenance:
-    """Stored in run.json and summary.json."""
-
-    model: str
-    source: str  # a converted checkpoint has the size and family of the model it was made from
-    revision: str | None
-    step: int | None  # of training
-    twin: bool
-    weights: str | None  # a digest; none in results that earlier releases measured
-    architecture: str
-    parameters: int
-    backend: str
-    dtype: str
-    device: str | None  # that last measured it; none in the results of earlier releases
-    tokenizer: str
-    prompt_style: str
-    template_date: str
-    opens_thinking: bool
-    tokens_digest: str
-    seed: int
-    sampling: Json
-    stop_tokens: list[int]
-    input_rules: int = INPUT_RULES
+from permsnr_jax.workdir.records import Run, SamplingValues
+from permsnr_jax.workdir.store import Store
 
 
 @dataclass(frozen=True)
@@ -49,79 +23,82 @@ class Job:
     target: Target
     checkpoint: Checkpoint
     prompts: Prompts
-    provenance: Provenance
-    placement: Placement
-    condition: dict[str, float | str] = field(default_factory=dict)  # of an intervention
+    run: Run
 
-    @property
-    def label(self) -> str:
-        words = (self.target.setting.name, self.provenance.model, self.condition.get("condition"))
-        return " ".join(map(str, filter(None, words)))
+    @classmethod
+    def of(cls, study: Study, ready: Ready, target: Target) -> "Job":
+        """Refuses one that would not fit the chunks that are there."""
+        checkpoint, prompts, size = (
+            ready.checkpoint,
+            ready.prompts[target.setting.name],
+            target.size,
+        )
+        arch, before = checkpoint.outline, target.folder.run()
+        counted = parameter_count(arch) if isinstance(arch, Architecture) else 0  # until loaded
+        subspace, scale = target.edit or (None, None)
+        run = Run(
+            model=ready.model,
+            setting=target.setting.name,
+            problem_range=[target.first, size.problems],
+            orderings=size.orderings,
+            poolings=list(size.poolings),
+            source=checkpoint.made_from or ready.model,
+            revision=checkpoint.commit,
+            step=checkpoint.step,
+            twin=checkpoint.is_twin,
+            weights=before.weights if before else None,
+            architecture=arch.family,
+            parameters=before.parameters if before else counted,
+            backend=checkpoint.backend,
+            dtype=ready.placement.dtype,
+            device=before.device if before else None,
+            tokenizer=checkpoint.tokenizer.name,
+            prompt_style=prompts.chat.style,
+            template_date=TEMPLATE_DATE,
+            opens_thinking=prompts.opens_thinking,
+            tokens_digest=prompts.digest(),
+            seed=study.seed,
+            sampling=SamplingValues.model_validate(
+                prompts.sampling.values() | {"preset": study.sampling.preset}
+            ),
+            stop_tokens=list(prompts.chat.stop_tokens),
+            input_rules=INPUT_RULES,
+            subspace=subspace,
+            scale=scale,
+        )
+        job = cls(target, checkpoint, prompts, run)
+        job._refuse_other_tokens(before)
+        return job
 
     def noting(self, **changes: Any) -> "Job":
-        return replace(self, provenance=replace(self.provenance, **changes))
+        return replace(self, run=self.run.changed(**changes))
 
-    def described(self) -> Json:
-        target = self.target
-        return {
-            "setting": target.setting.name,
-            "problem_range": [target.first, target.size.problems],
-            "orderings": target.size.orderings,
-            "poolings": list(target.size.poolings),
-            **asdict(self.provenance),
-            **self.condition,
+    def record_start(self, store: Store) -> None:
+        writer, first = store.writer(self.target.folder), self.prompts.request((0, 0))
+        writer.write(RUN, self.run.model_dump())
+        writer.write("prompt.txt", self.prompts.chat.decode(first.tokens.tolist()))
+
+    def _refuse_other_tokens(self, before: Run | None) -> None:
+        """The same files can give other tokens under another version of transformers."""
+        folder, size, now, prompts = self.target.folder, self.target.size, self.run, self.prompts
+        for record in (folder.summary(), before):
+            if record and record.fault:
+                raise ModelError(f"its result in {now.setting} is wrong: {record.fault}")
+        held = folder.chunks.held()
+        lengths = {key: held[key].prompt_tokens for key in self.target.prompts() if key in held}
+        changed = {
+            "token ids": any(len(prompts.request(k).tokens) != n for k, n in lengths.items())
         }
-
-    def request(self, key: Key) -> Request:
-        return self.prompts.requests[self._place(key)]
-
-    def work_for(self, gaps: Sequence[Gap]) -> tuple[list[Request], Generation | None]:
-        """All of these gaps lack a response, or none does."""
-        requests, generation = [], self.prompts.generation
-        for gap in gaps:
-            request = replace(self.request(gap.key), response=tuple(gap.response or ()))
-            requests.append(request if gap.choices else replace(request, continuations=()))
-        if generation is None or gaps[0].response is None:
-            return requests, None
-        identities = generation.identities[[self._place(gap.key) for gap in gaps]]
-        return requests, replace(generation, identities=identities)
-
-    def _place(self, key: Key) -> int:
-        return key[0] * self.prompts.orderings + key[1]
-
-
-def prepare(
-    model: str,
-    checkpoint: Checkpoint,
-    chat: Chat,
-    target: Target,
-    config: Config,
-    placement: Placement,
-) -> Job:
-    setting, size, arch = target.setting, target.size, checkpoint.outline
-    counted = parameter_count(arch) if isinstance(arch, Architecture) else 0  # until it is loaded
-    prompts = tokenise(checkpoint, chat, setting, config, size)
-    example = prompts.chat.render(setting.problems[0].messages(setting.orderings[0]))
-    earlier = target.folder.read("run.json") or {}
-    provenance = Provenance(
-        model=model,
-        source=checkpoint.made_from or model,
-        revision=checkpoint.commit,
-        step=checkpoint.step,
-        twin=checkpoint.is_twin,
-        weights=earlier.get("weights"),
-        architecture=arch.family,
-        parameters=earlier.get("parameters", counted),
-        backend=checkpoint.backend,
-        dtype=placement.dtype,
-        device=earlier.get("device"),
-        tokenizer=checkpoint.tokenizer.name,
-        prompt_style=chat.style,
-        template_date=TEMPLATE_DATE,
-        opens_thinking=bool(thinking.closing(example)),
-        tokens_digest=prompts.digest(size.problems, size.orderings),
-        seed=config.seed,
-        sampling=prompts.sampling.values() | {"preset": config.sampling.preset},
-        stop_tokens=list(chat.stop_tokens),
-    )
-    return Job(target, checkpoint, prompts, provenance, placement)
+        if held and before:
+            problems, orderings = before.problem_range[1], before.orderings
+            if problems <= size.problems and orderings <= size.orderings:
+                changed["token ids"] |= before.tokens_digest != prompts.digest(problems, orderings)
+            changed["stop tokens"] = before.stop_tokens != now.stop_tokens
+            if before.sampling.max_new_tokens and size.new_tokens:
+                grown = before.sampling.changed(max_new_tokens=size.new_tokens)
+                changed["sampling values"] = grown != now.sampling
+        if what := next(filter(changed.get, changed), None):
+            raise ModelError(
+                f"its {what} differ from those of the chunks in {folder.path}; restore the earlier "
+                "version of transformers, or delete that folder"
+            )

@@ -1,9 +1,7 @@
-"""A bar for the result in hand, which also says how far the study has come."""
+"""A bar for the work in hand, which also says how far the study has come."""
 
-import contextlib
 import sys
 import time
-from collections.abc import Callable, Iterator
 from typing import Any
 
 from tqdm import tqdm
@@ -13,20 +11,11 @@ _SAMPLE = 0.1  # share of the prompts that an estimate rests on, up to _ENOUGH
 _ENOUGH = 200
 
 
-class Progress:
-    def __init__(self, results: int) -> None:
-        self.results, self.finished = results, 0
-
-    @contextlib.contextmanager
-    def bar(self, label: str, prompts: int) -> Iterator[Callable[[], None]]:
-        with _Bar(self, label, prompts) as bar:
-            yield bar.advance
-
-
-class _Bar(tqdm):
+class Bar(tqdm):
     """Times from the first batch's end, because compiling lies before it."""
 
-    def __init__(self, study: Progress, label: str, prompts: int) -> None:
+    def __init__(self, label: str, prompts: int, study: tuple[float, float]) -> None:
+        """`study` is how much of it is done, before these prompts and after them."""
         self._study, self._first, self._before = study, 0.0, 0
         interval = 0.5 if sys.stderr.isatty() else 30  # in a log file, each refresh is a line
         options: dict[str, Any] = {"smoothing": 0, "mininterval": interval, "miniters": 1}
@@ -39,9 +28,8 @@ class _Bar(tqdm):
 
     @property
     def format_dict(self) -> Any:
-        shown, study, total = dict(super().format_dict), self._study, self.total or 1
-        share = (study.finished + self.n / total) / study.results
-        shown["postfix"] = f"study {share:.0%}, result {study.finished + 1} of {study.results}"
+        shown, (before, after), total = dict(super().format_dict), self._study, self.total or 1
+        shown["postfix"] = f"study {before + (after - before) * self.n / total:.0%}"
         if self.n < total:
             timed = self.n - self._before
             if timed >= min(_SAMPLE * total, _ENOUGH):

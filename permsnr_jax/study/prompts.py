@@ -2,19 +2,23 @@
 
 import functools
 import hashlib
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from permsnr_jax.backend import Generation, Request, Workload, workload
-from permsnr_jax.config.fields import Config, Sampling
+from permsnr_jax.config.fields import Sampling
 from permsnr_jax.errors import ModelError
 from permsnr_jax.models.chat import Chat
 from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.models.sampling import resolve_sampling
+from permsnr_jax.study.study import Study
+from permsnr_jax.study.target import Gap
 from permsnr_jax.tasks import thinking
 from permsnr_jax.tasks.problem import Setting
+from permsnr_jax.workdir.chunks import Key
 from permsnr_jax.workdir.size import Size
 
 
@@ -22,33 +26,44 @@ from permsnr_jax.workdir.size import Size
 class Prompts:
     chat: Chat
     requests: list[Request]  # problem by problem
-    orderings: int
+    size: Size
     sampling: Sampling  # in force for this model
     generation: Generation | None
+    opens_thinking: bool
 
     @property
     def work(self) -> Workload:
         return workload(self.requests, self.sampling.max_new_tokens if self.generation else 0)
 
-    def digest(self, problems: int, orderings: int) -> str:
-        """Of the tokens of the first so many."""
-        places = (p * self.orderings + o for p in range(problems) for o in range(orderings))
-        tokens = np.concatenate([self.requests[place].tokens for place in places])
+    def request(self, key: Key) -> Request:
+        return self.requests[self._place(key)]
+
+    def digest(self, problems: int = 0, orderings: int = 0) -> str:
+        """Of the tokens of the first so many, or of all."""
+        extent = range(problems or self.size.problems), range(orderings or self.size.orderings)
+        tokens = np.concatenate([self.request(key).tokens for key in itertools.product(*extent)])
         return hashlib.sha256(tokens.astype("<i4").data).hexdigest()
 
+    def work_for(self, gaps: Sequence[Gap]) -> tuple[list[Request], Generation | None]:
+        """All of these gaps lack a response, or none does."""
+        requests, generation = [], self.generation
+        for gap in gaps:
+            request = replace(self.request(gap.key), response=tuple(gap.response or ()))
+            requests.append(request if gap.choices else replace(request, continuations=()))
+        if generation is None or gaps[0].response is None:
+            return requests, None
+        identities = generation.identities[[self._place(gap.key) for gap in gaps]]
+        return requests, replace(generation, identities=identities)
 
-def check_length(chat: Chat, setting: Setting) -> None:
-    """Tokenises one prompt, so that it takes no time to refuse a million."""
-    longest = max(setting.problems, key=lambda problem: problem.characters)
-    chat.encode([longest.messages(setting.orderings[0])], f"the longest prompt of {setting.name}")
+    def _place(self, key: Key) -> int:
+        return key[0] * self.size.orderings + key[1]
 
 
 def tokenise(
-    checkpoint: Checkpoint, chat: Chat, setting: Setting, config: Config, size: Size | None = None
+    study: Study, checkpoint: Checkpoint, chat: Chat, setting: Setting, size: Size | None = None
 ) -> Prompts:
-    size = size or Size.asked(config, setting)
-    chat = chat.using(config.prompt.template_kwargs)
-    check_length(chat, setting)
+    """`chat` comes from `study.chat`."""
+    size = size or study.sizes[setting.name]
     prompts = chat.encode(setting.conversations())
     spans = _spans(chat, setting, prompts, size.poolings[1:])
     # An answer that is given at once must first leave any thinking that the template has opened.
@@ -66,15 +81,15 @@ def tokenise(
         raise ModelError(
             f"a prompt and its choices pass the context length of {context}; use shorter prompts"
         )
-    asked = replace(config.sampling, max_new_tokens=size.new_tokens)
+    asked = replace(study.sampling, max_new_tokens=size.new_tokens)
     sampling, generation = resolve_sampling(asked, checkpoint.generation_config), None
     if size.new_tokens and not checkpoint.is_twin:
-        identities = [(config.seed, *divmod(i, size.orderings)) for i in range(len(prompts))]
+        identities = [(study.seed, *divmod(i, size.orderings)) for i in range(len(prompts))]
         stopped = functools.partial(chat.holds, sampling.stop) if sampling.stop else None
         generation = Generation(
             sampling, chat.stop_tokens, np.array(identities, np.uint32), stopped
         )
-    return Prompts(chat, requests, size.orderings, sampling, generation)
+    return Prompts(chat, requests, size, sampling, generation, bool(end))
 
 
 def _spans(

@@ -1,72 +1,120 @@
-"""From a result's chunks to its SNR, its controls and its summary."""
+"""From a result's chunks to its SNR, its controls and its summary, beside the devices' work."""
 
 import contextlib
+import logging
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
 from permsnr_jax.analysis.controls import snr_controls
 from permsnr_jax.analysis.on_cpu import on_cpu
 from permsnr_jax.analysis.snr import shuffled_snr, snr_terms
-from permsnr_jax.config.fields import Config
-from permsnr_jax.errors import DamagedError, ModelError, UsageError
+from permsnr_jax.errors import DamagedError, ModelError, StorageError, UsageError
 from permsnr_jax.study.job import Job
+from permsnr_jax.study.study import Study
 from permsnr_jax.workdir.chunks import Row
-from permsnr_jax.workdir.folder import Json
+from permsnr_jax.workdir.folder import ResultFolder
+from permsnr_jax.workdir.marking import Final
+from permsnr_jax.workdir.records import Controls, Json, Summary
 from permsnr_jax.workdir.size import MEAN
+from permsnr_jax.workdir.store import Store
 
-_TERMS = ("snr", "snr_by_layer", "between_by_layer", "within_by_layer")
+log = logging.getLogger(__name__)
 
-
-def summarise(job: Job, config: Config) -> None:
-    # On a GPU, JAX's first program would take the memory that torch needs.
-    device = contextlib.nullcontext() if job.provenance.backend == "jax" else on_cpu()
-    try:
-        with device:
-            _summarise(job, config)
-    except DamagedError:  # in files that kept their size and time
-        job.target.folder.chunks.sweep(trust_stamps=False)
-        raise
-    except UsageError as error:  # states so large that their squares overflow
-        raise ModelError(f"its SNR cannot be computed: {error}") from error
+_TERMS = {"snr", "snr_shuffled", "snr_by_layer", "between_by_layer", "within_by_layer"}
 
 
-def _summarise(job: Job, config: Config) -> None:
+class Summariser:
+    """Has one thread, which takes results in turn."""
+
+    def __init__(self, study: Study, store: Store) -> None:
+        self._study, self._store, self._thread = study, store, ThreadPoolExecutor(1)
+        self._waiting: dict[ResultFolder, Job] = {}
+        self._begun: list[tuple[str, Future[None]]] = []  # with their models
+
+    def expect(self, job: Job) -> None:
+        self._waiting[job.target.folder] = job
+
+    def try_early(self, folder: ResultFolder) -> None:
+        """For when this host has done its share, and others may not have."""
+        self.finish(self._waiting[folder], is_early=True)
+
+    def finish(self, job: Job, is_early: bool = False) -> None:
+        self._begun.append((job.run.model, self._thread.submit(self._finish, job, is_early)))
+
+    def errors(self) -> dict[str, Exception]:
+        """Waits for all that were begun. Returns why any failed, by model."""
+        found = {}
+        for model, begun in self._begun:
+            try:
+                begun.result()
+            except StorageError:
+                raise
+            except Exception as error:
+                log.debug("a summary failed", exc_info=True)
+                found[model] = error
+        return found
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def _finish(self, job: Job, is_early: bool) -> None:
+        folder = job.target.folder
+        if folder not in self._waiting:
+            return
+        if job.target.gaps(job.checkpoint):
+            if is_early:
+                return
+            raise DamagedError(f"{folder.path} has lost chunks; run the same command again")
+        del self._waiting[folder]
+        try:
+            # On a GPU, JAX's first program would take the memory that torch needs.
+            with contextlib.nullcontext() if job.run.backend == "jax" else on_cpu():
+                summarise(job, self._study, self._store)
+        except DamagedError:  # in files that kept their size and time
+            self._store.writer(folder).sweep(trust_stamps=False)
+            raise
+        except UsageError as error:  # states so large that their squares overflow
+            raise ModelError(f"its SNR cannot be computed: {error}") from error
+
+
+def summarise(job: Job, study: Study, store: Store) -> None:
     """Reads only the states whose SNR is not known already, and each of those once."""
     target, folder, size = job.target, job.target.folder, job.target.size
-    if target.gaps(job.checkpoint):
-        raise DamagedError(f"{folder.path} has lost chunks; run the same command again")
-    rows, earlier = _rows(job), target.same_prompts() or {}
+    earlier, has_snr = target.same_prompts(), not target.setting.why_no_snr()
     kept = not earlier or folder.has_states(earlier)
-    controls = folder.read("controls.json") if earlier and folder.summary(scored=False) else None
-    has_snr = not target.setting.why_no_snr()
-    lacks_controls = config.controls.snr and has_snr and kept and not controls
+    has_controls = earlier and folder.final(marked=False) and folder.controls(earlier)
+    lacks_controls = (
+        study.with_controls and not target.edit and has_snr and kept and not has_controls
+    )
 
     def states(pooling: str) -> np.ndarray:
         return folder.chunks.states(pooling, target.problems, size.orderings)
 
-    measured: Json = {name: earlier[name] for name in (*_TERMS, "snr_shuffled") if name in earlier}
+    measured, controls = earlier.model_dump(include=_TERMS) if earlier else Json(), None
     if not measured or lacks_controls:
-        pooled = states(MEAN)
-        terms = snr_terms(pooled)
-        by_layer = [each.tolist() for each in (terms.ratio, terms.between, terms.within)]
-        measured = dict(zip(_TERMS, [float(terms.ratio.mean()), *by_layer], strict=True))
-        measured["snr_shuffled"] = shuffled_snr(pooled)
+        terms = snr_terms(pooled := states(MEAN))
+        measured = {"snr": float(terms.ratio.mean()), "snr_shuffled": shuffled_snr(pooled)}
+        by_layer = {"snr": terms.ratio} | terms._asdict()
+        measured |= {f"{name}_by_layer": own.tolist() for name, own in by_layer.items()}
         if lacks_controls:
-            controls = snr_controls(pooled, config.seed, target.setting.stories[target.first :])
+            controls = Controls(**snr_controls(pooled, study.seed, target.setting.stories))
         del pooled
-    known = earlier.get("snr_by_pooling", {})
-    summary = (
-        {"snr": measured["snr"], "problems": len(target.problems)} | job.described() | measured
+    known = earlier.snr_by_pooling if earlier else {}
+    summary = Summary(
+        **vars(job.run) | measured,
+        problems=len(target.problems),
+        pooled_kept=study.keep_pooled and kept,
+        snr_by_pooling={
+            name: known.get(name) or snr_terms(states(name)).ratio.tolist()
+            for name in size.poolings[1:]
+            if has_snr
+        },
     )
-    summary["snr_by_pooling"] = {
-        name: known.get(name) or snr_terms(states(name)).ratio.tolist()
-        for name in size.poolings[1:]
-        if has_snr
-    }
-    summary["pooled_kept"] = config.keep_pooled and kept
-    folder.write_final(target.setting, summary, rows, controls)
-    if not config.keep_pooled:
-        folder.drop_states(summary)
+    writer, final = store.writer(folder), Final.of(summary, _rows(job)).marked(target.setting)
+    writer.finish(final, controls)
+    if not study.keep_pooled:
+        writer.drop_states(final.summary)
 
 
 def _rows(job: Job) -> list[Row]:

@@ -1,13 +1,16 @@
 """A result that is wanted, and what its folder lacks of it."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.tasks.problem import Setting
-from permsnr_jax.workdir.chunks import Held, Key
-from permsnr_jax.workdir.folder import Json, ResultFolder
+from permsnr_jax.workdir.chunks import Chunk, Held, Key
+from permsnr_jax.workdir.effects import Edit
+from permsnr_jax.workdir.folder import ResultFolder
+from permsnr_jax.workdir.reading import Workdir
+from permsnr_jax.workdir.records import Summary
 from permsnr_jax.workdir.size import Size
 
 
@@ -27,6 +30,17 @@ class Target:
     setting: Setting
     size: Size
     first: int = 0  # the problems before this one are left out
+    edit: Edit | None = None
+
+    @classmethod
+    def of(cls, workdir: Workdir, model: str, setting: Setting) -> "Target":
+        return cls(
+            workdir.result(setting.name, model), setting, workdir.manifest.sizes[setting.name]
+        )
+
+    @property
+    def label(self) -> str:
+        return self.setting.name + (" {} x{:g}".format(*self.edit) if self.edit else "")
 
     @property
     def problems(self) -> range:
@@ -35,25 +49,20 @@ class Target:
     def prompts(self) -> Iterator[Key]:
         return itertools.product(self.problems, range(self.size.orderings))
 
-    def is_final(self) -> bool:
-        """Sweeps the chunks first, so it is for the host that holds the lock."""
-        records, summary = self.folder.chunks.sweep(), self.folder.summary()
-        if summary is None or Size.of(summary) != self.size:
+    def is_final(self, chunks: Sequence[Chunk] | None = None) -> bool:
+        """`chunks` spares it reading their records again."""
+        final = self.folder.final()
+        if final is None or final.summary.size != self.size:
             return False
-        if not self.folder.has_states(summary):
+        if not self.folder.has_states(final.summary):
             return True
-        held, wanted = self.folder.chunks.held(records), set(self.size.poolings)
+        held, wanted = self.folder.chunks.held(chunks), set(self.size.poolings)
         return all(key in held and held[key].poolings >= wanted for key in self.prompts())
 
-    def same_prompts(self) -> Json | None:
+    def same_prompts(self) -> Summary | None:
         """An earlier summary of these very prompts: its SNRs still hold."""
-        summary, extent = self.folder.stated(), [self.first, self.size.problems]
-        if summary and (summary["problem_range"], summary["orderings"]) == (
-            extent,
-            self.size.orderings,
-        ):
-            return summary
-        return None
+        own, extent = self.folder.summary(), ([self.first, self.size.problems], self.size.orderings)
+        return own if own and (own.problem_range, own.orderings) == extent else None
 
     def token_limit(self, checkpoint: Checkpoint, prompt_tokens: int) -> int:
         """0 where nothing is sampled: a random twin would only babble to the limit."""
@@ -63,7 +72,7 @@ class Target:
     def gaps(self, checkpoint: Checkpoint) -> list[Gap]:
         held, earlier, wanted = self.folder.chunks.held(), self.same_prompts(), self.size.poolings
         if earlier and not self.folder.has_states(earlier):  # dropped on purpose
-            wanted = tuple(pooling for pooling in wanted if pooling not in earlier["poolings"])
+            wanted = tuple(pooling for pooling in wanted if pooling not in earlier.poolings)
         gaps = []
         for key in self.prompts():
             own = held.get(key, Held())

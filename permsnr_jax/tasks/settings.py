@@ -56,6 +56,11 @@ def make_settings(
     return [_generated(task, *pair, seed, prompt) for pair in pairs]
 
 
+def without_line_count(setting: str) -> str:
+    """The name that all of one file's settings share."""
+    return re.sub(r"-\d+lines(?=$|_seed\d+$)", "", setting)
+
+
 def _generated(
     task: TaskOptions, depth: int, distractors: int, seed: int, prompt: PromptOptions
 ) -> Setting:

@@ -8,7 +8,6 @@ import collections
 import contextlib
 import itertools
 import json
-import logging
 import re
 import zlib
 from collections.abc import Callable, Mapping, Sequence
@@ -21,8 +20,6 @@ from etils import epath
 
 from permsnr_jax.errors import DamagedError
 from permsnr_jax.io import arrays, files
-
-log = logging.getLogger(__name__)
 
 Key = tuple[int, int]  # problem and ordering
 
@@ -38,10 +35,10 @@ class Row(TypedDict, total=False):
     text: str  # this and the rest only where a response was sampled
     finished: bool
     tokens: int
-    token_ids: list[int]  # of a response that was cut off; format version 1 has none
+    token_ids: list[int]  # of a response that was cut off, where they were kept
 
 
-class Record(TypedDict):
+class Chunk(TypedDict):
     name: str
     problems: list[int]
     rows: list[Row]
@@ -83,30 +80,11 @@ def key_of(row: Mapping[str, Any]) -> Key:
 class Chunks:
     folder: epath.Path  # of one result
 
-    def commit(self, rows: Sequence[Row], states: Mapping[str, np.ndarray]) -> None:
-        """`states` has [rows, layers, width] for each pooling. Only one host writes a problem."""
-        counts = collections.Counter(row["problem"] for row in rows)
-        names = (f"{min(counts):06d}{f'-{n}' if n else ''}" for n in itertools.count())
-        name = next(each for each in names if not files.exists(self._record_path(each)))
-        if states:
-            groups = len(counts) if len(set(counts.values())) == 1 else len(rows)
-            by_problem = {p: a.reshape(groups, -1, *a.shape[1:]) for p, a in states.items()}
-            arrays.save_arrays(self.folder / "pooled" / name, by_problem)
-        record = Record(
-            name=name,
-            problems=list(counts),
-            rows=list(rows),
-            checksums={pooling: arrays.checksum(array) for pooling, array in states.items()},
-            files=files.stamps(self.folder / "pooled" / name) if states else {},
-        )
-        sealed = {**record, "checksum": checksum(record)}
-        files.write_file(self._record_path(name), json.dumps(sealed))
-
-    def records(self) -> list[Record]:
+    def records(self) -> list[Chunk]:
         """The records that are whole, without a look at their states."""
         return list(filter(None, _in_parallel(self._record, self._names())))
 
-    def held(self, records: Sequence[Record] | None = None) -> dict[Key, Held]:
+    def held(self, records: Sequence[Chunk] | None = None) -> dict[Key, Held]:
         found: dict[Key, Held] = collections.defaultdict(Held)
         with_states = set(files.listing(self.folder / "pooled"))
         for record in self.records() if records is None else records:
@@ -118,38 +96,29 @@ class Chunks:
                 own.responses += [row] if "text" in row else []
         return dict(found)
 
-    def sweep(self, trust_stamps: bool = True) -> list[Record]:
-        """Removes what is damaged or was never committed, and returns the records that are left.
+    def inspect(self, trust_stamps: bool) -> tuple[list[Chunk], list[str], list[str]]:
+        """The whole records, the paths of what is damaged, and of states that have no record.
 
-        A read that fails removes nothing.
         With `trust_stamps`, states whose files have kept their size and time are not read.
         """
         stored = list(filter(_OURS.match, files.listing(self.folder / "pooled")))
         names = self._names()
         records = dict(zip(names, _in_parallel(self._record, names), strict=True))
+        whole = {name: record for name, record in records.items() if record}
 
-        def is_sound(name: str) -> bool:
-            record = records.get(name)
-            if record is None:
-                return False
-            if trust_stamps and record["files"] == files.stamps(self.folder / "pooled" / name):
-                return True
+        def damage(name: str) -> str | None:
+            if trust_stamps and whole[name]["files"] == files.stamps(self.folder / "pooled" / name):
+                return None
             try:
-                for pooling in record["checksums"]:
-                    self._read(record, pooling)
+                for pooling in whole[name]["checksums"]:
+                    self._read(whole[name], pooling)
             except DamagedError:
-                log.warning("%s is damaged and will be recomputed", self.folder / "pooled" / name)
-                return False
-            return True
+                return f"pooled/{name}"
+            return None
 
-        for name, sound in zip(stored, _in_parallel(is_sound, stored), strict=True):
-            if not sound:
-                files.remove(self.folder / "pooled" / name)
-        for name, record in records.items():
-            if record is None:
-                log.warning("%s is damaged and will be recomputed", self._record_path(name))
-                files.remove(self._record_path(name))
-        return list(filter(None, records.values()))
+        damaged = list(filter(None, _in_parallel(damage, [n for n in stored if n in whole])))
+        damaged += [f"chunks/{name}.json" for name in names if name not in whole]
+        return [*whole.values()], damaged, [f"pooled/{n}" for n in stored if n not in whole]
 
     def states(
         self, pooling: str, problems: range, orderings: int, layers: slice = arrays.EVERY
@@ -157,7 +126,7 @@ class Chunks:
         """[problems, orderings, layers, width]. Each chunk is read once."""
         stored = set(files.listing(self.folder / "pooled"))
         missing = set(itertools.product(problems, range(orderings)))
-        sources: list[tuple[Record, dict[int, Key]]] = []
+        sources: list[tuple[Chunk, dict[int, Key]]] = []
         for record in self.records():
             wanted = {i: k for i, k in enumerate(map(key_of, record["rows"])) if k in missing}
             if wanted and pooling in record["checksums"] and record["name"] in stored:
@@ -170,7 +139,7 @@ class Chunks:
             )
         made: dict[None, np.ndarray] = {}
 
-        def place(source: tuple[Record, dict[int, Key]]) -> None:
+        def place(source: tuple[Chunk, dict[int, Key]]) -> None:
             part = self._read(source[0], pooling, layers)
             shape = (len(problems), orderings, *part.shape[1:])
             whole = made.setdefault(None, np.empty(shape, np.float32))  # the first thread's stays
@@ -180,32 +149,18 @@ class Chunks:
         _in_parallel(place, sources)
         return made[None]
 
-    def drop_states(self, problems: int, orderings: int) -> None:
-        """States beyond so many belong to growth that is not finished, and stay."""
-        stored = set(files.listing(self.folder / "pooled"))
-        if not stored:
-            return
-        for record in self.records():
-            if all(p < problems and o < orderings for p, o in map(key_of, record["rows"])):
-                files.remove(self.folder / "pooled" / record["name"])
-        if not files.listing(self.folder / "pooled"):
-            files.remove(self.folder / "pooled")
-
-    def _record_path(self, name: str) -> epath.Path:
-        return self.folder / "chunks" / f"{name}.json"
-
     def _names(self) -> list[str]:
         found = filter(_OURS.match, files.listing(self.folder / "chunks"))
         return [name.removesuffix(".json") for name in found if name.endswith(".json")]
 
-    def _record(self, name: str) -> Record | None:
+    def _record(self, name: str) -> Chunk | None:
         with contextlib.suppress(*files.MALFORMED):
-            record = files.read_json(self._record_path(name))
+            record = files.read_json(self.folder / "chunks" / f"{name}.json")
             if record.pop("checksum") == checksum(record) and record["name"] == name:
                 return record
         return None
 
-    def _read(self, record: Record, pooling: str, layers: slice = arrays.EVERY) -> np.ndarray:
+    def _read(self, record: Chunk, pooling: str, layers: slice = arrays.EVERY) -> np.ndarray:
         folder = self.folder / "pooled" / record["name"]
         fix = "delete it and run the same command again to recompute it"
         array = arrays.load_array(folder, pooling, record["checksums"][pooling], fix, layers)

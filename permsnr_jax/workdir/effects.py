@@ -9,11 +9,13 @@ import numpy as np
 from permsnr_jax.analysis.intervals import Estimate, difference_interval, share_interval
 from permsnr_jax.analysis.stories import halves, story_rows
 from permsnr_jax.analysis.subspaces import SUBSPACES, jackknife_snr, snr_interval, variance_share
-from permsnr_jax.errors import ModelError
+from permsnr_jax.errors import DamagedError, ModelError
 from permsnr_jax.io import files
 from permsnr_jax.tasks.problem import Setting
-from permsnr_jax.workdir.folder import Json, ResultFolder, forced_choices
-from permsnr_jax.workdir.size import Size
+from permsnr_jax.workdir import upgrade
+from permsnr_jax.workdir.folder import ResultFolder
+from permsnr_jax.workdir.marking import Final, forced_choices
+from permsnr_jax.workdir.records import Condition, Directions, Effects
 
 EFFECTS, DIRECTIONS = "effects.json", "subspaces.json"
 
@@ -25,15 +27,21 @@ Measures = dict[str, np.ndarray]  # for an SNR its jackknife, and for an accurac
 
 
 def folder_suffix(setting: Setting) -> str:
-    """Earlier releases halved the problems, which put a story on both sides."""
+    """In a folder without it, the problems were halved, which puts a story on both sides."""
     return _BY_STORY if setting.story_count < len(setting.problems) else ""
 
 
 def kept_states(folder: ResultFolder) -> np.ndarray:
-    summary = folder.summary()
-    if summary is None or not folder.has_states(summary):
+    final = folder.final()
+    if final is None or not folder.has_states(final.summary):
         raise ModelError(f"the pooled states of {folder.path} were dropped; use another --workdir")
-    return folder.states(summary)
+    return folder.states(final.summary)
+
+
+def read_subspaces(root: ResultFolder) -> dict[str, list[Directions]]:
+    if (found := root.read(DIRECTIONS, upgrade.subspaces)) is None:
+        raise DamagedError(f"{root.path / DIRECTIONS} is damaged; use --mode=intervene again")
+    return found
 
 
 @dataclass(frozen=True)
@@ -42,13 +50,16 @@ class Edits:
 
     root: ResultFolder
     plain: ResultFolder
+    final: Final  # the plain run's
     setting: Setting  # as far as the plain run measured it
 
     @classmethod
-    def of(cls, plain: ResultFolder, setting: Setting) -> list["Edits"]:
+    def of(cls, plain: ResultFolder, final: Final, setting: Setting) -> list["Edits"]:
         """Those made on the plain run's own prompts and token limit."""
         parent = plain.path / "interventions"
-        found = (cls(ResultFolder(parent / name), plain, setting) for name in files.listing(parent))
+        found = (
+            cls(ResultFolder(parent / n), plain, final, setting) for n in files.listing(parent)
+        )
         return [each for each in found if each.edited]
 
     @property
@@ -58,86 +69,48 @@ class Edits:
     @cached_property
     def edited(self) -> dict[Edit, ResultFolder]:
         """The finished runs that measured the most."""
-        extent, found = Size.of(self.plain.stated() or {}).extent, []
+        found = []
         for folder in (ResultFolder(self.root.path / n) for n in files.listing(self.root.path)):
-            if (summary := folder.stated()) and Size.of(summary).extent == extent:
-                found.append((Size.of(summary), (summary["subspace"], summary["scale"]), folder))
+            own = folder.summary()
+            if own and own.size.extent == self.final.summary.size.extent:
+                found.append((own.size, (own.subspace or "", own.scale or 0.0), folder))
         largest = max((size for size, _, _ in found), default=None)
         found.sort(key=lambda each: (SUBSPACES.index(each[1][0]), each[1][1]))
         return {edit: folder for size, edit, folder in found if size == largest}
 
-    def subspaces(self) -> dict[str, list[Json]]:
-        found = files.read_json(self.root.path / DIRECTIONS)
-        for subspace in (each for own in found.values() for each in own):
-            subspace.setdefault("layer", subspace.get("level"))  # as earlier releases named it
-        return found
+    def stored(self) -> Effects | None:
+        return self.root.read(EFFECTS, upgrade.effects) if self.holds_stories_out else None
 
-    def write(self) -> None:
-        subspaces, stories = self.subspaces(), len(set(self._stories))
-        layers = [subspace["layer"] for subspace in subspaces["ordering"]]
+    def from_states(self) -> Effects:
+        subspaces, stories = read_subspaces(self.root), len(set(self._stories))
+        layers = [subspace.layer for subspace in subspaces["ordering"]]
 
         def snrs(states: np.ndarray) -> Measures:
             snr = jackknife_snr(states, self._stories)
             return {"snr": snr.mean(1), "snr_from_edit": snr[:, layers[0] :].mean(1)}
 
-        def described(kind: str, scale: float) -> Json:
-            own = subspaces[kind]
-            shares = [variance_share(states[:, :, each["layer"]], each["basis"]) for each in own]
-            return {
-                "subspace": kind,
-                "scale": scale,
-                "rank": max(len(each["basis"]) for each in own),
-                "variance_share": float(np.mean([each["variance_share"] for each in own])),
-                "held_out_share": float(np.mean(shares)),
-                "change": {},
-            }
-
         edited = {edit: snrs(self._held_out(kept_states(f))) for edit, f in self.edited.items()}
         states = self._held_out(kept_states(self.plain))
-        effects = {
-            "layers": layers,
-            "held_out_problems": len(states),
-            "baseline": {},
-            "conditions": [described(*edit) for edit in edited],
-        }
-        _fill(
-            effects,
+        conditions = [_condition(*edit, subspaces[edit[0]], states) for edit in edited]
+        effects = _with_changes(
+            Effects(layers=layers, held_out_problems=len(states), conditions=conditions),
             snrs(states),
             edited,
             lambda values: snr_interval(values, stories),
             lambda first, second: snr_interval(first - second, stories),
         )
-        self._write_with_accuracies(effects)
+        return self.with_accuracies(effects)
 
-    def refresh(self, outdated_only: bool) -> list[int]:
-        """Follows the plain run's rescoring. Returns how many marks changed in each run."""
-        changed = []
-        for edit, folder in list(self.edited.items()):
-            if not (summary := folder.summary(scored=False)):
-                del self.edited[edit]  # it is damaged, and --mode=intervene makes it again
-            elif not (outdated_only and summary.get("scoring_rules") == self._rules):
-                changed.append(folder.rescore(self.setting, summary))
-        effects = self.root.read(EFFECTS)
-        if not effects or not self.holds_stories_out:
-            return changed
-        if outdated_only and not changed and effects.get("scoring_rules") == self._rules:
-            return changed
-        if "levels" in effects:
-            effects = {"layers": effects.pop("levels")} | effects
-        if all("held_out_share" in each for each in effects["conditions"]):
-            self._write_with_accuracies(effects)
-        elif all(f.has_states(f.stated() or {}) for f in (self.plain, *self.edited.values())):
-            self.write()
-        else:  # format version 1's intervals held the orderings fixed
-            for values in (effects["baseline"], *(c["change"] for c in effects["conditions"])):
-                values |= {name: Estimate(estimate[0]) for name, estimate in values.items()}
-            self._write_with_accuracies(effects)
-        return changed
-
-    @cached_property
-    def _rules(self) -> int:
-        """Those that the plain run is marked by."""
-        return (self.plain.stated() or {})["scoring_rules"]
+    def with_accuracies(self, effects: Effects) -> Effects:
+        """Leaves out a run that is damaged, which --mode=intervene makes again."""
+        finals = {edit: folder.final() for edit, folder in self.edited.items()}
+        edited = {edit: self._hits(final) for edit, final in finals.items() if final}
+        conditions = [c for c in effects.conditions if (c.subspace, c.scale) in edited]
+        plain = self._hits(self.final)
+        plain = {name: plain[name] for name in plain if all(name in own for own in edited.values())}
+        rules = self.final.summary.scoring_rules
+        effects = effects.changed(conditions=conditions, scoring_rules=rules)
+        return _with_changes(effects, plain, edited, share_interval, difference_interval)
 
     @cached_property
     def _stories(self) -> np.ndarray:
@@ -148,55 +121,53 @@ class Edits:
         problems = halves(self.setting.stories)[1]
         return values[problems - len(self.setting.problems) + len(values)]
 
-    def _hits(self, folder: ResultFolder) -> Measures:
+    def _hits(self, final: Final) -> Measures:
         found, shape = {}, (-1, len(self.setting.orderings))
         for name, rows in {
-            "accuracy": folder.responses(),
-            "forced_choice_accuracy": forced_choices(self.setting, folder.measurements()),
+            "accuracy": final.responses,
+            "forced_choice_accuracy": forced_choices(self.setting, final.measurements),
         }.items():
             if rows:
                 hits = self._held_out(np.reshape([row["correct"] for row in rows], shape))
                 found[name] = story_rows(hits, self._stories)
         return found
 
-    def _write_with_accuracies(self, effects: Json) -> None:
-        edited = {edit: self._hits(folder) for edit, folder in self.edited.items()}
-        conditions = [c for c in effects["conditions"] if (c["subspace"], c["scale"]) in edited]
-        effects = effects | {"conditions": conditions, "scoring_rules": self._rules}
-        plain = self._hits(self.plain)
-        plain = {name: plain[name] for name in plain if all(name in own for own in edited.values())}
-        _fill(effects, plain, edited, share_interval, difference_interval)
-        for condition in conditions:
-            if ("ordering", condition["scale"]) not in edited or is_no_match(condition, effects):
-                condition.pop("ordering_minus", None)
-        files.write_json(self.root.path / EFFECTS, effects)
 
-
-def is_no_match(condition: Json, effects: Json) -> bool:
+def is_no_match(condition: Condition, effects: Effects) -> bool:
     """A matched control that holds another share of the variance tells nothing apart."""
-    if condition["subspace"] != "matched":
+    if condition.subspace != "matched":
         return False
-    shares = {each["subspace"]: each.get("held_out_share") for each in effects["conditions"]}
+    shares = {each.subspace: each.held_out_share for each in effects.conditions}
     ordering, matched = shares.get("ordering"), shares["matched"]
     return ordering is None or matched is None or abs(matched - ordering) > _MISMATCH * ordering
 
 
-def _fill(
-    effects: Json,
+def _condition(kind: str, scale: float, own: list[Directions], held_out: np.ndarray) -> Condition:
+    shares = [variance_share(held_out[:, :, each.layer], np.array(each.basis)) for each in own]
+    return Condition(
+        subspace=kind,
+        scale=scale,
+        rank=max(len(each.basis) for each in own),
+        variance_share=float(np.mean([each.variance_share for each in own])),
+        held_out_share=float(np.mean(shares)),
+    )
+
+
+def _with_changes(
+    effects: Effects,
     plain: Measures,
     edited: dict[Edit, Measures],
     interval: Callable[[np.ndarray], Estimate],
     difference: Callable[[np.ndarray, np.ndarray], Estimate],
-) -> None:
-    """Enters the plain run's measures, and each edit's changes in them."""
-
-    def differences(first: Measures, second: Measures) -> dict[str, Estimate]:
-        return {name: difference(first[name], second[name]) for name in plain}
-
-    effects["baseline"] |= {name: interval(values) for name, values in plain.items()}
-    for condition in effects["conditions"]:
-        kind, scale = condition["subspace"], condition["scale"]
-        condition["change"] |= differences(edited[kind, scale], plain)
-        if kind != "ordering" and ("ordering", scale) in edited:
-            contrast = differences(edited["ordering", scale], edited[kind, scale])
-            condition["ordering_minus"] = condition.get("ordering_minus", {}) | contrast
+) -> Effects:
+    """With the plain run's measures, and each edit's changes in them."""
+    conditions = []
+    for each in effects.conditions:
+        own, ordering = edited[each.subspace, each.scale], edited.get(("ordering", each.scale))
+        change, contrast = {name: difference(own[name], plain[name]) for name in plain}, None
+        if ordering is not None and ordering is not own and not is_no_match(each, effects):
+            contrast = {name: difference(ordering[name], own[name]) for name in plain}
+            contrast = (each.ordering_minus or {}) | contrast
+        conditions.append(each.changed(change=each.change | change, ordering_minus=contrast))
+    baseline = effects.baseline | {name: interval(values) for name, values in plain.items()}
+    return effects.changed(baseline=baseline, conditions=conditions)

@@ -5,7 +5,7 @@ import os
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import filelock
 from etils import epath
@@ -18,73 +18,109 @@ RENEW_SECONDS = 5.0
 STALE_SECONDS = 30.0
 
 
+class LockError(UsageError):
+    """The folder is in use, or cannot be written."""
+
+
+def lost(folder: epath.Path) -> StorageError:
+    return StorageError(
+        f"another run has taken over {folder}, because this one stalled; let that one finish"
+    )
+
+
 @contextlib.contextmanager
-def locked(folder: epath.Path) -> Iterator[None]:
+def locked(folder: epath.Path) -> Iterator[Callable[[], None]]:
+    """Gives what to call before each write. It raises if the lock has been lost."""
     with contextlib.ExitStack() as stack:
         try:
             if files.is_remote(folder):
-                stack.enter_context(_leased(folder))
-            else:  # the system releases it when the process dies
+                confirm = stack.enter_context(_Lease(folder)).confirm
+            else:  # the system releases it when the process dies, and not before
                 folder.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(filelock.FileLock(os.fspath(folder / LOCK), timeout=0))
+                confirm = lambda: None  # noqa: E731
         except filelock.Timeout:
             raise _in_use(folder) from None
         except StorageError as error:
             if not isinstance(error.__cause__, PermissionError | FileNotFoundError):
                 raise  # a fault that may pass
-            raise UsageError(
+            raise LockError(
                 f"cannot use {folder} as a workdir ({error.__cause__}); check that the bucket "
                 "exists, and that this machine's account has the role Storage Object User on it"
             ) from error
         except OSError as error:
-            raise UsageError(
+            raise LockError(
                 f"cannot use {folder} as a workdir ({error}); choose a writable folder"
             ) from error
         files.remove_partial_files(folder)
-        yield
+        yield confirm
 
 
-def _in_use(folder: epath.Path) -> UsageError:
-    return UsageError(f"{folder} is in use by another run; wait for it, or use another --workdir")
+def _in_use(folder: epath.Path) -> LockError:
+    return LockError(f"{folder} is in use by another run; wait for it, or use another --workdir")
 
 
-@contextlib.contextmanager
-def _leased(folder: epath.Path) -> Iterator[None]:
-    """A bucket has no locks: the holder keeps rewriting a file, and a file at rest is stale."""
-    path, owner = folder / LOCK, uuid.uuid4().hex
+class _Lease:
+    """A bucket has no locks: the holder keeps rewriting a file, and a file at rest is stale.
 
-    def read() -> str:
-        with contextlib.suppress(*files.ABSENT):
-            return files.read_bytes(path).decode(errors="replace")
-        return ""
+    Each write names the generation that it replaces, and the bucket refuses it if there is another.
+    """
 
-    def renew() -> None:
-        files.write_file(path, f"{owner} {time.time()}")
+    def __init__(self, folder: epath.Path) -> None:
+        self._folder, self._path, self._owner = folder, folder / LOCK, uuid.uuid4().hex.encode()
+        self._renewed = 0.0  # by the wall clock, which runs on while a machine sleeps
+        self._released, self._turn = threading.Event(), threading.Lock()
+        self._renewer = threading.Thread(target=self._keep_renewing, daemon=True)
 
-    if found := read():
-        deadline = time.monotonic() + STALE_SECONDS
-        while time.monotonic() < deadline:
+    def __enter__(self) -> "_Lease":
+        found, deadline = self._read()[0], time.monotonic() + STALE_SECONDS
+        while found and time.monotonic() < deadline:
             time.sleep(RENEW_SECONDS / 2)
-            if read() not in (found, ""):
-                raise _in_use(folder)
-    renew()
-    time.sleep(RENEW_SECONDS / 2)  # of two runs that start together, the later write wins
-    if not read().startswith(owner):
-        raise _in_use(folder)
+            if (now := self._read()[0]) not in (found, 0):
+                raise _in_use(self._folder)
+            found = now
+        if not self._replace(found):
+            raise _in_use(self._folder)
+        self._renewer.start()
+        return self
 
-    released = threading.Event()
-
-    def keep_renewing() -> None:
-        while not released.wait(RENEW_SECONDS):
-            with contextlib.suppress(StorageError):  # the next renewal may get through
-                renew()
-
-    renewer = threading.Thread(target=keep_renewing, daemon=True)
-    renewer.start()
-    try:
-        yield
-    finally:
-        released.set()
-        renewer.join()
+    def __exit__(self, *_: object) -> None:
+        self._released.set()
+        self._renewer.join()
         with contextlib.suppress(OSError):  # it lapses by itself
-            bucket.remove_object(os.fspath(path))
+            generation, is_ours = self._read()
+            if is_ours:
+                bucket.remove_generation(os.fspath(self._path), generation)
+
+    def confirm(self) -> None:
+        if time.time() - self._renewed > STALE_SECONDS / 2:
+            self._renew()
+
+    def _renew(self) -> None:
+        with self._turn:
+            generation, is_ours = self._read()
+            if not (is_ours and self._replace(generation)):
+                self._renewed = 0.0
+                raise lost(self._folder)
+
+    def _keep_renewing(self) -> None:
+        while not self._released.wait(RENEW_SECONDS):
+            with contextlib.suppress(StorageError):  # the next write finds out if it matters
+                self._renew()
+
+    def _read(self) -> tuple[int, bool]:
+        """The file's generation, which is 0 where it is absent, and whether it is ours."""
+        with contextlib.suppress(*files.ABSENT), files.reading(self._path):
+            generation = bucket.generation(os.fspath(self._path))
+            return generation, files.read_bytes(self._path).startswith(self._owner)
+        return 0, False
+
+    def _replace(self, generation: int) -> bool:
+        now = time.time()
+        with files.writing(self._path), contextlib.suppress(FileExistsError):
+            text = b"%s %f" % (self._owner, now)
+            bucket.replace_generation(os.fspath(self._path), text, generation)
+        # A write that got through may be sent again, and be refused.
+        is_ours = self._read()[1]
+        self._renewed = now if is_ours else 0.0
+        return is_ours

@@ -7,65 +7,90 @@ from permsnr_jax.analysis.controls import snr_controls
 from permsnr_jax.analysis.on_cpu import on_cpu
 from permsnr_jax.analysis.snr import shuffled_snr
 from permsnr_jax.errors import DamagedError
-from permsnr_jax.io import files
 from permsnr_jax.tasks.problem import Setting
-from permsnr_jax.workdir.effects import Edits
-from permsnr_jax.workdir.folder import Json, ResultFolder, by_story, is_current, measured_part
-from permsnr_jax.workdir.manifest import Workdir
+from permsnr_jax.workdir.effects import EFFECTS, Edits
+from permsnr_jax.workdir.folder import CONTROLS, RUN
+from permsnr_jax.workdir.marking import Final, by_story, measured_part
 from permsnr_jax.workdir.recheck import Recheck
+from permsnr_jax.workdir.records import Summary
+from permsnr_jax.workdir.store import Store
+from permsnr_jax.workdir.writer import Writer
 
 log = logging.getLogger(__name__)
 
 
 def refresh(
-    workdir: Workdir, recheck: Recheck, with_controls: bool, outdated_only: bool = False
+    store: Store, recheck: Recheck, with_controls: bool, outdated_only: bool = False
 ) -> None:
     """Marks saved responses again, and computes from saved states what a result lacks."""
-    settings, changed = functools.cache(workdir.setting), []
-    for name, model, folder in workdir.results():
-        if (stated := folder.stated()) is None:
-            started = folder.read("run.json")
-            if not (started and any(folder.chunks.records())):
-                continue
-            if verdict := recheck.verdict(model, folder, settings(name), started):
-                files.write_json(folder.path / "run.json", started | verdict)
+    settings, changed = functools.cache(store.setting), list[int]()
+    for name, model, folder in store.results():
+        writer = store.writer(folder)
+        if (final := folder.final(marked=False)) is None:
+            if (started := folder.run()) and any(folder.chunks.records()):
+                checked = recheck.checked(model, folder, settings(name), started)
+                if checked != started:
+                    writer.write(RUN, checked.model_dump())
             continue
-        setting = measured_part(settings(name), stated)
-        added = _from_states(folder, setting, stated, with_controls)
-        added |= recheck.verdict(model, folder, setting, stated)
-        if added or not (outdated_only and is_current(setting, stated)):
-            if not (summary := folder.summary(scored=False)):
-                continue
-            changed.append(folder.rescore(setting, summary | added))
-        interventions = Edits.of(folder, setting)
-        for edits in interventions if interventions and folder.summary() else ():
-            changed += edits.refresh(outdated_only)
+        setting = measured_part(settings(name), final.summary)
+        summary = _from_states(writer, setting, final.summary, with_controls)
+        summary = recheck.checked(model, folder, setting, summary)
+        if summary != final.summary or not (outdated_only and final.is_current(setting)):
+            final = _mark(
+                writer, Final(summary, final.responses, final.measurements), setting, changed
+            )
+        for edits in Edits.of(folder, final, setting) if final.marks_hold() else ():
+            _refresh_edits(store, edits, outdated_only, changed)
     if changed:
         log.info("rescored %d result(s): %d mark(s) changed", len(changed), sum(changed))
 
 
+def _mark(writer: Writer, final: Final, setting: Setting, changed: list[int]) -> Final:
+    """Tells `changed` how many responses went from right to wrong, or back."""
+    writer.write_marks(marked := final.marked(setting))
+    pairs = zip(final.responses, marked.responses, strict=True)
+    changed.append(sum(before.get("correct") != after["correct"] for before, after in pairs))
+    return marked
+
+
+def _refresh_edits(store: Store, edits: Edits, outdated_only: bool, changed: list[int]) -> None:
+    count, can_recompute = len(changed), edits.plain.has_states(edits.final.summary)
+    for folder in edits.edited.values():
+        final = folder.final(marked=False)
+        if final and not (outdated_only and final.is_current(edits.setting)):
+            _mark(store.writer(folder), final, edits.setting, changed)
+        can_recompute &= final is not None and folder.has_states(final.summary)
+    effects, rules = edits.stored(), edits.final.summary.scoring_rules
+    if not effects or (outdated_only and count == len(changed) and effects.scoring_rules == rules):
+        return
+    lacks_shares = any(each.held_out_share is None for each in effects.conditions)
+    fresh = (
+        edits.from_states() if lacks_shares and can_recompute else edits.with_accuracies(effects)
+    )
+    store.writer(edits.root).write(EFFECTS, fresh.model_dump())
+
+
 def _from_states(
-    folder: ResultFolder, setting: Setting, summary: Json, with_controls: bool
-) -> Json:
-    """Writes the controls, and returns what the summary lacks."""
+    writer: Writer, setting: Setting, summary: Summary, with_controls: bool
+) -> Summary:
+    """Writes the controls, and returns the summary with what it lacked."""
+    folder = writer.folder
     if setting.why_no_snr():
-        files.remove(folder.path / "controls.json")
-        return {}
+        writer.remove(CONTROLS)
+        return summary
     stored = folder.controls(by_story(setting, summary))
-    lacks_controls = with_controls and stored.get("outdated", True)
-    if "snr_shuffled" in summary and not lacks_controls:
-        return {}
-    if not folder.has_states(summary) or not folder.summary(scored=False):
-        return {}
+    lacks_controls = with_controls and (stored is None or stored.outdated)
+    lacks_shuffled = summary.snr_shuffled is None and summary.orderings > 2
+    if not (lacks_controls or lacks_shuffled) or not folder.has_states(summary):
+        return summary
     log.info("reading the pooled states of %s, for statistics that it lacks", folder.path)
     try:
         states = folder.states(summary)
     except DamagedError as error:  # the rest of the result still holds
         log.warning("%s", error)
-        return {}
+        return summary
     # On a GPU, JAX's first program would take the memory that torch may need.
     with on_cpu():
         if lacks_controls:
-            found = snr_controls(states, summary["seed"], setting.stories)
-            files.write_json(folder.path / "controls.json", found)
-        return {} if "snr_shuffled" in summary else {"snr_shuffled": shuffled_snr(states)}
+            writer.write(CONTROLS, snr_controls(states, summary.seed, setting.stories))
+        return summary.changed(snr_shuffled=shuffled_snr(states)) if lacks_shuffled else summary

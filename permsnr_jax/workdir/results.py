@@ -4,15 +4,19 @@ import functools
 import json
 import logging
 import os
+from collections.abc import Iterator
+from dataclasses import replace
 from numbers import Integral
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 
 from permsnr_jax.errors import UsageError
 from permsnr_jax.io import files
-from permsnr_jax.workdir.folder import ResultFolder, by_story, forced_choices, measured_part
-from permsnr_jax.workdir.manifest import Workdir
+from permsnr_jax.workdir.folder import ResultFolder
+from permsnr_jax.workdir.marking import Final, by_story, forced_choices, measured_part
+from permsnr_jax.workdir.reading import PROMPTS, Workdir
+from permsnr_jax.workdir.records import Summary
 from permsnr_jax.workdir.size import MEAN
 
 log = logging.getLogger(__name__)
@@ -30,37 +34,36 @@ class Results:
 
     @property
     def models(self) -> list[str]:
-        return list(self._workdir.manifest["models"])
+        return list(self._workdir.manifest.models)
 
     @property
     def settings(self) -> list[str]:
-        return list(self._workdir.manifest["settings"])
+        return list(self._workdir.manifest.settings)
 
     @property
     def failures(self) -> dict[str, str]:
         """Why each model that the latest run skipped was skipped."""
-        return dict(self._workdir.manifest["failures"])
+        return dict(self._workdir.manifest.failures)
 
     def table(self) -> list[dict[str, Any]]:
         """A row for each finished model and setting: the single values of its summary."""
-        stored = ((name, folder.summary()) for name, _, folder in self._workdir.results())
-        summaries = [by_story(self._setting(name), own) for name, own in stored if _holds(own)]
-        if len({summary.get("scoring_rules") for summary in summaries}) > 1:
+        summaries = [final.summary for _, _, final in self._all_finished()]
+        if len({summary.scoring_rules for summary in summaries}) > 1:
             raise UsageError(
                 f"{self._workdir.path} is part way through being marked by newer rules; finish "
                 "that with --mode=report"
             )
         return [
-            {key: value for key, value in summary.items() if not isinstance(value, list | dict)}
-            for summary in summaries
+            {key: value for key, value in own.items() if not isinstance(value, list | dict)}
+            for own in map(Summary.model_dump, summaries)
         ]
 
     def summary(self, model: str | None = None, setting: str | None = None) -> dict[str, Any]:
-        return self._finished(model, setting)[1]
+        return self._finished(model, setting)[1].summary.model_dump()
 
     def prompts(self, setting: str | None = None) -> list[dict[str, Any]]:
         name = _pick("setting", setting, self.settings)
-        return files.read_json_lines(self._workdir.path / name / "prompts.jsonl")
+        return files.read_json_lines(self._workdir.path / name / PROMPTS)
 
     def orderings(self, setting: str | None = None) -> list[dict[str, Any]]:
         """`lines` holds the index of each line in the reference, in the order shown."""
@@ -69,25 +72,25 @@ class Results:
 
     def controls(self, model: str | None = None, setting: str | None = None) -> dict[str, Any]:
         """The SNR controls: for each name, a list `by_layer` and their `average`."""
-        folder, summary = self._finished(model, setting)
-        if why := measured_part(self._setting(summary["setting"]), summary).why_no_snr():
-            raise UsageError(f"{summary['setting']} has no SNR, and so no controls: {why}")
-        stored = folder.controls(summary)
-        if not stored["values"]:
+        folder, final = self._finished(model, setting)
+        summary = final.summary
+        if why := measured_part(self._setting(summary.setting), summary).why_no_snr():
+            raise UsageError(f"{summary.setting} has no SNR, and so no controls: {why}")
+        if not (stored := folder.controls(summary)):
             raise UsageError(f"{folder.path} has no controls; add them with --mode=report")
-        if stored["outdated"]:
+        if stored.outdated:
             log.warning(
                 "some controls of %s are outdated and left out; --mode=report computes them again",
                 folder.path,
             )
-        return stored["values"]
+        return {name: control.model_dump() for name, control in stored.values.items()}
 
     def measurements(
         self, model: str | None = None, setting: str | None = None
     ) -> list[dict[str, Any]]:
         """A row for each prompt: its length and, where it was scored, the forced choice."""
-        folder, summary = self._finished(model, setting)
-        rows, asked = folder.measurements(), self._setting(summary["setting"])
+        final = self._finished(model, setting)[1]
+        rows, asked = final.measurements, self._setting(final.summary.setting)
         for row, chosen in zip(rows, forced_choices(asked, rows), strict=False):
             row["choices"] = list(asked.problems[row["problem"]].choices)
             row |= {
@@ -100,19 +103,15 @@ class Results:
         """Those of every finished result, each with its `model` and `setting`."""
         return [
             row | {"model": model, "setting": setting}
-            for setting, model, folder in self._workdir.results()
-            if _holds(folder.summary())
-            for row in self.responses(model, setting)
+            for setting, model, final in self._all_finished()
+            for row in self._with_columns(final)
         ]
 
     def responses(
         self, model: str | None = None, setting: str | None = None
     ) -> list[dict[str, Any]]:
         """A problem file's other columns come first."""
-        folder, summary = self._finished(model, setting)
-        problems = self._setting(summary["setting"]).problems
-        others = [json.loads(problem.other_columns or "{}") for problem in problems]
-        return [others[row["problem"]] | row for row in folder.responses()]
+        return self._with_columns(self._finished(model, setting)[1])
 
     def pooled(
         self,
@@ -125,36 +124,44 @@ class Results:
 
         With `layer` it is [problems, orderings, width], and the others are never held in memory.
         """
-        folder, summary = self._finished(model, setting)
+        folder, final = self._finished(model, setting)
+        summary = final.summary
         if layer is None:
             return folder.states(summary, pooling)
-        count = len(summary["between_by_layer"])
+        count = len(summary.between_by_layer)
         if not isinstance(layer, Integral) or not -count <= layer < count:
             raise UsageError(f"layer is {layer!r}; use 0 (the embedding) to {count - 1}")
         return folder.states(summary, pooling, slice(layer % count, layer % count + 1))[:, :, 0]
 
-    def _finished(
-        self, model: str | None, setting: str | None
-    ) -> tuple[ResultFolder, dict[str, Any]]:
+    def _finished(self, model: str | None, setting: str | None) -> tuple[ResultFolder, Final]:
         model, setting = (
             _pick("model", model, self.models),
             _pick("setting", setting, self.settings),
         )
         folder = self._workdir.result(setting, model)
-        if (summary := folder.summary()) is None:
+        if (final := folder.final()) is None:
             raise UsageError(f"{model} is not finished in {setting}; run the study again")
-        if summary.get("fault"):
-            raise UsageError(f"the result of {model} in {setting} is wrong: {summary['fault']}")
-        return folder, by_story(self._setting(setting), summary)
+        if fault := final.summary.fault:
+            raise UsageError(f"the result of {model} in {setting} is wrong: {fault}")
+        return folder, self._by_story(setting, final)
+
+    def _all_finished(self) -> Iterator[tuple[str, str, Final]]:
+        for setting, model, folder in self._workdir.results():
+            if (final := folder.final()) and not final.summary.fault:
+                yield setting, model, self._by_story(setting, final)
+
+    def _by_story(self, setting: str, final: Final) -> Final:
+        return replace(final, summary=by_story(self._setting(setting), final.summary))
+
+    def _with_columns(self, final: Final) -> list[dict[str, Any]]:
+        problems = self._setting(final.summary.setting).problems
+        others = [json.loads(problem.other_columns or "{}") for problem in problems]
+        return [others[row["problem"]] | row for row in final.responses]
 
 
 def open_workdir(workdir: str | os.PathLike[str]) -> Results:
     """Opens a run's results, finished or not."""
     return Results(workdir)
-
-
-def _holds(summary: dict[str, Any] | None) -> TypeGuard[dict[str, Any]]:
-    return summary is not None and not summary.get("fault")
 
 
 def _pick(what: str, given: str | None, known: list[str]) -> str:

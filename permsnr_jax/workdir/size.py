@@ -9,6 +9,11 @@ from permsnr_jax.tasks.problem import Setting
 
 MEAN = "mean"  # the paper's pooling
 
+_FIELDS = (
+    *("task.problems", "task.orderings", "sampling.max_new_tokens"),
+    *("controls.poolings", "controls.forced_choice"),
+)
+
 
 @dataclass(frozen=True, order=True)
 class Size:
@@ -31,18 +36,8 @@ class Size:
         )
 
     @classmethod
-    def of(cls, summary: Mapping[str, Any]) -> "Size":
-        return cls(
-            summary["problem_range"][1],
-            summary["orderings"],
-            summary["sampling"]["max_new_tokens"],
-            tuple(summary["poolings"]),
-            summary["forced_choice_accuracy"] is not None,
-        )
-
-    @classmethod
     def from_fields(cls, fields: Mapping[str, Any]) -> "Size":
-        problems, orderings, new_tokens, poolings, forced_choice = fields.values()
+        problems, orderings, new_tokens, poolings, forced_choice = map(fields.__getitem__, _FIELDS)
         return cls(problems, orderings, new_tokens, (MEAN, *poolings), forced_choice)
 
     @property
@@ -52,13 +47,8 @@ class Size:
 
     def fields(self) -> dict[str, Any]:
         """By the config's names."""
-        return {
-            "task.problems": self.problems,
-            "task.orderings": self.orderings,
-            "sampling.max_new_tokens": self.new_tokens,
-            "controls.poolings": list(self.poolings[1:]),
-            "controls.forced_choice": self.forced_choice,
-        }
+        values = *self.extent, list(self.poolings[1:]), self.forced_choice
+        return dict(zip(_FIELDS, values, strict=True))
 
     def __or__(self, other: "Size") -> "Size":
         """The smallest size that holds both."""

@@ -82,13 +82,13 @@ CARDS = {
 
 
 @dataclass(frozen=True)
-class Target:
+class Topology:
     hardware: Hardware  # of one host
     hosts: int = 1
     device: Chip | Card | None = None
 
 
-def find_target(topology: str) -> Target:
+def find_target(topology: str) -> Topology:
     """From a TPU slice such as v5e:4x4, or a host's GPUs such as h100 or l4:2."""
     kind, _, shape = topology.partition(":")
     if kind in CHIPS and re.fullmatch(r"\d+x\d+(x\d+)?", shape):
@@ -101,7 +101,7 @@ def find_target(topology: str) -> Target:
     )
 
 
-def _tpu_slice(topology: str, chip: Chip) -> Target:
+def _tpu_slice(topology: str, chip: Chip) -> Topology:
     # Told nothing, libtpu would ask a metadata server what it is running on.
     os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
     os.environ.setdefault("TPU_ACCELERATOR_TYPE", chip.slice_name)
@@ -110,16 +110,16 @@ def _tpu_slice(topology: str, chip: Chip) -> Target:
     fix = "check the shape, and install the tpu extra"
     devices = _devices(topology, fix, topology_name=topology, platform="tpu", **cores)
     host = tuple(device for device in devices if device.process_index == devices[0].process_index)
-    return Target(Hardware(host, int(chip.memory * GIB), TPU), len(devices) // len(host), chip)
+    return Topology(Hardware(host, int(chip.memory * GIB), TPU), len(devices) // len(host), chip)
 
 
-def _gpu_host(topology: str, card: Card, count: int) -> Target:
+def _gpu_host(topology: str, card: Card, count: int) -> Topology:
     os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")  # compiling needs no cuDNN
     fix = "install the cuda-compiler extra"
     options = {"target_config": card.description(), "topology": f"1x1x{count}"}
     devices = _devices(topology, fix, platform="cuda", **options)
     memory = int(card.memory * GIB * gpu_memory_share())
-    return Target(Hardware(tuple(devices), memory, GPU), 1, card)
+    return Topology(Hardware(tuple(devices), memory, GPU), 1, card)
 
 
 def _devices(name: str, fix: str, **options: Any) -> list[Any]:

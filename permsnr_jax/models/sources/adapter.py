@@ -28,6 +28,10 @@ class Adapted(Checkpoint):
     def own_folder(self) -> Path:
         return self.adapter
 
+    @property
+    def built_on(self) -> Checkpoint:
+        return self.base
+
     @cached_property
     def lora(self) -> Lora:
         return read_lora(read_object(self.adapter / ADAPTER_CONFIG), self.adapter / _WEIGHTS)

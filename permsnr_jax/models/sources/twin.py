@@ -34,6 +34,10 @@ class Twin(Checkpoint):
     def made_from(self) -> str | None:
         return self.original.made_from
 
+    @property
+    def built_on(self) -> Checkpoint:
+        return self.original
+
     @functools.cached_property
     def fingerprint(self) -> str:
         return self.original.fingerprint

@@ -1,0 +1,147 @@
+"""What a study needs of its config, and the checks on a model that every mode shares."""
+
+import dataclasses
+import hashlib
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+
+from permsnr_jax import __version__
+from permsnr_jax.config.fields import Config, PromptOptions, Sampling
+from permsnr_jax.config.limits import check_counts
+from permsnr_jax.config.reading import by_field
+from permsnr_jax.errors import UsageError
+from permsnr_jax.models.chat import Chat
+from permsnr_jax.models.checkpoint import Checkpoint
+from permsnr_jax.models.sampling import resolve_sampling
+from permsnr_jax.study.intervention import Intervention
+from permsnr_jax.tasks.problem import Setting
+from permsnr_jax.tasks.problem_file import Skipped
+from permsnr_jax.tasks.records import MisnamedError
+from permsnr_jax.tasks.settings import make_settings
+from permsnr_jax.workdir.chunks import checksum
+from permsnr_jax.workdir.reading import Workdir
+from permsnr_jax.workdir.records import Json
+from permsnr_jax.workdir.size import Size
+
+log = logging.getLogger(__name__)
+
+# These change speed, or what host 0 alone does. The problems stand in for the file's path.
+_OWN = ("hosts.", "mesh.", "batch.", "chunk_prompts", "report.", "plan.", "bench.", "task.file")
+
+
+@dataclass(frozen=True)
+class Study:
+    models: tuple[str, ...]  # as they were given; patterns are not yet expanded
+    backend: str
+    tokenizer: str | None
+    dtype: str
+    settings: list[Setting]
+    sizes: dict[str, Size]  # by setting
+    is_whole_file: bool  # task.problems did not cut the reading of a file short
+    seed: int
+    sampling: Sampling
+    prompt: PromptOptions
+    with_controls: bool
+    keep_pooled: bool
+    chunk_prompts: int
+    follow_ups: tuple[Intervention, ...]  # work that needs a model's plain results first
+    recorded: Json  # the config, for the manifest
+    shared: Json  # the fields that hosts must agree on
+
+    @classmethod
+    def of(
+        cls,
+        config: Config,
+        workdir: str | None = None,
+        intervene: bool = False,
+        skipped: Skipped | None = None,
+    ) -> "Study":
+        """Refuses a config that cannot give what it asks for."""
+        settings, limit = _settings(config, workdir, skipped), config.task.problems
+        if config.report.accuracy == "forced_choice_accuracy" and not config.controls.forced_choice:
+            raise UsageError("report.accuracy is forced choice; set controls.forced_choice=True")
+        sizes = {setting.name: Size.asked(config, setting) for setting in settings}
+        for setting in settings:
+            check_size(setting, sizes[setting.name])
+        shared = {k: v for k, v in by_field(config).items() if not k.startswith(_OWN)}
+        return cls(
+            models=config.models,
+            backend=config.backend,
+            tokenizer=config.tokenizer,
+            dtype=config.dtype,
+            settings=settings,
+            sizes=sizes,
+            is_whole_file=limit is None or sum(size.problems for size in sizes.values()) < limit,
+            seed=config.seed,
+            sampling=config.sampling,
+            prompt=config.prompt,
+            with_controls=config.controls.snr,
+            keep_pooled=config.keep_pooled,
+            chunk_prompts=config.chunk_prompts,
+            follow_ups=(Intervention(config, settings),) if intervene else (),
+            recorded=dataclasses.asdict(config),
+            shared={"--mode": "intervene" if intervene else "run"} | shared,
+        )
+
+    def fixed(self, dtype: str) -> Json:
+        """By config field: what all of a workdir's results share. Unset options are left out."""
+        fixed: Json = {"seed": self.seed, "dtype": dtype}
+        fixed |= {f"sampling.{k}": v for k, v in self.sampling.values().items()}
+        del fixed["sampling.max_new_tokens"]
+        own = vars(self.prompt) | {"template_kwargs": dict(self.prompt.template_kwargs) or ()}
+        return fixed | {f"prompt.{k}": v for k, v in own.items() if v != getattr(PromptOptions, k)}
+
+    def determinants(self, dtype: str) -> Json:
+        """What all hosts must agree on before any work, the models' files and tokens aside."""
+        problems = [checksum(dataclasses.asdict(setting)) for setting in self.settings]
+        found = {"the version of permsnr_jax": _version()} | self.shared
+        return found | {"dtype": dtype, "the problems (task.file)": problems}
+
+    def remark(self) -> None:
+        for remark in filter(None, map(Setting.remark, self.settings)):
+            log.info("%s", remark)
+
+    def check(self, checkpoint: Checkpoint) -> None:
+        """Refuses a model for what its configs say. It takes no time."""
+        checkpoint.announce()  # and refuses what is unsupported
+        _ = checkpoint.lora
+        resolve_sampling(self.sampling, checkpoint.generation_config)
+        for follow_up in self.follow_ups:
+            follow_up.check(checkpoint)
+
+    def chat(self, checkpoint: Checkpoint, settings: Iterable[Setting]) -> Chat:
+        """Tries one prompt of each setting, so that it takes no time to refuse a million."""
+        chat = Chat(checkpoint).using(self.prompt.template_kwargs)
+        for setting in settings:
+            longest = max(setting.problems, key=lambda problem: problem.characters)
+            what = f"the longest prompt of {setting.name}"
+            chat.encode([longest.messages(setting.orderings[0])], what)
+        return chat
+
+
+def check_size(setting: Setting, size: Size) -> None:
+    check_counts(setting.name, size.problems, size.orderings)
+    if size.forced_choice and not all(problem.choices for problem in setting.problems):
+        raise UsageError('controls.forced_choice needs "choices" in every problem; add them')
+    if "question" in size.poolings and not all(p.question or p.after for p in setting.problems):
+        raise UsageError('the question pooling needs an "after" in every problem; add it')
+
+
+def _settings(config: Config, workdir: str | None, skipped: Skipped | None) -> list[Setting]:
+    try:
+        return make_settings(config.task, config.seed, config.prompt, skipped)
+    except MisnamedError:  # a workdir that was made from such a file must still resume
+        if not (settings := Workdir(workdir).settings_made_by(config) if workdir else []):
+            raise
+        log.info("%s is not read again: the workdir's own problems are used", config.task.file)
+        return settings
+
+
+def _version() -> str:
+    """With a digest of the source: checkouts of two commits share a version number."""
+    sources = sorted(Path(str(resources.files("permsnr_jax"))).rglob("*.py"))
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+    return f"{__version__}+{digest[:8]}"

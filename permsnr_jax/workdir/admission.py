@@ -1,0 +1,144 @@
+"""The rule that nothing in a workdir is ever mixed: what a run may add to one."""
+
+import contextlib
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from permsnr_jax.errors import UsageError, one_line
+from permsnr_jax.io import files
+from permsnr_jax.io.ownership import in_the_way
+from permsnr_jax.tasks.problem import Problem, Setting
+from permsnr_jax.tasks.scoring import comparable
+from permsnr_jax.tasks.settings import without_line_count
+from permsnr_jax.workdir.folder import SUMMARY
+from permsnr_jax.workdir.reading import ORDERINGS, Workdir, as_far_as, identity
+from permsnr_jax.workdir.records import Identity
+
+
+class Admitted(NamedTuple):
+    settings: list[Setting]  # each one that was asked for, joined with the stored one
+    known: dict[str, Identity]  # of every stored setting, the part that stays as it is
+    retired: list[str]
+
+
+def admit(
+    workdir: Workdir, fixed: Mapping[str, Any], asked: list[Setting], is_whole_file: bool
+) -> Admitted:
+    """Refuses what would mix results. `is_whole_file` says that no limit cut the reading short."""
+    manifest = workdir.manifest
+    for name in {setting.name for setting in asked} - {*manifest.settings, *manifest.sizes}:
+        found = files.listing(workdir.path / name)
+        if files.exists(workdir.path / name) and not (workdir.exists and ORDERINGS in found):
+            raise in_the_way(workdir.path / name)
+    if not workdir.holds_work():
+        return Admitted(asked, {}, [])
+    for field in [*fixed, *filter(is_optional, manifest.fixed)]:
+        if (before := manifest.fixed.get(field)) != (value := fixed.get(field)):
+            raise UsageError(
+                f"{field} is {_shown(value)}, but {workdir.path} holds results for {field} = "
+                f"{_shown(before)}; change it back, or use another --workdir"
+            )
+    asked = [_as_spelt_here(workdir, _as_named_here(workdir, setting)) for setting in asked]
+    known, joined = dict(manifest.settings), []
+    for setting in asked:
+        if setting.name in known and not _begins_with(setting, known[setting.name]):
+            if held := _with_work(workdir, setting.name):
+                known[setting.name], setting = identity(held), _joined(workdir, held, setting)
+            else:
+                del known[setting.name]
+        joined.append(setting)
+
+    # A file's problems are settings by their line count, so an edit can move some to another.
+    names = {setting.name for setting in asked}
+    gone = {
+        n for n in known.keys() - names if without_line_count(n) in map(without_line_count, names)
+    }
+    gained = {
+        without_line_count(each.name)
+        for each in asked
+        if each.name not in known or len(each.problems) > known[each.name].problems
+    }
+    for own, whole in zip(asked, joined, strict=True):
+        if len(own.problems) < len(whole.problems) and without_line_count(own.name) in gained:
+            raise _other_problems(workdir, own.name, len(own.problems))
+    retired = {*manifest.retired, *(gone if gained or is_whole_file else ())} - names
+    return Admitted(joined, known, sorted(retired))
+
+
+def is_optional(field: str) -> bool:
+    """Among the fixed values, these are absent while they have their defaults."""
+    return field.startswith(("prompt.", "sampling.stop"))
+
+
+def first_difference(stored: Setting, fresh: Setting | None) -> int | None:
+    """Among the problems that both have."""
+    if fresh is None:
+        return 0
+    pairs = enumerate(zip(stored.problems, fresh.problems, strict=False))
+    return next((index for index, (a, b) in pairs if _unspelt(a) != _unspelt(b)), None)
+
+
+def _shown(value: Any) -> str:
+    return "the default" if value is None else one_line(str(value) or "empty", 60)
+
+
+def _begins_with(setting: Setting, known: Identity) -> bool:
+    return identity(as_far_as(setting, known)) == known
+
+
+def _as_named_here(workdir: Workdir, setting: Setting) -> Setting:
+    """A file's setting has its line count in its name only while the file has several."""
+    stored, suffix = workdir.manifest.settings, f"-{len(setting.orderings[0])}lines"
+    if setting.name not in stored:
+        for name in stored.keys() & {setting.name + suffix, setting.name.removesuffix(suffix)}:
+            if len(workdir.setting(name).orderings[0]) == len(setting.orderings[0]):
+                return replace(setting, name=name)
+    return setting
+
+
+def _as_spelt_here(workdir: Workdir, asked: Setting) -> Setting:
+    """A stored problem keeps the spelling of its answer, such as TRUE for True."""
+    known = workdir.manifest.settings.get(asked.name)
+    if known is None or _begins_with(asked, known):
+        return asked
+    problems = list(asked.problems)
+    with contextlib.suppress(UsageError):  # damaged, which matters only if they hold work
+        for index, stored in enumerate(workdir.setting(asked.name).problems[: len(problems)]):
+            if _unspelt(own := problems[index]) == _unspelt(stored):
+                problems[index] = replace(own, before=stored.before, answer=stored.answer)
+    return replace(asked, problems=tuple(problems))
+
+
+def _with_work(workdir: Workdir, name: str) -> Setting | None:
+    """The stored setting, as far as any model has come in it."""
+    reached = []
+    for model in workdir.manifest.models:
+        folder = workdir.result(name, model)
+        reached += [(p + 1, o + 1) for p, o in folder.chunks.held()]
+        # Even an edited summary may be all that is left of some work.
+        if extent := folder.read(SUMMARY, lambda own: (own["problems"], own["orderings"])):
+            reached.append(extent)
+    return workdir.setting(name).first(*map(max, zip(*reached, strict=True))) if reached else None
+
+
+def _joined(workdir: Workdir, held: Setting, asked: Setting) -> Setting:
+    if identity(as_far_as(asked, identity(held))) != identity(as_far_as(held, identity(asked))):
+        raise _other_problems(workdir, asked.name, first_difference(held, asked))
+    problems = asked.problems + held.problems[len(asked.problems) :]
+    return Setting(asked.name, problems, max(asked.orderings, held.orderings, key=len))
+
+
+def _other_problems(workdir: Workdir, name: str, index: int | None) -> UsageError:
+    which = "" if index is None else f" (problem {index} has changed, or was misread before)"
+    return UsageError(
+        f"task has other problems{which}, and {workdir.path / name} holds results for the "
+        "earlier ones; add new problems after those, or use another --workdir"
+    )
+
+
+def _unspelt(problem: Problem) -> Problem:
+    """Without the spelling of its answer, or of its worked examples' answers."""
+    before = re.sub(r"(?m)^Answer: .*", lambda line: str(comparable(line[0])), problem.before)
+    return replace(problem, before=before, answer=comparable(problem.answer))

@@ -1,0 +1,122 @@
+"""A final result in memory: its rows, their marks, and the summary that goes with them."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from permsnr_jax.tasks.positions import position_baseline
+from permsnr_jax.tasks.problem import Problem, Setting
+from permsnr_jax.tasks.scoring import RULES, comparable, mark
+from permsnr_jax.workdir.chunks import Row, checksum, key_of
+from permsnr_jax.workdir.records import Json, Summary
+
+_RESPONSE_FIELDS = ("problem", "ordering", "text", "finished", "tokens")
+_MEASUREMENT_FIELDS = ("problem", "ordering", "prompt_tokens", "choice_scores")
+
+
+@dataclass(frozen=True)
+class Final:
+    summary: Summary
+    responses: list[Json]
+    measurements: list[Json]
+
+    @classmethod
+    def of(cls, summary: Summary, rows: Sequence[Row]) -> "Final":
+        responses = _picked([row for row in rows if "text" in row], _RESPONSE_FIELDS)
+        return cls(summary, responses, _picked(rows, _MEASUREMENT_FIELDS))
+
+    def marked(self, setting: Setting) -> "Final":
+        """By today's rules, and with the ids that the problems now have."""
+        opening, responses = (
+            "<think>" if self.summary.opens_thinking else "",
+            sampled(self.responses),
+        )
+        for row in responses:
+            problem = setting.asked(*key_of(row))
+            row |= mark(problem, opening + row["text"], row["finished"]) | _id(problem)
+        chosen = [row["correct"] for row in forced_choices(setting, self.measurements)]
+        scores = _response_scores(responses) | {"forced_choice_accuracy": _share(chosen)}
+        summary = by_story(setting, self.summary).changed(
+            **scores,
+            position_baseline=position_baseline(measured_part(setting, self.summary)),
+            scoring_rules=RULES,
+            rows_checksum=rows_checksum(responses, self.measurements),
+            scores_checksum=checksum([scores, responses]),
+        )
+        return Final(summary, responses, self.measurements)
+
+    def is_current(self, setting: Setting) -> bool:
+        """Whether marking it again would change nothing."""
+        stories, ids = measured_part(setting, self.summary).story_count, map(_id, setting.problems)
+        wanted = [own.get("id") for own in ids]
+        return (self.summary.scoring_rules, self.summary.stories) == (RULES, stories) and all(
+            row.get("id") == wanted[row["problem"]] for row in self.responses
+        )
+
+    def rows_hold(self) -> bool:
+        """Whether these are the rows that the summary was made from."""
+        return self.summary.rows_checksum == rows_checksum(self.responses, self.measurements)
+
+    def marks_hold(self) -> bool:
+        scores, expected = self.summary.scores, self.summary.scores_checksum
+        adds_up = _response_scores(self.responses).items() <= scores.items()
+        return adds_up and expected in (None, checksum([scores, self.responses]))
+
+
+def measured_part(setting: Setting, summary: Summary) -> Setting:
+    problems = setting.problems[slice(*summary.problem_range)]
+    return Setting(setting.name, problems, setting.orderings[: summary.orderings])
+
+
+def by_story(setting: Setting, summary: Summary) -> Summary:
+    """With the count of its stories, and without an SNR where they give none."""
+    shown = measured_part(setting, summary)
+    if shown.why_no_snr():
+        summary = summary.changed(snr=None, snr_shuffled=None, snr_by_layer=[], snr_by_pooling={})
+    return summary.changed(stories=shown.story_count)
+
+
+def forced_choices(setting: Setting, measurements: list[Json]) -> list[Json]:
+    """The likeliest choice for each prompt, or nothing where choices were not scored."""
+    rows = []
+    for row in measurements:
+        if row["choice_scores"]:
+            problem = setting.asked(*key_of(row))
+            choice = problem.choices[int(np.argmax(row["choice_scores"]))]
+            correct = comparable(choice) == comparable(problem.answer)
+            rows.append({"extracted": choice, "correct": correct})
+    return rows
+
+
+def sampled(responses: Sequence[Json]) -> list[Json]:
+    """Without their marks."""
+    return _picked(responses, _RESPONSE_FIELDS)
+
+
+def rows_checksum(responses: list[Json], measurements: list[Json]) -> int:
+    return checksum([[list(row.values()) for row in sampled(responses)], measurements])
+
+
+def _id(problem: Problem) -> Json:
+    others = json.loads(problem.other_columns or "{}")
+    return {"id": others["id"]} if "id" in others else {}
+
+
+def _share(hits: list[bool]) -> float | None:
+    return float(np.mean(hits)) if hits else None
+
+
+def _response_scores(responses: list[Json]) -> dict[str, float | None]:
+    return {
+        "accuracy": _share([row["correct"] for row in responses]),
+        "strict_accuracy": _share([row["strict_correct"] for row in responses]),
+        "unparsed": _share([row["extracted"] is None for row in responses]),
+        "cut_off": _share([not row["finished"] for row in responses]),
+    }
+
+
+def _picked(rows: Sequence[Mapping[str, Any]], fields: Sequence[str]) -> list[Json]:
+    return [{key: row[key] for key in fields} for row in rows]

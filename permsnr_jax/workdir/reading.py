@@ -1,0 +1,146 @@
+"""A workdir opened for reading: its manifest, its settings, and where its results are."""
+
+import functools
+import hashlib
+import json
+import operator
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Self
+
+from permsnr_jax.config.fields import Config
+from permsnr_jax.config.reading import build
+from permsnr_jax.errors import UsageError, one_line
+from permsnr_jax.io import files
+from permsnr_jax.tasks.problem import Problem, Setting
+from permsnr_jax.workdir import upgrade
+from permsnr_jax.workdir.folder import SUMMARY, ResultFolder
+from permsnr_jax.workdir.records import FORMAT_VERSION, Identity, Json, Manifest
+from permsnr_jax.workdir.size import Size
+
+MANIFEST = "manifest.json"
+ORDERINGS, PROBLEMS, PROMPTS = "orderings.jsonl", "problems.jsonl", "prompts.jsonl"
+
+
+class Workdir:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = files.as_path(path)
+        try:
+            self.manifest, self.exists = self._read_manifest(), True
+        except files.ABSENT:
+            self.manifest, self.exists = Manifest(), False
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> Self:
+        workdir = cls(path)
+        if not workdir.exists:
+            raise UsageError(f"{workdir.path} has no {MANIFEST}; give the --workdir of a run")
+        return workdir
+
+    def listed_once(self) -> AbstractContextManager[None]:
+        """For looking through many results while no other host writes."""
+        return files.listed_once([self.path / name for name in self.manifest.settings])
+
+    def finished_size(self, setting: str) -> Size | None:
+        """The smallest that holds every finished result."""
+        summaries = (self.result(setting, model).summary() for model in self.manifest.models)
+        sizes = [summary.size for summary in summaries if summary]
+        return functools.reduce(operator.or_, sizes) if sizes else None
+
+    def stored_config(self) -> Json:
+        """The latest run's, for one host."""
+        values: Json = self.manifest.config | {"hosts": {}}
+        models = self.manifest.models.values()
+        if all(each.backend != "transformers" for each in models) and self.holds_work():
+            values["dtype"] = self.manifest.fixed["dtype"]  # what auto meant where the work began
+        return values
+
+    def settings_made_by(self, config: Config) -> list[Setting]:
+        """The stored ones, if the latest run asked for the same prompts."""
+        earlier = build(Config, self.stored_config())
+        if all(getattr(earlier, n) == getattr(config, n) for n in ("task", "prompt", "seed")):
+            return list(map(self.setting, self.manifest.sizes))
+        return []
+
+    def holds_work(self, model: str | None = None) -> bool:
+        return any(
+            files.exists(folder.path / SUMMARY) or any(folder.chunks.records())
+            for _, own, folder in self.results()
+            if model in (None, own)
+        )
+
+    def backend_of(self, model: str) -> str | None:
+        """The one that the model's results come from, if it has any."""
+        entry = self.manifest.models.get(model)
+        return entry.backend if entry and self.holds_work(model) else None
+
+    def dtype_of(self, model: str) -> str | None:
+        """Of a model's results through torch, which may differ from the workdir's."""
+        if self.backend_of(model) != "transformers":
+            return None
+        runs = (folder.run() for _, own, folder in self.results() if own == model)
+        return next((run.dtype for run in runs if run), self.manifest.fixed["dtype"])
+
+    def recorded_name(self, model: str) -> str:
+        """`org/name@commit` continues the work of the name that resolved to that commit."""
+        if model not in self.manifest.models:
+            for name, entry in self.manifest.models.items():
+                if model == f"{name.partition('@')[0]}@{entry.revision}":
+                    return name
+        return model
+
+    def result(self, setting: str, model: str) -> ResultFolder:
+        return ResultFolder(self.path / setting / self.manifest.models[model].folder)
+
+    def results(self) -> Iterator[tuple[str, str, ResultFolder]]:
+        """Every setting and model, started or not."""
+        for setting in self.manifest.settings:
+            for model in self.manifest.models:
+                yield setting, model, self.result(setting, model)
+
+    def setting(self, name: str) -> Setting:
+        try:
+            problems = tuple(map(_problem, files.read_json_lines(self.path / name / PROBLEMS)))
+            orderings = files.read_json_lines(self.path / name / ORDERINGS)
+            setting = Setting(name, problems, tuple(tuple(row["lines"]) for row in orderings))
+            setting = as_far_as(setting, self.manifest.settings[name])
+            if identity(setting) != self.manifest.settings[name]:
+                raise ValueError("they differ from the manifest")
+        except files.MALFORMED as error:
+            raise UsageError(
+                f"the problems in {self.path / name} are damaged ({one_line(error)}); "
+                "run the study's command again to rewrite them"
+            ) from error
+        return setting
+
+    def _read_manifest(self) -> Manifest:
+        text = files.read_bytes(self.path / MANIFEST)
+        try:
+            stored = json.loads(text)
+            if (version := stored["format_version"]) <= FORMAT_VERSION:
+                return upgrade.manifest(stored)
+        except files.MALFORMED:
+            raise UsageError(
+                f"{self.path / MANIFEST} is damaged or is not ours; "
+                "restore it, or use another --workdir"
+            ) from None
+        raise UsageError(f"{self.path} has format version {version}; upgrade permsnr_jax")
+
+
+def as_far_as(setting: Setting, known: Identity) -> Setting:
+    return setting.first(known.problems, known.orderings)
+
+
+def identity(setting: Setting) -> Identity:
+    content = [
+        [p.system, p.before, p.lines, p.after, p.answer, p.choices, *p.layout()]
+        for p in setting.problems
+    ]
+    digest = hashlib.sha256(json.dumps([content, setting.orderings]).encode()).hexdigest()
+    return Identity(problems=len(content), orderings=len(setting.orderings), digest=digest)
+
+
+def _problem(row: Json) -> Problem:
+    fields: Json = {k: tuple(v) if isinstance(v, list) else v for k, v in row.items()}
+    return Problem(**fields)

@@ -1,0 +1,187 @@
+"""What a workdir's JSON files hold, in today's form. docs/workdir.md explains the keys."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer
+
+from permsnr_jax.analysis.intervals import Estimate
+from permsnr_jax.workdir.size import Size
+
+FORMAT_VERSION = 2  # every workdir of version 1 is also one of version 2
+SCORES = ("accuracy", "strict_accuracy", "unparsed", "cut_off", "forced_choice_accuracy")
+
+Json = dict[str, Any]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, allow_inf_nan=False, validate_by_name=True, serialize_by_alias=True
+    )
+
+    def changed(self, **changes: Any) -> Self:
+        return self.model_validate(vars(self) | changes)
+
+
+def _rare() -> Any:
+    """A field that is stored only where it has a value."""
+    return Field(exclude_if=lambda value: value is None)
+
+
+class Identity(Record):
+    """Of a setting's stored problems and orderings."""
+
+    problems: Annotated[int, Field(alias="task.problems")]
+    orderings: Annotated[int, Field(alias="task.orderings")]
+    digest: Annotated[str, Field(alias="task")]
+
+
+class Registered(Record):
+    """Which files a model's name stands for."""
+
+    folder: str
+    revision: str | None
+    fingerprint: str
+    backend: str
+
+
+StoredSize = Annotated[
+    Size,
+    BeforeValidator(lambda size: size if isinstance(size, Size) else Size.from_fields(size)),
+    PlainSerializer(Size.fields),
+]
+
+
+class Manifest(Record):
+    format_version: int = FORMAT_VERSION
+    fixed: Json = {}  # by config field: the values that every result shares
+    settings: dict[str, Identity] = {}
+    retired: list[str] = []  # settings whose problems their file no longer holds
+    models: dict[str, Registered] = {}
+    # The rest is the latest run's.
+    failures: dict[str, str] = {}
+    config: Json = {}
+    sizes: dict[str, StoredSize] = {}
+    run: str = ""
+    versions: dict[str, str] = {}
+    devices: dict[str, str | int] = {}
+
+
+class SamplingValues(Record):
+    temperature: float
+    top_k: int
+    top_p: float
+    repetition_penalty: float
+    preset: str
+    max_new_tokens: int
+    stop: Annotated[list[str] | None, _rare()] = None
+
+
+class Run(Record):
+    """run.json: what a result's chunks are computed with."""
+
+    model: str
+    setting: str
+    problem_range: list[int]
+    orderings: int
+    poolings: list[str]
+    source: str  # a converted checkpoint has the size and family of the model it was made from
+    revision: str | None
+    step: int | None  # of training
+    twin: bool
+    weights: str | None  # a digest, where it is known
+    architecture: str
+    parameters: int
+    backend: str
+    dtype: str
+    device: str | None  # that last measured it, where that is known
+    tokenizer: str
+    prompt_style: str
+    template_date: str
+    opens_thinking: bool
+    tokens_digest: str
+    seed: int
+    sampling: SamplingValues
+    stop_tokens: list[int]
+    input_rules: int
+    fault: Annotated[str | None, _rare()] = None
+    subspace: Annotated[str | None, _rare()] = None  # these two are an intervention's
+    scale: Annotated[float | None, _rare()] = None
+
+
+class Summary(Run):
+    problems: int
+    snr: float | None
+    snr_shuffled: float | None
+    snr_by_layer: list[float]
+    between_by_layer: list[float]
+    within_by_layer: list[float]
+    snr_by_pooling: dict[str, list[float]]
+    pooled_kept: bool
+    # The rest comes with the marking of its rows.
+    accuracy: float | None = None
+    strict_accuracy: float | None = None
+    unparsed: float | None = None
+    cut_off: float | None = None
+    forced_choice_accuracy: float | None = None
+    position_baseline: float | None = None
+    stories: int | None = None
+    scoring_rules: int | None = None
+    rows_checksum: int | None = None
+    scores_checksum: int | None = None
+
+    @property
+    def size(self) -> Size:
+        extent = self.problem_range[1], self.orderings, self.sampling.max_new_tokens
+        return Size(*extent, tuple(self.poolings), self.forced_choice_accuracy is not None)
+
+    @property
+    def scores(self) -> dict[str, float | None]:
+        return {name: getattr(self, name) for name in SCORES}
+
+
+class Control(Record):
+    by_layer: list[float]
+    average: float
+
+
+class Projection(Record):
+    layer: int
+    points: list[list[list[float]]]  # [problems, orderings, 2]
+
+
+class Controls(Record):
+    rules: int
+    shuffles: int
+    stories: int
+    values: dict[str, Control]
+    projection: Projection
+    outdated: Annotated[bool, Field(exclude=True)] = False  # some values are left out for that
+
+
+class Directions(Record):
+    """A subspace of one layer."""
+
+    layer: int
+    variance_share: float
+    centre: list[float]
+    basis: list[list[float]]
+
+
+class Condition(Record):
+    """What one edit changes."""
+
+    subspace: str
+    scale: float
+    rank: int
+    variance_share: float
+    held_out_share: float | None = None
+    change: dict[str, Estimate] = {}
+    ordering_minus: Annotated[dict[str, Estimate] | None, _rare()] = None
+
+
+class Effects(Record):
+    layers: list[int]
+    held_out_problems: int
+    baseline: dict[str, Estimate] = {}
+    conditions: list[Condition]
+    scoring_rules: int | None = None

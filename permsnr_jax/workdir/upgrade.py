@@ -1,0 +1,107 @@
+"""From a JSON file as any release wrote it to today's record. Nothing else knows of older forms.
+
+Each function raises one of `files.MALFORMED` for a file that is damaged or has been edited.
+"""
+
+import math
+from statistics import fmean
+
+from permsnr_jax.analysis.controls import RULES
+from permsnr_jax.models.catalog import run_and_step
+from permsnr_jax.workdir.chunks import checksum
+from permsnr_jax.workdir.records import (
+    FORMAT_VERSION,
+    SCORES,
+    Controls,
+    Directions,
+    Effects,
+    Json,
+    Manifest,
+    Run,
+    Summary,
+)
+
+_ONCE_FIXED = ("sampling.max_new_tokens", "controls.poolings", "controls.forced_choice")
+_CONTROLS = (  # how their names start
+    *("snr_", "null_", "corrected", "shuffled_", "standardised"),
+    *("problem_", "ordering_", "interaction_"),
+)
+
+
+def manifest(stored: Json) -> Manifest:
+    fixed, config, settings = stored["fixed"], stored["config"], stored["settings"]
+    if not config["bench"].pop("peers", True):
+        config["bench"]["peer_ways"] = []
+    if stored["format_version"] == 1:
+        size = {name: fixed.pop(name) for name in _ONCE_FIXED}
+        stored["sizes"] = {name: own | size for name, own in settings.items()}
+        task = config["task"]
+        if task["file"] and task["problems"] == 100:  # even where more of the file was used
+            task["problems"] = max(100, sum(own["task.problems"] for own in settings.values()))
+    models = {name: {"backend": "jax"} | own for name, own in stored["models"].items()}
+    return Manifest.model_validate(stored | {"format_version": FORMAT_VERSION, "models": models})
+
+
+def run(stored: Json) -> Run:
+    return Run.model_validate(_unrecorded(stored) | stored)
+
+
+def summary(stored: Json) -> Summary:
+    if "checksum" in stored:
+        holds = stored["checksum"] == measured_checksum(stored)
+    else:  # format version 1 can only be held to its own figures
+        holds = math.isclose(stored["snr"], fmean(stored["snr_by_layer"]))
+    if not holds:
+        raise ValueError("it has been edited")
+    return Summary.model_validate(_unrecorded(stored) | {"snr_shuffled": None} | stored)
+
+
+def measured_checksum(stored: Json) -> int:
+    """Of a summary as it is stored, without what may change once it is final."""
+    later = (*SCORES, "scoring_rules", "pooled_kept", "checksum", "scores_checksum")
+    size = {
+        "task.problems": stored["problem_range"][1],
+        "task.orderings": stored["orderings"],
+        "sampling.max_new_tokens": stored["sampling"]["max_new_tokens"],
+        "controls.poolings": stored["poolings"][1:],
+        "controls.forced_choice": stored["forced_choice_accuracy"] is not None,
+    }
+    return checksum([{key: value for key, value in stored.items() if key not in later}, size])
+
+
+def controls(stored: Json, of: Summary) -> Controls:
+    """Without the values that today's rules do not bear out."""
+    stored = {"rules": 1, "stories": of.problems} | stored
+    void: tuple[str, ...] = ()
+    if stored["stories"] != of.stories:
+        void = ("snr_", "null_", "corrected", "shuffled_")  # they counted problems as samples
+    elif stored["rules"] != RULES:
+        void = ("corrected_",)  # that interval held the orderings fixed
+    values = {
+        name: value
+        for name, value in stored["values"].items()
+        if name.startswith(_CONTROLS) and not name.startswith(void)
+    }
+    return Controls.model_validate(stored | {"values": values, "outdated": bool(void)})
+
+
+def subspaces(stored: Json) -> dict[str, list[Directions]]:
+    return {
+        kind: [Directions.model_validate({"layer": each.get("level")} | each) for each in own]
+        for kind, own in stored.items()
+    }
+
+
+def effects(stored: Json) -> Effects:
+    conditions = stored["conditions"]
+    if "scoring_rules" not in stored and not all("held_out_share" in c for c in conditions):
+        # Format version 1's intervals held the orderings fixed.
+        groups = [c.get(name, {}) for c in conditions for name in ("change", "ordering_minus")]
+        for estimates in (stored["baseline"], *groups):
+            estimates |= {name: each[:1] for name, each in estimates.items()}
+    return Effects.model_validate({"layers": stored.get("levels")} | stored)
+
+
+def _unrecorded(stored: Json) -> Json:
+    known = {"backend": "jax", "step": run_and_step(stored["source"])[1], "input_rules": 0}
+    return known | {"tokenizer": stored["model"], "weights": None, "device": None}

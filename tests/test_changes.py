@@ -1,0 +1,147 @@
+"""Files that change under a run, or between two runs, never give a mixed or stale result."""
+
+import json
+import os
+import threading
+
+import pytest
+import tiny
+from stand_in import StandIn
+
+import permsnr_jax as ps
+from permsnr_jax.io import files
+from permsnr_jax.models.sources import locate
+from permsnr_jax.models.weights import SafetensorsReader
+from permsnr_jax.workdir import lock
+
+
+def contents(workdir):
+    return {path: path.read_bytes() for path in workdir.glob("d2m1/**/*") if path.is_file()}
+
+
+def test_a_report_beside_a_run_changes_no_result(stand_in, cli, llama, tmp_path):
+    assert cli(*tiny.flags(llama, tmp_path))[0] == 0
+    tiny.edit_json(next(tmp_path.glob("*/*/summary.json")), scoring_rules=1)
+    before = contents(tmp_path)
+    with lock.locked(files.as_path(tmp_path)):
+        status, output, log = cli("--mode=report", "--workdir", tmp_path)
+    assert (status, contents(tmp_path)) == (0, before)
+    assert "in use by another run, so its results are reported as they are stored" in log
+    assert "tiny-1B" in output
+    assert "marked by earlier rules" in output
+    assert "marked by earlier rules" not in cli("--mode=report", "--workdir", tmp_path)[1]
+
+
+@pytest.mark.parametrize("successor", ["is running", "has finished"])
+def test_a_stalled_holder_of_a_lease_writes_nothing_more(
+    successor, stand_in, cli, llama, bucket, monkeypatch
+):
+    outcomes, left = StandIn.run, {}
+
+    def stalling(*arguments):
+        bucket.fault = lambda _, path: 400 if path.endswith(lock.LOCK) else None
+        threading.Event().wait(lock.STALE_SECONDS)
+        bucket.objects["run/.lock"] = b"the successor's", bucket.objects["run/.lock"][1]
+        bucket.generations["run/.lock"] = next(bucket.counter)
+        if successor == "has finished":
+            del bucket.objects["run/.lock"]
+        left.update(bucket.objects)
+        bucket.fault = lambda *_: None
+        return outcomes(*arguments)
+
+    monkeypatch.setattr(StandIn, "run", stalling)
+    status, _, log = cli(*tiny.flags(llama, "gs://bucket/run"))
+    assert bucket.objects == left
+    assert (status, "another run has taken over" in log) == (75, True)
+
+
+@pytest.mark.parametrize("when", ["before it is read", "while it is read"])
+def test_a_checkpoint_that_is_saved_over_joins_no_chunks(
+    when, cli, llama, own_llama, tmp_path, monkeypatch
+):
+    fields, workdir = {"sampling__max_new_tokens": 0, "controls__snr": False}, tmp_path / "run"
+    assert cli(*tiny.flags(own_llama, workdir, **fields))[0] == 0
+    chunks, read = set(workdir.glob("*/own*/chunks/*")), SafetensorsReader.__call__
+    saves = [lambda: tiny.write(own_llama, "llama", seed=5)]
+
+    def reading(*arguments):
+        if saves:
+            saves.pop()()
+        return read(*arguments)
+
+    monkeypatch.setattr(SafetensorsReader, "__call__", reading)
+    models = [llama, own_llama] if when == "before it is read" else own_llama
+    status, _, log = cli(*tiny.flags(models, workdir, task__problems=8, **fields))
+    assert set(workdir.glob("*/own*/chunks/*")) == chunks
+    assert (status, "its files changed while it was in use" in log) == (1, True)
+
+
+def test_a_checkpoint_that_is_saved_over_is_not_converted(cli, own_llama, tmp_path, monkeypatch):
+    read = SafetensorsReader.__call__
+    monkeypatch.setattr(
+        SafetensorsReader, "__call__", lambda *a: tiny.write(own_llama, "llama", 5) and read(*a)
+    )
+    status, output, log = cli(
+        "--mode=convert", f"--config.models={own_llama}", "--workdir", tmp_path
+    )
+    assert (status, output, "its files changed" in log) == (1, "", True)
+    with pytest.raises(ps.ModelError, match="its files changed"):
+        ps.load(own_llama)
+
+
+def test_files_that_keep_their_content_have_not_changed(own_llama):
+    checkpoint = locate(str(own_llama))
+    fingerprint = checkpoint.fingerprint
+    os.utime(own_llama / "model.safetensors")
+    with checkpoint.unchanged():
+        assert locate(str(own_llama)).fingerprint == fingerprint
+
+
+@pytest.fixture
+def ran(stand_in, cli, llama, tmp_path):
+    """Runs a file with these problems. Returns the status, and how many Overall covers."""
+
+    def call(*lines, ids="", **fields):
+        rows = [{"lines": list(each), "after": "So?", "answer": 1} for each in lines]
+        rows = [row | ({"id": ids[index]} if ids else {}) for index, row in enumerate(rows)]
+        (tmp_path / "own.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        fields = {"task__problems": None, "task__file": tmp_path / "own.jsonl"} | fields
+        status, output, _ = cli(*tiny.flags(llama, tmp_path / "run", **fields))
+        if "Overall" not in output:
+            return status, None
+        header, *below = output[output.index("Overall") :].splitlines()[1:]
+        row = next(line for line in below if "tiny" in line)
+        return status, int(row.split()[header.split().index("problems")])
+
+    return call
+
+
+def test_overall_covers_what_the_file_holds(ran):
+    three, four, five = ("abc", "def", "ghi"), ("abcd", "efgh", "ijkl"), ("abcde", "fghij", "klmno")
+    assert ran(*three) == (0, None)
+    assert ran(*three, *four) == (0, 6)
+    assert ran(*three, *four, task__problems=2) == (0, 6), "asking for less discards nothing"
+    assert ran(*three, *five) == (0, 6)
+    assert ran(*three, *four) == (0, 6)
+
+
+def test_problems_with_results_cannot_move_out_of_a_setting_that_stays(ran):
+    assert ran("abc", "def", "ghi", "jkl", "mno", "pqr")[0] == 0
+    assert ran("abc", "def", "ghi", "jklx", "mnox", "pqrx") == (2, None)
+
+
+def test_corrected_ids_reach_the_responses(ran, tmp_path):
+    for ids in ("123", "xyz", ""):
+        assert ran("abc", "def", "ghi", ids=ids)[0] == 0
+        stored = next(tmp_path.glob("run/*/*/responses.jsonl")).read_text().splitlines()
+        for rows in (map(json.loads, stored), ps.open_workdir(tmp_path / "run").responses()):
+            assert "".join([row.get("id", "") for row in rows][::4]) == ids
+
+
+def test_a_config_may_be_a_path(stand_in, llama, tmp_path):
+    values = {"models": [str(llama)], "task": {"problems": 2, "orderings": 2}}
+    values["sampling"] = {"max_new_tokens": 0}
+    (tmp_path / "own.py").write_text(f"def get_config():\n    return {values!r}")
+    assert len(ps.run(tmp_path / "own.py", tmp_path / "run").table()) == 1
+    with pytest.raises(ps.UsageError, match="config is a dict"):
+        ps.run(values, tmp_path / "run")
