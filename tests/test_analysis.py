@@ -10,7 +10,6 @@ from scipy import stats
 
 import permsnr_jax as ps
 from permsnr_jax.analysis import behaviour, controls, correlation, intervals, subspaces
-from permsnr_jax.analysis.controls import snr_controls
 from permsnr_jax.config.paper import paper_models
 from permsnr_jax.models.catalog import ancestry, nominal_size
 from permsnr_jax.models.families import read_architecture
@@ -275,7 +274,7 @@ def test_the_controls_take_memory_in_proportion_to_the_states():
     def peak(problems):
         states = np.random.default_rng(0).standard_normal((problems, 2, 12, 4), np.float32)
         tracemalloc.start()
-        snr_controls(states, 0, range(problems))
+        controls.snr_controls(states, 0, range(problems))
         found = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return found
@@ -283,10 +282,12 @@ def test_the_controls_take_memory_in_proportion_to_the_states():
     assert peak(1500) < 4 * peak(500)
 
 
-def test_pairs_within_groups_give_the_interval_that_all_pairs_do(monkeypatch):
-    states = np.random.default_rng(0).standard_normal((401, 4, 2, 8), np.float32)
-    whole = snr_controls(states, 0, range(401))["values"]
-    monkeypatch.setattr("permsnr_jax.analysis.controls._PAIRED", 150)
-    grouped = snr_controls(np.pad(states, [(0, 0)] * 3 + [(0, 1)]), 0, range(401))["values"]
-    margins = [v["corrected_high"]["average"] - v["corrected"]["average"] for v in (whole, grouped)]
-    assert margins[0] != margins[1] == pytest.approx(margins[0], rel=0.03)
+def test_pairs_within_groups_give_the_noise_that_all_pairs_do(monkeypatch):
+    def noise(width):  # a new width is compiled afresh
+        states = np.random.default_rng(0).standard_normal((401, 4, 2, 8), np.float32)
+        padded = np.pad(states, [(0, 0)] * 3 + [(0, width - 8)])
+        return controls._measure(padded, range(401), np.random.default_rng(0))["pairwise"]
+
+    whole = noise(8)
+    monkeypatch.setattr(controls, "_PAIRED", 150)
+    assert 1e-4 < np.abs(noise(9) / whole - 1).max() < 0.03

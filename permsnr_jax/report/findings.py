@@ -68,7 +68,8 @@ def _snr(entries: Sequence[Entry]) -> Iterator[str]:
         text += f" Without the reference ordering it {_span(shuffled)}"
         if beats := [p <= _ALPHA for e in entries if (p := e.control("shuffled_null_p"))]:
             text += f", and exceeds its null (p at most {_ALPHA}) in {_share(beats)}"
-            text += ". That shows that the order is represented, not that it is used" * any(beats)
+            if any(beats):
+                text += ". That shows that the order is represented, not that it is used"
         text += "."
     yield text
 

@@ -45,18 +45,21 @@ def run_study(
 class _Leader:
     def __init__(self, study: Study, store: Store, hosts: Hosts, worker: Worker) -> None:
         self._study, self._store, self._hosts, self._worker = study, store, hosts, worker
-        self._failures, self._done = Failures(), 0.0
-        worker.writer = store.writer
+        self._failures, self._summariser = Failures(), Summariser(study, store)
+        self._span = 0.0, 1.0  # how much of the study is done, before and after the work in hand
+        worker.writer, worker.on_filled = store.writer, self._summariser.try_early
 
     def run(self) -> dict[str, str]:
         with self._store.listed_once():
             survey.claim(self._study, self._store, self._worker.backend)
             missing = self._survey()
         # A summary can meet damage, or a device that is full. A second round mends both.
-        if self._work_through(missing):
-            for model, error in self._work_through(self._survey()).items():
-                with self._failures.skipping(model):
-                    raise error
+        with contextlib.closing(self._summariser):
+            if self._work_through(missing):
+                self._summariser.forget_errors()
+                for model, error in self._work_through(self._survey()).items():
+                    with self._failures.skipping(model):
+                        raise error
         self._store.update(failures=self._failures.reasons)
         return self._failures.reasons
 
@@ -87,15 +90,14 @@ class _Leader:
             return {}
         self._hosts.agree(protocol.Queue(orders=[order for order, _ in missing]))
         results, finished = sum(len(targets) for _, targets in missing), 0
-        with contextlib.closing(Summariser(self._study, self._store)) as self._summariser:
-            self._worker.on_filled = self._summariser.try_early
-            for index, (order, targets) in enumerate(missing):
-                self._span = finished / results, (finished := finished + len(targets)) / results
-                with self._failures.skipping(order.model):
-                    self._hosts.agree(protocol.Prepare(index=index))
-                    self._complete(targets)
-                    self._follow_up(order.model, targets)
-            return self._summariser.errors()
+        for index, (order, targets) in enumerate(missing):
+            self._span = finished / results, (finished + len(targets)) / results
+            finished += len(targets)
+            with self._failures.skipping(order.model):
+                self._hosts.agree(protocol.Prepare(index=index))
+                self._complete(targets)
+                self._follow_up(order.model, targets)
+        return self._summariser.errors()
 
     def _follow_up(self, model: str, targets: list[Target]) -> None:
         for follow_up in self._study.follow_ups:
@@ -123,14 +125,15 @@ class _Leader:
             job.record_start(self._store)
             self._summariser.expect(job)
         if any(gaps):
-            label = " ".join([*(job.target.label for job in jobs), ready.model])
-            common: Json = {"label": label, "edit": targets[0].edit, "progress": self._span}
-            shares = [self._shares(job.target, own) for job, own in zip(jobs, gaps, strict=True)]
-            hosts.ask(
-                [protocol.Measure(shares=[*own], **common) for own in zip(*shares, strict=True)]
-            )
+            self._measure([job.target for job in jobs], gaps)
         for job in jobs:
             self._summariser.finish(job)
+
+    def _measure(self, targets: list[Target], gaps: list[list[Gap]]) -> None:
+        label = " ".join([*(target.label for target in targets), self._worker.ready.model])
+        common: Json = {"label": label, "edit": targets[0].edit, "progress": self._span}
+        by_host = zip(*map(self._shares, targets, gaps), strict=True)
+        self._hosts.ask([protocol.Measure(shares=list(own), **common) for own in by_host])
         self._span = self._span[1], self._span[1]
 
     def _shares(self, target: Target, gaps: list[Gap]) -> list[protocol.Share]:

@@ -55,6 +55,9 @@ class Summariser:
                 found[model] = error
         return found
 
+    def forget_errors(self) -> None:
+        self._begun.clear()
+
     def close(self) -> None:
         self._thread.shutdown()
 

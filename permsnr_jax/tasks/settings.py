@@ -88,7 +88,7 @@ def _worded(
             system=problem.system if prompt.system is None else prompt.system,
             before=paragraphs(*shown, problem.before),
             after=paragraphs(problem.after, prompt.suffix),
-            question=problem.question or problem.after * bool(prompt.suffix),
+            question=problem.question or (problem.after if prompt.suffix else ""),
             separator=task.separator,
         )
 

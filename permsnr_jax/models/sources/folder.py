@@ -44,7 +44,7 @@ def expanded(name: str) -> list[str]:
         inside = _checkpoints_in(match)
         described = (Path(match, each).expanduser() for each in (ADAPTER_CONFIG, SINGLE))
         is_model = any(map(Path.exists, described)) or _has_shards(match)
-        found += inside + [match] * (is_model or not inside)
+        found += [*inside, match] if is_model or not inside else inside
     return found or [name]
 
 
