@@ -62,11 +62,11 @@ def test_a_checkpoint_that_is_saved_over_joins_no_chunks(
     fields, workdir = {"sampling__max_new_tokens": 0, "controls__snr": False}, tmp_path / "run"
     assert cli(*tiny.flags(own_llama, workdir, **fields))[0] == 0
     chunks, read = set(workdir.glob("*/own*/chunks/*")), SafetensorsReader.__call__
-    saves = [lambda: tiny.write(own_llama, "llama", seed=5)]
+    saves = [tiny.write(tmp_path / "later", "llama", seed=5) / "model.safetensors"]
 
     def reading(*arguments):
         if saves:
-            saves.pop()()
+            saves.pop().replace(own_llama / "model.safetensors")
         return read(*arguments)
 
     monkeypatch.setattr(SafetensorsReader, "__call__", reading)
@@ -105,7 +105,8 @@ def ran(stand_in, cli, llama, tmp_path):
         rows = [{"lines": list(each), "after": "So?", "answer": 1} for each in lines]
         rows = [row | ({"id": ids[index]} if ids else {}) for index, row in enumerate(rows)]
         (tmp_path / "own.jsonl").write_text("\n".join(map(json.dumps, rows)))
-        fields = {"task__problems": None, "task__file": tmp_path / "own.jsonl"} | fields
+        fields = {"task__columns": "lines=lines"} | fields
+        fields = {"task__problems": 100, "task__file": tmp_path / "own.jsonl"} | fields
         status, output, _ = cli(*tiny.flags(llama, tmp_path / "run", **fields))
         if "Overall" not in output:
             return status, None

@@ -341,6 +341,19 @@ def test_the_smallest_split_that_fits_is_chosen(model, parts):
         shapes.choose_parts(work, arch, BFLOAT16, TPU, 4, 1 << 30)
 
 
+@pytest.mark.parametrize(
+    ("model", "prompts", "slots"),
+    [("1.5B", 15_000, 2048), ("1.5B", 5000, 1024), ("7B", 15_000, 1024)],
+)
+def test_a_long_stream_gets_more_slots_where_the_pool_can_keep_them_busy(model, prompts, slots):
+    arch = read_architecture(paper_models()[f"Qwen/Qwen2.5-{model}-Instruct"]["config"])
+    work, hopper = Workload(prompts, 270, 80, 1024), dataclasses.replace(GPU, kernel=True)
+    found = shapes.choose_shapes(
+        work, shapes.Split(arch), BFLOAT16, hopper, 1, 50 << 30, BatchOptions()
+    )
+    assert found.slots == slots
+
+
 def test_batches_shrink_to_the_memory_at_hand():
     split, work = shapes.Split(ARCH), Workload(5000, 270, 80, 200)
 

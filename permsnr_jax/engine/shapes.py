@@ -22,6 +22,7 @@ _PROMPTS = 50
 _FEWEST_USEFUL = 8
 # Tokens that the responses in progress hold on average, where the limit allows so many.
 _TYPICAL_RESPONSE = 192
+_LONG_STREAM = 8  # prompts for each slot
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -173,6 +174,11 @@ def choose_shapes(
     prompts = min(options.prompts or _PROMPTS, share)
     # To multiply by a single column, a CPU would widen bfloat16 weights at every step.
     slots = min(options.slots or platform.slots, max(share, 2))
+    if platform.kernel and not options.slots and share >= _LONG_STREAM * slots:
+        # More rows share a step's fixed cost. That pays for their longer tail if they stay busy.
+        wide = make_shapes(work, split.arch, platform, prompts, 2 * slots)
+        if wide.with_pool(wide.slots, wide.row_pages / 2).working_bytes(split, dtype) <= budget:
+            slots = wide.slots
     while True:
         roomy = make_shapes(work, split.arch, platform, prompts, slots)
         shapes = roomy.with_pool(slots, roomy.typical_row_pages)

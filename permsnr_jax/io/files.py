@@ -119,7 +119,7 @@ def write_file(path: epath.Path, content: str | bytes) -> None:
     with writing(path):
         if is_remote(path):
             return bucket.write(os.fspath(path), data)
-        path.parent.mkdir(parents=True, exist_ok=True)
+        Path(path).parent.mkdir(parents=True, exist_ok=True)  # epath's hides why it fails
         partial = Path(path.with_name(f"{path.name}.{uuid.uuid4().hex}{PARTIAL}"))
         try:
             with partial.open("wb") as file:
@@ -160,8 +160,10 @@ def remove(path: epath.Path) -> None:
 
 def remove_partial_files(folder: epath.Path) -> None:
     """Those that a kill left in the middle of `write_file`."""
-    for path in [] if is_remote(folder) else Path(folder).rglob(f"*.{'[0-9a-f]' * 32}{PARTIAL}"):
-        remove(as_path(path))
+    pattern = f"*.{'[0-9a-f]' * 32}{PARTIAL}"
+    with reading(folder):
+        for path in [] if is_remote(folder) else Path(folder).rglob(pattern):
+            remove(as_path(path))
 
 
 def copy_folder(source: epath.Path, target: epath.Path) -> None:

@@ -6,6 +6,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import filelock
 from etils import epath
@@ -36,7 +37,7 @@ def locked(folder: epath.Path) -> Iterator[Callable[[], None]]:
             if files.is_remote(folder):
                 confirm = stack.enter_context(_Lease(folder)).confirm
             else:  # the system releases it when the process dies, and not before
-                folder.mkdir(parents=True, exist_ok=True)
+                Path(folder).mkdir(parents=True, exist_ok=True)
                 stack.enter_context(filelock.FileLock(os.fspath(folder / LOCK), timeout=0))
                 confirm = lambda: None  # noqa: E731
         except filelock.Timeout:
