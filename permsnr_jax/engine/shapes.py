@@ -23,6 +23,7 @@ _FEWEST_USEFUL = 8
 # Tokens that the responses in progress hold on average, where the limit allows so many.
 _TYPICAL_RESPONSE = 192
 _LONG_STREAM = 8  # prompts for each slot
+_KERNEL_SIZES = 3  # of sampling program; a fourth would save less than it takes to compile
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -97,7 +98,7 @@ class Shapes:
         while shrunk(sizes[-1]) < sizes[-1]:
             sizes.append(shrunk(sizes[-1]))
         if platform.kernel:  # it reads no page that no row owns, so the pool has one size
-            return [(rows, self.pages) for rows in reversed(sizes)]
+            return [(rows, self.pages) for rows in reversed(sizes[:_KERNEL_SIZES])]
         found = [(n, min(self.with_pool(n, self.row_pages).pages, self.pages)) for n in sizes]
         typical = self.with_pool(self.slots, self.typical_row_pages).pages
         if not platform.page_run and typical < 0.7 * self.pages:  # empty pages cost time too

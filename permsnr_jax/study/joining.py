@@ -53,11 +53,11 @@ class _Mailbox:
         while not self._done.wait(patience / 10):
             # The store is in host 0. If that falls silent, these calls never return.
             with _deadline(patience, f"host 0 {silent}"):
-                own, beat = f"permsnr/beat/{self._index}", str(time.time())
+                own, beat = f"permsnr/alive/{self._index}", str(time.time())
                 self._client.key_value_set(own, beat, allow_overwrite=True)
-                beats = dict(self._client.key_value_dir_get("permsnr/beat/"))
+                beats = dict(self._client.key_value_dir_get("permsnr/alive/"))
             for host in range(self._count):
-                key, now = f"permsnr/beat/{host}", time.monotonic()
+                key, now = f"permsnr/alive/{host}", time.monotonic()
                 if key not in heard or heard[key][0] != beats.get(key, ""):
                     heard[key] = (beats.get(key, ""), now)
                 elif now - heard[key][1] > patience:
