@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import threading
+from pathlib import Path
 
 import pytest
 import tiny
@@ -146,3 +148,11 @@ def test_a_config_may_be_a_path(stand_in, llama, tmp_path):
     assert len(ps.run(tmp_path / "own.py", tmp_path / "run").table()) == 1
     with pytest.raises(ps.UsageError, match="config is a dict"):
         ps.run(values, tmp_path / "run")
+
+
+def test_only_what_the_lock_gives_can_write_to_a_workdir():
+    package = Path(ps.__file__).parent
+    writes = re.compile(r"\b(files\.(write_\w+|remove\w*|copy_folder)|save_arrays|Writer|Store)\(")
+    sources = [*package.glob("study/*.py"), *package.glob("workdir/*.py")]
+    found = {path.name for path in sources if writes.search(path.read_text())}
+    assert found == {"lock.py", "store.py", "writer.py"}
