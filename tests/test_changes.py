@@ -103,12 +103,12 @@ def test_files_that_keep_their_content_have_not_changed(own_llama):
 def ran(stand_in, cli, llama, tmp_path):
     """Runs a file with these problems. Returns the status, and how many Overall covers."""
 
-    def call(*lines, ids="", **fields):
+    def call(*lines, ids="", name="own.jsonl", **fields):
         rows = [{"lines": list(each), "after": "So?", "answer": 1} for each in lines]
         rows = [row | ({"id": ids[index]} if ids else {}) for index, row in enumerate(rows)]
-        (tmp_path / "own.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        (tmp_path / name).write_text("\n".join(map(json.dumps, rows)))
         fields = {"task__columns": "lines=lines"} | fields
-        fields = {"task__problems": 100, "task__file": tmp_path / "own.jsonl"} | fields
+        fields = {"task__problems": 100, "task__file": tmp_path / name} | fields
         status, output, _ = cli(*tiny.flags(llama, tmp_path / "run", **fields))
         if "Overall" not in output:
             return status, None
@@ -126,6 +126,11 @@ def test_overall_covers_what_the_file_holds(ran):
     assert ran(*three, *four, task__problems=2) == (0, 6), "asking for less discards nothing"
     assert ran(*three, *five) == (0, 6)
     assert ran(*three, *four) == (0, 6)
+
+
+def test_a_file_whose_own_name_has_a_line_count_retires_no_other(ran):
+    assert ran("abc", "def", name="x-3lines.jsonl") == (0, 2)
+    assert ran("abcd", "efgh", name="x-4lines.jsonl") == (0, 4)
 
 
 def test_problems_with_results_cannot_move_out_of_a_setting_that_stays(ran):

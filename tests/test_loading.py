@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import zlib
 
 import ml_dtypes
 import numpy as np
@@ -17,6 +18,7 @@ from permsnr_jax.models.families import read_architecture
 from permsnr_jax.models.placement import parameter_count
 from permsnr_jax.models.sampling import resolve_sampling
 from permsnr_jax.models.sources import converted, locate
+from permsnr_jax.models.sources.twin import random_reader
 
 MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What is z?"}]
 NORM = "model.norm.weight"
@@ -231,3 +233,10 @@ def test_a_converted_checkpoint_gives_the_same_results_on_any_mesh(cli, tmp_path
     tiny.edit_json(folder / converted.MARKER, format_version=2)
     with pytest.raises(ps.ModelError, match="upgrade"):
         ps.load(folder)
+
+
+def test_a_twins_weights_are_one_run_of_normal_numbers():
+    """Stored results of twins depend on it, however many numbers are drawn at a time."""
+    found = random_reader(None, 3)("head", (2100, 2100), np.dtype("float32"))
+    generator = np.random.default_rng([3, zlib.crc32(b"head")])
+    assert (found == generator.standard_normal(found.shape, np.float32) * np.float32(0.02)).all()

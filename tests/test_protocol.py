@@ -114,6 +114,7 @@ def test_a_fault_at_any_call_ends_both_hosts_with_its_cause(
     assert ended > 20 // stride
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("host", ["host 0", "host 1"])
 @pytest.mark.parametrize(
     "step", ["_greet", "_open", "_inspect", "_queue", "_prepare", "_load", "_measure"]

@@ -27,7 +27,7 @@ def convert_models(config: Config, workdir: str) -> dict[str, str]:
     """Prints each converted folder. Returns the reason for each model that failed."""
     dtype = resolve_dtype(config.dtype, jax.default_backend())
     root, failures = files.as_path(workdir) / "converted", Failures()
-    with locked(root):
+    with locked(root) as confirm_lock:
         for model, located in locate_all(distinct_models(config.models), config.tokenizer).items():
             target = root / folder_name(model)
             with failures.skipping(model):
@@ -46,13 +46,14 @@ def convert_models(config: Config, workdir: str) -> dict[str, str]:
                     "source_fingerprint": fingerprint,
                     "source_weights": weights,
                 }
-                read = functools.partial(_confirmed, read, confirm)
+                read = functools.partial(_confirmed, read, [confirm, confirm_lock])
                 converted.write(target, checkpoint.description(), arch, read, dtype, origin)
                 print(os.fspath(target))
     return failures.reasons
 
 
-def _confirmed(read: Reader, confirm: Callable[[], None], *arguments: Any) -> np.ndarray:
+def _confirmed(read: Reader, checks: list[Callable[[], None]], *arguments: Any) -> np.ndarray:
     parameter = read(*arguments)
-    confirm()
+    for check in checks:
+        check()
     return parameter

@@ -40,6 +40,7 @@ def admit(
                 f"{field} is {_shown(value)}, but {workdir.path} holds results for {field} = "
                 f"{_shown(before)}; change it back, or use another --workdir"
             )
+    stem = asked[0].name if len(asked) == 1 else without_line_count(asked[0].name)
     asked = [_as_spelt_here(workdir, _as_named_here(workdir, setting)) for setting in asked]
     known, joined = dict(manifest.settings), []
     for setting in asked:
@@ -51,19 +52,13 @@ def admit(
         joined.append(setting)
 
     # A file's problems are settings by their line count, so an edit can move some to another.
-    names = {setting.name for setting in asked}
-    gone = {
-        n for n in known.keys() - names if without_line_count(n) in map(without_line_count, names)
-    }
-    gained = {
-        without_line_count(each.name)
-        for each in asked
-        if each.name not in known or len(each.problems) > known[each.name].problems
-    }
-    for own, whole in zip(asked, joined, strict=True):
-        if len(own.problems) < len(whole.problems) and without_line_count(own.name) in gained:
-            raise _other_problems(workdir, own.name, len(own.problems))
-    retired = {*manifest.retired, *(gone if gained or is_whole_file else ())} - names
+    of_file = {n for n in (*known, *(s.name for s in asked)) if stem in (n, without_line_count(n))}
+    counts = {each.name: len(each.problems) for each in asked if each.name in of_file}
+    has_gained = any(n not in known or count > known[n].problems for n, count in counts.items())
+    for whole in joined:
+        if has_gained and counts.get(whole.name, len(whole.problems)) < len(whole.problems):
+            raise _other_problems(workdir, whole.name, counts[whole.name])
+    retired = {*manifest.retired, *(of_file if has_gained or is_whole_file else ())} - counts.keys()
     return Admitted(joined, known, sorted(retired))
 
 
