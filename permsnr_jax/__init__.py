@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from permsnr_jax.analysis.snr import permutation_snr
     from permsnr_jax.api import Model, Reply, load
     from permsnr_jax.commands.run import run
-    from permsnr_jax.config.reading import default_config
+    from permsnr_jax.config.reading import default_config, load_config
     from permsnr_jax.errors import ModelError, UsageError
     from permsnr_jax.tasks.answers import extract_answer
     from permsnr_jax.workdir.results import Results, open_workdir
@@ -26,6 +26,7 @@ __all__ = [
     "default_config",
     "extract_answer",
     "load",
+    "load_config",
     "open_workdir",
     "partial_spearman",
     "permutation_snr",
@@ -42,6 +43,7 @@ _HOMES = {
     "default_config": "config.reading",
     "extract_answer": "tasks.answers",
     "load": "api",
+    "load_config": "config.reading",
     "open_workdir": "workdir.results",
     "partial_spearman": "analysis.correlation",
     "permutation_snr": "analysis.snr",

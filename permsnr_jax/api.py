@@ -1,6 +1,7 @@
 """A loaded model, for use from Python."""
 
 import functools
+import operator
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -23,6 +24,8 @@ from permsnr_jax.models.sources import locate
 # What `load` leaves room for, before it has seen a prompt: about the paper's study.
 _TYPICAL_WORK = Workload(prompts=5000, longest=320, prefix=64, new_tokens=1024)
 
+Spans = Sequence[tuple[int, int]]
+
 
 @dataclass(frozen=True)
 class Reply:
@@ -37,18 +40,28 @@ class Model:
     def __init__(self, checkpoint: Checkpoint, chat: Chat, loaded: Loaded) -> None:
         self._checkpoint, self._chat, self._loaded = checkpoint, chat, loaded
 
-    def pool(self, prompts: Sequence[Prompt], **wording: Any) -> np.ndarray:
+    def pool(
+        self, prompts: Sequence[Prompt], spans: Sequence[Spans] | None = None, **wording: Any
+    ) -> np.ndarray:
         """Hidden states, averaged over tokens: [prompts, layers + 1, width], float32.
 
+        `spans` gives each prompt equally many (start, end) ranges of its `tokens`, the end left
+        out. The result is then [prompts, spans, layers + 1, width].
         It takes `system`, `suffix` and `template_kwargs` as `generate` does.
         """
         tokens, outline = self._encode(prompts, **wording), self._checkpoint.outline
-        pooled = np.empty((0, outline.layers + 1, outline.width), np.float32)
-        for outcome in self._loaded.run(list(map(Request, tokens)), None):
+        ranges = [()] * len(tokens) if spans is None else _checked_spans(spans, tokens)
+        count = 1 + len(ranges[0]) if ranges else 1
+        pooled = np.empty((0, count, outline.layers + 1, outline.width), np.float32)
+        for outcome in self._loaded.run(list(map(Request, tokens, ranges)), None):
             if not len(pooled):  # transformers has the last word on a model's layers
-                pooled = np.empty((len(tokens), *outcome.pooled.shape[1:]), np.float32)
-            pooled[outcome.index] = outcome.pooled[0]
-        return pooled
+                pooled = np.empty((len(tokens), *outcome.pooled.shape), np.float32)
+            pooled[outcome.index] = outcome.pooled
+        return pooled[:, 0] if spans is None else pooled[:, 1:]
+
+    def tokens(self, prompt: Prompt, **wording: Any) -> list[str]:
+        """The text of each token that the model reads, for choosing `spans`."""
+        return [self._chat.decode([token]) for token in self._encode([prompt], **wording)[0]]
 
     def generate(
         self,
@@ -115,6 +128,26 @@ class Model:
         return self._chat.using((template_kwargs or {}).items()).encode(prompts)
 
 
+def _checked_spans(spans: Sequence[Spans], prompts: Sequence[np.ndarray]) -> list[Any]:
+    try:
+        ranges = [
+            tuple((operator.index(start), operator.index(end)) for start, end in own)
+            for own in spans
+        ]
+    except (TypeError, ValueError):
+        ranges = [()]
+    if len(ranges) != len(prompts) or len(set(map(len, ranges))) > 1 or not all(ranges):
+        raise UsageError("spans must hold, for each prompt, equally many (start, end) token ranges")
+    for number, (own, tokens) in enumerate(zip(ranges, prompts, strict=True)):
+        for start, end in own:
+            if not 0 <= start < end <= len(tokens):
+                raise UsageError(
+                    f"prompt {number} has {len(tokens)} tokens, and the span ({start}, {end}); "
+                    "keep a span inside it, and not empty"
+                )
+    return ranges
+
+
 def load(
     name: str | os.PathLike[str],
     dtype: str = "auto",
@@ -138,6 +171,8 @@ def load(
     either = EitherBackend(config)
     try:
         checkpoint = locate(config.models[0], True, config.tokenizer, backend)
+        if checkpoint.reads_sets:
+            raise UsageError("set: needs to know a prompt's items; use it in a study's models")
         checkpoint.announce()
         with checkpoint.unchanged():
             chat, placement = Chat(checkpoint), either.placement(checkpoint)

@@ -1,5 +1,6 @@
 """What a study asks of a back end, and what comes back."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
@@ -11,7 +12,11 @@ from permsnr_jax.models.checkpoint import Checkpoint
 
 NOT_FINITE_FIX = "check the checkpoint for NaN or infinite weights, or try dtype=float32"
 
+TOKEN_BITS = 21
+NO_ITEM = 0
+
 _UNSHARED = 32  # tokens of common prefix that the average prompt may give up to join a stream
+_SAMPLE = 1024  # prompts that show how much a workload's have in common
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,29 @@ class Request:
     continuations: tuple[np.ndarray, ...] = ()  # token sequences whose likelihood is wanted
     response: tuple[int, ...] = ()  # tokens sampled earlier, which sampling goes on from
     logit_steps: int = 0  # how many sampling steps to keep the logits of
+    # For set attention: where each item starts, and where the last ends. Text must follow that.
+    items: tuple[int, ...] = ()
+
+    def positions(self, length: int) -> tuple[np.ndarray, np.ndarray]:
+        """For each token of a sequence: its rotary position, and its item's number or NO_ITEM.
+
+        All items start at one position, and the rest starts after the longest.
+        """
+        positions, numbers = np.arange(length), np.full(length, NO_ITEM)
+        for number, (start, stop) in enumerate(itertools.pairwise(self.items), NO_ITEM + 1):
+            positions[start:stop] -= start - self.items[0]
+            numbers[start:stop] = number
+        if self.items:
+            positions[self.items[-1] :] -= np.ptp(self.items) - np.diff(self.items).max()
+        return positions, numbers
+
+    def keyed(self, sequence: np.ndarray) -> np.ndarray:
+        """Two sequences have equal states as far as these are equal. Tokens are the low bits."""
+        if not self.items:
+            return sequence
+        positions, numbers = self.positions(len(sequence))
+        shifts = np.arange(len(sequence)) - positions
+        return sequence + (shifts << TOKEN_BITS) + (numbers << 2 * TOKEN_BITS)
 
     def sequences(self) -> list[np.ndarray]:
         """What a model must read, sampling's first. A continuation's last token is never read."""
@@ -48,6 +76,8 @@ class Generation:
     identities: np.ndarray  # [prompts, 3]: the seed, problem and ordering that draws depend on
     # Whether a response holds a stop string. A back end may then end it, at any later token.
     has_stopped: Callable[[list[int]], bool] | None = None
+    # A back end may tell it how many more prompts it has read, and tokens it has sampled.
+    on_work: Callable[[int, int], None] | None = None
 
 
 @dataclass(frozen=True)
@@ -61,6 +91,9 @@ class Workload:
     poolings: int = 1
     choices: int = 0  # continuations to score after each prompt
     choice_length: int = 0
+    mean_length: int = 0  # of a prompt; 0 where it is not known
+    mean_own: int = 0  # of those tokens, the ones that it shares with no prompt before it
+    sets: bool = False  # some prompts are read with set attention
 
     def __or__(self, other: "Workload") -> "Workload":
         """One with room for either."""
@@ -120,17 +153,51 @@ def common_prefix(a: np.ndarray, b: np.ndarray) -> int:
     return int(differs[0]) if len(differs) else shorter
 
 
+def sort_key(sequence: np.ndarray) -> bytes:
+    return sequence.astype(">i8").tobytes()
+
+
+def own_tokens(sequences: Sequence[np.ndarray]) -> list[int]:
+    """How many of its tokens each does not share with the one before."""
+    shared = [0, *itertools.starmap(common_prefix, itertools.pairwise(sequences))]
+    return [len(sequence) - count for sequence, count in zip(sequences, shared, strict=False)]
+
+
+def _shareable(request: Request) -> np.ndarray:
+    """Sampling feeds a prompt's last token again, and keeps a set's items in another order."""
+    return request.tokens[: request.items[0] if request.items else -1]
+
+
 def workload(requests: Sequence[Request], new_tokens: int) -> Workload:
+    sample = sorted((r.keyed(r.tokens) for r in requests[:_SAMPLE]), key=sort_key)
     return Workload(
         prompts=len(requests),
         longest=max(len(request.tokens) + len(request.response) for request in requests),
-        # Sampling feeds a prompt's last token again, so that one is never shared.
-        prefix=min(common_prefix(requests[0].tokens, request.tokens[:-1]) for request in requests),
+        prefix=min(common_prefix(requests[0].tokens, _shareable(request)) for request in requests),
         new_tokens=new_tokens,
         poolings=1 + len(requests[0].spans),
         choices=max(len(request.continuations) for request in requests),
         choice_length=max((len(c) for r in requests for c in r.continuations), default=0),
+        mean_length=sum(len(request.tokens) for request in requests) // len(requests),
+        mean_own=sum(own_tokens(sample)) // len(sample),
+        sets=any(request.items for request in requests),
     )
+
+
+def run_each_once(
+    model: Loaded, requests: Sequence[Request], generation: Generation | None
+) -> Iterator[Outcome]:
+    """As `model.run`, with one computation for requests that would give the same outcome."""
+    alike: dict[object, list[int]] = {}
+    for index, own in enumerate(requests):
+        draws = generation.identities[index].tobytes() if generation else None
+        tokens = tuple(map(sort_key, (own.tokens, *own.continuations)))
+        alike.setdefault((tokens, own.items, own.spans, own.response, draws), []).append(index)
+    groups = list(alike.values())
+    firsts = [group[0] for group in groups]
+    generation = generation and replace(generation, identities=generation.identities[firsts])
+    for outcome in model.run([requests[index] for index in firsts], generation):
+        yield from (replace(outcome, index=index) for index in groups[outcome.index])
 
 
 def in_streams(works: Sequence[tuple[Sequence[Request], object]]) -> list[list[int]]:

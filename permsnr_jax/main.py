@@ -19,6 +19,7 @@ from permsnr_jax.config.fields import Config, HostOptions
 from permsnr_jax.engine.memory import request_gpu_memory
 from permsnr_jax.engine.mesh import request_cpu_devices
 from permsnr_jax.errors import UNFINISHED, ModelError, UsageError
+from permsnr_jax.models.catalog import SET, split_prefix
 from permsnr_jax.workdir.reading import Workdir
 
 # Each returns the reason for each model that failed. The report, which joins workdirs, is apart.
@@ -32,6 +33,31 @@ _MODES: dict[str, Callable[[Config, str], dict[str, str]]] = {
 }
 _FIELD_FLAG = "--config."
 _DEMO = "quick"
+_DESCRIPTION = """\
+Shows language models the same problems in many orderings, and measures whether their answers and
+hidden states change. If a run is stopped, the same command continues it.
+
+examples:
+  permsnr --config quick
+  permsnr --config mmlu --config.task.file=test.parquet --config.models=Qwen/Qwen3-1.7B
+  permsnr --config.task.file=mine.jsonl --config.models=Qwen/Qwen3-1.7B --dry-run"""
+_EPILOG = """\
+modes:
+  run        start, resume or grow a study, and write its report
+  report     mark saved responses again, and rebuild the report of one --workdir or several
+  plan       check access to the models, and predict memory, disk and time
+  check      compare this machine's devices with float32 on a CPU
+  intervene  run, then remove the ordering signal from the states and measure again
+  convert    save each model as an Orbax checkpoint
+  bench      measure speed
+
+configs:
+  quick, laptop                    small models on the paper's task, for a CPU
+  paper, d2m4, d2m7, d3m4          the paper's study, or one of its settings, for a GPU or TPU
+  premises, deduction              generated if-then problems
+  mmlu, arc                        a benchmark's options move; give --config.task.file
+  fewshot, nq                      examples, or documents, move; give --config.task.file
+  gsm8k, folio, prontoqa           a benchmark's premises move; give --config.task.file"""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -42,24 +68,23 @@ class _Parser(argparse.ArgumentParser):
 def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, str]]:
     parser = _Parser(
         prog="permsnr",
-        description="Measure how language models represent the order of their premises.",
-        epilog=f"config fields, with their defaults:\n{reading.describe_fields()}",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+        usage="permsnr [--config NAME] [--config.FIELD=VALUE ...] [--workdir DIR] [--mode MODE]",
+        description=_DESCRIPTION,
+        epilog=_EPILOG,
+        formatter_class=functools.partial(argparse.RawDescriptionHelpFormatter, width=100),
         allow_abbrev=False,
     )
-    parser.add_argument("--config", help="a file or a bundled name (the workdir's own, or quick)")
-    parser.add_argument(
-        "--mode", default="run", choices=[*_MODES, "report"], help="what to do (run)"
+    add = parser.add_argument
+    add("--config", metavar="NAME", help="a config below, or a file (the workdir's own, or quick)")
+    add("--fields", action="store_true", help="explain every field that --config.FIELD can set")
+    add("--workdir", metavar="DIR", action="append", help="where results go (runs/NAME)")
+    add(
+        "--mode", default="run", choices=[*_MODES, "report"], metavar="MODE", help="see below (run)"
     )
-    parser.add_argument(
-        "--workdir", action="append", help="where results go (runs/<config>); report takes several"
-    )
-    parser.add_argument("--output", help="where a report goes (its workdir, or <first>/combined)")
-    parser.add_argument(
-        "--dry-run", action="store_true", help="check the config and the models, and run nothing"
-    )
-    parser.add_argument("--verbose", action="store_true", help="log tracebacks of failed models")
-    parser.add_argument("--version", action="version", version=__version__)
+    add("--output", metavar="DIR", help="where --mode=report writes (the workdir)")
+    add("--dry-run", action="store_true", help="show a prompt and check the models; run nothing")
+    add("--verbose", action="store_true", help="log the traceback of a model that fails")
+    add("--version", action="version", version=__version__, help="show the version")
     overrides, others, words = {}, [], list(argv)
     while words:
         word = words.pop(0)
@@ -79,12 +104,8 @@ def _chosen_config(flags: argparse.Namespace, overrides: dict[str, str]) -> Conf
         if workdir.exists:
             values = workdir.stored_config()
             if overrides.keys() & {"task.settings", "task.kind"}:  # a file would hide them
-                values["task"] |= {
-                    "file": None,
-                    "columns": (),
-                    "split": "lines",
-                    "reorder": "lines",
-                }
+                for name in ("file", "columns", "split", "reorder", "shots_file"):
+                    values["task"].pop(name, None)
             return ConfigDict(values, type_safe=False)
     if flags.config is not None:
         return reading.load_config(flags.config)
@@ -100,6 +121,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0 all done, 1 a model failed, 2 bad input, 75 ended early."""
     try:
         flags, overrides = _parse(sys.argv[1:] if argv is None else argv)
+        if flags.fields:
+            for name, default, meaning in reading.field_table():
+                print(f"--config.{name}={default}\n    {meaning.replace('`', '')}")
+            return 0
         process.log_to_stderr(logging.DEBUG if flags.verbose else logging.INFO)
         workdirs = flags.workdir or [f"runs/{PurePath(flags.config or _DEMO).stem}"]
         if flags.mode != "report" and (len(workdirs) > 1 or flags.output):
@@ -109,6 +134,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         config = reading.validated(_chosen_config(flags, overrides), overrides)
         if config.backend == "transformers" and flags.mode in ("check", "convert", "bench"):
             raise UsageError(f"--mode={flags.mode} is for the JAX back end; drop backend")
+        if flags.mode in ("convert", "bench") and any(
+            SET in split_prefix(m)[0] for m in config.models
+        ):
+            raise UsageError(f"--mode={flags.mode} takes plain models; drop {SET} from their names")
         if flags.dry_run:
             return 1 if dry_run.check_inputs(config, flags.mode == "intervene") else 0
         request_cpu_devices(config.mesh.cpu_devices)

@@ -5,16 +5,16 @@ import re
 
 import numpy as np
 
-from permsnr_jax.analysis.controls import snr_controls
-from permsnr_jax.analysis.snr import shuffled_snr, snr_terms
+from permsnr_jax.analysis.snr import snr_terms
 from permsnr_jax.config.fields import Config, Sampling, TaskOptions
 from permsnr_jax.models.catalog import run_and_step
 from permsnr_jax.tasks.settings import make_settings
 from permsnr_jax.workdir.admission import Admitted
 from permsnr_jax.workdir.marking import Final
 from permsnr_jax.workdir.recheck import INPUT_RULES
-from permsnr_jax.workdir.records import Controls, Summary
+from permsnr_jax.workdir.records import Summary
 from permsnr_jax.workdir.size import Size
+from permsnr_jax.workdir.statistics import shuffled_snr, with_controls
 from permsnr_jax.workdir.store import locked
 
 
@@ -65,13 +65,13 @@ def _fill(workdir, models, pairs=((2, 4),), problems=6, orderings=6, seed=0, pre
                     }
                 )
             terms, folder = snr_terms(states), workdir.result(setting.name, model)
-            controls = snr_controls(states, 0, setting.stories)
+            controls = with_controls(None, setting, 0, "mean", states)
             summary = {
                 "model": model,
                 "source": model,
                 "setting": setting.name,
                 "snr": terms.ratio.mean(),
-                "snr_shuffled": shuffled_snr(states),
+                "snr_shuffled": shuffled_snr(setting, states),
             }
             summary |= {
                 "problems": problems,
@@ -99,5 +99,5 @@ def _fill(workdir, models, pairs=((2, 4),), problems=6, orderings=6, seed=0, pre
             texts = "architecture", "tokenizer", "prompt_style", "template_date", "tokens_digest"
             summary |= dict.fromkeys(texts, "") | {"backend": "jax", "stop_tokens": []}
             final = Final.of(Summary(**summary), rows).marked(setting)
-            workdir.writer(folder).finish(final, Controls(**controls))
+            workdir.writer(folder).finish(final, controls)
     workdir.update()

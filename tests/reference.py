@@ -81,3 +81,32 @@ def log_likelihood(model, prompt, continuation):
 def logits(model, prompt, tokens):
     """What each of the tokens was chosen from."""
     return model(torch.tensor([[*prompt, *tokens]])).logits[0, len(prompt) - 1 : -1].float().numpy()
+
+
+@torch.no_grad()
+def as_set(model, tokens, items):
+    """States [levels, tokens, width] and logits, with a 4D mask and position ids."""
+    groups = np.searchsorted(items, np.arange(len(tokens)), side="right")  # 0 is the text before
+    longest, positions = np.diff(items).max(), []
+    for index, group in enumerate(groups):
+        start = 0 if not group else items[0] + longest * (group == len(items))
+        positions.append(start + index - (items[group - 1] if group else 0))
+    positions, groups = torch.tensor(positions), torch.tensor(groups)
+    sees = (groups[None] == 0) | (groups[:, None] == groups) | (groups[:, None] == len(items))
+    sees &= torch.ones_like(sees).tril()
+    config = model.config.get_text_config()
+    window = getattr(config, "sliding_window", None) or 1 << 30
+    masks = {
+        "full_attention": sees,
+        "sliding_attention": sees & (positions[:, None] - positions < window),
+    }
+    masks = {name: torch.where(own, 0, -1e30)[None, None] for name, own in masks.items()}
+    mask = masks if getattr(config, "layer_types", None) else masks["sliding_attention"]
+    output = model(
+        torch.tensor([list(tokens)]),
+        attention_mask=mask,
+        position_ids=positions[None],
+        output_hidden_states=True,
+        use_cache=False,
+    )
+    return torch.cat(output.hidden_states).float().numpy(), output.logits[0].float()

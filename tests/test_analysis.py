@@ -9,7 +9,7 @@ import tiny
 from scipy import stats
 
 import permsnr_jax as ps
-from permsnr_jax.analysis import behaviour, controls, correlation, intervals, subspaces
+from permsnr_jax.analysis import behaviour, controls, correlation, intervals, pairs, subspaces
 from permsnr_jax.config.paper import paper_models
 from permsnr_jax.models.catalog import ancestry, nominal_size
 from permsnr_jax.models.families import read_architecture
@@ -125,12 +125,14 @@ def test_the_corrected_snr_is_unbiased(strength, problems, monkeypatch):
     monkeypatch.setattr(controls, "SHUFFLES", 1)
     rng, trials = np.random.default_rng(0), 400
     # Each trial is a layer.
-    states = simulate(rng, strength * rng.standard_normal((8, trials, 24)), problems)
+    effects = strength * rng.standard_normal((8, trials, 24))
+    states = simulate(rng, effects, problems)
     found = controls.snr_controls(states, 0, range(problems))["values"]
-    for name in ("corrected", "shuffled_corrected"):
+    for name, own in {"corrected": effects, "shuffled_corrected": effects[1:]}.items():
         value = np.array(found[name]["by_layer"])
         assert abs(value.mean() - strength**2) < 3 * stats.sem(value)
-        assert found[f"{name}_low"]["average"] < strength**2 < found[f"{name}_high"]["average"]
+        truth = own.var(0, ddof=1).mean()  # of these very orderings
+        assert found[f"{name}_low"]["average"] < truth < found[f"{name}_high"]["average"]
     if strength < 0.2:
         assert ps.permutation_snr(states).mean() > strength**2 + 10 * stats.sem(value)
 
@@ -138,37 +140,44 @@ def test_the_corrected_snr_is_unbiased(strength, problems, monkeypatch):
 @pytest.mark.sampled(1)
 @pytest.mark.parametrize("design", calibration.DESIGNS)
 def test_intervals_cover_and_tests_keep_their_level(design, monkeypatch):
-    monkeypatch.setattr(controls, "SHUFFLES", 19)  # the fewest with which a p-value can be 0.05
+    for module in (controls, pairs):  # the fewest with which a p-value can be 0.05
+        monkeypatch.setattr(module, "SHUFFLES", 19)
+    monkeypatch.setattr(behaviour, "_SHUFFLES", 19)
     rng, size = np.random.default_rng(0), calibration.DESIGNS[design]
     # Too few trials to judge each case alone, as the whole simulation does.
     trials = [*calibration.answer_trials(rng, *size, 50), *calibration.snr_trials(rng, *size, 100)]
     found = calibration.rates((name, "", outcome) for name, _, outcome in trials)
-    assert (len(found), calibration.misses(found)) == (12, {})
+    assert (len(found), calibration.misses(found, luck=0.01)) == (11 if size[2] else 15, {})
 
 
 @pytest.mark.slow
 def test_correlations_keep_their_level(monkeypatch):
     monkeypatch.setattr(correlation, "_PERMUTATIONS", 199)
     found = calibration.rates(calibration.correlation_trials(np.random.default_rng(0), 400))
-    assert (len(found), calibration.misses(found)) == (13, {})
+    assert (len(found), calibration.misses(found, luck=0.01)) == (12, {})
 
 
-def test_two_way_intervals_reduce_to_scipys():
-    rng = np.random.default_rng(0)
-    values, distances = rng.random(9), rng.random(9)
-    expected = stats.ttest_1samp(values, 0).confidence_interval()
-    for grid in (np.tile(values, (5, 1)), np.tile(values, (5, 1)).T):
-        assert intervals.mean_interval(grid)[1:] == pytest.approx(expected)
-    fit = stats.linregress(distances, values)
-    margin = stats.t.ppf(0.975, 7) * fit.stderr
-    assert intervals.slope_interval(np.tile(values, (5, 1)), distances) == pytest.approx(
-        (fit.slope, fit.slope - margin, fit.slope + margin)
+@pytest.mark.parametrize(("right", "count"), [(0, 1000), (30, 2000), (7, 20), (20, 20)])
+def test_an_interval_of_single_hits_is_clopper_pearsons(right, count):
+    found = intervals.share_interval(np.arange(count) < right, intervals.Samples(range(count)))
+    low, high = stats.binomtest(right, count).proportion_ci()
+    assert found.low <= low + 1e-9 and found.high >= high - 1e-9
+    assert found[1:] == pytest.approx((low, high), abs=0.05 * (high - low))
+
+
+def test_an_interval_of_many_problems_is_students():
+    rng, samples = np.random.default_rng(0), intervals.Samples(range(5000))
+    hits, distances = rng.random((5000, 9)) < 0.4, rng.random(9)
+    found = intervals.slope_interval(hits, np.tile(distances, (5000, 1)), samples)
+    slopes = np.polyfit(distances, hits.T, 1)[0]
+    expected = stats.ttest_1samp(slopes, 0).confidence_interval()
+    assert found == pytest.approx((slopes.mean(), *expected), abs=5e-4)
+    assert intervals.share_interval(np.zeros((5000, 8)), samples).high < 0.001
+    assert intervals.share_interval(np.ones((30, 2)), intervals.Samples([0] * 30)) == (
+        1,
+        None,
+        None,
     )
-    hits = np.tile(np.arange(2000) < 30, (2000, 1))
-    wilson = stats.binomtest(30, 2000).proportion_ci(method="wilson")
-    assert intervals.share_interval(hits)[1:] == pytest.approx(wilson, 1e-3)
-    assert intervals.share_interval(np.zeros((30, 20), bool)).high > 0.05
-    assert intervals.share_interval(np.ones((30, 1), bool)) == (1, None, None)
 
 
 def test_the_null_p_value_is_uniform_without_an_effect():
@@ -203,19 +212,13 @@ def test_the_other_controls_match_float64_transcriptions():
     assert found["null_mean"] == pytest.approx(np.mean(shuffled), 0.05)
 
 
-def test_permuting_within_families_ignores_what_differs_between_them():
+def test_the_correlation_within_families_ignores_what_differs_between_them():
     accuracy, snr = np.array([1, 2, 3, 5, 4, 6, 7]), np.array([3, 1, 2, 4, 6, 5, 7])
-    products = [
-        np.array([*a, *b, 7]) @ snr
-        for a in itertools.permutations(accuracy[:3])
-        for b in itertools.permutations(accuracy[3:6])
-    ]
-    offsets = np.abs(products - np.mean(products))
-    p = correlation.permutation_p_value(accuracy, snr, list("aaabbbc"))
-    assert p == pytest.approx(np.mean(offsets >= offsets[0] - 1e-9))
-    assert correlation.permutation_p_value(range(16), range(16), calibration.PAPER_FAMILIES) == 5e-5
-    with pytest.raises(ValueError, match="no two relatives"):
-        correlation.permutation_p_value(accuracy, snr, list("abcdefg"))
+    means = np.array([2, 2, 2, 5, 5, 5, 7])
+    expected = stats.pearsonr(accuracy - means, snr - means)[0]
+    assert correlation.within_families(accuracy, snr, list("aaabbbc")) == pytest.approx(expected)
+    with pytest.raises(ValueError, match="too few relatives"):
+        correlation.within_families(accuracy, snr, list("abcdefg"))
 
 
 def test_a_partial_p_value_is_one_that_the_sample_can_support():
@@ -224,15 +227,15 @@ def test_a_partial_p_value_is_one_that_the_sample_can_support():
 
 
 def test_measures_of_order_invariance():
-    orderings = [(0, 1, 2, 3), (3, 2, 1, 0), (2, 0, 3, 1)]
-    distances = behaviour.kendall_distances(orderings)
+    orderings = np.array([(0, 1, 2, 3), (3, 2, 1, 0), (2, 0, 3, 1)])
+    distances, samples = behaviour.kendall_distances(orderings), intervals.Samples([0, 1])
     assert distances == pytest.approx(
         [(1 - stats.kendalltau(o, range(4))[0]) / 2 for o in orderings]
     )
-    assert [behaviour.in_order(o, (0, 1)) for o in orderings] == [True, False, True]
-    effects = behaviour.order_effects(np.array([[1, 0, 1], [1, 0, 0]], bool), orderings, (0, 1))
+    hits, in_order = np.array([[1, 0, 1], [1, 0, 0]], bool), np.array([[1, 0, 1]] * 2, bool)
+    effects = behaviour.order_effects(hits, np.array([distances] * 2), in_order, samples)
     assert [each.value for each in effects.values()] == pytest.approx([0.75, -1, 0.5])
-    assert behaviour.agreement([[1, 1, 2], [None, None, 3]], (0, 1)).value == pytest.approx(1 / 6)
+    assert behaviour.agreement([[1, 1, 2], [None, None, 3]], samples).value == pytest.approx(1 / 6)
 
 
 def test_the_subspaces_are_what_they_claim():
@@ -254,19 +257,20 @@ def test_the_subspaces_are_what_they_claim():
     assert np.abs(found["matched"].basis @ found["ordering"].basis.T).max() < 1e-8
 
 
-def test_the_jackknife_leaves_out_each_problem_and_shuffle():
+def test_the_jackknife_leaves_out_each_problem():
     rng = np.random.default_rng(0)
     states = simulate(rng, rng.standard_normal((4, 2, 5)), 6)
     expected = [
         tiny.float64_snr(states),
         *(tiny.float64_snr(np.delete(states, t, 0)) for t in range(6)),
-        *(tiny.float64_snr(np.delete(states, p, 1)) for p in range(1, 4)),
     ]
     np.testing.assert_allclose(subspaces.jackknife_snr(states, range(6)), expected, rtol=1e-9)
     values = rng.random(9)
     means = np.array([values.mean(), *(np.delete(values, i).mean() for i in range(9))])
-    assert intervals.jackknife_interval(means[0], means[1:], np.zeros(3))[1:] == pytest.approx(
-        stats.ttest_1samp(values, 0).confidence_interval()
+    low, high = stats.ttest_1samp(values, 0).confidence_interval()
+    on_log_scale = means[0] * np.exp((high - means[0]) / means[0])
+    assert intervals.jackknife_interval(means[0], means[1:])[1:] == pytest.approx(
+        (low, on_log_scale)
     )
 
 
@@ -286,7 +290,7 @@ def test_pairs_within_groups_give_the_noise_that_all_pairs_do(monkeypatch):
     def noise(width):  # a new width is compiled afresh
         states = np.random.default_rng(0).standard_normal((401, 4, 2, 8), np.float32)
         padded = np.pad(states, [(0, 0)] * 3 + [(0, width - 8)])
-        return controls._measure(padded, range(401), np.random.default_rng(0))["pairwise"]
+        return controls._measure(padded, 0, range(401), np.random.default_rng(0))["pairwise"]
 
     whole = noise(8)
     monkeypatch.setattr(controls, "_PAIRED", 150)

@@ -96,8 +96,8 @@ def test_each_layout_runs_to_a_report_in_each_format(layout, stand_in, cli, llam
             row["snr"]
             for row in csv.DictReader(io.StringIO((tmp_path / "csv/results.csv").read_text()))
         ]
-        assert (output.split()[0], overall["problems"], shown) == (
-            "Overall",
+        assert ("\nOverall\n" in output, overall["problems"], shown) == (
+            True,
             "3",
             [overall["snr"], ""],
         )

@@ -1,10 +1,12 @@
 import re
 from pathlib import Path
 
+import pytest
 import tiny
 
 import permsnr_jax as ps
-from permsnr_jax.config.reading import describe_fields
+from permsnr_jax import main
+from permsnr_jax.config.reading import field_table
 from permsnr_jax.report.paper_tables import RESULT_COLUMNS
 
 ROOT = Path(__file__).parents[1]
@@ -21,13 +23,20 @@ def test_the_walk_through_runs(llama, tmp_path, monkeypatch):
     assert names["snr"].mean() == names["results"].summary()["snr"]
 
 
-def test_every_config_field_is_documented():
-    text = (ROOT / "docs" / "config.md").read_text(encoding="utf-8")
-    assert [
-        field
-        for field in re.findall(r"--config\.([\w.]+)", describe_fields())
-        if f"`{field}`" not in text
-    ] == []
+def test_the_manual_and_the_command_line_explain_each_field_alike(cli):
+    text, printed = (ROOT / "docs" / "config.md").read_text(encoding="utf-8"), cli("--fields")[1]
+    for name, default, meaning in field_table():
+        assert f"| `{name}` | {default or 'empty'} | {meaning} |" in text
+        assert f"--config.{name}={default}\n    {meaning.replace('`', '')}\n" in printed
+
+
+def test_the_help_is_short_and_names_every_mode_and_config(capsys):
+    with pytest.raises(SystemExit):
+        main.main(["--help"])
+    text = capsys.readouterr().out
+    assert len(text.splitlines()) <= 50
+    assert all(re.search(rf"^  {mode} +\w", text, re.M) for mode in [*main._MODES, "report"])
+    assert all(path.stem in text for path in (ROOT / "configs").glob("*.py"))
 
 
 def test_every_exported_key_is_documented(stand_in, cli, llama, tmp_path):

@@ -202,3 +202,15 @@ def test_the_first_estimate_leaves_out_compiling(monkeypatch):
             for _ in range(10):
                 bar.advance()
         assert "<02:40" in str(bar)
+
+
+def test_the_bar_moves_as_tokens_are_made(monkeypatch):
+    now = [1000.0]
+    monkeypatch.setattr(progress.time, "monotonic", lambda: now[0])
+    with progress.Bar("label", 30, (0, 1), limit=100) as bar:
+        bar.work(30, 0)
+        for _ in range(30):
+            now[0] += 2
+            bar.work(0, 30)
+        assert "65%" in str(bar)
+        assert "0/30 prompts, 900 tokens at 15/s" in str(bar)

@@ -101,6 +101,34 @@ def test_the_engine_asks_the_kernel_for_the_right_keys(tmp_path, monkeypatch, pa
     assert_matches_transformers(tmp_path, "gemma2", 2, monkeypatch, pauses)
 
 
+def assert_reads_sets(folder, family):
+    """Against the plain reference, which test_sets holds to transformers."""
+    requests = [dataclasses.replace(r, items=(20, 150, 160, len(r.tokens) - 3)) for r in REQUESTS]
+    arch, read = locate(str(kernel_cases.write(folder, family))).open_weights()
+    work, batch = workload(requests, STEPS), BatchOptions(3, 3, "kernel")
+    runner = Runner.place(arch, read, BFLOAT16, work, 1, batch, hopper_at_hand())
+    generation = Generation(Sampling(max_new_tokens=STEPS), (), IDENTITIES)
+    outcomes = sorted(runner.run(requests, generation), key=lambda outcome: outcome.index)
+    assert runner.hardware.platform.kernel
+    assert [v.passed for v in compare(runner, requests, outcomes, generation)] == [True] * 3
+    assert not any(v.passed for v in compare(runner, REQUESTS, outcomes, generation)[:2])
+
+
+@needs_interpreter
+@pytest.mark.slow
+@pytest.mark.newest
+@pytest.mark.parity
+@pytest.mark.parametrize("family", ["gemma2", "qwen2"])
+def test_the_kernel_reads_sets(family, tmp_path):
+    assert_reads_sets(tmp_path, family)
+
+
+@pytest.mark.slow
+def test_the_engine_asks_the_kernel_for_a_sets_window(tmp_path, monkeypatch, own_programs):
+    monkeypatch.setattr(hopper, "attend", planted_kernel.gathered)
+    assert_reads_sets(tmp_path, "gemma2")
+
+
 @pytest.mark.sampled(1)
 @pytest.mark.parametrize("family", HEADS)
 def test_the_saved_outputs_are_transformers(family, tmp_path):

@@ -68,8 +68,8 @@ def test_a_report_shares_a_folder_with_other_files(cli, workdir, tmp_path):
     assert cli(*command, "--config.models=a/b-1B", figures=True)[0] == 0
     assert not list(paper.glob("*/correlation_by_depth.*"))
     assert [(paper / name).read_bytes() for name in theirs] == [THEIRS] * 2
-    table = paper / "tables" / "table1.tex"
-    table.write_text(edited := table.read_text().replace("models", "Models"))
+    table = paper / "tables" / "results.tex"
+    table.write_text(edited := table.read_text().replace("model", "Model"))
     assert (cli(*command)[0], table.read_text()) == (2, edited)
 
 
@@ -97,7 +97,10 @@ def test_a_report_without_its_ledger_is_known_by_its_form(cli, workdir):
     shutil.copy(workdir / "figures" / "figure1.png", workdir / "figures" / "loss_trajectory.png")
     before = set(contents(workdir))
     assert cli(*command, "--config.models=a/b-1B", figures=True)[0] == 0
-    assert {path.stem for path in before - set(contents(workdir))} == {"correlation_by_depth"}
+    assert {path.stem for path in before - set(contents(workdir))} == {
+        *("figure1", "table1", "snr_by_pair"),
+        *("correlation_by_depth", "correlation_robustness", "correlation_variants"),
+    }
 
 
 @pytest.mark.parametrize("mode", ["plan", "check", "bench"])

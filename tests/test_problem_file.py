@@ -106,9 +106,9 @@ def test_a_record_reads_the_same_with_and_without_columns(tmp_path):
 
 def test_doubtful_content_is_kept_with_a_warning(read, monkeypatch):
     warnings = []
-    monkeypatch.setattr(problem_file.log, "warning", lambda _, *parts: warnings.append(parts[1:]))
+    monkeypatch.setattr(problem_file.log, "warning", lambda _, *parts: warnings.append(parts))
     assert read(lines([RECORDS[0] | {"after": "C\xa0?"}, RECORDS[1]]))[0].after == "C\xa0?"
-    assert [(line, text.split()[0]) for line, text in warnings] == [
+    assert [(place.rpartition(", ")[2], text.split()[0]) for place, text in warnings] == [
         ("line 1", "invisible"),
         ("line 2", "some"),
     ]
@@ -121,7 +121,7 @@ def test_faults_of_the_whole_file(read, monkeypatch):
         read(json.dumps(RECORDS)[:-1])
     with pytest.raises(ps.UsageError, match="no problems"):
         read("")
-    monkeypatch.setattr("permsnr_jax.tasks.records.MAX_FILE_BYTES", 10)
+    monkeypatch.setattr("permsnr_jax.tasks.sources.MAX_FILE_BYTES", 10)
     with pytest.raises(ps.UsageError, match="over the limit"):
         read(lines(RECORDS))
 

@@ -1,5 +1,6 @@
 import csv
 import dataclasses
+import html
 import itertools
 import json
 import os
@@ -21,7 +22,7 @@ import permsnr_jax as ps
 from permsnr_jax.analysis.intervals import Estimate
 from permsnr_jax.config.fields import ReportOptions
 from permsnr_jax.config.paper import paper_models
-from permsnr_jax.report import canvas, control_tables, paper_tables
+from permsnr_jax.report import canvas, paper_tables
 from permsnr_jax.report.build import write_report
 from permsnr_jax.report.correlation_tables import correlation_tables
 from permsnr_jax.report.figure_one import figure_one
@@ -30,6 +31,7 @@ from permsnr_jax.report.table import Table
 from permsnr_jax.workdir.marking import Final
 
 HOSTILE = "=cmd|<b>x_1</b> & $\\bad{$ 50%"
+BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 SCRIPT = "</script><script>document.title=1</script><img src=x onerror=document.title=2>\n"
 
 
@@ -145,9 +147,9 @@ def test_accuracy_by_position_counts_what_the_prompts_show(hostile):
     for prompt, row in zip(results.prompts(), results.responses("a/b-1B"), strict=True):
         values = re.findall(r"^G\(.*= (.*)", prompt["user"], re.M)
         hits.setdefault(values.index(str(prompt["answer"])) + 1, []).append(row["correct"])
-    table = control_tables.accuracy_tables(collect(open_compatible([hostile]), ReportOptions()))[-1]
+    rows = read_csv(hostile / "tables" / "accuracy_by_position.csv")
     wanted = {"model": "a/b-1B", "measure": "accuracy", "among": "final rules"}.items()
-    found = {row["position"]: row["accuracy"] for row in table.rows if row.items() >= wanted}
+    found = {int(row["position"]): float(row["accuracy"]) for row in rows if row.items() >= wanted}
     assert found == {position: np.mean(own) for position, own in hits.items()}
 
 
@@ -213,32 +215,28 @@ def test_a_models_name_stays_text_in_every_form(hostile):
 
 
 @pytest.mark.slow
-def test_a_response_shows_as_text_in_a_browser(hostile, tmp_path):
-    browser = (
-        shutil.which("chromium")
-        or shutil.which("chromium-browser")
-        or shutil.which("google-chrome")
-    )
-    if not browser:
-        pytest.skip("needs Chromium")
-    command = [
-        browser,
-        "--headless",
-        "--disable-gpu",
-        "--disable-quic",
-        "--no-first-run",
-        "--disable-sync",
-    ]
-    command += [
-        "--disable-background-networking",
-        "--disable-component-update",
-        "--host-resolver-rules=MAP * ~NOTFOUND",
-    ]
+def test_a_cell_of_the_grid_opens_its_prompt_and_response_as_text(hostile, tmp_path):
+    browser = next(filter(None, map(shutil.which, BROWSERS)), None) or pytest.skip("needs Chromium")
+    click = "<script>document.querySelectorAll('#grid button')[2 * 6 + 3].click()</script>"
+    page = tmp_path / "report.html"
+    page.write_text((hostile / "report.html").read_text(encoding="utf-8") + click, encoding="utf-8")
+    command = [browser, "--headless", "--disable-gpu", "--disable-quic", "--no-first-run"]
+    command += ["--disable-sync", "--disable-background-networking", "--disable-component-update"]
+    command += ["--host-resolver-rules=MAP * ~NOTFOUND"]
     command += ["--no-sandbox"] if os.geteuid() == 0 else []
-    command += [f"--user-data-dir={tmp_path}", "--dump-dom", (hostile / "report.html").as_uri()]
+    command += [f"--user-data-dir={tmp_path}", "--dump-dom", page.as_uri()]
     dom = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
     assert "<title>Permutation SNR report</title>" in dom
-    assert dom.count('<pre class="response">&lt;/script&gt;&lt;script&gt;document.title') == 10
+    shown = {k: html.unescape(v) for k, v in re.findall(r'<pre class="(\w+)">([^<]*)</pre>', dom)}
+    results = ps.open_workdir(hostile)
+    prompt, response = results.prompts()[15], results.responses(HOSTILE)[15]
+    assert shown == {
+        "prompt": f"{prompt['system']}\n\n{prompt['user']}",
+        "response": response["text"],
+    }
+    assert "Problem 2, ordering 3: " in dom
+    right = sum(row["correct"] for row in results.responses(HOSTILE))
+    assert len(re.findall(r'<button class="cell a', dom)) == right
 
 
 def test_a_report_rescores_and_joins_workdirs_finished_or_not(cli, tmp_path):

@@ -11,7 +11,7 @@ from scipy import stats
 from stand_in import StandIn
 
 import permsnr_jax as ps
-from permsnr_jax.analysis import controls, intervals, stories, subspaces
+from permsnr_jax.analysis import controls, intervals, subspaces
 from permsnr_jax.config.fields import TaskOptions
 from permsnr_jax.tasks.settings import make_settings
 
@@ -130,7 +130,6 @@ def test_the_controls_of_uneven_stories_match_float64_transcriptions():
     expected = [
         tiny.float64_snr(states),
         *(tiny.float64_snr(states[story != UNEVEN]) for story in range(5)),
-        *(tiny.float64_snr(np.delete(states, ordering, 1)) for ordering in range(1, 4)),
     ]
     np.testing.assert_allclose(subspaces.jackknife_snr(states, UNEVEN), expected, rtol=1e-9)
 
@@ -157,8 +156,10 @@ def test_the_controls_of_uneven_stories_match_float64_transcriptions():
 
 
 def test_an_interval_over_uneven_stories_is_the_jackknifes():
-    values = np.random.default_rng(0).random(10)
-    without = [values[story != UNEVEN].mean() for story in range(5)]
-    margin = stats.t.ppf(0.975, 4) * np.sqrt(4 * np.var(without))
-    found = intervals.mean_interval(stories.story_rows(np.tile(values, (3, 1)).T, UNEVEN))
-    assert found == pytest.approx(values.mean() + np.array([0, -margin, margin]))
+    rng = np.random.default_rng(0)
+    numbers = np.repeat(np.arange(3000), rng.integers(1, 9, 3000))
+    values = rng.random(3000)[numbers]
+    without = [values[story != numbers].mean() for story in range(3000)]
+    margin = stats.t.ppf(0.975, 2999) * np.sqrt(2999 * np.var(without))
+    found = intervals.share_interval(values, intervals.Samples(numbers))
+    assert found == pytest.approx(values.mean() + np.array([0, -margin, margin]), abs=margin / 30)

@@ -32,10 +32,11 @@ CONFIGS = Path(__file__).parents[1] / "configs"
 def test_a_run_writes_the_promised_files(cli, llama, tmp_path):
     status, output, log = cli(*tiny.flags(llama, tmp_path), figures=True)
     assert status == 0
-    for name in ("report.html", "tables/table1.tex", "tables/accuracy.csv", "figures/figure1.pdf"):
+    for name in ("report.html", "tables/accuracy.tex", "figures/d2m1_snr_by_layer.pdf"):
         assert (tmp_path / name).stat().st_size
-    assert "prompts/s" in log or "s/ prompts" in log
-    assert "needs at least 3 models" in output
+    assert re.search(r"24/24 prompts, [\d,]+ tokens at [\d,.]+/s", log)
+    for path in tmp_path.glob("tables/*.csv"):
+        assert len(path.read_text().splitlines()) > 1 and "n/a" not in path.read_text(), path
     assert "nan" not in output.lower()
 
     results = ps.open_workdir(tmp_path)
@@ -179,7 +180,7 @@ def test_a_misspelt_field_in_a_config_file(cli, tmp_path):
 @pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.py")), ids=lambda path: path.stem)
 def test_a_bundled_config_runs_by_name(path, stand_in, cli, tmp_path):
     """The configs of data sets need a file, and say so. test_datasets gives them one."""
-    model = tiny.write(tmp_path / "model", "llama", max_position_embeddings=1024)
+    model = tiny.write(tmp_path / "model", "llama", max_position_embeddings=2048)
     flags = [f"--config.models={model}", "--config.task.problems=2", "--config.task.orderings=2"]
     status, _, log = cli(f"--config={path.stem}", *flags, f"--workdir={tmp_path}")
     if "task.file=FILE" in path.read_text():

@@ -75,7 +75,7 @@ def test_a_trainers_runs_give_a_trajectory(cli, llama, tmp_path, monkeypatch):
         return list(csv.DictReader(io.StringIO((tmp_path / "study" / name).read_text("utf-8-sig"))))
 
     assert [row["step"] for row in table("results.csv")] == ["4", "8", "12", "", "4", "8"]
-    assert table("tables/table1.csv")[0]["models"] == "2"
+    assert "needs at least 3 models, has 2" in output
     assert [row["run"] for row in table("tables/trajectory.csv")] == ["runs/a"] * 3 + ["runs/b"] * 2
     assert "counted twice" not in output
     for figure in ("trajectory", "snr_by_layer_and_step"):

@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from scipy import stats
 
 import permsnr_jax as ps
 from permsnr_jax.tasks.scoring import mark
@@ -31,7 +32,11 @@ def stored(setting, name):
 def test_python_withholds_what_the_report_does(cli):
     results = ps.open_workdir("workdir")
     assert [row["snr"] is None for row in results.table()] == [False, False, True]
-    assert results.controls(setting=SEPARATE) == stored(SEPARATE, "controls.json")["values"]
+    ends = [f"{name}_{end}" for name in ("corrected", "snr") for end in ("low", "high")]
+    values = stored(SEPARATE, "controls.json")["values"]
+    assert results.controls(setting=SEPARATE) == {
+        n: v for n, v in values.items() if not n.endswith(tuple(ends))
+    }
     assert [name for name in results.controls(setting=SHARED) if "_share" not in name] == [
         "standardised"
     ]
@@ -59,8 +64,17 @@ def test_it_resumes_and_reports_in_its_own_folder(cli):
 
     after = stored(SEPARATE, "interventions/*/effects.json")
     assert (after["layers"], "levels" in after) == (before["levels"], False)
-    assert after["baseline"] == before["baseline"]
-    assert [c["change"] for c in after["conditions"]] == [c["change"] for c in before["conditions"]]
+    for own, earlier in zip(
+        *([e["baseline"], *(c["change"] for c in e["conditions"])] for e in (after, before)),
+        strict=True,
+    ):
+        assert {n: each[0] for n, each in own.items()} == pytest.approx(
+            {n: each[0] for n, each in earlier.items()}
+        )
+    # Three held-out problems with no hit, as SciPy has it.
+    assert after["baseline"]["accuracy"][2] == pytest.approx(
+        stats.binomtest(0, 3).proportion_ci().high
+    )
     assert ["ordering_minus" in c for c in after["conditions"]] == [False, True, False]
     assert "the two are not compared" in output
 

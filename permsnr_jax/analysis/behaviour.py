@@ -1,57 +1,75 @@
-"""How answers depend on the order of the lines."""
+"""How answers depend on the order. Grids are [problems, orderings]."""
 
-import itertools
 from collections import Counter
 from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from permsnr_jax.analysis.intervals import (
     Estimate,
+    Samples,
     difference_interval,
     share_interval,
     slope_interval,
 )
-from permsnr_jax.analysis.stories import Stories, story_rows
+
+_SHUFFLES = 999
 
 
-def kendall_distances(orderings: Sequence[Sequence[int]]) -> np.ndarray:
-    """The share of pairs of lines that each ordering swaps: 0 is the reference, 1 its reverse."""
-    bank = np.array(orderings)
-    earlier, later = np.triu_indices(bank.shape[1], 1)
-    return (bank[:, earlier] > bank[:, later]).sum(1) / max(len(earlier), 1)
+def kendall_distances(places: np.ndarray) -> np.ndarray:
+    """The share of pairs that each ordering swaps: 0 is the reference, and 1 its reverse.
 
-
-def in_order(ordering: Sequence[int], needed: Sequence[int]) -> bool:
-    """Whether each needed line is shown before the one that uses it."""
-    return all(ordering.index(a) < ordering.index(b) for a, b in itertools.pairwise(needed))
+    The last axis holds the places of some lines, or a whole ordering.
+    """
+    count = places.shape[-1]
+    swapped = [(places[..., i, None] > places[..., i + 1 :]).sum(-1) for i in range(count)]
+    return np.sum(swapped, 0) / max(count * (count - 1) // 2, 1)
 
 
 def order_effects(
-    hits: np.ndarray, orderings: Sequence[Sequence[int]], needed: Sequence[int]
+    hits: np.ndarray, distances: np.ndarray, in_order: np.ndarray, samples: Samples
 ) -> dict[str, Estimate | None]:
-    """From hits [stories, orderings]. The last two omit the reference, which would rule both."""
-    shuffled = hits[:, 1:].astype(float)
-    reference = np.broadcast_to(hits[:, :1], shuffled.shape)
-    ordered = np.array([in_order(each, needed) for each in orderings[1:]])
+    """The last two leave out the reference, which would rule both."""
+    shuffled = hits[:, 1:]
     return {
-        "reference_gain": difference_interval(reference, shuffled),
-        "slope_on_distance": slope_interval(shuffled, kendall_distances(orderings)[1:]),
-        "in_order_gain": slope_interval(shuffled, ordered),
+        "reference_gain": difference_interval(hits[:, 0], shuffled, samples),
+        "slope_on_distance": slope_interval(shuffled, distances[:, 1:], samples),
+        "in_order_gain": slope_interval(shuffled, in_order[:, 1:], samples),
     }
 
 
-def agreement(answers: Sequence[Sequence[Hashable]], stories: Stories) -> Estimate:
+def agreement(answers: Sequence[Sequence[Hashable]], samples: Samples) -> Estimate:
     """How often two orderings of one problem get the same answer. No answer agrees with none."""
+    count = len(answers[0])
+    pairs = [
+        sum(n * (n - 1) for answer, n in Counter(row).items() if answer is not None)
+        for row in answers
+    ]
+    return share_interval(np.array(pairs) / (count * (count - 1)), samples)
 
-    def matches(row: Sequence[Hashable]) -> list[int]:
-        counts = Counter(row)
-        return [0 if answer is None else counts[answer] - 1 for answer in row]
 
-    others = len(answers[0]) - 1
-    shares = story_rows(np.array([matches(row) for row in answers]) / others, stories)
-    if others < 2:
-        return Estimate(float(shares.mean()))
-    # The jackknife's pseudo-values: an ordering counts twice, as either member of a pair.
-    by_story = shares.mean(1, keepdims=True)
-    return share_interval(by_story + (shares - by_story) * 2 * others / (others - 1))
+class Spread(NamedTuple):
+    """The standard deviation of the orderings' accuracies."""
+
+    spread: float
+    spread_by_chance: float  # if no ordering were better than another
+    spread_p: float
+
+
+def spread(hits: np.ndarray, samples: Samples) -> Spread:
+    """Against that with each story's ordering labels shuffled."""
+    sums = np.zeros((max(samples.numbers) + 1, hits.shape[1]))
+    np.add.at(sums, samples.numbers, hits / len(hits))
+    sums, rng = sums[np.ptp(sums, axis=1) > 0], np.random.default_rng(0)
+    found = sums.sum(0).std()
+    null = np.array([rng.permuted(sums, axis=1).sum(0).std() for _ in range(_SHUFFLES)])
+    reached = int((null >= found - 1e-12).sum())
+    return Spread(float(found), float(np.sqrt(np.mean(null**2))), (1 + reached) / (1 + _SHUFFLES))
+
+
+def pull_of_last(picks: np.ndarray, last: np.ndarray, samples: Samples) -> Estimate:
+    """How much more often the pick is the last example's label than another ordering's last."""
+    labels = np.unique(last)[:, None, None]
+    by_chance = ((picks == labels).mean(-1) * (last == labels).mean(-1)).sum(0)
+    return difference_interval(picks == last, by_chance, samples)

@@ -8,57 +8,64 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from permsnr_jax.analysis.columns import (
+    FEWEST,
+    SHUFFLES,
+    Columns,
+    against_null,
+    as_values,
+    with_average,
+)
+from permsnr_jax.analysis.explained import MOST_SHUFFLES, Features, explained
 from permsnr_jax.analysis.intervals import jackknife_margin, outwards, quantile
 from permsnr_jax.analysis.on_cpu import confirmed
 from permsnr_jax.analysis.snr import EPSILON, centred, layer_terms, left_out_snr
 from permsnr_jax.analysis.stories import Stories, StoryStates, story_states
+from permsnr_jax.io.layers import States
 
-RULES = 2  # goes up whenever a control may get another value; the first held the orderings fixed
-SHUFFLES = 199
-FEWEST = 4  # stories for the corrected value, and orderings too for an interval
+RULES = 3  # goes up whenever a control may get another value
 
-# An SNR this close to a relabelled one is a tie: at the embedding both are rounding error.
-_TIE = 1e-9
 _DRAWN_PROBLEMS, _DRAWN_ORDERINGS = 40, 6
 # Most stories whose pairs are all looked at. That many pairs give their noise to within a percent.
 _PAIRED = 512
 
-Columns = dict[str, np.ndarray]  # each has a value for each layer, and then for their average
-
 
 @confirmed
-def snr_controls(states: np.ndarray, seed: int, stories: Stories) -> dict[str, Any]:
+def snr_controls(
+    states: States, seed: int, stories: Stories, features: Features | None = None
+) -> dict[str, Any]:
     """From states [problems, orderings, layers, width] of two stories or more.
 
     Each entry of `values` has a value `by_layer` and for the `average` over layers.
     """
     rng = np.random.default_rng(seed)
-    found = _measure(states, stories, rng)
+    found = _measure(states, 0, stories, rng)
     columns = _null(found) | _corrected(found) | _plain_interval(found)
     if states.shape[1] > 2:
-        shuffled = _measure(states[:, 1:], stories, rng)
-        columns |= {f"shuffled_{n}": c for n, c in (_null(shuffled) | _corrected(shuffled)).items()}
+        shuffled = _measure(states, 1, stories, rng, with_products=bool(features))
+        own = _null(shuffled) | _corrected(shuffled)
+        columns |= {f"shuffled_{name}": column for name, column in own.items()}
+        if features and "corrected" in own:
+            columns |= explained(shuffled["products"], own, features, rng)
     layers = (states[:, :, n] for n in range(states.shape[2]))
     found |= _stacked([jax.device_get(_variants(layer)) for layer in layers])
-    columns["standardised"] = _with_average(found["standardised"])
+    columns["standardised"] = with_average(found["standardised"])
     total = np.maximum(found["problem"] + found["ordering"] + found["interaction"], 1e-300)
     for part in ("problem", "ordering", "interaction"):
-        columns[f"{part}_share"] = _with_average(found[part] / total)
+        columns[f"{part}_share"] = with_average(found[part] / total)
     peak = int(found["snr"].argmax())
     return {
-        "rules": RULES,
-        "shuffles": SHUFFLES,
-        "stories": len(set(stories)),
-        "values": {
-            name: {"by_layer": column[:-1].tolist(), "average": float(column[-1])}
-            for name, column in columns.items()
-        },
+        "values": as_values(columns),
+        "left_out": found["without_story"].mean(0).tolist(),
         "projection": {"layer": peak, "points": _projection(states[:, :, peak]).tolist()},
     }
 
 
-def _with_average(by_layer: np.ndarray) -> np.ndarray:
-    return np.concatenate([by_layer, by_layer.mean(0, keepdims=True)])
+@confirmed
+def pooling_controls(states: States, seed: int, stories: Stories) -> dict[str, Any]:
+    """For a further pooling: the values of its null and its interval."""
+    found = _measure(states, 0, stories, np.random.default_rng(seed))
+    return as_values(_null(found) | _plain_interval(found))
 
 
 def _stacked(by_layer: list[dict[str, Any]]) -> dict[str, np.ndarray]:
@@ -66,21 +73,28 @@ def _stacked(by_layer: list[dict[str, Any]]) -> dict[str, np.ndarray]:
 
 
 def _measure(
-    states: np.ndarray, stories: Stories, rng: np.random.Generator
+    states: States,
+    first: int,
+    stories: Stories,
+    rng: np.random.Generator,
+    with_products: bool = False,
 ) -> dict[str, np.ndarray]:
-    """A story's problems are all given the same wrong labels."""
-    _, orderings, layers, _ = states.shape
+    """Of the orderings from `first` on. A story's problems are all given the same wrong labels."""
+    orderings, layers = states.shape[1] - first, states.shape[2]
     shape = SHUFFLES, len(set(stories)), orderings
     labels = np.broadcast_to(np.arange(orderings, dtype=np.int32), shape)
     shuffles = jax.device_put(rng.permuted(labels, axis=-1))
     found, summed, variances = [], np.zeros(1), []
     for index in range(layers):
-        layer = story_states(states[:, :, index], stories)
+        layer = story_states(states[:, first:, index], stories)
         found.append(own := jax.device_get(_against_null(layer, shuffles)))
+        if with_products:
+            own["products"] = jax.device_get(_centre_products(layer.means[:, :MOST_SHUFFLES]))
         noise = _pair_noise(own.pop("pairs"), own["own"], own["cross"], orderings)
         summed = summed + noise
         variances.append(_pair_variance(noise))
-    return _stacked(found) | {"pairwise": np.array([*variances, _pair_variance(summed / layers)])}
+    pairwise = np.array([*variances, _pair_variance(summed / layers)])
+    return _stacked(found) | {"pairwise": pairwise, "orderings": np.array(orderings)}
 
 
 def _pair_noise(
@@ -122,28 +136,33 @@ def _against_null(
     stories, orderings, _ = states.shape
     means = states.mean(1, keepdims=True)
     effects = states - means
-    centres = effects.mean(0, keepdims=True)
 
     # Relabelling moves variance between the ordering and interaction terms only.
     offsets = means[:, 0] - (layer.weights[:, None] * means[:, 0]).sum(0, keepdims=True)
     fixed = weighted(jnp.square(offsets).sum(-1) + scatter.mean(1))
     moved = weighted(jnp.square(effects).sum(-1).mean(1))
     relabelled = _relabelled_between(layer.weights[:, None, None] * effects, shuffles)
-    snr, without_story, without_shuffle = left_out_snr(layer)
+    snr, without_story = left_out_snr(layer)
     return {
         "snr": snr,
         "without_story": without_story,
-        "without_shuffle": without_shuffle,
         "null": relabelled / (fixed + jnp.maximum(moved - relabelled, 0) + EPSILON),
         # For each story.
         "shared": with_others(effects),
         "cross": with_others(states),
         "own": (jnp.square(states).sum(-1) + scatter).mean(-1),
         "pairs": _in_pairs(effects.reshape(stories, -1)) / orderings,
-        # For each ordering, and free of bias but for a factor that they share.
-        "signal": stories * _energy(centres) - _energy(effects),
-        "within": stories * _energy(states - centres) + (stories - 1) * scatter.mean(0),
     }
+
+
+@jax.jit
+def _centre_products(states: Float[Array, "stories orderings width"]) -> Array:
+    """Of the orderings' centres with each other. Only different stories meet, so noise cancels."""
+    states = centred(states)
+    effects = states - states.mean(1, keepdims=True)
+    sums, exact = effects.sum(0), lax.Precision.HIGHEST
+    own = jnp.einsum("spw,sqw->pq", effects, effects, precision=exact)
+    return jnp.einsum("pw,qw->pq", sums, sums, precision=exact) - own
 
 
 def _in_pairs(rows: Array) -> Float[Array, "groups size size"]:
@@ -188,60 +207,26 @@ def _variants(states: Float[Array, "problems orderings width"]) -> dict[str, Arr
 
 
 def _null(found: dict[str, np.ndarray]) -> Columns:
-    null, observed = _with_average(found["null"]), _with_average(found["snr"])
-    reached = (null >= observed[:, None] * (1 - 1e-6) - _TIE).sum(-1)
-    return {
-        "null_mean": null.mean(-1),
-        "null_low": np.quantile(null, 0.025, axis=-1),
-        "null_high": np.quantile(null, 0.975, axis=-1),
-        "null_p": (1 + reached) / (1 + SHUFFLES),
-    }
+    return against_null(found["snr"], found["null"])
 
 
 def _plain_interval(found: dict[str, np.ndarray]) -> Columns:
-    """For the mean SNR of studies of this size, bias included."""
-    left_out = [_with_average(found[name]) for name in ("without_story", "without_shuffle")]
-    if min(left_out[0].shape[1], left_out[1].shape[1] + 1) < FEWEST:
+    """For the mean SNR of studies of this size in these orderings, bias included."""
+    if found["without_story"].shape[1] < FEWEST:
         return {}
-    snr, (stories, orderings) = _with_average(found["snr"]), map(jackknife_margin, left_out)
-    return {
-        "snr_low": np.maximum(snr - np.hypot(stories, orderings), 0),
-        "snr_high": snr + np.hypot(stories, outwards(orderings, snr)),
-    }
+    snr, margin = with_average(found["snr"]), jackknife_margin(with_average(found["without_story"]))
+    return {"snr_low": np.maximum(snr - margin, 0), "snr_high": snr + outwards(margin, snr)}
 
 
 def _corrected(found: dict[str, np.ndarray]) -> Columns:
-    """The SNR of all stories, weighted alike, under all orderings, with its 95% interval."""
-    stories, orderings = found["own"].shape[1], found["signal"].shape[1]
-    if stories < FEWEST:
-        return {}
-    value, by_story, noise = _over_stories(found, orderings)
-    if orderings < FEWEST:
-        return {"corrected": value}
-    signal, within = found["signal"], found["within"]
-    signal = (signal.sum(-1, keepdims=True) - signal * orderings / (orderings - 1)) / (
-        orderings - 2
-    )
-    within = (within.sum(-1, keepdims=True) - within) / (orderings - 1)
-    by_ordering = jackknife_margin(_with_average(signal / (within + EPSILON)))
-    upwards = outwards(by_ordering, _with_average(found["snr"]))
-    # The spread of the orderings holds the noise too.
-    return {
-        "corrected": value,
-        "corrected_low": value - np.hypot(by_story, np.maximum(by_ordering, noise)),
-        "corrected_high": value + np.hypot(by_story, np.maximum(upwards, noise)),
-    }
-
-
-def _over_stories(
-    found: dict[str, np.ndarray], orderings: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The corrected SNR, and its margins for the draw of stories and for noise.
+    """The SNR of these orderings over all stories, weighted alike, with its 95% interval.
 
     Products of different stories carry no noise term, which is what biases the plain estimate.
     """
+    if found["own"].shape[1] < FEWEST:
+        return {}
     signal_rows, cross_rows, own = found["shared"], found["cross"], found["own"]
-    stories = own.shape[-1]
+    stories, orderings = own.shape[-1], found["orderings"]
     scale = orderings / (orderings - 1)  # the spread of a sample of orderings about its own mean
 
     def estimate(signal: np.ndarray, cross: np.ndarray, own: np.ndarray, n: int) -> np.ndarray:
@@ -251,16 +236,20 @@ def _over_stories(
     signal, cross, owns = (x.sum(-1, keepdims=True) for x in (signal_rows, cross_rows, own))
     whole = estimate(signal, cross, owns, stories)
     without = estimate(signal - 2 * signal_rows, cross - 2 * cross_rows, owns - own, stories - 1)
-    pseudo = _with_average(stories * whole - (stories - 1) * without)  # free of the ratio's bias
+    pseudo = with_average(stories * whole - (stories - 1) * without)  # free of the ratio's bias
 
     # The jackknife counts the variance of pairwise noise twice; near zero SNR that is all there is.
     pairwise = 2 * found["pairwise"] / (stories * (stories - 1))
     per_story = np.maximum(pseudo.var(-1, ddof=1) / stories - 2 * pairwise, 0)
-    return (
+    value, margin = (
         pseudo.mean(-1),
-        quantile(stories - 1) * np.sqrt(per_story),
-        quantile(stories * (stories - 3) // 2) * np.sqrt(pairwise),
+        np.hypot(
+            quantile(stories - 1) * np.sqrt(per_story),
+            quantile(stories * (stories - 3) // 2) * np.sqrt(pairwise),
+        ),
     )
+    high = value + outwards(margin, with_average(found["snr"]))
+    return {"corrected": value, "corrected_low": value - margin, "corrected_high": high}
 
 
 def _projection(states: np.ndarray) -> np.ndarray:

@@ -46,29 +46,28 @@ def partial_p_value(rho: float, models: int) -> float:
     return float(2 * scipy.stats.t.sf(abs(t), models - 3))
 
 
-def permutation_p_value(
-    accuracy: ArrayLike, snr: ArrayLike, families: Sequence[str] | None = None
-) -> float:
-    """Two-sided, for Spearman's rho. With `families`, a model trades places with relatives only.
+def permutation_p_value(accuracy: ArrayLike, snr: ArrayLike) -> float:
+    """Two-sided, for Spearman's rho. It is exact up to seven models."""
+    x, y = _unit_ranks(3, accuracy=accuracy, SNR=snr)
+    if math.factorial(len(x)) <= _PERMUTATIONS:
+        null = np.array([*itertools.permutations(x)]) @ y
+    else:
+        draws = np.random.default_rng(0).permuted(np.tile(x, (_PERMUTATIONS, 1)), axis=1)
+        null = np.append(draws @ y, np.inf)  # the observed order is one of them
+    return float(np.mean(np.abs(null) >= abs(x @ y) - 1e-10))  # so that ties stay ties
 
-    Exact where there are few permutations: without families, up to seven models.
+
+def within_families(accuracy: ArrayLike, snr: ArrayLike, families: Sequence[str]) -> float:
+    """The correlation of the ranks, each less its family's mean.
+
+    It has no p-value: relatives that share a base or a kind of tuning are not interchangeable.
     """
     x, y = _unit_ranks(3, accuracy=accuracy, SNR=snr)
-    names = np.array(families or [""] * len(x))
-    groups = [np.flatnonzero(names == name) for name in dict.fromkeys(names)]
-    # What differs between families is the same in every permutation, and is taken out.
-    pairs = [(x[g] - x[g].mean(), y[g]) for g in groups if np.ptp(x[g]) and np.ptp(y[g])]
-    if not pairs:
-        raise UndefinedCorrelationError("no two relatives differ in both measures")
-    if math.prod(math.factorial(len(a)) for a, _ in pairs) <= _PERMUTATIONS:
-        parts = [np.array([*itertools.permutations(a)]) @ b for a, b in pairs]
-        null = np.sum([*itertools.product(*parts)], axis=1)
-    else:
-        rng = np.random.default_rng(0)
-        draws = [rng.permuted(np.tile(a, (_PERMUTATIONS, 1)), axis=1) @ b for a, b in pairs]
-        null = np.append(np.sum(draws, axis=0), np.inf)  # the observed order is one of them
-    observed = abs(sum(a @ b for a, b in pairs))
-    return float(np.mean(np.abs(null) >= observed - 1e-10))  # so that ties stay ties
+    same = np.equal.outer(np.array(families), np.array(families))
+    x, y = (each - same @ each / same.sum(1) for each in (x, y))
+    if len(x) - len(set(families)) < 2 or min(x @ x, y @ y) < 1e-12:
+        raise UndefinedCorrelationError("too few relatives differ in both measures")
+    return _clipped(x @ y / math.sqrt((x @ x) * (y @ y)))
 
 
 def _arrangements(ranks: np.ndarray) -> int:

@@ -1,13 +1,11 @@
-"""95% intervals for a grid [problems, orderings] in which both axes are samples.
+"""95% intervals. They count the problems as the sample, and take the orderings as they are."""
 
-Problems that share their premises are one sample, and go through `story_rows` first.
-"""
-
-import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import scipy  # loads scipy.stats, which takes a second, on first use
+from numpy.typing import ArrayLike
 
 
 class Estimate(NamedTuple):
@@ -17,83 +15,83 @@ class Estimate(NamedTuple):
     low: float | None = None
     high: float | None = None
 
+    def exceeds(self, level: float) -> bool:
+        return self.low is not None and self.low > level
+
+    @property
+    def excludes_zero(self) -> bool:
+        return (self.low or 0) * (self.high or 0) > 0
+
+
+class Samples(NamedTuple):
+    """Which problems are one piece of evidence: a story, or the two that share their orderings."""
+
+    numbers: Sequence[int] | np.ndarray  # for each problem
+    stories_each: int = 1
+
 
 def quantile(freedom: int) -> float:
     return float(scipy.special.stdtrit(freedom, 0.975))
 
 
-def mean_interval(grid: np.ndarray) -> Estimate:
-    return _last_coefficient(grid, np.ones((grid.shape[1], 1)))
+def ratio_interval(
+    counts: ArrayLike, totals: ArrayLike, samples: Samples, least: float = 0, most: float = 1
+) -> Estimate:
+    """Of the problems' summed `counts` over their summed `totals`, which are not all zero.
 
-
-def slope_interval(grid: np.ndarray, by_ordering: np.ndarray) -> Estimate | None:
-    """The least-squares change for each unit of a property of the orderings."""
-    if len(set(by_ordering.tolist())) < 2:
-        return None
-    return _last_coefficient(grid, np.column_stack([np.ones(len(by_ordering)), by_ordering]))
-
-
-def _last_coefficient(grid: np.ndarray, design: np.ndarray) -> Estimate:
-    problems, freedom = len(grid), len(design) - design.shape[1]
-    weights = np.linalg.pinv(design)
-    fits = grid @ weights.T
-    value = float(fits[:, -1].mean())
-    if min(problems - 1, freedom) < 1:
-        return Estimate(value)
-    residuals, scale = grid - fits @ design.T, weights[-1] @ weights[-1]
-    # Each prompt's own noise shows in the spread of both axes, and is counted once.
-    noise = scale * residuals.var(0, ddof=1).sum() / (freedom * problems)
-    by_problem = max(fits[:, -1].var(ddof=1) / problems - noise, 0)
-    by_ordering = max(scale * np.square(residuals.mean(0)).sum() / freedom, noise)
-    margin = math.sqrt(
-        quantile(problems - 1) ** 2 * by_problem + quantile(freedom) ** 2 * by_ordering
-    )
-    if margin < 1e-9:  # no spread seen is no proof of none
-        return Estimate(value)
-    return Estimate(value, value - margin, value + margin)
-
-
-def share_interval(hits: np.ndarray) -> Estimate:
-    """Wilson's interval, at the sample size that the two-way variance implies."""
-    share, fewer = float(np.clip(hits.mean(), 0, 1)), min(hits.shape)
-    if fewer < 2:
-        return Estimate(share)
-    # The sample may have missed a rare kind of problem or ordering. So it counts as if it held one
-    # more, which differs by a half. With no hit, that leaves a sample of the smaller axis's size.
-    worst, weight = quantile(fewer - 1) ** 2 / fewer, 1 / (4 * fewer)
-    spread = (_margin(hits) ** 2 + weight * worst) / (share * (1 - share) + weight)
-    centre = (share + spread / 2) / (1 + spread)
-    margin = math.sqrt(spread * share * (1 - share) + spread**2 / 4) / (1 + spread)
-    return Estimate(share, min(max(centre - margin, 0), share), max(min(centre + margin, 1), share))
-
-
-def difference_interval(hits: np.ndarray, others: np.ndarray) -> Estimate:
-    """Of two shares of the same prompts: Newcombe's interval, from the two of Wilson."""
-    (first, low, high), (second, other_low, other_high) = map(share_interval, (hits, others))
-    value = first - second
-    if low is None or high is None or other_low is None or other_high is None:
-        return Estimate(value)
-    a, b, both = _margin(hits), _margin(others), _margin(hits.astype(float) - others)
-    correlation = float(np.clip((a**2 + b**2 - both**2) / (2 * a * b), -1, 1)) if a * b else 0
-
-    def margin(a: float, b: float) -> float:
-        return math.sqrt(max(a**2 + b**2 - 2 * correlation * a * b, both**2))
-
-    down, up = margin(first - low, other_high - second), margin(high - first, second - other_low)
-    return Estimate(value, max(value - down, -1), min(value + up, 1))
-
-
-def _margin(grid: np.ndarray) -> float:
-    value, _, high = mean_interval(grid)
-    return 0 if high is None else high - value
-
-
-def outwards(margin: np.ndarray, value: np.ndarray | float) -> np.ndarray:
-    """A variance's margin on the side away from zero: a few orderings tend to miss the far ones.
-
-    It is the margin on a log scale, capped where the value is too near zero for that.
+    A sample can miss a rare kind of problem. So each end is found as if one more story had been
+    at that end of the scale, from `least` to `most`. For single hits, that is Clopper-Pearson.
     """
-    return margin * scipy.special.exprel(np.minimum(margin / (np.abs(value) + 1e-12), 1.5))
+    counts, totals = (
+        np.bincount(samples.numbers, np.broadcast_to(each, len(samples.numbers)))
+        for each in (counts, totals)
+    )
+    counts, totals = counts[totals > 0], totals[totals > 0]
+    value = float(counts.sum() / totals.sum())
+    if len(totals) < 2:
+        return Estimate(value)
+    without = (counts.sum() - counts) / (totals.sum() - totals)
+    share, span = np.clip((value - least) / (most - least), 0, 1), most - least
+    variance = (len(totals) - 1) * without.var() / span**2
+    stories = samples.stories_each * totals.sum() ** 2 / np.square(totals).sum()
+
+    def upper(share: float) -> float:
+        weight = 1 / (stories + 1)
+        mean = share + weight * (1 - share)
+        spread = (1 - weight) ** 2 * variance + weight * (1 - weight) * (1 - share) ** 2 / (
+            stories + 2
+        )
+        if not 0 < spread < mean * (1 - mean):
+            return 1
+        size = mean * (1 - mean) / spread - 1
+        return max(float(scipy.special.betaincinv(mean * size, (1 - mean) * size, 0.975)), share)
+
+    low, high = most - span * upper(1 - share), least + span * upper(share)
+    return Estimate(value, min(float(low), value), max(float(high), value))
+
+
+def share_interval(hits: np.ndarray, samples: Samples) -> Estimate:
+    """From hits [problems], or [problems, orderings]."""
+    return ratio_interval(_by_problem(hits), 1, samples)
+
+
+def difference_interval(hits: np.ndarray, others: np.ndarray, samples: Samples) -> Estimate:
+    """Of two shares, paired by problem."""
+    return ratio_interval(_by_problem(hits) - _by_problem(others), 1, samples, -1, 1)
+
+
+def slope_interval(hits: np.ndarray, by_prompt: np.ndarray, samples: Samples) -> Estimate | None:
+    """The least-squares change within a problem, for each unit of a property of its orderings."""
+    centred = by_prompt - by_prompt.mean(1, keepdims=True)
+    squares = np.square(centred).sum(1).round(12)
+    if not squares.any():
+        return None
+    steepest = np.abs(centred).sum() / 2 / squares.sum()
+    return ratio_interval((centred * hits).sum(1), squares, samples, -steepest, steepest)
+
+
+def _by_problem(hits: np.ndarray) -> np.ndarray:
+    return hits.reshape(len(hits), -1).mean(1)
 
 
 def jackknife_margin(without: np.ndarray) -> np.ndarray:
@@ -102,11 +100,26 @@ def jackknife_margin(without: np.ndarray) -> np.ndarray:
     return quantile(freedom) * np.sqrt(freedom * without.var(-1))
 
 
-def jackknife_interval(value: float, problems: np.ndarray, orderings: np.ndarray) -> Estimate:
-    """From an SNR or a change in it, and its values with each problem and shuffle left out."""
-    if min(len(problems), len(orderings)) < 3:
+def outwards(margin: np.ndarray, value: np.ndarray | float) -> np.ndarray:
+    """A variance's margin on the side away from zero: a sample tends to miss what lies far out.
+
+    It is the margin on a log scale, capped where the value is too near zero for that.
+    """
+    return margin * scipy.special.exprel(np.minimum(margin / (np.abs(value) + 1e-12), 1.5))
+
+
+def jackknife_interval(value: float, without: np.ndarray) -> Estimate:
+    """Of a change in an SNR, from its values with each story left out."""
+    if len(without) < 3:
         return Estimate(value)
-    by_problem, by_ordering = jackknife_margin(problems), jackknife_margin(orderings)
-    near, far = (math.hypot(by_problem, m) for m in (by_ordering, outwards(by_ordering, value)))
-    down, up = (near, far) if value > 0 else (far, near)
-    return Estimate(value, value - down, value + up)
+    near = jackknife_margin(without)
+    down, up = (near, outwards(near, value))[:: 1 if value > 0 else -1]
+    return Estimate(value, float(value - down), float(value + up))
+
+
+def quotient_interval(values: Sequence[float], without: np.ndarray) -> Estimate | None:
+    """Of two SNRs of the same prompts, from each one's values with the same units left out."""
+    if min(*values, without.min()) <= 0:
+        return None
+    value, factor = values[0] / values[1], np.exp(jackknife_margin(np.log(without[0] / without[1])))
+    return Estimate(float(value), float(value / factor), float(value * factor))

@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from permsnr_jax.io.layers import States
+
 log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
@@ -41,7 +43,7 @@ def confirmed(compute: Callable[..., Result]) -> Callable[..., Result]:
     """
 
     @functools.wraps(compute)
-    def checked(states: np.ndarray, *others: Any) -> Result:
+    def checked(states: States, *others: Any) -> Result:
         def last_layer() -> np.ndarray:
             return np.hstack(jax.tree.leaves(compute(states[:, :, -1:], *others)))
 

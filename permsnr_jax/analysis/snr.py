@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 from permsnr_jax.analysis.on_cpu import confirmed
 from permsnr_jax.analysis.stories import StoryStates
 from permsnr_jax.errors import UsageError
+from permsnr_jax.io.layers import States
 
 EPSILON = 1e-8
 
@@ -38,13 +39,10 @@ def layer_terms(states: Float[Array, "problems orderings width"]) -> tuple[Array
     return between, jnp.square(states - centres).sum(-1).mean()
 
 
-def left_out_snr(states: StoryStates) -> tuple[Any, Any, Any]:
-    """One layer's SNR: whole, without each story, and without each shuffle.
-
-    Every bank has the reference ordering, so that is never left out.
-    """
+def left_out_snr(states: StoryStates) -> tuple[Any, Any]:
+    """One layer's SNR: whole, and without each story."""
     means, scatter, weights = states
-    means, rest = means - means[:1, :1], max(means.shape[1] - 1, 1)
+    means = means - means[:1, :1]
     centres = (weights[:, None, None] * means).sum(0, keepdims=True)
     spread, centres = means - centres, centres - centres.mean(1, keepdims=True)
     distances = (spread**2).sum(-1)
@@ -53,20 +51,18 @@ def left_out_snr(states: StoryStates) -> tuple[Any, Any, Any]:
     odds = weights / (1 - weights)  # without a story, the centres move by so much of its spread
     moved = centres - odds[:, None, None] * (spread - spread.mean(1, keepdims=True))
     others = (within.sum(0).mean() - within.mean(1)) / (1 - weights) - odds**2 * distances.mean(1)
-    shuffles = (between.sum() - between * (rest + 1) / rest) / rest
     return (
         between.mean() / (within.sum(0).mean() + EPSILON),
         (moved**2).sum(-1).mean(-1) / (others + EPSILON),
-        (shuffles / ((within.sum() - within.sum(0)) / rest + EPSILON))[1:],
     )
 
 
 @confirmed
-def snr_terms(states: np.ndarray) -> SnrTerms:
-    """One layer is on the device at a time."""
+def snr_terms(states: States, first: int = 0) -> SnrTerms:
+    """Of the orderings from `first` on. One layer is on the device at a time."""
     terms = []
     for layer in range(states.shape[2]):
-        one = states[:, :, layer]
+        one = states[:, first:, layer]
         if one.dtype == np.float64:  # centred first, or the cast would drop the spread's digits
             one = one - one[0, 0]
         terms.append(jax.device_get(layer_terms(np.asarray(one, np.float32))))
@@ -74,11 +70,6 @@ def snr_terms(states: np.ndarray) -> SnrTerms:
             raise UsageError(f"states are not finite at layer {layer}; remove NaN and infinities")
     between, within = np.array(terms, np.float64).T
     return SnrTerms(between, within)
-
-
-def shuffled_snr(states: np.ndarray) -> float | None:
-    """The paper's number without the reference ordering, where two shuffles are left."""
-    return float(snr_terms(states[:, 1:]).ratio.mean()) if states.shape[1] > 2 else None
 
 
 def permutation_snr(states: Any) -> np.ndarray:

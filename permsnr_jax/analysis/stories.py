@@ -29,22 +29,6 @@ def story_states(states: np.ndarray, stories: Stories) -> StoryStates:
     return StoryStates(means, scatter, weights)
 
 
-def story_rows(grid: np.ndarray, stories: Stories) -> np.ndarray:
-    """From [problems, orderings] to [stories, orderings], with the same mean in each ordering.
-
-    The rows are the jackknife's pseudo-values, so a large story widens an interval as it should.
-    Where all stories are of one size, they are the stories' means.
-    """
-    _, story, sizes = np.unique(stories, return_inverse=True, return_counts=True)
-    grid = grid.astype(float)
-    if len(sizes) == len(story):
-        return grid
-    whole = grid.mean(0)
-    pull = (len(sizes) - 1) * sizes / np.maximum(len(story) - sizes, 1)
-    shifts = pull[:, None] * (_means(grid, story, sizes) - whole)
-    return whole + shifts - shifts.mean(0)
-
-
 def halves(stories: Stories) -> tuple[np.ndarray, np.ndarray]:
     """The problems of the first half of the stories, and those of the other stories."""
     distinct = np.unique(stories)

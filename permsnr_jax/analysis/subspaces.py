@@ -79,11 +79,11 @@ def _matched(flat: np.ndarray, ordering: np.ndarray, rng: np.random.Generator) -
 
 
 def jackknife_snr(states: np.ndarray, stories: Stories) -> np.ndarray:
-    """[1 + stories + shuffles, layers]: the paper's SNR, then with each of those left out."""
+    """[1 + stories, layers]: the paper's SNR, then with each story left out."""
     layers = (states[:, :, n].astype(np.float64) for n in range(states.shape[2]))
     return np.column_stack([np.hstack(left_out_snr(story_states(x, stories))) for x in layers])
 
 
-def snr_interval(values: np.ndarray, stories: int) -> Estimate:
+def snr_interval(values: np.ndarray) -> Estimate:
     """From a column of `jackknife_snr`, or a difference of two."""
-    return jackknife_interval(float(values[0]), values[1 : 1 + stories], values[1 + stories :])
+    return jackknife_interval(float(values[0]), values[1:])

@@ -28,6 +28,7 @@ from permsnr_jax.models.placement import Reader
 from permsnr_jax.models.sources import distinct_models, locate
 from permsnr_jax.report.table import Table
 from permsnr_jax.study.failures import reason
+from permsnr_jax.study.prompts import encode
 from permsnr_jax.study.study import Study
 from permsnr_jax.tasks.problem import Setting
 
@@ -52,7 +53,10 @@ def run_check(config: Config, workdir: str) -> dict[str, str]:
         # Where the devices allow it, every other case splits its weights.
         parts = config.mesh.model or math.gcd(1 + index % 2, len(hardware.devices))
         name = f"random {arch.family} {arch.heads}/{arch.kv_heads} x {arch.head_width}"
-        checks[name] = functools.partial(check_random, arch, dtype, parts, hardware, attention)
+        own = arch, dtype, parts, hardware, attention
+        checks[name] = functools.partial(check_random, *own)
+        if arch.family in cases.AS_SETS:
+            checks[f"{name}, as a set"] = functools.partial(check_random, *own, as_set=True)
     skipped = {}
     for model in distinct_models(config.models):
         try:
@@ -93,9 +97,15 @@ def run_check(config: Config, workdir: str) -> dict[str, str]:
 
 
 def check_random(
-    arch: Architecture, dtype: np.dtype, parts: int, hardware: Hardware, attention: str = "auto"
+    arch: Architecture,
+    dtype: np.dtype,
+    parts: int,
+    hardware: Hardware,
+    attention: str = "auto",
+    as_set: bool = False,
 ) -> list[Verdict]:
-    prompts = cases.prompts(2 * len(hardware.devices) // parts)
+    tokens = cases.prompts(2 * len(hardware.devices) // parts)
+    prompts = [Request(each, items=cases.as_set(each) if as_set else ()) for each in tokens]
     read = cases.lively_reader(arch)
     return _check(arch, read, dtype, parts, hardware, prompts, cases.ORDERINGS, attention)
 
@@ -103,11 +113,10 @@ def check_random(
 def _check_real(
     checkpoint: Checkpoint, setting: Setting, config: Config, dtype: np.dtype
 ) -> list[Verdict]:
-    few = dataclasses.replace(
-        setting, problems=setting.problems[:2], orderings=setting.orderings[:2]
-    )
-    prompts, hardware = Chat(checkpoint).encode(few.conversations()), Hardware.at_hand()
-    orderings = 2 if len(prompts) == 4 else 0  # fewer have no SNR
+    few, hardware = setting.first(2, 2), Hardware.at_hand()
+    chat = Chat(checkpoint).using(config.prompt.template_kwargs, config.prompt.chat)
+    prompts = encode(chat, few, (), checkpoint.reads_sets)
+    orderings = 2 if len(prompts) == 4 and not checkpoint.reads_sets else 0  # else there is no SNR
     arch, read = checkpoint.open_weights(config.seed)
     parts, attention = config.mesh.model, config.batch.attention
     return _check(arch, read, dtype, parts, hardware, prompts, orderings, attention)
@@ -119,13 +128,17 @@ def _check(
     dtype: np.dtype,
     parts: int,
     hardware: Hardware,
-    prompts: Sequence[np.ndarray],
+    prompts: Sequence[Request],
     orderings: int,
     attention: str,
 ) -> list[Verdict]:
     """Every logit is kept, and the pool is so small that responses must pause."""
     choices = tuple(np.array(each, np.int32) for each in ([5, 6, 7], [5, 9]))
-    requests = [Request(p, ((len(p) // 2, len(p)),), choices, logit_steps=_STEPS) for p in prompts]
+    requests = [
+        Request(p.tokens, ((n // 2, n),), choices, logit_steps=_STEPS, items=p.items)
+        for p in prompts
+        for n in [len(p.tokens)]
+    ]
     identities = np.array([(0, index, 0) for index in range(len(requests))], np.uint32)
     generation = Generation(Sampling(max_new_tokens=_STEPS), (), identities)
     work, batch = workload(requests, _STEPS), BatchOptions(_SLOTS, _SLOTS, attention)

@@ -43,15 +43,16 @@ def run_report(
         except LockError as error:
             cause = str(error).partition(";")[0]
             log.warning("%s, so its results are reported as they are stored", cause)
-    options = _with_recorded(config.report, workdirs, bool(only) or "report.exclude" in flags)
+    options = _with_recorded(config.report, workdirs, flags)
     write_report(paths, options, target, functools.partial(print, flush=True), only=only)
 
 
 def _with_recorded(
-    options: ReportOptions, workdirs: Sequence[Workdir], has_own_models: bool
+    options: ReportOptions, workdirs: Sequence[Workdir], flags: Collection[str]
 ) -> ReportOptions:
     """What the runs were configured with holds, unless it is set again."""
     recorded = [build(ReportOptions, w.manifest.config["report"], "report.") for w in workdirs]
+    has_own_models = "models" in flags or "report.exclude" in flags
     excluded = () if has_own_models else tuple(name for each in recorded for name in each.exclude)
     return dataclasses.replace(
         options,
@@ -59,4 +60,5 @@ def _with_recorded(
         sizes=tuple(pair for each in (*recorded, options) for pair in each.sizes),
         families=tuple(pair for each in (*recorded, options) for pair in each.families),
         exclude=options.exclude or excluded,
+        by=options.by if "report.by" in flags else options.by or recorded[0].by,
     )

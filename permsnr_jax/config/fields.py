@@ -1,7 +1,7 @@
 """Every config field with its default, meaning and limits."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from numbers import Integral
 from typing import Any
 
@@ -12,10 +12,22 @@ from permsnr_jax.errors import UsageError
 DTYPES = ("auto", "float32", "bfloat16")
 BACKENDS = ("auto", "jax", "transformers")
 ATTENTIONS = ("auto", "kernel", "xla")
-ROLES = ("before", "lines", "after", "answer", "answer_index", "answer_text", "system", "choices")
+ROLES = (
+    *("before", "lines", "after", "answer", "answer_index", "answer_text"),
+    *("system", "choices", "needed"),
+)
+DESIGNS = ("random", "cyclic", "positions", "tau", "independent")
+SCORES = ("auto", "loglik", "contains")
 PRESETS = ("uniform", "checkpoint")
 POOLINGS = ("without_first", "rules", "question", "last_token")
 ACCURACY_MEASURES = ("auto", "accuracy", "strict_accuracy", "forced_choice_accuracy")
+
+Roles = tuple[tuple[str, str], ...]  # (role, the file's column) pairs
+
+
+def _means(default: Any, meaning: str) -> Any:
+    """`permsnr --fields` and docs/config.md both show the meaning."""
+    return field(default=default, metadata={"meaning": meaning})
 
 
 def check_seed(seed: int) -> None:
@@ -29,22 +41,54 @@ def _is_count(value: object) -> bool:
 
 @dataclass(frozen=True)
 class TaskOptions:
-    settings: tuple[tuple[int, int], ...] = ((2, 4),)  # (depth, distractors) pairs
-    problems: int | None = None  # none is 100 generated problems, or all of `file`
-    orderings: int = 50
-    file: str | None = None  # the user's own problems, in place of `settings` and `kind`
-    kind: str = "composition"  # or question_first, fixed_functions, deduction
-    columns: tuple[tuple[str, str], ...] = ()  # (role, the file's column) pairs
-    split: str = "lines"  # how a text column becomes items; or sentences
-    reorder: str = "lines"  # or choices: the options move, and are lettered afresh
-    separator: str = "\n"  # joins the items
+    settings: tuple[tuple[int, int], ...] = _means(
+        ((2, 4),), "The sizes of a generated task, as (depth, distractors) pairs."
+    )
+    problems: int | None = _means(
+        None, "How many problems to use. None is 100 generated ones, or all of a file."
+    )
+    orderings: int = _means(
+        50, "How many orderings each problem is shown in, the reference included."
+    )
+    file: str | None = _means(
+        None, "A file of problems, or a pattern of files, in place of a generated task."
+    )
+    kind: str = _means(
+        "composition",
+        "The generated task: `composition`, `question_first`, `fixed_functions` or `deduction`.",
+    )
+    columns: Roles | tuple[Roles, ...] = _means(
+        (), "Which column of the file plays each role, as in `lines=premises,answer=label`."
+    )
+    split: str = _means(
+        "lines", "How a text column is cut into items: into `lines` or `sentences`."
+    )
+    reorder: str = _means(
+        "lines", "What moves: the `lines`, the `choices`, or the worked examples (`shots`)."
+    )
+    separator: str = _means("\n", "The text between two items.")
+    shots_file: str | None = _means(
+        None, "The file of worked examples. Without it, the first records of `task.file` serve."
+    )
+    design: str = _means(
+        "random",
+        "Which orderings are shown: `random`, `cyclic`, `positions`, `tau` or `independent`.",
+    )
+    score: str = _means("auto", "How an answer is marked: `auto`, `loglik` or `contains`.")
+
+    @property
+    def column_sets(self) -> tuple[Roles, ...]:
+        columns: Any = self.columns
+        return columns if columns and not isinstance(columns[0][0], str) else (columns,)
 
     def __post_init__(self) -> None:
-        if len(dict(self.columns)) < len(self.columns):
+        if any(len(dict(roles)) < len(roles) for roles in self.column_sets):
             raise UsageError("task.columns gives a role twice; keep one")
-        for name in ("columns", "split", "reorder"):
-            if not self.file and getattr(self, name) != getattr(TaskOptions, name):
+        for name in ("columns", "split", "reorder", "shots_file"):
+            if not self.file and getattr(self, name) not in (getattr(TaskOptions, name), "shots"):
                 raise UsageError(f"task.{name} is for a file of problems; set task.file")
+        if self.kind == "fixed_functions" and self.design not in ("random", "independent"):
+            raise UsageError("task.kind=fixed_functions has its own orderings; drop task.design")
         for name in ("problems", "orderings"):
             if (count := getattr(self, name)) is not None and count < 1:
                 raise UsageError(f"task.{name} is {count}; use 1 or more")
@@ -60,13 +104,22 @@ class TaskOptions:
 
 @dataclass(frozen=True)
 class Sampling:
-    temperature: float = 0.7  # 0 is greedy
-    top_k: int = 50  # 0 keeps every token
-    top_p: float = 0.95
-    repetition_penalty: float = 1.0
-    preset: str = "uniform"  # "checkpoint" takes the four above from generation_config.json
-    max_new_tokens: int = 1024  # 0 skips generation
-    stop: tuple[str, ...] = ()  # strings that end a response
+    temperature: float = _means(
+        0.7, "The sampling temperature. 0 always takes the likeliest token."
+    )
+    top_k: int = _means(50, "Sampling keeps this many of the likeliest tokens. 0 keeps all.")
+    top_p: float = _means(
+        0.95, "Sampling keeps the likeliest tokens that hold this much probability."
+    )
+    repetition_penalty: float = _means(
+        1.0, "Above 1, tokens that have occurred become less likely."
+    )
+    preset: str = _means(
+        "uniform",
+        "`checkpoint` takes the four values above from each model's generation_config.json.",
+    )
+    max_new_tokens: int = _means(1024, "The longest response. 0 generates nothing.")
+    stop: tuple[str, ...] = _means((), "Strings that end a response.")
 
     def values(self) -> dict[str, Any]:
         """As a workdir stores them. Earlier releases had no `stop`."""
@@ -100,12 +153,23 @@ class Sampling:
 
 @dataclass(frozen=True)
 class PromptOptions:
-    system: str | None = None  # in place of the task's; empty for no system message
-    suffix: str = ""  # follows the question
-    shots: int = 0  # worked examples before the problem
-    template_kwargs: tuple[tuple[str, Any], ...] = ()  # for the chat template
+    system: str | None = _means(
+        None, "The system message, in place of the task's. If it is empty, there is none."
+    )
+    suffix: str = _means("", "A paragraph that follows the question.")
+    shots: int = _means(0, "How many worked examples come before the problem, up to 100.")
+    template_kwargs: tuple[tuple[str, Any], ...] = _means(
+        (), "Values for the chat template, as in `enable_thinking=False`."
+    )
+    template: str | None = _means(None, "A Jinja template for the whole message.")
+    item: str | None = _means(None, "A Jinja template for each item.")
+    chat: bool = _means(True, "False gives the model the bare text, without its chat template.")
 
     def __post_init__(self) -> None:
+        if self.template is not None and self.suffix:
+            raise UsageError("prompt.template is the whole message; move prompt.suffix into it")
+        if self.template_kwargs and not self.chat:
+            raise UsageError("prompt.template_kwargs needs the chat template; drop prompt.chat")
         if not 0 <= self.shots <= MAX_SHOTS:
             raise UsageError(f"prompt.shots is {self.shots}; use 0 to {MAX_SHOTS}")
 
@@ -114,9 +178,13 @@ class PromptOptions:
 class BatchOptions:
     """These change speed and memory, and results only by rounding. Sizes are per copy."""
 
-    prompts: int = 0  # prompts in a forward pass; 0 chooses from the memory at hand
-    slots: int = 0  # responses sampled at once; 0 chooses from the memory at hand
-    attention: str = "auto"  # auto takes the Hopper kernel where a trial finds it right and faster
+    prompts: int = _means(
+        0, "Prompts in a forward pass, for each copy of the weights. 0 chooses for you."
+    )
+    slots: int = _means(0, "Responses that each copy samples at once. 0 chooses for you.")
+    attention: str = _means(
+        "auto", "On an H100 or H200: `kernel`, `xla`, or `auto`, which tries the kernel first."
+    )
 
     def __post_init__(self) -> None:
         if self.attention not in ATTENTIONS:
@@ -127,12 +195,14 @@ class BatchOptions:
 
 @dataclass(frozen=True)
 class HostOptions:
-    cluster: str | None = None  # "tpu" or "slurm": take the next three from the cluster
-    coordinator: str | None = None  # host:port of host 0
-    count: int = 1
-    id: int = 0
-    join_seconds: int = 300  # how long to wait for all hosts to start
-    silence_seconds: int = 60  # how long a host may be silent before the run ends
+    cluster: str | None = _means(
+        None, "`tpu` or `slurm` takes the next three fields from the cluster."
+    )
+    coordinator: str | None = _means(None, "The address of host 0, as `host:port`.")
+    count: int = _means(1, "The number of hosts.")
+    id: int = _means(0, "This host's number, from 0.")
+    join_seconds: int = _means(300, "How long to wait for all hosts to start.")
+    silence_seconds: int = _means(60, "How long a host may be silent before the run ends.")
 
     def __post_init__(self) -> None:
         if self.cluster not in (None, "tpu", "slurm"):
@@ -153,58 +223,108 @@ class HostOptions:
 
 @dataclass(frozen=True)
 class MeshOptions:
-    model: int = 0  # devices that share one copy of the weights; 0 is the fewest that fit
-    cpu_devices: int = 0  # 0 is one for each usable core
+    model: int = _means(
+        0, "How many devices share one copy of the weights. 0 is the fewest that fit."
+    )
+    cpu_devices: int = _means(
+        0, "How many CPU devices to use. 0 is one for each core, unless JAX is told otherwise."
+    )
 
 
 @dataclass(frozen=True)
 class ControlOptions:
-    snr: bool = True  # the null, the corrected estimate, and the other checks on the SNR
-    forced_choice: bool = False  # score each possible answer's likelihood
-    poolings: tuple[str, ...] = ()  # further poolings, from POOLINGS
+    snr: bool = _means(
+        True, "Whether to compute the null, the intervals and the other checks on the SNR."
+    )
+    forced_choice: bool = _means(
+        False, "Whether to also score the likelihood of each possible answer."
+    )
+    poolings: tuple[str, ...] = _means(
+        (), "Further parts to average over: `without_first`, `rules`, `question`, `last_token`."
+    )
 
 
 @dataclass(frozen=True)
 class ReportOptions:
-    accuracy: str = "auto"  # what is correlated with SNR; auto is forced choice without generation
-    sizes: tuple[tuple[str, float], ...] = ()  # (model, billions of parameters)
-    families: tuple[tuple[str, str], ...] = ()  # (model, family)
-    exclude: tuple[str, ...] = ()  # models, runs or patterns that the report leaves out
+    accuracy: str = _means(
+        "auto",
+        "The main measure: `accuracy`, `strict_accuracy`, `forced_choice_accuracy` or `auto`.",
+    )
+    sizes: tuple[tuple[str, float], ...] = _means(
+        (), "Sizes in billions of parameters, as in `org/a=1.5`, in place of those in the names."
+    )
+    families: tuple[tuple[str, str], ...] = _means(
+        (), "Families, as in `org/a=Llama`, in place of those that the names suggest."
+    )
+    exclude: tuple[str, ...] = _means(
+        (), "Models, training runs or patterns that the report leaves out."
+    )
+    by: str | None = _means(
+        None, "A column of the file, such as `subject`, that groups the results."
+    )
 
 
 @dataclass(frozen=True)
 class PlanOptions:
-    topology: str | None = None  # such as v5e:4x4 or h100:8; none is the devices at hand
+    topology: str | None = _means(
+        None, "The devices to plan for, such as `h100`, `l4:2` or `v5e:4x4`. None is those at hand."
+    )
 
 
 @dataclass(frozen=True)
 class BenchOptions:
-    parts: tuple[str, ...] = ("extraction", "generation", "study")
-    shape: bool = False  # random weights in the built-in shape of each of `models`
-    rounds: int = 3
-    peer_ways: tuple[str, ...] = ("paper", "tuned", "continuous")  # timed where torch is installed
-    peer_batches: tuple[int, ...] = ()  # batch sizes that peers try; empty is a range per part
-    batches: tuple[int, ...] = ()  # a sweep of batch.prompts and batch.slots
-    devices: tuple[int, ...] = ()  # a sweep of device counts
-    trace: bool = False  # write a profiler trace
+    parts: tuple[str, ...] = _means(
+        ("extraction", "generation", "study"), "What the benchmark times."
+    )
+    shape: bool = _means(
+        False, "Whether to time random weights in the shape of one of the paper's models."
+    )
+    rounds: int = _means(3, "How often each part is timed. The median is reported.")
+    peer_ways: tuple[str, ...] = _means(
+        ("paper", "tuned", "continuous"),
+        "The ways of running transformers that are timed too, where torch is installed.",
+    )
+    peer_batches: tuple[int, ...] = _means(
+        (), "The batch sizes that those try. Without any, each part has its own range."
+    )
+    batches: tuple[int, ...] = _means((), "Batch sizes of our own to compare.")
+    devices: tuple[int, ...] = _means((), "Numbers of devices to compare.")
+    trace: bool = _means(
+        False, "Whether to write a profiler trace to the workdir's `trace` folder."
+    )
 
 
 @dataclass(frozen=True)
 class InterveneOptions:
-    layers: tuple[int, ...] = ()  # to edit, from 1 to the last but one; empty is the SNR's peak
-    rank: int = 4  # directions in the ordering subspace
-    scales: tuple[float, ...] = (0.0, 0.5, 2.0)  # 0 removes the component; 1 leaves it
+    layers: tuple[int, ...] = _means(
+        (), "The layers to edit. Without any, it is the layer of highest SNR."
+    )
+    rank: int = _means(4, "How many directions the ordering subspace has.")
+    scales: tuple[float, ...] = _means(
+        (0.0, 0.5, 2.0), "What the subspace is multiplied by: 0 removes it, and 1 leaves it."
+    )
 
 
 @dataclass(frozen=True)
 class Config:
-    models: tuple[str, ...] = tuple(paper_models())  # hub ids, folders, or random:<either>
-    backend: str = "auto"  # jax where it has the architecture, and transformers elsewhere
-    tokenizer: str | None = None  # a hub id or folder, for checkpoints that have none
-    seed: int = 0  # of problems, orderings and sampling
-    dtype: str = "auto"  # float32 on CPU, bfloat16 on GPU and TPU
-    keep_pooled: bool = True  # False drops pooled states once a result is final
-    chunk_prompts: int = 0  # prompts committed together, in whole problems; 0 suits the platform
+    models: tuple[str, ...] = _means(
+        tuple(paper_models()),
+        "Hub ids or folders. `set:` before a name hides the order, and `random:` untrains it.",
+    )
+    backend: str = _means(
+        "auto", "`jax`, `transformers`, or `auto`, which takes JAX where it has the architecture."
+    )
+    tokenizer: str | None = _means(
+        None, "A hub id or a folder, for checkpoints that have no tokenizer."
+    )
+    seed: int = _means(0, "The seed of the problems, the orderings and the sampling.")
+    dtype: str = _means(
+        "auto", "`float32` or `bfloat16`. `auto` is float32 on a CPU, and bfloat16 elsewhere."
+    )
+    keep_pooled: bool = _means(True, "False deletes the hidden states once a result is final.")
+    chunk_prompts: int = _means(
+        0, "How many prompts are saved together. 0 is 50 on a CPU, and 500 elsewhere."
+    )
     task: TaskOptions = TaskOptions()
     prompt: PromptOptions = PromptOptions()
     sampling: Sampling = Sampling()
@@ -216,6 +336,10 @@ class Config:
     plan: PlanOptions = PlanOptions()
     bench: BenchOptions = BenchOptions()
     intervene: InterveneOptions = InterveneOptions()
+
+    @property
+    def forced_choice(self) -> bool:
+        return self.controls.forced_choice or self.task.score == "loglik"
 
     def __post_init__(self) -> None:
         check_seed(self.seed)
@@ -240,9 +364,11 @@ class Config:
                 raise UsageError(f"{name} is {too_small[0]}; use {least} or more")
         one_of = {
             "dtype": (DTYPES, [self.dtype]),
-            "task.columns": (ROLES, [role for role, _ in self.task.columns]),
+            "task.columns": (ROLES, [role for own in self.task.column_sets for role, _ in own]),
             "task.split": (("lines", "sentences"), [self.task.split]),
-            "task.reorder": (("lines", "choices"), [self.task.reorder]),
+            "task.reorder": (("lines", "choices", "shots"), [self.task.reorder]),
+            "task.design": (DESIGNS, [self.task.design]),
+            "task.score": (SCORES, [self.task.score]),
             "backend": (BACKENDS, [self.backend]),
             "controls.poolings": (POOLINGS, self.controls.poolings),
             "report.accuracy": (ACCURACY_MEASURES, [self.report.accuracy]),
@@ -252,5 +378,13 @@ class Config:
         for name, (allowed, words) in one_of.items():
             if unknown := [word for word in words if word not in allowed]:
                 raise UsageError(f"{name} is {unknown[0]!r}; use one of {', '.join(allowed)}")
+        if self.task.reorder == "shots" and self.prompt.shots < 2:
+            raise UsageError("task.reorder=shots moves the examples; set prompt.shots to 2 or more")
+        if self.task.shots_file and not self.prompt.shots:
+            raise UsageError("task.shots_file is set, but no example is shown; set prompt.shots")
+        if self.task.score == "contains" and self.task.reorder == "choices":
+            raise UsageError("task.score=contains cannot mark a letter; use auto or loglik")
+        if self.task.score == "loglik" and (self.prompt.template or "").endswith(" "):
+            raise UsageError("task.score=loglik adds the space that ends prompt.template; drop it")
         if self.backend == "transformers" and (self.mesh.model or self.plan.topology):
             raise UsageError("mesh.model and plan.topology need backend=jax; drop one or the other")

@@ -11,6 +11,7 @@ MAX_STUDY_CHARACTERS = 2_000_000_000  # of all prompts together
 MAX_FILE_BYTES = 256 << 20
 MAX_JSON_VALUES = 20_000_000  # in a file that is not JSON Lines
 MAX_LINES = 1000  # in one problem
+MAX_LABELS = 200  # distinct answers that serve as a file's choices
 MAX_PROMPT_CHARACTERS = 200_000
 MAX_ANSWER_CHARACTERS = 200
 

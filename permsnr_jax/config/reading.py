@@ -18,7 +18,7 @@ import numpy as np
 import pydantic
 from ml_collections import ConfigDict
 
-from permsnr_jax.config.fields import Config
+from permsnr_jax.config.fields import Config, Roles
 from permsnr_jax.errors import UsageError, one_line
 
 
@@ -64,11 +64,13 @@ def validated(config: ConfigDict, overrides: Mapping[str, str] | None = None) ->
 
 
 def _flag_value(name: str, text: str, hint: Any) -> Any:
-    """A shell makes it hard to type a line break, so two fields take \\n for one."""
+    """A shell makes it hard to type a line break, so some fields take \\n for one."""
     if name in ("prompt.system", "prompt.suffix"):
         return text
-    if name == "task.separator":
-        return text.replace("\\n", "\n")
+    if name in ("task.separator", "prompt.template", "prompt.item"):
+        return None if text == "None" and hint is not str else text.replace("\\n", "\n")
+    if name == "task.columns":
+        return _parse(text, Roles)
     if name == "sampling.stop" and not text.startswith(("('", '("', "['", '["', "()", "[]")):
         return [part.replace("\\n", "\n") for part in text.split(",") if part]
     return _parse(text, hint)
@@ -84,12 +86,21 @@ def build(kind: Any, values: Any, prefix: str = "") -> Any:
         if dataclasses.is_dataclass(hint):
             fields[name] = build(hint, value, f"{prefix}{name}.")
             continue
+        if prefix + name == "task.columns":
+            hint = tuple[Roles, ...] if _has_several_sets(value) else Roles
         try:
             fields[name] = _checked(value, hint)
         except (TypeError, pydantic.ValidationError):
             wanted = _EXAMPLES.get(hint, "text")
             raise UsageError(f"{prefix}{name} is {one_line(repr(value))}; use {wanted}") from None
     return kind(**fields)
+
+
+def _has_several_sets(columns: Any) -> bool:
+    if not (isinstance(columns, list | tuple) and columns and (first := columns[0])):
+        return False
+    is_pairs = isinstance(first, list | tuple) and not isinstance(first[0], str)
+    return is_pairs or isinstance(first, Mapping) or (isinstance(first, str) and "=" in first)
 
 
 _EXAMPLES: dict[Any, str] = {
@@ -103,6 +114,7 @@ _EXAMPLES: dict[Any, str] = {
     tuple[tuple[int, int], ...]: "pairs such as '((2,4),(3,4))' or d2m4,d3m4",
     tuple[tuple[str, float], ...]: "pairs such as org/a=1.5,org/b=7",
     tuple[tuple[str, str], ...]: "pairs such as org/a=Llama,org/b=Qwen",
+    tuple[Roles, ...]: "sets of pairs such as ('lines=a,answer=b', 'lines=0,answer=1')",
     tuple[tuple[str, Any], ...]: "pairs such as enable_thinking=False",
 }
 
@@ -119,7 +131,7 @@ def _raise_unknown(name: str) -> typing.NoReturn:
     known = list(_field_types())
     close = [field for field in known if field.endswith(f".{name}") or field.startswith(f"{name}.")]
     close = close or difflib.get_close_matches(name, known, n=1)
-    fix = f"did you mean {close[0]}?" if close else "--help lists the fields"
+    fix = f"did you mean {close[0]}?" if close else "--fields lists them"
     raise UsageError(f"there is no config field {name}; {fix}")
 
 
@@ -176,7 +188,12 @@ def _plain(value: Any, hint: Any) -> Any:
         value = list(value.items())
     if not isinstance(value, list | tuple):
         return value
-    if typing.get_origin(items[0]) and value and not isinstance(value[0], list | tuple):
+    if (
+        typing.get_origin(items[0])
+        and items[0] != Roles
+        and value
+        and not isinstance(value[0], list | tuple)
+    ):
         value = [value]  # a lone pair
     hints = itertools.cycle(items[:1] if items[-1] is ... else items)
     return tuple(map(_plain, value, hints))
@@ -186,7 +203,19 @@ def by_field(config: Config) -> dict[str, Any]:
     return {name: operator.attrgetter(name)(config) for name in _field_types()}
 
 
-def describe_fields() -> str:
-    """Each field and its default, for --help."""
-    defaults = by_field(Config()).items()
-    return "\n".join(f"  --config.{name}={one_line(repr(value), 50)}" for name, value in defaults)
+def field_table(kind: Any = Config, prefix: str = "") -> list[tuple[str, str, str]]:
+    """Each field's name, its default as a flag would give it, and its meaning."""
+    rows = []
+    for own in dataclasses.fields(kind):
+        if dataclasses.is_dataclass(own.default):
+            rows += field_table(own.default, f"{own.name}.")
+        else:
+            default = "the paper's 16" if own.name == "models" else _as_flag(own.default)
+            rows.append((prefix + own.name, default, own.metadata["meaning"]))
+    return rows
+
+
+def _as_flag(value: Any) -> str:
+    if not isinstance(value, tuple):
+        return str(value).replace("\n", "\\n")
+    return ",".join("d{}m{}".format(*v) if isinstance(v, tuple) else str(v) for v in value)

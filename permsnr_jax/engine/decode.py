@@ -25,11 +25,13 @@ class Rows(NamedTuple):
 
     token: Int[Table, "rows"]  # to feed first
     source: Int[Table, "rows"]  # its row in the last round, whose tokens the host may not have yet
-    position: Int[Table, "rows"]  # of that token
+    position: Int[Table, "rows"]  # of that token, for the rotation and windows
+    place: Int[Table, "rows"]  # how many tokens come before it: its key's place in the pages
     step: Int[Table, "rows"]  # tokens chosen before this round
     steps: Int[Table, "rows"]  # tokens to choose in it
     identity: UInt32[Table, "rows 3"]  # seed, problem, ordering
     history: Int[Table, "rows length"] | None  # the tokens that the host has, for the penalty
+    positions: Int[Table, "rows prompt"] | None  # of a set's prompt, padded with NO_WINDOW
     ownership: Ownership
 
 
@@ -63,10 +65,10 @@ def run_layers(
 ) -> tuple[Cursor, Pool]:
     """Takes a step through one stack of layers."""
     platform, ownership = shapes.platform, rows.ownership
-    positions = rows.position + cursor.step[0]
+    positions, places = rows.position + cursor.step[0], rows.place + cursor.step[0]
     rotations = decoder.rotations(positions)
-    place, offsets = jnp.divmod(jnp.maximum(positions - ownership.prefix[0], 0), platform.page)
-    targets = jnp.take_along_axis(ownership.pages, place[:, None], 1, mode="clip")[:, 0]
+    page, offsets = jnp.divmod(jnp.maximum(places - ownership.prefix[0], 0), platform.page)
+    targets = jnp.take_along_axis(ownership.pages, page[:, None], 1, mode="clip")[:, 0]
     targets = jnp.where(cursor.step[0] < rows.steps, targets, NO_PAGE)
 
     def run_layer(index: Array, carry: tuple[Array, Pool]) -> tuple[Array, Pool]:
@@ -75,11 +77,20 @@ def run_layers(
         queries, new = block.project(x, rotations(layer))
         pool = pages.store(pool, index, targets, offsets, new, platform)
         window, cap = decoder.window(layer), decoder.arch.score_cap
-        attended = pages.attend(queries, pool, index, ownership, positions, window, cap, shapes)
+        if rows.positions is not None and any(decoder.arch.windows):
+            window = places + 1 - _keys_up_to(positions - window, rows)
+        attended = pages.attend(queries, pool, index, ownership, places, window, cap, shapes)
         return block.finish(x, attended), pool
 
     x, pool = lax.fori_loop(0, decoder.stack_size, run_layer, (cursor.x, pool))
     return cursor._replace(x=x, layer=cursor.layer + decoder.stack_size), pool
+
+
+def _keys_up_to(position: Int[Array, "rows"], rows: Rows) -> Int[Array, "rows"]:
+    """How many of each row's keys have that position or an earlier one. Items share positions."""
+    assert rows.positions is not None
+    in_response = jnp.maximum(position - (rows.position - rows.step), 0)
+    return (rows.positions <= position[:, None]).sum(1) + in_response
 
 
 def end_step(

@@ -4,21 +4,40 @@ import collections
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, islice
 
-from permsnr_jax.backend import Request, common_prefix
+from permsnr_jax.backend import Request, own_tokens, sort_key
 from permsnr_jax.engine.shapes import Shapes
 from permsnr_jax.engine.tree import count_nodes
 
+_MOST_SORTED = 4096  # pooled states that may wait in memory for the rest of their chunks
+_WORTH_WAITING = 1.05
+
 
 class Intake:
-    """Sorted a batch's worth at a time: neighbours share the most, and results stay in order."""
+    """Sorted a stretch at a time: neighbours share the most, and results stay about in order."""
 
     def __init__(self, requests: Sequence[Request], copies: int, shapes: Shapes) -> None:
         self._requests, self._copies, self._shapes = requests, copies, shapes
-        batch = copies * shapes.prompts
-        order = sorted(
-            range(len(requests)), key=lambda i: (i // batch, requests[i].tokens.tolist())
-        )
-        self.waiting = collections.deque(order)
+        self._keys = [request.keyed(request.tokens) for request in requests]
+        self.waiting = collections.deque(self._sorted(len(requests), self._stretch()))
+
+    def _sorted(self, count: int, stretch: int) -> Iterator[int]:
+        for start in range(0, count, stretch):
+            indices = range(start, min(start + stretch, count))
+            yield from sorted(indices, key=lambda index: sort_key(self._keys[index]))
+
+    def _stretch(self) -> int:
+        """One batch, unless prompts further apart have more in common, such as their examples."""
+        size = self._shapes.prompts
+        batch = self._copies * size
+        most = max(_MOST_SORTED // self._shapes.poolings, batch)
+
+        def nodes(stretch: int) -> int:
+            keys = [self._keys[i] for i in self._sorted(min(len(self._keys), most), stretch)]
+            return sum(sum(own_tokens(keys[at : at + size])) for at in range(0, len(keys), size))
+
+        enough = _WORTH_WAITING * nodes(most)
+        shorter = (batch * times for times in (1, 4, 16) if batch * times < most)
+        return next((stretch for stretch in shorter if nodes(stretch) <= enough), most)
 
     def next_batch(self, rooms: Sequence[int] = ()) -> list[list[int]]:
         """Each copy's prompts, no more than it has room for, and as evenly as that allows."""
@@ -30,22 +49,19 @@ class Intake:
             left -= counts[copy]
         batch = []
         for count in counts:
-            if left:
-                count = self._whole_tiles(list(islice(self.waiting, count)))
+            count = self._fitting(list(islice(self.waiting, count)), whole_tiles=left > 0)
             batch.append([self.waiting.popleft() for _ in range(count)])
         return batch
 
-    def _whole_tiles(self, offered: list[int]) -> int:
-        """How many to keep, so that none is left to start a tile that would stay part empty."""
-        requests, size = [self._requests[index] for index in offered], self._shapes.platform.tokens
-        nodes = list(
-            accumulate(
-                count_nodes([request])
-                - (i and common_prefix(requests[i - 1].tokens, request.tokens))
-                for i, request in enumerate(requests)
-            )
-        )
-        return sum(count <= nodes[-1] // size * size for count in nodes) or len(nodes)
+    def _fitting(self, offered: list[int], whole_tiles: bool) -> int:
+        """How many a tree holds. With `whole_tiles`, none starts a tile that stays part empty."""
+        prompts, size = [self._keys[index] for index in offered], self._shapes.platform.tokens
+        beyond = (count_nodes([self._requests[i]]) - len(self._keys[i]) for i in offered)
+        nodes = accumulate(map(sum, zip(own_tokens(prompts), beyond, strict=True)))
+        held = [count for count in nodes if count <= self._shapes.nodes]
+        if whole_tiles and held:
+            return sum(count <= held[-1] // size * size for count in held) or len(held)
+        return len(held)
 
 
 def tree_sizes(requests: Sequence[Request], copies: int, shapes: Shapes) -> Iterator[list[int]]:

@@ -116,7 +116,9 @@ class _Step:
         rows = max(int((ends < room).sum()), 3)
         owned = np.split(1 + rng.permutation(ends[rows - 1]), ends[: rows - 1])
         platform, count = replace(GPU, interpreted=interpreted), 1 + int(ends[rows - 1])
-        self._shapes = Shapes(platform, 1, 0, _PREFIX, _LONGEST, 1, 0, 0, 0, rows, count)
+        self._shapes = Shapes(
+            platform, 1, 0, _PREFIX, _LONGEST, 1, 0, 0, 0, rows, count, _LONGEST, False
+        )
         tables = make_rows(list(map(list, owned)), _PREFIX, (rows, count), Sampling(), self._shapes)
 
         def normal(*shape: int) -> Any:

@@ -42,7 +42,7 @@ class Ownership(NamedTuple):
 
     pages: Int[Table, "rows pages_per_row"]  # padded with page 0, which no row owns
     owner: Int[Table, "pages"]  # a row
-    start: Int[Table, "pages"]  # the position of its first key, or UNOWNED
+    start: Int[Table, "pages"]  # the place of its first key, or UNOWNED
     used: Int[Table, "1"]  # no later page has an owner
     prefix: Int[Table, "1"]  # positions in the shared pages
 
@@ -87,7 +87,7 @@ def fill(
     read: Callable[[Array, Array], Float[Array, "2 count kv_heads page head_width"]],
     platform: Platform,
 ) -> Pool:
-    """`read` gives the keys and values at positions of requests."""
+    """`read` gives the keys and values at places in requests."""
 
     def fill_run(start: Array, size: int, pool: Pool) -> Pool:
         pages, requests, starts = (lax.dynamic_slice_in_dim(x, start, size) for x in fills[:3])
@@ -132,22 +132,23 @@ def attend(
     pool: Pool,
     layer: Array,
     ownership: Ownership,
-    positions: Int[Array, "rows"],
+    places: Int[Array, "rows"],
     window: Array,
     cap: float,
     shapes: Shapes,
 ) -> Float[Array, "kv_heads group head_width rows"]:
+    """A row sees its last `window` keys: one number for all rows, or one for each."""
     platform = shapes.platform
     packing = Packing(len(queries), queries.shape[2], platform.lanes)
     queries = packing.spread(jnp.moveaxis(queries, -1, 0))
     own_pages = _by_kernel if platform.kernel else _by_page
-    own = own_pages(queries, pool, layer, ownership, positions, window, cap, platform)
+    own = own_pages(queries, pool, layer, ownership, places, window, cap, platform)
 
     # All rows meet the common prefix in one product.
     keys, values = (_read(whole, layer, 0, shapes.prefix_pages, queries.dtype) for whole in pool)
     keys = jnp.concatenate(list(keys), 2 if platform.keys_transposed else 1)[None]
     at = jnp.arange(shapes.prefix_pages * platform.page)[None]
-    visible = (at < ownership.prefix[0]) & (positions[:, None] - at < window)
+    visible = (at < ownership.prefix[0]) & (places[:, None] - at < _column(window))
     shared = Attended.over(
         _scores(queries.transpose(1, 2, 0, 3)[None], keys, platform),
         jnp.concatenate(list(values), 1)[None],
@@ -163,14 +164,14 @@ def _by_kernel(
     pool: Pool,
     layer: Array,
     ownership: Ownership,
-    positions: Int[Array, "rows"],
+    places: Int[Array, "rows"],
     window: Array,
     cap: float,
     platform: Platform,
 ) -> Attended:
     # A row that is idle, or has reached its limit within the round, stays inside its table.
     room = platform.page * (ownership.pages > 0).sum(1)
-    stops = jnp.clip(positions + 1 - ownership.prefix[0], 0, room)
+    stops = jnp.clip(places + 1 - ownership.prefix[0], 0, room)
     table = layer * pool.keys.shape[1] + ownership.pages
     keys, values, starts = (
         _flat(pool.keys, 2),
@@ -185,13 +186,14 @@ def _by_page(
     pool: Pool,
     layer: Array,
     ownership: Ownership,
-    positions: Int[Array, "rows"],
+    places: Int[Array, "rows"],
     window: Array,
     cap: float,
     platform: Platform,
 ) -> Attended:
-    distance = (positions[ownership.owner] - ownership.start)[:, None]
+    distance = (places[ownership.owner] - ownership.start)[:, None]
     distance -= jnp.arange(platform.page)[None]
+    window = _column(window[ownership.owner] if window.ndim else window)
     owners_queries, in_sight = queries[ownership.owner], (distance >= 0) & (distance < window)
 
     def attend_run(start: Array, size: int, so_far: list[Array]) -> list[Array]:
@@ -216,6 +218,10 @@ def _by_page(
     means, log_masses = _in_runs(extent, ownership.used[0], platform, attend_run, by_page)
     mean, log_mass = _by_row(means, log_masses, ownership, platform)
     return Attended(mean.reshape(queries.shape), log_mass.reshape(queries.shape[:-1]))
+
+
+def _column(window: Array) -> Array:
+    return window[:, None] if window.ndim else window
 
 
 def _scores(queries: Array, keys: Array, platform: Platform) -> Array:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from permsnr_jax.backend import NO_ITEM
 from permsnr_jax.engine import pages
 from permsnr_jax.engine.attention import HIDDEN, Attended
 from permsnr_jax.engine.pages import Fills, Pool
@@ -72,9 +73,11 @@ def run_layers(
             states = _put(states, _turned(block.finish(x, attended), platform), tile)
             return states, keys_values, sums + _path_sums(x, tree, tile)
 
-        def along_paths(requests: Array, positions: Array) -> Array:
-            positions = jnp.minimum(positions, shapes.length - 1)
-            nodes = tree.paths[tree.path_of[requests][:, None], positions]
+        def along_paths(requests: Array, places: Array) -> Array:
+            depths = jnp.minimum(places, shapes.length - 1)
+            if tree.sets is not None:
+                depths = tree.sets.by_position[requests[:, None], depths]
+            nodes = tree.paths[tree.path_of[requests][:, None], depths]
             heads = jnp.arange(decoder.kv_heads)[None, :, None]
             return _gather(keys_values, heads, nodes[:, None]).astype(decoder.dtype)
 
@@ -119,7 +122,7 @@ def _cut(per_node: Array, tile: Array, size: int) -> Array:
 def _path_sums(x: Float[Array, "width tokens"], tree: Tree, tile: Array) -> Array:
     size = x.shape[1]
     first, last, at = (
-        _cut(a, tile, size)[None, None] for a in (tree.first, tree.last, tree.positions)
+        _cut(a, tile, size)[None, None] for a in (tree.first, tree.last, tree.depths)
     )
     path, starts, stops = tree.path_of[:, None, None], tree.spans[..., :1], tree.spans[..., 1:]
     counted = (first <= path) & (path < last) & (starts <= at) & (at < stops)
@@ -187,22 +190,26 @@ def _attend(
     def attend_runs(inputs: tuple[Array, Array]) -> Array:
         queries, starts = inputs
         nodes = starts[:, None] + jnp.arange(run)[None]
-        path, position = tree.first[nodes][:, :, None], tree.positions[nodes][:, :, None]
-        depth = position[:, 0]
+        path, depths = tree.first[nodes][:, :, None], tree.depths[nodes][:, :, None]
+        depth = depths[:, 0]
 
         def attend_block(block: Array | int) -> Attended:
             index = (block * size + jnp.arange(size))[None]
             above = tree.paths[path[:, 0], jnp.minimum(index, tree.paths.shape[1] - 1)]
             inside = starts[:, None] + jnp.minimum(index - depth, run - 1)
             key = jnp.where(index < depth, above, inside)
-            distance = position - tree.positions[key][:, None]
+            distance = depths - tree.depths[key][:, None]
             visible = (
                 (index < depth + run)[:, None]
                 & (tree.first[key][:, None] <= path)
                 & (path < tree.last[key][:, None])
                 & (distance >= 0)
-                & (distance < window)
             )
+            if tree.sets is not None:
+                item, theirs = tree.sets.item[nodes][:, :, None], tree.sets.item[key][:, None]
+                visible &= (item == theirs) | (item == NO_ITEM) | (theirs == NO_ITEM)
+                distance = tree.positions[nodes][:, :, None] - tree.positions[key][:, None]
+            visible &= distance < window
             heads = jnp.arange(kv_heads)[:, None, None]
             keys, values = _gather(keys_values, heads, key[None]).astype(queries.dtype)
             scores = product("kbgqh,kbch->kbgqc", queries, keys)

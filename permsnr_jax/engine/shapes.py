@@ -19,6 +19,8 @@ PAGES_IN_TRANSIT = 4  # saved, restored or moved by one call
 
 # Enough that each batch's own copy of the common prefix costs a percent or so.
 _PROMPTS = 50
+_MOST_PROMPTS = 200  # where they have few tokens of their own; pooling's cost grows with them
+_PASS_TOKENS = 3072, 16384  # a forward pass should have so many, and needs no more
 _FEWEST_USEFUL = 8
 # Tokens that the responses in progress hold on average, where the limit allows so many.
 _TYPICAL_RESPONSE = 192
@@ -45,12 +47,15 @@ class Shapes:
     response: int  # most tokens in one
     slots: int  # 0 without generation
     pages: int  # in the pool
+    usual_suffix: int  # what to expect of most prompts, where a few are far longer
+    sets: bool
     logit_group: int = LOGIT_GROUP  # for checks, sampling keeps the best of every so many logits
 
     @property
     def nodes(self) -> int:
         each = self.suffix + self.choices * self.choice_length
-        return round_up(self.prefix + self.prompts * each, self.platform.tokens)
+        most = max(_PASS_TOKENS[1], 4 * each)  # a long prompt shares much with its next few
+        return round_up(self.prefix + min(self.prompts * each, most), self.platform.tokens)
 
     @property
     def predicting(self) -> int:
@@ -73,7 +78,7 @@ class Shapes:
     @property
     def typical_row_pages(self) -> float:
         """A row's last page is half empty on average."""
-        typical = (self.suffix + _TYPICAL_RESPONSE) / self.platform.page + 0.5
+        typical = (self.usual_suffix + _TYPICAL_RESPONSE) / self.platform.page + 0.5
         return min(typical, self.row_pages)
 
     def with_pool(self, slots: int, row_pages: float) -> "Shapes":
@@ -144,18 +149,22 @@ def make_shapes(
     work: Workload, arch: Architecture, platform: Platform, prompts: int, slots: int
 ) -> Shapes:
     """With a pool in which every response can reach its limit."""
+    suffix = round_up(max(work.longest - work.prefix, 1), 32)
+    usual = round_up(max(2 * ((work.mean_length or work.longest) - work.prefix), 1), 128)
     shapes = Shapes(
         platform,
         prompts=prompts,
         length=round_up(work.longest + work.choice_length, 64),
         prefix=round_up(max(work.prefix, 1), 32),
-        suffix=round_up(max(work.longest - work.prefix, 1), 32),
+        suffix=suffix,
         poolings=work.poolings,
         choices=work.choices,
-        choice_length=round_up(work.choice_length, 4),
+        choice_length=1 if work.choice_length == 1 else round_up(work.choice_length, 4),
         response=min(work.new_tokens, arch.context),
         slots=0,
         pages=0,
+        usual_suffix=min(suffix, usual),
+        sets=work.sets,
     )
     return shapes.with_pool(slots, shapes.row_pages)
 
@@ -172,7 +181,7 @@ def choose_shapes(
     """The largest useful batch that needs at most `budget` bytes a device beside the weights."""
     share, multiple = math.ceil(work.prompts / copies), min(platform.row_multiple, 16)
     share = 1 << (share - 1).bit_length() if share < 16 else round_up(share, multiple)
-    prompts = min(options.prompts or _PROMPTS, share)
+    prompts = min(options.prompts or _prompts_a_pass(work), share)
     # To multiply by a single column, a CPU would widen bfloat16 weights at every step.
     slots = min(options.slots or platform.slots, max(share, 2))
     if platform.kernel and not options.slots and share >= _LONG_STREAM * slots:
@@ -201,6 +210,14 @@ def choose_shapes(
                 f"{max(budget, 0) / GIB:.1f} GiB is at hand; raise mesh.model, or lower "
                 "sampling.max_new_tokens or the number of CPU devices"
             )
+
+
+def _prompts_a_pass(work: Workload) -> int:
+    """Enough that their own tokens fill its tiles, and outweigh those that each pass repeats."""
+    if work.new_tokens or not work.mean_own:
+        return _PROMPTS
+    wanted = max(_PASS_TOKENS[0], 16 * (work.mean_length - work.mean_own)) / work.mean_own
+    return next((n for n in (_PROMPTS, 2 * _PROMPTS) if n >= wanted), _MOST_PROMPTS)
 
 
 def _largest_pool(least: Shapes, most: int, split: Split, dtype: np.dtype, budget: int) -> Shapes:

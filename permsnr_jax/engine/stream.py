@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 import jax
 import numpy as np
@@ -84,7 +85,8 @@ class Generating:
         self._requests, self._generation = requests, generation
         work, platform = workload(requests, 0), shapes.platform
         self._prefix = min(work.prefix, shapes.prefix)
-        self._largest = Response(-1, work.longest - 1 - self._prefix, shapes.response)
+        self._positions = [r.positions(len(r.tokens))[0] for r in requests if shapes.sets]
+        self._lengths = [len(request.tokens) + len(request.response) for request in requests]
         self._schedulers = [
             Scheduler(
                 PageTable(shapes.pages, shapes.prefix_pages),
@@ -106,7 +108,10 @@ class Generating:
         intake = Intake(self._requests, len(schedulers), shapes)
         enough = len(schedulers) * max(min(shapes.prompts, int(shapes.slots * _REFILL)), 1)
         while True:
-            rooms = [scheduler.room(self._largest) for scheduler in schedulers]
+            coming = islice(intake.waiting, len(schedulers) * shapes.prompts)
+            start = max(map(self._lengths.__getitem__, coming), default=0) - 1 - self._prefix
+            largest = Response(-1, max(start, 0), shapes.response)
+            rooms = [scheduler.room(largest) for scheduler in schedulers]
             idle = [scheduler.idle for scheduler in schedulers]
             if intake.waiting and (any(idle) or sum(rooms) >= min(enough, len(intake.waiting))):
                 yield self._admit(intake.next_batch(rooms))
@@ -135,7 +140,9 @@ class Generating:
         return self._keep(_read_pass(self._driver.forward(trees, fills), batch, self._requests))
 
     def _keep(self, outcomes: Iterator[Outcome]) -> Iterator[Outcome]:
-        self._open.update((outcome.index, outcome) for outcome in outcomes)
+        self._open |= (read := {outcome.index: outcome for outcome in outcomes})
+        if self._generation.on_work:
+            self._generation.on_work(len(read), 0)
         yield from ()
 
     def _sample(self) -> Iterator[Outcome]:
@@ -174,7 +181,10 @@ class Generating:
             known = self._open[index].tokens if index in self._open else earlier
             rows.token[row] = known[-1] if known else prompt[-1]
             rows.source[row] = self._last_rows.get(index, NO_ROW)
-            rows.position[row] = len(prompt) - 1 + step
+            rows.position[row] = rows.place[row] = len(prompt) - 1 + step
+            if rows.positions is not None:
+                rows.positions[row, : len(prompt)] = own = self._positions[index]
+                rows.position[row] = own[-1] + step
             rows.step[row], rows.steps[row] = step, steps
             rows.identity[row] = self._generation.identities[index]
             if rows.history is not None:
@@ -187,6 +197,9 @@ class Generating:
         self, rounds: list[Round], tokens: jax.Array, logits: jax.Array
     ) -> Iterator[Outcome]:
         chosen = np.asarray(tokens).reshape(len(rounds), self._shapes.slots, -1).tolist()
+        if self._generation.on_work:
+            rows = (row for planned in rounds for row in planned.rows)
+            self._generation.on_work(0, sum(n for index, _, n in rows if index in self._open))
         for copy, planned in enumerate(rounds):
             for row, (index, _, steps) in enumerate(planned.rows):
                 if (outcome := self._open.get(index)) is None:

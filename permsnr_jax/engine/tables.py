@@ -8,6 +8,7 @@ from permsnr_jax.config.fields import Sampling
 from permsnr_jax.engine.decode import Rows
 from permsnr_jax.engine.pages import NO_PAGE, UNOWNED, Fills, Ownership
 from permsnr_jax.engine.shapes import Shapes
+from permsnr_jax.models.decoder import NO_WINDOW
 
 
 def make_fills(owned: Sequence[Sequence[int]], prefix: int, shapes: Shapes) -> Fills:
@@ -39,8 +40,11 @@ def make_rows(
     owner[table[owners, places]] = owners
     start[table[owners, places]] = prefix + places * shapes.platform.page
     ownership = Ownership(table, owner, start, table.max()[None] + 1, np.array([prefix], np.int32))
-    token, source, position, step, steps = np.zeros((5, rows), np.int32)
+    token, source, position, place, step, steps = np.zeros((6, rows), np.int32)
     penalised = sampling.repetition_penalty != 1
     history = np.zeros((rows, shapes.length + shapes.response), np.int32) if penalised else None
     identity = np.zeros((rows, 3), np.uint32)
-    return Rows(token, source, position, step, steps, identity, history, ownership)
+    positions = np.full((rows, shapes.length), NO_WINDOW, np.int32) if shapes.sets else None
+    return Rows(
+        token, source, position, place, step, steps, identity, history, positions, ownership
+    )

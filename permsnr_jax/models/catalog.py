@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+SET = "set:"  # before a name: its items are read with set attention
+
 _SIZE = re.compile(r"(?<![\d.])(?=(\d+(?:[._]\d+)?)([BM])(?![A-Za-z0-9]))", re.IGNORECASE)
 _MOST_ROUNDING = 4 / 3  # Llama-3.2-1B has 1.24 billion parameters, and gemma-2-2b 2.61
 _NO_DEEPER_THAN_A_HUB_ID = re.compile(r"(?!\.\./)[^/~][^/]*(/[^/@]+)?(@\S+)?")
@@ -36,9 +38,15 @@ def rough_tokens(messages: Sequence[Mapping[str, str]]) -> np.ndarray:
     return np.array([zlib.crc32(piece.encode()) % 32_000 for piece in pieces], np.int32)
 
 
+def split_prefix(model: str) -> tuple[str, str]:
+    """Any `set:` and `random:` at the start of a name, and the checkpoint that they apply to."""
+    source = re.sub(r"^(?:set:|random:)+", "", model)
+    return model.removesuffix(source) if source else model, source
+
+
 def short_name(model: str) -> str:
     """Without the organisation, the parent folders or the revision."""
-    return re.split(r"[/\\]", model.partition("@")[0].rstrip("/\\"))[-1]
+    return re.split(r"[/\\]", split_prefix(model)[1].partition("@")[0].rstrip("/\\"))[-1]
 
 
 def run_and_step(model: str) -> tuple[str, int | None]:
@@ -69,7 +77,7 @@ def labels(models: Sequence[str]) -> list[str]:
 
 def public_names(models: Sequence[str]) -> dict[str, str]:
     """To be published: a path loses the folders above those that tell it from the others."""
-    paths = [model.removeprefix("random:") for model in models]
+    paths = [split_prefix(model)[1] for model in models]
     return {
         model: model
         if _NO_DEEPER_THAN_A_HUB_ID.fullmatch(path)

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
@@ -24,6 +24,8 @@ Keywords = Iterable[tuple[str, Any]]
 # Templates that print today's date get this one, which Llama 3.1 has built in.
 TEMPLATE_DATE = "26 Jul 2024"
 
+GAP = "\ue001items\ue001"  # in a message, it stands for the items of a set
+
 _CLOCK_CALL = re.compile(r"""strftime_now\(\s*(["'])([^"']*)\1\s*\)""")
 _PROBE = "Zq7Probe"
 _MASK = "\ue000"  # of private use
@@ -35,6 +37,20 @@ class TooLongError(ModelError):
     """A prompt is past the model's context length."""
 
 
+class Piece(NamedTuple):
+    """Text that was tokenised by itself."""
+
+    tokens: list[int]
+    offsets: list[tuple[int, int]]  # of each token's characters
+    text: str
+
+    def span(self, part: str, start: int = 0, stop: int | None = None) -> tuple[int, int] | None:
+        """The tokens that overlap the last occurrence of a part between those characters."""
+        at = self.text.rfind(part := part.strip(), start, stop)
+        inside = [i for i, (a, b) in enumerate(self.offsets) if b > at and a < at + len(part)]
+        return (inside[0], inside[-1] + 1) if inside and at >= 0 else None
+
+
 class Chat:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._keywords: dict[str, Any] = {}
@@ -42,9 +58,11 @@ class Chat:
         self._arch = checkpoint.outline
         self._tokenizer = load_tokenizer(checkpoint)
 
-    def using(self, template_kwargs: Keywords) -> "Chat":
+    def using(self, template_kwargs: Keywords, template: bool = True) -> "Chat":
         other = copy.copy(self)
         other._keywords = dict(template_kwargs)
+        if not template:
+            other.style = "no template"
         return other
 
     @cached_property
@@ -88,7 +106,7 @@ class Chat:
             if isinstance(prompt, str):
                 texts[not self._starts_with_bos(prompt)][index] = prompt
             elif is_conversation(prompt) and self._spells_special(prompt):
-                encoded[index] = self._with_offsets(prompt)[0]  # type: ignore[arg-type]
+                encoded[index] = self._with_offsets(prompt).tokens  # type: ignore[arg-type]
             elif is_conversation(prompt):
                 text = self.render(prompt)  # type: ignore[arg-type]
                 # A template writes BOS itself where the model wants one.
@@ -116,20 +134,16 @@ class Chat:
         """For each conversation, the tokens that overlap each given part of its last message."""
         spans = []
         for messages, own_parts in zip(conversations, parts, strict=True):
-            text = self.render(messages)
-            starts, stops = np.array(self._with_offsets(messages)[1]).T
+            piece = self._with_offsets(messages)
             message = messages[-1]["content"].strip()  # templates often trim it
-            found = []
-            for part in map(str.strip, own_parts):
-                start = text.rfind(message) + message.rfind(part)
-                inside = np.flatnonzero((stops > start) & (starts < start + len(part)))
-                if message not in text or not len(inside):
-                    raise ModelError(
-                        "the chat template rewrites the user's text, so parts of it cannot be "
-                        "pooled; drop rules and question from controls.poolings"
-                    )
-                found.append((int(inside[0]), int(inside[-1]) + 1))
-            spans.append(found)
+            start = piece.text.rfind(message)
+            found = [piece.span(part, start, start + len(message)) for part in own_parts]
+            if start < 0 or not all(found):
+                raise ModelError(
+                    "the chat template rewrites the user's text, so parts of it cannot be "
+                    "pooled; drop rules and question from controls.poolings"
+                )
+            spans.append(list(filter(None, found)))
         return spans
 
     @cached_property
@@ -141,11 +155,22 @@ class Chat:
     def _spells_special(self, messages: Any) -> bool:
         return any(self._special.search(message["content"]) for message in messages)
 
-    def _with_offsets(self, messages: Messages) -> tuple[list[int], list[tuple[int, int]]]:
-        """Only the template's special tokens are control tokens: a message's stay text."""
+    def _hidden(self, content: str) -> str:
+        return self._special.sub(lambda found: _MASK * len(found[0]), content)
 
-        def hidden(content: str) -> str:
-            return self._special.sub(lambda found: _MASK * len(found[0]), content)
+    def _both_ways(self, messages: Messages) -> tuple[str, str]:
+        """The text, and the same with the special tokens that a message spells masked."""
+        text = self.render(messages)
+        masked = self.render([{**m, "content": self._hidden(m["content"])} for m in messages])
+        if self.style != "no template" and len(masked) != len(text):
+            raise ModelError("its template acts on a special token in the prompt; remove that")
+        return text, masked
+
+    def _with_offsets(self, messages: Messages) -> Piece:
+        return self._piece(*self._both_ways(messages), is_first=True)
+
+    def _piece(self, text: str, masked: str, is_first: bool = False) -> Piece:
+        """Only the template's special tokens are control tokens: a message's stay text."""
 
         def tokenised(start: int, stop: int, **options: bool) -> list[tuple[int, tuple[int, int]]]:
             own = self._tokenizer(
@@ -154,15 +179,11 @@ class Chat:
             places = [(start + first, start + last) for first, last in own["offset_mapping"]]
             return list(zip(own["input_ids"], places, strict=True))
 
-        text = self.render(messages)
-        masked = self.render([{**each, "content": hidden(each["content"])} for each in messages])
         if self.style == "no template" or masked == text:
-            adds = self.style == "no template" and not self._starts_with_bos(masked)
+            adds = is_first and self.style == "no template" and not self._starts_with_bos(masked)
             found = tokenised(
                 0, len(text), add_special_tokens=adds, split_special_tokens=masked != text
             )
-        elif len(masked) != len(text):
-            raise ModelError("its template acts on a special token in the prompt; remove that")
         else:
             found, start = [], 0
             for control in [*self._special.finditer(masked), None]:
@@ -173,7 +194,30 @@ class Chat:
                         (self._tokenizer.convert_tokens_to_ids(control[0]), control.span())
                     )
                     start = control.end()
-        return [token for token, _ in found], [place for _, place in found]
+        return Piece([token for token, _ in found], [place for _, place in found], text)
+
+    def encode_set(
+        self, messages: Messages, items: Sequence[str], separator: str
+    ) -> tuple[np.ndarray, list[Piece]]:
+        """The tokens, and their pieces: the text before GAP, each item, and the rest.
+
+        Each item has the separator after it, which the last takes from the rest if it can.
+        """
+        text, masked = self._both_ways(messages)
+        if text.count(GAP) != 1:
+            raise ModelError(
+                "its chat template repeats or hides the items; drop set: from its name"
+            )
+        start, stop = text.index(GAP), text.index(GAP) + len(GAP)
+        stop += len(separator) if text.startswith(separator, stop) else 0
+        pieces = [self._piece(text[:start], masked[:start], is_first=True)]
+        pieces += [self._piece(item + separator, self._hidden(item + separator)) for item in items]
+        pieces.append(self._piece(text[stop:], masked[stop:]))
+        if not pieces[-1].tokens:
+            raise ModelError(
+                "set attention needs text after the items, where they all meet; add prompt.suffix"
+            )
+        return self._checked("a prompt", [t for piece in pieces for t in piece.tokens]), pieces
 
     def holds(self, stops: Sequence[str], tokens: Sequence[int]) -> bool:
         """Whether a stop string has just appeared. Only then is the whole response decoded."""
@@ -199,6 +243,13 @@ class Chat:
         tokens = self._tokenizer(text, add_special_tokens=False)["input_ids"]
         endings = (self.end_of_turn, self._tokenizer.eos_token_id, *self.stop_tokens)
         return np.array([*tokens, *[t for t in endings if t is not None][:1]], np.int32)
+
+    def following_tokens(self, text: str) -> np.ndarray:
+        """Of text that goes on from a prompt. Alone, it might be given a leading space."""
+        short, long = self._tokenizer([":", f":{text}"], add_special_tokens=False)["input_ids"]
+        if long[: len(short)] != short:
+            short, long = [], self._tokenizer(text, add_special_tokens=False)["input_ids"]
+        return self._checked(f"the choice {text.strip()!r}", long[len(short) :])
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)

@@ -65,6 +65,7 @@ class Checkpoint:
     _: KW_ONLY
     borrowed: Tokenizer | None = None  # where the tokenizer is not in `folder`
     asked_backend: str = "jax"
+    reads_sets: bool = False
 
     is_twin: ClassVar[bool] = False
 
@@ -100,6 +101,8 @@ class Checkpoint:
             except UnsupportedError as error:
                 why = str(error)
         read_outline(self.config)
+        if self.reads_sets:
+            raise ModelError(f"{why}, and set attention needs JAX; drop set: from its name")
         if not self.weight_files:
             raise ModelError(f"{why}, and random twins and converted checkpoints need JAX")
         if self.asked_backend == "jax":

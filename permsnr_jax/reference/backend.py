@@ -49,7 +49,8 @@ class TransformersModel:
         size = (self._batch.slots if generation else self._batch.prompts) or self._usual_batch
         size = 1 if generation and self._responses_mix else size
 
-        generation = generation and replace(generation, has_stopped=None)  # it cannot be sent
+        # Functions cannot be sent to the process.
+        generation = generation and replace(generation, has_stopped=None, on_work=None)
 
         def kind(index: int) -> tuple[int, ...]:
             own = requests[index]

@@ -7,13 +7,19 @@ from collections.abc import Callable, Sequence
 
 from permsnr_jax.config.fields import ReportOptions
 from permsnr_jax.io import files
-from permsnr_jax.report import control_tables, paper_tables
+from permsnr_jax.report import paper_tables
+from permsnr_jax.report.answer_tables import accuracy_tables, order_tables
 from permsnr_jax.report.correlation_tables import correlation_tables
 from permsnr_jax.report.destination import Destination
 from permsnr_jax.report.entries import Collection
+from permsnr_jax.report.file_tables import file_tables
 from permsnr_jax.report.findings import findings
 from permsnr_jax.report.gather import collect, open_compatible
+from permsnr_jax.report.intervention_tables import intervention_tables
 from permsnr_jax.report.seeds import seed_tables
+from permsnr_jax.report.sets import set_table
+from permsnr_jax.report.snr_tables import explained_table, snr_tables
+from permsnr_jax.report.table import Table
 from permsnr_jax.workdir.reading import Workdir
 
 log = logging.getLogger(__name__)
@@ -52,15 +58,21 @@ def write_report(
 def _report(
     collection: Collection, target: Destination, show: Callable[[str], None], said: Sequence[str]
 ) -> None:
-    shown = (
-        paper_tables.overall(collection),
-        paper_tables.headline(collection),
-        paper_tables.table_one(collection).defined(),
-        *seed_tables(collection),
-        *control_tables.intervention_tables(collection),
-    )
-    parts = [table.text() for table in shown if table.rows] or ["No result is finished."]
-    parts.append("\n".join(textwrap.fill(text, 100) for text in findings(collection)))
+    main = {
+        "file": file_tables(collection),
+        "paper": [
+            paper_tables.overall(collection),
+            paper_tables.headline(collection),
+            paper_tables.table_one(collection),
+        ],
+        "seeds": seed_tables(collection),
+        "sets": [set_table(collection)],
+        "interventions": intervention_tables(collection),
+    }
+    found = findings(collection)
+    shown = (own.defined() for group in main.values() for own in group if "_by_" not in own.name)
+    parts = ["\n".join(textwrap.fill(text, 100) for text in found) or "No result is finished."]
+    parts += [table.text() for table in shown if table.rows]
     told = tuple(f"{model} was skipped: " for model in said)
     notes = [note for note in collection.notes if not note.startswith(told)]
     if said:
@@ -68,41 +80,39 @@ def _report(
     show("\n\n".join(filter(None, [*parts, "\n".join(notes)])))
     results = paper_tables.results(collection)
     target.write({"results.csv": results.csv(paper_tables.RESULT_COLUMNS)})
-    _write_files(collection, target)
+    _write_files(collection, target, found, main)
     log.info("the report is %s", target.path / "report.html")
 
 
-def _write_files(collection: Collection, target: Destination) -> None:
+def _write_files(
+    collection: Collection, target: Destination, found: list[str], main: dict[str, list[Table]]
+) -> None:
     # Imported late: matplotlib takes a second, and the results are shown first.
     from permsnr_jax.report.figures import draw_all
     from permsnr_jax.report.page import render_page
 
-    correlations = correlation_tables(collection)
-    sections = {
-        "paper": [
-            paper_tables.overall(collection),
-            paper_tables.table_one(collection),
-            paper_tables.headline(collection),
-        ],
+    sections = main | {
+        "order": [*main["file"][:1], *order_tables(collection), *main["file"][1:]],
+        "file": [],
         "training": [paper_tables.trajectory(collection)],
-        "seeds": seed_tables(collection),
-        "snr": control_tables.snr_tables(collection),
-        "accuracy": control_tables.accuracy_tables(collection),
-        "invariance": control_tables.invariance_tables(collection),
-        "correlation": correlations,
-        "interventions": control_tables.intervention_tables(collection),
+        "accuracy": accuracy_tables(collection),
+        "snr": snr_tables(collection),
+        "explained": [explained_table(collection)],
+        "correlation": correlation_tables(collection),
     }
-    tables = {key: [table for table in group if table.rows] for key, group in sections.items()}
-    pictures = draw_all(collection, by_depth=correlations[-1])
+    tables = {key: [own for own in group if own.defined().rows] for key, group in sections.items()}
+    by_name = {table.name: table for group in tables.values() for table in group}
+    pictures = draw_all(collection, by_name)
     contents: dict[str, str | bytes] = {}
-    for table in (table for group in tables.values() for table in group):
-        forms = {"csv": table.csv(), "md": table.markdown(), "tex": table.latex()}
-        contents |= {f"tables/{table.name}.{suffix}": text for suffix, text in forms.items()}
+    for name, table in by_name.items():
+        contents[f"tables/{name}.csv"] = table.csv()
+        if table.is_shown and "_by_" not in name:  # the others are too long for a paper
+            contents |= {f"tables/{name}.md": table.markdown(), f"tables/{name}.tex": table.latex()}
     for picture in (picture for group in pictures.values() for picture in group):
         contents |= {
             f"figures/{picture.name}.png": picture.png,
             f"figures/{picture.name}.pdf": picture.pdf,
         }
-    contents["report.html"] = render_page(collection, tables, pictures)
+    contents["report.html"] = render_page(collection, found, tables, pictures)
     target.write(contents)
     target.remove_all_but(contents)

@@ -10,7 +10,7 @@ import math
 import textwrap
 import unicodedata
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import matplotlib
 from matplotlib import font_manager
@@ -18,6 +18,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 PAGE_WIDTH = 6.5  # inches, as between a paper's margins
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#56B4E9", "#000000")
@@ -93,3 +95,7 @@ def legend(figure: Figure, axes: Sequence[Axes], columns: int = 3) -> None:
         for handle, label in zip(*each.get_legend_handles_labels(), strict=True)
     }
     figure.legend(handles.values(), handles.keys(), loc="outside upper center", ncols=columns)
+
+
+def pages(items: Sequence[T], most: int) -> list[Sequence[T]]:
+    return [items[start : start + most] for start in range(0, len(items), most)]

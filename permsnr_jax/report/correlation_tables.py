@@ -19,7 +19,7 @@ def _rho(entries: Sequence[Entry], measure: str, snr: Sequence[float | None]) ->
 
 
 def tested(entries: Sequence[Entry], measure: str) -> dict[str, Any]:
-    """Spearman's rho with its interval and its two p-values, or the reason for each that fails."""
+    """Spearman's rho and the checks on it, or the reason for each that fails."""
     columns = column(entries, measure), column(entries, "snr")
     rho = or_reason(correlation.spearman, *columns)
     if isinstance(rho, str):
@@ -30,7 +30,7 @@ def tested(entries: Sequence[Entry], measure: str) -> dict[str, Any]:
     return {
         "spearman": Estimate(rho, *ends),
         "permutation_p": or_reason(correlation.permutation_p_value, *columns),
-        "within_family_p": or_reason(correlation.permutation_p_value, *columns, families),
+        "within_families": or_reason(correlation.within_families, *columns, families),
     }
 
 
@@ -46,11 +46,15 @@ def _subsets(entries: list[Entry]) -> Iterator[tuple[str, list[Entry]]]:
 
 def _variants(entry: Entry) -> dict[str, float]:
     """Each term is a geometric mean after the embedding: its size varies vastly by layer."""
-    with np.errstate(divide="ignore"):
-        return entry.snr_variants() | {
-            term: float(np.exp(np.log(getattr(entry.summary, f"{term}_by_layer")[1:]).mean()))
-            for term in ("between", "within")
-        }
+    found = entry.snr_variants()
+    for part in ("explained_snr", "remaining_snr"):
+        if (value := entry.control(part)) is not None:
+            found[part] = value
+    for term in ("between", "within"):
+        with np.errstate(divide="ignore"):
+            logs = np.log(np.maximum(getattr(entry.summary, f"{term}_by_layer")[1:], 0))
+        found[term] = float(np.exp(logs.mean()))
+    return found
 
 
 def _snr_at_depth(entry: Entry, depth: float) -> float:
@@ -81,8 +85,9 @@ def correlation_tables(collection: Collection) -> list[Table]:
             "correlation_robustness",
             "Spearman's rho, with families left out",
             robustness,
-            "The interval and the permutation p treat models as independent. Relatives are not, "
-            "so the within-family p lets a model trade places with its relatives only.",
+            "The interval and the permutation p treat models as independent. Relatives are not. "
+            "The correlation within families leaves out what differs between families, and has no "
+            "p-value, because no test of it keeps its level.",
         ),
         Table(
             "correlation_variants",

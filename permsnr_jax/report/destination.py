@@ -16,12 +16,13 @@ LEDGER = "report_files.json"
 _TABLES = (
     "overall|table1|results|trajectory|snr_(checks|shuffled|variants|by_layer)|errors|invariance"
     "|accuracy(_by_position|_by_ordering)?|correlation_(robustness|variants|by_depth)"
-    "|interventions|intervention_contrasts"
+    "|interventions|intervention_contrasts|options|order_effects|picks|good_orders|set_attention"
+    "|accuracy_by_(tau|group)|snr_(poolings|by_pair|explained)"
 )
 _SEED_TABLES = "|seeds|correlation_seeds"
 _FIGURES_OF_A_SETTING = (
     r"trajectory|snr_by_layer(_and_step)?|projection|accuracy_by_(ordering|position)"
-    r"|model\d+_intervention\d+"
+    r"|picks|snr_explained|set_attention|model\d+_intervention\d+"
 )
 # Earlier releases kept no ledger. Their files are known by name, form and company.
 _EARLIER_FORMS = {
@@ -52,7 +53,8 @@ class Destination:
         """
         self.path, self._flag = path, flag
         named = "|".join(map(re.escape, settings))
-        figures = rf"figure1|correlation_by_depth|({named})(_seed\d+)?_({_FIGURES_OF_A_SETTING})"
+        figures = "figure1|correlation_by_depth|accuracy_by_tau"
+        figures += rf"|({named})(_seed\d+)?_({_FIGURES_OF_A_SETTING})"
         pattern = re.compile(
             rf"tables/({_TABLES}{_SEED_TABLES if joins else ''})\.(csv|md|tex)"
             rf"|figures/({figures})(_page\d+)?\.(png|pdf)"
@@ -115,4 +117,6 @@ def _is_earlier(name: str, found: Mapping[str, bytes]) -> bool:
     forms = _FORMS_OF.get(name.partition("/")[0])
     if not re.fullmatch(_EARLIER_FORMS[dot + suffix if forms else name], found[name], re.S):
         return False
+    if name.startswith("tables/") and "_by_" in name:  # these have one form
+        forms = forms and (dot + suffix,)
     return not forms or all(each in found for each in ("results.csv", *(stem + f for f in forms)))

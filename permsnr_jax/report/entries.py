@@ -1,7 +1,6 @@
 """Finished results, as the report's tables and figures read them."""
 
 import itertools
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from permsnr_jax.analysis.intervals import Estimate, share_interval
-from permsnr_jax.analysis.stories import story_rows
 from permsnr_jax.models import catalog
-from permsnr_jax.tasks.positions import answer_positions
+from permsnr_jax.report.answers import Answers, samples_of
 from permsnr_jax.tasks.problem import Setting
 from permsnr_jax.workdir.effects import Edits
 from permsnr_jax.workdir.folder import ResultFolder
@@ -63,7 +61,8 @@ class Entry:
 
     @property
     def numbered(self) -> str:
-        return f"{self.number}\xa0\xa0{self.label}{' (random)' if self.summary.twin else ''}"
+        kind = " (random)" if self.summary.twin else " (set)" if self.summary.as_set else ""
+        return f"{self.number}\xa0\xa0{self.label}{kind}"
 
     def has_weights_of(self, other: "Entry") -> bool:
         """The digest may be unknown, and a conversion may have a fingerprint in its place."""
@@ -87,11 +86,34 @@ class Entry:
         return self.final.responses
 
     @cached_property
-    def answers(self) -> dict[str, list[Json]]:
-        """By measure: a row for each prompt, with what was `extracted` and if it is `correct`."""
-        chosen = forced_choices(self.setting, self.final.measurements)
-        found = {"accuracy": self.responses, "forced_choice_accuracy": chosen}
-        return {measure: rows for measure, rows in found.items() if rows}
+    def answers(self) -> dict[str, Answers]:
+        """By measure."""
+        setting, sampling, found = self.setting, self.summary.sampling, {}
+        if self.responses:
+            is_sampled = bool(sampling.temperature) and sampling.top_k != 1
+            found["accuracy"] = Answers(setting, self.responses, is_sampled, [])
+        if chosen := forced_choices(setting, self.final.measurements):
+            scores = [row["choice_scores"] for row in self.final.measurements]
+            found["forced_choice_accuracy"] = Answers(setting, chosen, False, scores)
+        return found
+
+    def main_answers(self, measure: str) -> Answers | None:
+        """By the study's measure if it has that, and else by whichever it has."""
+        return self.answers.get(measure) or next(iter(self.answers.values()), None)
+
+    @property
+    def is_plain(self) -> bool:
+        """Neither a random twin nor a set model."""
+        return not (self.summary.twin or self.summary.as_set)
+
+    @property
+    def is_fixed(self) -> bool:
+        """Its problems are asked in their original order only."""
+        return self.setting.problems[0].pinned
+
+    @property
+    def who(self) -> dict[str, Any]:
+        return {"model": self.model, "setting": self.setting.name}
 
     @cached_property
     def edits(self) -> list[Edits]:
@@ -101,26 +123,11 @@ class Entry:
     def interventions(self) -> list[Effects]:
         return [own for own in map(Edits.stored, self.edits) if own and own.conditions]
 
-    @cached_property
-    def hits(self) -> dict[str, np.ndarray]:
-        """By measure: booleans [problems, orderings]."""
-        found = {measure: self.grid(rows, "correct") for measure, rows in self.answers.items()}
-        if self.responses:
-            found["strict_accuracy"] = self.grid(self.responses, "strict_correct")
-        return found
-
     def accuracy(self, measure: str) -> Estimate | None:
-        return share_interval(self.hits_by_story(measure)) if measure in self.hits else None
-
-    def hits_by_story(self, measure: str) -> np.ndarray:
-        return story_rows(self.hits[measure], self.setting.stories)
-
-    def by_position(self, measure: str) -> Iterator[dict[str, Any]]:
-        for among, positions in answer_positions(self.setting).items():
-            for position in np.unique(positions).tolist():
-                own = self.hits[measure][positions == position]
-                place = {"among": among, "position": position}
-                yield place | {"prompts": len(own), "accuracy": float(own.mean())}
+        if measure == "strict_accuracy" and self.responses:
+            hits = self.grid(self.responses, "strict_correct")
+            return share_interval(hits, samples_of(self.setting))
+        return self.answers[measure].accuracy if measure in self.answers else None
 
     def grid(self, rows: list[Json], field: str) -> np.ndarray:
         return np.reshape([row[field] for row in rows], (-1, len(self.setting.orderings)))
@@ -149,6 +156,20 @@ class Collection:
     manifest: Manifest  # of the first workdir
     notes: list[str]  # with names and paths in full, for the terminal
     public_notes: list[str]
+    by: str | None = None  # the column that groups the results
+
+    @property
+    def scope(self) -> str:
+        """What the intervals stand for."""
+        settings = [entry.setting for entry in self.entries if not entry.is_fixed]
+        text = "Brackets are 95% intervals. They allow for the draw of problems, and hold for "
+        if all(setting.stands_for_all_orderings for setting in settings):
+            return text + "all orderings."
+        if any(setting.design != "random" for setting in settings):
+            return text + "the orderings of this design."
+        return (
+            text + "the orderings that were shown. For all orderings, use task.design=independent."
+        )
 
     def comparable(self) -> list[Entry]:
         """SNR and accuracy depend on a result's size, so only a setting's largest are compared."""
@@ -163,7 +184,7 @@ class Collection:
     def trajectories(self) -> dict[str, dict[str, list[Entry]]]:
         """By setting and run, in step order."""
         found: dict[str, dict[str, list[Entry]]] = {}
-        stepped = [e for e in self.comparable() if e.step is not None and not e.summary.twin]
+        stepped = [e for e in self.comparable() if e.step is not None and e.is_plain]
         for entry in sorted(stepped, key=lambda entry: entry.step or 0):
             if sum((e.setting.name, e.run) == (entry.setting.name, entry.run) for e in stepped) > 1:
                 found.setdefault(entry.setting.name, {}).setdefault(entry.run, []).append(entry)
@@ -174,7 +195,7 @@ class Collection:
         """The settings and models of checkpoints that a later one of their run stands for."""
         runs: dict[tuple[str, str], list[Entry]] = {}
         for entry in self.comparable():
-            if not entry.summary.twin:
+            if entry.is_plain:
                 runs.setdefault((entry.setting.name, entry.run.partition("@")[0]), []).append(entry)
         return {
             (entry.setting.name, entry.model)
@@ -189,7 +210,7 @@ class Collection:
         return [
             entry
             for entry in self.comparable()
-            if not entry.summary.twin and (entry.setting.name, entry.model) not in self.earlier
+            if entry.is_plain and (entry.setting.name, entry.model) not in self.earlier
         ]
 
     @cached_property
@@ -202,13 +223,13 @@ class Collection:
         return found
 
     def counted(self) -> list[Entry]:
-        """No random twin, equal weights once, and of each training run the last checkpoint."""
+        """Plain models, equal weights once, and of each training run the last checkpoint."""
         return [e for e in self._last_checkpoints if (e.setting.name, e.model) not in self.copies]
 
     def by_setting(self, twins: bool = False) -> dict[str, list[Entry]]:
-        """Those with an SNR that count in correlations, or with `twins` all that have one."""
+        """Those with an SNR that count in correlations, or with `twins` also the others."""
         groups: dict[str, list[Entry]] = {}
         for entry in self.entries if twins else self.counted():
-            if entry.has_snr:
+            if entry.has_snr and not (entry.summary.as_set and (entry.summary.snr or 0) < 1e-6):
                 groups.setdefault(entry.setting.name, []).append(entry)
         return groups

@@ -48,7 +48,10 @@ def figure_one(groups: Sequence[list[Entry]], measure: str) -> Figure:
         rho = or_reason(spearman, y.tolist(), x.tolist())
         title = fitted(entries[0].setting.name, 54 // min(len(groups), 3))
         each.set_title(title if isinstance(rho, str) else f"{title}: \u03c1 = {rho:.2f}")
-        each.set(xlabel="permutation SNR", ylim=(-0.06, 1.08))
+        each.set(
+            xlabel="corrected SNR" if entries[0].summary.snr_formula else "permutation SNR",
+            ylim=(-0.06, 1.08),
+        )
         if (place := each.get_subplotspec()) and place.is_first_col():
             each.set_ylabel(heading(measure))
         each.xaxis.set_major_locator(MaxNLocator(4))

@@ -12,6 +12,7 @@ from permsnr_jax.errors import UsageError
 from permsnr_jax.models import catalog
 from permsnr_jax.report.entries import ACCURACIES, Collection, Entry
 from permsnr_jax.report.notes import for_publishing, remarks
+from permsnr_jax.tasks.groups import check_grouping
 from permsnr_jax.workdir.admission import is_optional
 from permsnr_jax.workdir.marking import by_story, measured_part
 from permsnr_jax.workdir.reading import Workdir, identity
@@ -50,8 +51,8 @@ def is_named(model: str, name: str) -> bool:
     return any(
         own == name or own.endswith(f"/{name}") or fnmatch.fnmatchcase(own, name)
         for own in (os.path.normpath(model), catalog.run_and_step(model)[0])
-        # A twin has its own name.
-        if name.startswith("random:") == own.startswith("random:")
+        # A twin or a set model has its own name.
+        if catalog.split_prefix(name)[0] == catalog.split_prefix(own)[0]
     )
 
 
@@ -101,9 +102,11 @@ def collect(
 
     order = {name: index for index, name in enumerate(dict.fromkeys(s for s, _ in entries))}
     ordered = sorted(entries.values(), key=lambda entry: (order[entry.setting.name], entry.number))
-    labels = catalog.labels([entry.source.removeprefix("random:") for entry in ordered])
+    labels = catalog.labels([catalog.split_prefix(entry.source)[1] for entry in ordered])
     ordered = [replace(entry, label=label) for entry, label in zip(ordered, labels, strict=True)]
-    collection = Collection(ordered, _measure(options, ordered), workdirs[0].manifest, [], [])
+    check_grouping(options.by, [entry.setting for entry in ordered])
+    measure = _measure(options, ordered)
+    collection = Collection(ordered, measure, workdirs[0].manifest, [], [], options.by)
 
     notes = [f"{m} was skipped: {why}" for m, why in failures.items() if m not in excluded]
     notes += wrong
@@ -146,5 +149,7 @@ def _measure(options: ReportOptions, entries: list[Entry]) -> str:
         name for name in ACCURACIES if any(getattr(e.summary, name) is not None for e in entries)
     ]
     if options.accuracy == "auto":
+        if any(entry.setting.score == "loglik" for entry in entries):
+            return "forced_choice_accuracy"
         return present[0] if present else "accuracy"
     return options.accuracy

@@ -8,7 +8,9 @@ from permsnr_jax.tasks.scoring import RULES
 from permsnr_jax.workdir.effects import is_no_match
 
 # A folder's name may hold spaces, so a path runs to the last slash in its clause.
-_PATH = re.compile(r"""(?<![^\s'"(=`])(?:random:)?(?:~\w*|\.\.|gs:/)?/(?:[^;]*/)?[^\s;,'")]*""")
+_PATH = re.compile(
+    r"""(?<![^\s'"(=`])(?:random:|set:)*(?:~\w*|\.\.|gs:/)?/(?:[^;]*/)?[^\s;,'")]*"""
+)
 
 
 def for_publishing(note: str, public_names: Mapping[str, str]) -> str:
@@ -28,7 +30,7 @@ def remarks(collection: Collection) -> Iterator[str]:
 
 def _on_result(entry: Entry) -> Iterator[str]:
     name, cut_off = entry.setting.name, entry.summary.cut_off or 0
-    if entry.has_snr and (remark := entry.setting.remark()):  # without one, the findings say why
+    if (entry.has_snr or entry.is_fixed) and (remark := entry.setting.remark()):  # else a finding
         yield f"{remark[0].upper()}{remark[1:]}."
     if cut_off > 0.2:
         yield (

@@ -1,6 +1,7 @@
 """The paper's own numbers: each model's result, and its Table 1."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
@@ -15,7 +16,7 @@ RESULT_COLUMNS = [
     *("model", "setting", "accuracy", "snr", "snr_shuffled", "position_baseline"),
     *("strict_accuracy", "forced_choice_accuracy", "unparsed", "cut_off"),
     *("problems", "stories", "orderings", "seed"),
-    *("id", "family", "size", "parameters", "revision", "step", "backend", "dtype"),
+    *("id", "family", "size", "parameters", "revision", "step", "backend", "dtype", "snr_formula"),
 ]
 # Spearman, partial Spearman and its p-value.
 PUBLISHED = {
@@ -30,6 +31,7 @@ def results(collection: Collection, columns: Sequence[str] = RESULT_COLUMNS) -> 
     for entry in collection.entries:
         values = vars(entry.summary) | {"model": entry.model, "id": entry.number}
         values |= {"size": entry.size, "family": entry.family}
+        values["snr_formula"] = (entry.summary.snr_formula or "paper") if entry.has_snr else None
         rows.append({name: values[name] for name in columns})
     return Table("results", "Results", rows)
 
@@ -45,14 +47,19 @@ def headline(collection: Collection) -> Table:
             varying.append(name)
     measures = ["accuracy", "position_baseline", "snr", "snr_shuffled"]
     measures += ["strict_accuracy", "forced_choice_accuracy", "unparsed", "cut_off"]
-    return results(collection, ["id", "model", "setting", *measures, *varying])
+    table = results(collection, ["id", "model", "setting", *measures, *varying])
+    if not any(entry.summary.snr_formula for entry in collection.entries):
+        return table
+    return replace(
+        table, headings={"snr": "corrected SNR", "snr_shuffled": "corrected SNR shuffled"}
+    )
 
 
 def overall(collection: Collection) -> Table:
     """A row for each model and file, where the file's line counts make several settings."""
     groups: dict[tuple[str, str], list[Entry]] = {}
     for entry in collection.entries:
-        if not entry.is_retired:
+        if not (entry.is_retired or entry.is_fixed):
             groups.setdefault((entry.model, without_line_count(entry.setting.name)), []).append(
                 entry
             )

@@ -4,7 +4,8 @@ import csv
 import io
 import math
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,9 @@ class Table:
     title: str
     rows: list[dict[str, Any]]
     note: str = ""
+    is_shown: bool = True  # otherwise it is only a CSV file
+    # For reading, in place of a column's name. None leaves the column to the CSV file.
+    headings: Mapping[str, str | None] = field(default_factory=dict)
 
     @property
     def columns(self) -> list[str]:
@@ -39,9 +43,11 @@ class Table:
 
     def cells(self) -> list[list[str]]:
         """The heading and the rows, rounded for reading."""
-        columns = self.columns
-        rows = ([_cell(name, row.get(name)) for name in columns] for row in self.rows)
-        return [list(map(heading, columns)), *rows]
+        shown = {
+            name: own for name in self.columns if (own := self.headings.get(name, heading(name)))
+        }
+        rows = ([_cell(name, row.get(name)) for name in shown] for row in self.rows)
+        return [list(shown.values()), *rows]
 
     def defined(self) -> "Table":
         """Without the rows that hold only reasons why there is no value."""
@@ -88,7 +94,7 @@ class Table:
             " & ".join("".join(_LATEX.get(char, char) for char in cell) for cell in row) + r" \\"
             for row in self.cells()
         )
-        begin = rf"\begin{{tabular}}{{{'l' * len(self.columns)}}}"
+        begin = rf"\begin{{tabular}}{{{'l' * len(self.cells()[0])}}}"
         return "\n".join(
             [begin, r"\hline", head, r"\hline", *rows, r"\hline", r"\end{tabular}", ""]
         )
@@ -103,7 +109,7 @@ def _cell(column: str, value: Any) -> str:
         return f"< {display(_SMALLEST)}"
     return (
         heading(value)
-        if column in ("measure", "snr") and isinstance(value, str)
+        if column in ("measure", "snr", "features", "pooling") and isinstance(value, str)
         else display(value)
     )
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from permsnr_jax.errors import ModelError
 from permsnr_jax.io import files
+from permsnr_jax.io.layers import MOST_IN_MEMORY
 from permsnr_jax.models.architecture import Outline
 from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.models.sources import downloads
@@ -89,9 +90,11 @@ class Disk:
     def _states(self, needs: Sequence[Footprint]) -> int:
         """The most on the disk at once. A result's are dropped while the next one's are written."""
         sizes = [size for need in needs for size in need.states]
+        scratch = max((size for size in sizes if size > MOST_IN_MEMORY), default=0)
         if self._keeps:
-            return sum(sizes)
-        return max((sum(sizes[start : start + 2]) for start in range(len(sizes))), default=0)
+            return sum(sizes) + scratch
+        pairs = (sum(sizes[start : start + 2]) for start in range(len(sizes)))
+        return max(pairs, default=0) + scratch
 
     def _is_shared(self) -> bool:
         if self._workdir is None:

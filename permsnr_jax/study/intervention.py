@@ -40,6 +40,8 @@ class Intervention:
             raise UsageError("--mode=intervene reads pooled states; set keep_pooled=True")
         if config.backend == "transformers":
             raise UsageError("--mode=intervene is for the JAX back end; drop backend")
+        if config.task.design == "independent":
+            raise UsageError("--mode=intervene needs orderings that all share; drop task.design")
         if not options.scales:
             raise UsageError("intervene.scales is empty; give scales such as 0,2")
         for setting in settings:
@@ -65,6 +67,8 @@ class Intervention:
             raise ModelError(
                 "it runs through transformers, and interventions need the JAX back end"
             )
+        if checkpoint.reads_sets:
+            raise ModelError("a set model has no ordering signal to edit; leave it out of models")
         arch = checkpoint.architecture
         if max(self._layers, default=1) >= arch.layers or self._rank >= arch.width:
             raise ModelError(

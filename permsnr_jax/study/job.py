@@ -43,6 +43,7 @@ class Job:
             orderings=size.orderings,
             poolings=list(size.poolings),
             source=checkpoint.made_from or ready.model,
+            as_set=checkpoint.reads_sets or None,
             revision=checkpoint.commit,
             step=checkpoint.step,
             twin=checkpoint.is_twin,

@@ -1,6 +1,7 @@
 """Fills gaps: requests go to the back end, and its outcomes into chunks."""
 
 import collections
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -8,8 +9,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from permsnr_jax.backend import Loaded, Outcome, in_streams
+from permsnr_jax.backend import Loaded, Outcome, in_streams, run_each_once
 from permsnr_jax.errors import ModelError
+from permsnr_jax.study.progress import Bar
 from permsnr_jax.study.prompts import Prompts
 from permsnr_jax.study.target import Gap
 from permsnr_jax.workdir.chunks import Row
@@ -33,13 +35,13 @@ def measure(
     model: Loaded,
     parts: Sequence[Part],
     chunk_prompts: int,
-    advance: Callable[[], None],
+    bar: Bar,
     may_go_on: Callable[[], bool],
 ) -> None:
     last: Future[None] | None = None
     left = collections.Counter({part: len(part.gaps) for part in parts})
     with ThreadPoolExecutor(1) as thread:  # writing overlaps the devices' work
-        for part, gaps, outcomes in _finished_chunks(model, parts, chunk_prompts, advance):
+        for part, gaps, outcomes in _finished_chunks(model, parts, chunk_prompts, bar):
             if last:
                 last.result()
             goes_on, left[part] = may_go_on(), left[part] - len(gaps)
@@ -51,7 +53,7 @@ def measure(
 
 
 def _finished_chunks(
-    model: Loaded, parts: Sequence[Part], most: int, advance: Callable[[], None]
+    model: Loaded, parts: Sequence[Part], most: int, bar: Bar
 ) -> Iterator[tuple[Part, list[Gap], list[Outcome]]]:
     """Like work is one stream, so slots drain neither between chunks nor between settings."""
     chunked = [
@@ -65,12 +67,15 @@ def _finished_chunks(
         requests = [request for index in stream for request in works[index][0]]
         if generation := works[stream[0]][1]:
             identities = [how.identities for index in stream if (how := works[index][1])]
-            generation = replace(generation, identities=np.concatenate(identities))
+            generation = replace(
+                generation, identities=np.concatenate(identities), on_work=bar.work
+            )
         chunks = [(chunked[index][0], gaps) for index in stream for gaps in chunked[index][1]]
         numbers = [number for number, (_, gaps) in enumerate(chunks) for _ in gaps]
         arrived = collections.defaultdict(list)
-        for outcome in model.run(requests, generation):
-            advance()
+        run = functools.partial(run_each_once, model) if requests[0].items else model.run
+        for outcome in run(requests, generation):
+            bar.advance(len(outcome.tokens) + outcome.finished)
             arrived[number := numbers[outcome.index]].append(outcome)
             if len(arrived[number]) == len(chunks[number][1]):
                 yield *chunks[number], sorted(arrived.pop(number), key=lambda own: own.index)

@@ -9,31 +9,61 @@ from tqdm import tqdm
 _BURST_SECONDS = 0.5  # a batch's outcomes arrive within this time
 _SAMPLE = 0.1  # share of the prompts that an estimate rests on, up to _ENOUGH
 _ENOUGH = 200
+_FORMAT = "{l_bar}{bar}| {counts} [{elapsed}<{remaining}{postfix}]"
 
 
 class Bar(tqdm):
-    """Times from the first batch's end, because compiling lies before it."""
+    """Times from the first batch's end, because compiling lies before it.
 
-    def __init__(self, label: str, prompts: int, study: tuple[float, float]) -> None:
-        """`study` is how much of it is done, before these prompts and after them."""
-        self._study, self._first, self._before = study, 0.0, 0
-        interval = 0.5 if sys.stderr.isatty() else 30  # in a log file, each refresh is a line
-        options: dict[str, Any] = {"smoothing": 0, "mininterval": interval, "miniters": 1}
-        super().__init__(total=prompts, desc=label, unit=" prompts", **options)
+    Reading a prompt moves it half of that prompt's way, and the response's tokens the other half.
+    """
 
-    def advance(self) -> None:
+    def __init__(
+        self, label: str, prompts: int, study: tuple[float, float], limit: int = 0
+    ) -> None:
+        """`study` is how much of it is done, before and after. `limit` is of new tokens."""
+        self._study, self._first, self._before, self._limit = study, 0.0, 0, max(limit, 1)
+        self._read = self._tokens = self._unfinished = 0
+        self._first_tokens, self._reached = (0.0, 0), 0.0
+        options: dict[str, Any] = {"smoothing": 0, "mininterval": 0.5, "miniters": 0}
+        super().__init__(total=prompts, desc=label, bar_format=_FORMAT, **options)
+
+    def advance(self, tokens: int = 0) -> None:
+        """A prompt is done, with a response of so many tokens."""
         self._first = self._first or time.monotonic()
         self._before += time.monotonic() - self._first < _BURST_SECONDS
-        self.update()
+        self._unfinished = max(self._unfinished - tokens, 0)
+        self._show(1)
+
+    def work(self, prompts: int, tokens: int) -> None:
+        """So many more prompts are read, and tokens sampled."""
+        if tokens and not self._tokens:
+            self._first_tokens = time.monotonic(), tokens
+        self._read, self._tokens = self._read + prompts, self._tokens + tokens
+        self._unfinished += tokens
+        self._show(0)
+
+    def _show(self, done: int) -> None:
+        if not sys.stderr.isatty():  # in a log file, each refresh stays
+            self.mininterval = min(2 + (time.time() - self.start_t) / 5, 30)
+        self.update(done)
 
     @property
     def format_dict(self) -> Any:
         shown, (before, after), total = dict(super().format_dict), self._study, self.total or 1
-        shown["postfix"] = f"study {before + (after - before) * self.n / total:.0%}"
+        reached = (max(self._read, self.n) + self.n + self._unfinished / self._limit) / 2
+        shown["n"] = self._reached = min(max(reached, self._reached), total)
+        shown["counts"] = f"{self.n}/{total} prompts"
+        shown["postfix"] = f"study {before + (after - before) * self._reached / total:.0%}"
+        began, earlier = self._first_tokens
+        if self._tokens > earlier:
+            rate = (self._tokens - earlier) / max(time.monotonic() - began, 1e-3)
+            shown["counts"] += f", {self._tokens:,} tokens at {rate:,.{0 if rate > 10 else 1}f}/s"
         if self.n < total:
             timed = self.n - self._before
             if timed >= min(_SAMPLE * total, _ENOUGH):
                 shown["rate"] = timed / (time.monotonic() - self._first)
+                shown["counts"] += "" if self._tokens else f" at {shown['rate']:.3g}/s"
             else:
-                shown["initial"] = self.n  # no rate, so no estimate
+                shown["initial"] = shown["n"]  # no rate, so no estimate
         return shown

@@ -11,13 +11,13 @@ import numpy as np
 from permsnr_jax.backend import Generation, Request, Workload, workload
 from permsnr_jax.config.fields import Sampling
 from permsnr_jax.errors import ModelError
-from permsnr_jax.models.chat import Chat
+from permsnr_jax.models.chat import GAP, Chat
 from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.models.sampling import resolve_sampling
 from permsnr_jax.study.study import Study
 from permsnr_jax.study.target import Gap
 from permsnr_jax.tasks import thinking
-from permsnr_jax.tasks.problem import Setting
+from permsnr_jax.tasks.problem import Problem, Setting
 from permsnr_jax.workdir.chunks import Key
 from permsnr_jax.workdir.size import Size
 
@@ -64,51 +64,89 @@ def tokenise(
 ) -> Prompts:
     """`chat` comes from `study.chat`."""
     size = size or study.sizes[setting.name]
-    prompts = chat.encode(setting.conversations())
-    spans = _spans(chat, setting, prompts, size.poolings[1:])
+    prompts = encode(chat, setting, size.poolings[1:], checkpoint.reads_sets)
     # An answer that is given at once must first leave any thinking that the template has opened.
     end = thinking.closing(chat.render(setting.problems[0].messages(setting.orderings[0])))
     lead = f"\n{end}\n\n" if end else ""
+
+    @functools.cache
+    def reply(choice: str) -> np.ndarray:
+        if setting.score == "loglik":
+            return chat.following_tokens(f"{lead} {choice}")
+        return chat.reply_tokens(f"{lead}Answer: {choice}")
+
     replies = [
-        tuple(chat.reply_tokens(f"{lead}Answer: {choice}") for choice in problem.choices)
-        if size.forced_choice
-        else ()
+        tuple(reply(str(choice)) for choice in problem.choices if size.forced_choice)
         for problem in setting.problems
     ]
-    requests = [Request(p, spans[i], replies[i // size.orderings]) for i, p in enumerate(prompts)]
-    work, context = workload(requests, 0), checkpoint.outline.context
-    if work.longest + work.choice_length - 1 > context:
+    requests = [
+        replace(p, continuations=replies[i // size.orderings]) for i, p in enumerate(prompts)
+    ]
+    context = checkpoint.outline.context
+    if any(len(r.tokens) + len(more) - 1 > context for r in requests for more in r.continuations):
         raise ModelError(
             f"a prompt and its choices pass the context length of {context}; use shorter prompts"
         )
     asked = replace(study.sampling, max_new_tokens=size.new_tokens)
     sampling, generation = resolve_sampling(asked, checkpoint.generation_config), None
     if size.new_tokens and not checkpoint.is_twin:
-        identities = [(study.seed, *divmod(i, size.orderings)) for i in range(len(prompts))]
+        identities = _identities(study.seed, requests, size.orderings)
         stopped = functools.partial(chat.holds, sampling.stop) if sampling.stop else None
-        generation = Generation(
-            sampling, chat.stop_tokens, np.array(identities, np.uint32), stopped
-        )
+        generation = Generation(sampling, chat.stop_tokens, identities, stopped)
     return Prompts(chat, requests, size, sampling, generation, bool(end))
 
 
+def encode(chat: Chat, setting: Setting, poolings: Sequence[str], as_sets: bool) -> list[Request]:
+    """Each prompt's tokens, with a span for each of these further poolings."""
+    if as_sets:
+        # In sorted order, so that orderings of the same items give the very same request.
+        once = functools.cache(functools.partial(_as_set, chat, tuple(poolings)))
+        return [once(own, tuple(sorted(own.items(order)))) for own, order in setting.prompts()]
+    conversations = setting.conversations()
+    prompts, parts = chat.encode(conversations), []
+    if names := [name for name in poolings if name in ("rules", "question")]:
+        for problem, ordering in setting.prompts():
+            texts = {"rules": problem.lines_text(ordering), "question": _question(problem)}
+            parts.append([texts[name] for name in names])
+    located = chat.token_spans(conversations, parts) if names else [[]] * len(prompts)
+    return [
+        Request(tokens, _spans(len(tokens), poolings, dict(zip(names, own, strict=True))))
+        for tokens, own in zip(prompts, located, strict=True)
+    ]
+
+
+def _as_set(chat: Chat, poolings: Sequence[str], problem: Problem, items: Sequence[str]) -> Request:
+    tokens, pieces = chat.encode_set(problem.saying(problem.around(GAP)), items, problem.separator)
+    bounds = tuple(itertools.accumulate(len(piece.tokens) for piece in pieces[:-1]))
+    found = {"rules": (bounds[0], bounds[-1])}
+    for piece, start in ((pieces[0], 0), (pieces[-1], bounds[-1])):
+        if span := piece.span(_question(problem)):
+            found["question"] = start + span[0], start + span[1]
+    if "question" in poolings and "question" not in found:
+        raise ModelError(
+            "the question cannot be found in its prompt; drop it from controls.poolings"
+        )
+    return Request(tokens, _spans(len(tokens), poolings, found), items=bounds)
+
+
+def _question(problem: Problem) -> str:
+    return problem.question or problem.after
+
+
 def _spans(
-    chat: Chat, setting: Setting, prompts: Sequence[np.ndarray], poolings: Sequence[str]
-) -> list[tuple[tuple[int, int], ...]]:
-    found = {
-        "without_first": [(1, len(prompt)) for prompt in prompts],
-        "last_token": [(len(prompt) - 1, len(prompt)) for prompt in prompts],
-    }
-    texts = {
-        "rules": lambda problem, ordering: problem.lines_text(ordering),
-        "question": lambda problem, ordering: problem.question or problem.after,
-    }
-    if names := [name for name in poolings if name in texts]:
-        parts = [
-            [texts[name](problem, ordering) for name in names]
-            for problem in setting.problems
-            for ordering in setting.orderings
-        ]
-        located = chat.token_spans(setting.conversations(), parts)
-        found |= {name: [spans[i] for spans in located] for i, name in enumerate(names)}
-    return [tuple(found[name][index] for name in poolings) for index in range(len(prompts))]
+    length: int, poolings: Sequence[str], located: dict[str, tuple[int, int]]
+) -> tuple[tuple[int, int], ...]:
+    found = located | {"without_first": (1, length), "last_token": (length - 1, length)}
+    return tuple(found[name] for name in poolings)
+
+
+def _identities(seed: int, requests: Sequence[Request], orderings: int) -> np.ndarray:
+    """Orderings that give the same set share their random draws, and so their response."""
+    first: dict[object, int] = {}
+    rows = []
+    for index, request in enumerate(requests):
+        problem, ordering = divmod(index, orderings)
+        if request.items:
+            ordering = first.setdefault((problem, request.tokens.tobytes()), ordering)
+        rows.append((seed, problem, ordering))
+    return np.array(rows, np.uint32)

@@ -17,6 +17,7 @@ from permsnr_jax.models.chat import Chat
 from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.models.sampling import resolve_sampling
 from permsnr_jax.study.intervention import Intervention
+from permsnr_jax.tasks.groups import check_grouping
 from permsnr_jax.tasks.problem import Setting
 from permsnr_jax.tasks.problem_file import Skipped
 from permsnr_jax.tasks.records import MisnamedError
@@ -29,7 +30,8 @@ from permsnr_jax.workdir.size import Size
 log = logging.getLogger(__name__)
 
 # These change speed, or what host 0 alone does. The problems stand in for the file's path.
-_OWN = ("hosts.", "mesh.", "batch.", "chunk_prompts", "report.", "plan.", "bench.", "task.file")
+_OWN = ("hosts.", "mesh.", "batch.", "chunk_prompts", "report.", "plan.", "bench.")
+_PATHS = ("task.file", "task.shots_file")
 
 
 @dataclass(frozen=True)
@@ -61,12 +63,13 @@ class Study:
     ) -> "Study":
         """Refuses a config that cannot give what it asks for."""
         settings, limit = _settings(config, workdir, skipped), config.task.problems
-        if config.report.accuracy == "forced_choice_accuracy" and not config.controls.forced_choice:
+        if config.report.accuracy == "forced_choice_accuracy" and not config.forced_choice:
             raise UsageError("report.accuracy is forced choice; set controls.forced_choice=True")
         sizes = {setting.name: Size.asked(config, setting) for setting in settings}
         for setting in settings:
             check_size(setting, sizes[setting.name])
-        shared = {k: v for k, v in by_field(config).items() if not k.startswith(_OWN)}
+        check_grouping(config.report.by, settings)
+        shared = {k: v for k, v in by_field(config).items() if not k.startswith(_OWN + _PATHS)}
         return cls(
             models=config.models,
             backend=config.backend,
@@ -91,6 +94,9 @@ class Study:
         fixed: Json = {"seed": self.seed, "dtype": dtype}
         fixed |= {f"sampling.{k}": v for k, v in self.sampling.values().items()}
         del fixed["sampling.max_new_tokens"]
+        for name in ("design", "score"):
+            if (value := getattr(self.settings[0], name)) != getattr(Setting, name):
+                fixed[f"task.{name}"] = value
         own = vars(self.prompt) | {"template_kwargs": dict(self.prompt.template_kwargs) or ()}
         return fixed | {f"prompt.{k}": v for k, v in own.items() if v != getattr(PromptOptions, k)}
 
@@ -114,7 +120,7 @@ class Study:
 
     def chat(self, checkpoint: Checkpoint, settings: Iterable[Setting]) -> Chat:
         """Tries one prompt of each setting, so that it takes no time to refuse a million."""
-        chat = Chat(checkpoint).using(self.prompt.template_kwargs)
+        chat = Chat(checkpoint).using(self.prompt.template_kwargs, self.prompt.chat)
         for setting in settings:
             longest = max(setting.problems, key=lambda problem: problem.characters)
             what = f"the longest prompt of {setting.name}"

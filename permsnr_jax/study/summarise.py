@@ -4,24 +4,26 @@ import contextlib
 import logging
 from concurrent.futures import Future, ThreadPoolExecutor
 
-import numpy as np
-
-from permsnr_jax.analysis.controls import snr_controls
 from permsnr_jax.analysis.on_cpu import on_cpu
-from permsnr_jax.analysis.snr import shuffled_snr, snr_terms
 from permsnr_jax.errors import DamagedError, ModelError, StorageError, UsageError
+from permsnr_jax.io.layers import States
 from permsnr_jax.study.job import Job
 from permsnr_jax.study.study import Study
+from permsnr_jax.tasks.problem import Setting
 from permsnr_jax.workdir.chunks import Row
 from permsnr_jax.workdir.folder import ResultFolder
 from permsnr_jax.workdir.marking import Final
-from permsnr_jax.workdir.records import Controls, Json, Summary
+from permsnr_jax.workdir.records import Json, Summary
 from permsnr_jax.workdir.size import MEAN
+from permsnr_jax.workdir.statistics import lacking_controls, shuffled_snr, terms_of, with_controls
 from permsnr_jax.workdir.store import Store
 
 log = logging.getLogger(__name__)
 
-_TERMS = {"snr", "snr_shuffled", "snr_by_layer", "between_by_layer", "within_by_layer"}
+_TERMS = {
+    *("snr", "snr_shuffled", "snr_by_pooling"),
+    *("snr_by_layer", "between_by_layer", "within_by_layer"),
+}
 
 
 class Summariser:
@@ -86,38 +88,40 @@ def summarise(job: Job, study: Study, store: Store) -> None:
     target, folder, size = job.target, job.target.folder, job.target.size
     earlier, has_snr = target.same_prompts(), not target.setting.why_no_snr()
     kept = not earlier or folder.has_states(earlier)
-    has_controls = earlier and folder.final(marked=False) and folder.controls(earlier)
-    lacks_controls = (
-        study.with_controls and not target.edit and has_snr and kept and not has_controls
-    )
-
-    def states(pooling: str) -> np.ndarray:
-        return folder.chunks.states(pooling, target.problems, size.orderings)
-
-    measured, controls = earlier.model_dump(include=_TERMS) if earlier else Json(), None
-    if not measured or lacks_controls:
-        terms = snr_terms(pooled := states(MEAN))
-        measured = {"snr": float(terms.ratio.mean()), "snr_shuffled": shuffled_snr(pooled)}
-        by_layer = {"snr": terms.ratio} | terms._asdict()
-        measured |= {f"{name}_by_layer": own.tolist() for name, own in by_layer.items()}
-        if lacks_controls:
-            controls = Controls(**snr_controls(pooled, study.seed, target.setting.stories))
-        del pooled
-    known = earlier.snr_by_pooling if earlier else {}
+    stored = folder.controls(earlier) if earlier and folder.final(marked=False) else None
+    wants_controls = study.with_controls and not target.edit and has_snr
+    lacking = lacking_controls(stored, size.poolings) if wants_controls else []
+    known = {MEAN, *earlier.snr_by_pooling} if earlier else set()
+    measured = earlier.model_dump(include=_TERMS) if earlier else Json(snr_by_pooling={})
+    controls = stored
+    for pooling in size.poolings if has_snr else [MEAN]:
+        if pooling in known and not (kept and pooling in lacking):
+            continue
+        states = folder.chunks.by_layer(pooling, target.problems, size.orderings)
+        if pooling == MEAN:
+            measured |= _terms(target.setting, states)
+        else:
+            measured["snr_by_pooling"][pooling] = terms_of(target.setting, states).ratio.tolist()
+        if pooling in lacking:
+            controls = with_controls(controls, target.setting, study.seed, pooling, states)
+        del states
     summary = Summary(
         **vars(job.run) | measured,
         problems=len(target.problems),
         pooled_kept=study.keep_pooled and kept,
-        snr_by_pooling={
-            name: known.get(name) or snr_terms(states(name)).ratio.tolist()
-            for name in size.poolings[1:]
-            if has_snr
-        },
+        snr_formula="corrected" if target.setting.banks else None,
     )
     writer, final = store.writer(folder), Final.of(summary, _rows(job)).marked(target.setting)
-    writer.finish(final, controls)
+    writer.finish(final, None if controls is stored else controls)
     if not study.keep_pooled:
         writer.drop_states(final.summary)
+
+
+def _terms(setting: Setting, states: States) -> Json:
+    terms = terms_of(setting, states)
+    by_layer = {"snr": terms.ratio} | terms._asdict()
+    found = {"snr": float(terms.ratio.mean()), "snr_shuffled": shuffled_snr(setting, states)}
+    return found | {f"{name}_by_layer": own.tolist() for name, own in by_layer.items()}
 
 
 def _rows(job: Job) -> list[Row]:

@@ -117,8 +117,12 @@ class Worker:
             return not self._hosts.peer_has_failed()
 
         most = self._study.chunk_prompts or self.backend.chunk_prompts
-        with Bar(command.label, sum(len(part.gaps) for part in parts), command.progress) as bar:
-            measure(model, parts, most, bar.advance, may_go_on)
+        count, limit = (
+            sum(len(p.gaps) for p in parts),
+            max(p.prompts.size.new_tokens for p in parts),
+        )
+        with Bar(command.label, count, command.progress, limit) as bar:
+            measure(model, parts, most, bar, may_go_on)
 
     def _stop(self, command: protocol.Stop) -> None:
         self._loaded = None

@@ -1,10 +1,10 @@
 """Which of a record's columns fills each role."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
-from permsnr_jax.config.fields import ROLES, TaskOptions
+from permsnr_jax.config.fields import ROLES, Roles
 from permsnr_jax.errors import one_line
 from permsnr_jax.tasks.cells import Fault, Pairs, plain, unpacked
 from permsnr_jax.tasks.problem import LETTERS
@@ -17,18 +17,22 @@ _PROMPT_ROLES = {  # names under which data sets publish a part of the prompt
     "system_prompt": "system",
     "options": "choices",
 }
-_OUR_EXPORTS = ("intermediates", "needed", "question", "separator", "working", "other_columns")
+_OUR_EXPORTS = (
+    *("intermediates", "needed", "question", "separator"),
+    *("working", "other_columns", "marked", "pinned"),
+)
 
 
 class Columns:
-    def __init__(self, task: TaskOptions) -> None:
-        self._named, self._moves_choices = dict(task.columns), task.reorder == "choices"
-        given = {role: column.strip().lower() for role, column in task.columns}
+    def __init__(self, roles: Roles, reorder: str, shown: Container[str]) -> None:
+        """`shown` are the names that the template uses."""
+        self._named, self._moves_choices, self._shown = dict(roles), reorder == "choices", shown
+        given = {role: column.strip().lower() for role, column in roles}
         taken = {part for column in given.values() for part in (column, *column.split("+"))}
         has_key = given.keys() & KEYS
         usual = (r for r in ROLES if r not in taken and not (has_key and r in KEYS))
         self._columns = {role: role for role in usual} | given
-        self._moved = "choices" if self._moves_choices else "lines"
+        self._moved = [] if reorder == "shots" else [reorder]
         self.numbered = any(map(str.isdigit, taken)) and all(
             re.fullmatch(r"[\d+]*|.*\|.*", column) for column in given.values()
         )
@@ -38,6 +42,12 @@ class Columns:
         keys = {self._columns.get(role, "") for role in KEYS} - {""}
         own = {name.strip().lower() for name in names}
         return any(key in own or key.partition(".")[0] in own for key in keys)
+
+    @property
+    def flags_needed(self) -> bool:
+        """Whether the role `needed` is read from inside each item."""
+        items, dot, _ = self._columns.get("needed", "").rpartition(".")
+        return bool(dot) and f"{self._columns.get('lines')}.".startswith(f"{items}.")
 
     def worded(self, fault: Fault) -> str:
         """With the user's name for each role."""
@@ -92,7 +102,7 @@ class Columns:
             if spelling.strip().lower() not in used
         }
         self._refuse_missing(fields, record)
-        if {"needed", "intermediates"} <= others.keys():
+        if {"needed", "intermediates"} <= {key for key, _ in record}:
             return self._from_export(fields, others)
         self._refuse_unseen(fields, others)
         return fields, dict(sorted(others.items(), key=lambda item: item[0] != "id"))
@@ -114,7 +124,7 @@ class Columns:
         if len(keys := fields.keys() & KEYS) > 1:
             role = min(keys)
             raise Fault(f"it has several keys; choose one, as in {self.setting(role, role)}")
-        needed = [self._moved, *(role for role, column in self._named.items() if column)]
+        needed = [*self._moved, *(role for role, column in self._named.items() if column)]
         for role in needed if keys else [*needed, "answer"]:
             if role not in fields:
                 names = one_line(", ".join(repr(key) for key, _ in record[:12]) or "none", 150)
@@ -127,7 +137,8 @@ class Columns:
     def _refuse_unseen(self, fields: dict[str, Any], others: dict[str, Any]) -> None:
         for name, value in others.items():
             role = _PROMPT_ROLES.get(name.strip().lower())
-            if role and role not in self._named and value not in (None, "", []):
+            is_shown = name in self._shown or name.strip().lower() in self._shown
+            if role and role not in self._named and not is_shown and value not in (None, "", []):
                 raise Fault(
                     f'the model would never see "{name}"; use it with '
                     f"{self.setting(role, name.strip())}, or leave it out with "
@@ -137,6 +148,8 @@ class Columns:
     def _from_export(
         self, fields: dict[str, Any], others: dict[str, Any]
     ) -> tuple[dict[str, Any], dict[str, Any]]:
+        if others.keys() & {"item", "verbatim", "of_shots"}:
+            raise Fault("a run exported it with its prompts made; give that run's own task.file")
         if others.pop("lettered", False) and self._columns.get("choices") != "lines":
             raise Fault(
                 "its lines are options; set task.reorder=choices and task.columns=choices=lines"

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from permsnr_jax.tasks.cells import Fault, Label, Skip, items_of, text_of, unpacked
+from permsnr_jax.tasks.cells import Fault, Label, items_of, text_of, unpacked
 from permsnr_jax.tasks.columns import KEYS, Columns
 from permsnr_jax.tasks.problem import LETTERS
 from permsnr_jax.tasks.scoring import UNDECIDED, comparable
@@ -24,6 +24,7 @@ class Options:
     listed: list[str]  # as the file has them
     texts: list[str]  # without their labels
     labels: list[str]  # the file's own, if it has any
+    untouched: list[Any]  # with their spacing, and any further keys
 
     @classmethod
     def of(cls, fields: dict[str, Any]) -> "Options":
@@ -46,7 +47,8 @@ class Options:
             if (own := [part[1].upper() for part in parts if part]) not in sequences:
                 break
             texts, labels = [part[2] for part in parts if part], labels if any(labels) else own
-        return cls(listed, texts, labels if all(labels) else [])
+        untouched = value[:count] if isinstance(value, list) else listed
+        return cls(listed, texts, labels if all(labels) else [], untouched)
 
     def readings(self, key: Any) -> dict[str, int | None]:
         """The option that the key names, in each way of reading it."""
@@ -66,14 +68,14 @@ class Options:
     def are_letters(self) -> bool:
         return sorted(text.upper() for text in self.listed) == list(LETTERS[: len(self.listed)])
 
-    def refuse_to_move(self) -> None:
+    @property
+    def refer_to_places(self) -> bool:
         """An option such as "Both A and B" would turn false in another place."""
         own = "|".join(map(re.escape, self.labels or LETTERS[: len(self.texts)]))
         one = rf"[(\[]?(?:{own})[)\]]?"
         several = rf"(?<![\w'-]){one}(?:,? (?:and|or|nor|&|but not) |, ?){one}(?![\w'-])"
         naming = re.compile(rf"{several}|\b(?:option|answer|choice)s? {one}(?![\w'])", re.I)
-        if any(_BY_PLACE.search(text) or naming.search(text) for text in self.texts):
-            raise Skip("with an option that refers to others by their place")
+        return any(_BY_PLACE.search(text) or naming.search(text) for text in self.texts)
 
     def _by_text(self, stated: str) -> int | None:
         def loose(text: str) -> object:

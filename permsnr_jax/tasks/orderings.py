@@ -1,11 +1,15 @@
-"""Seeded shuffles, and the bank of orderings that a setting's problems share (paper B.2)."""
+"""Seeded shuffles, and the banks of orderings: the paper's (B.2), and the designed ones."""
 
+import functools
 import hashlib
 import itertools
 import math
 
 from permsnr_jax.errors import UsageError
-from permsnr_jax.tasks.problem import Ordering
+from permsnr_jax.tasks.problem import Bank, Ordering
+
+_TAUS = (1, 0.5, 0, -0.5, -1)
+_MOST_FOR_TAU = 100  # items
 
 
 def shuffled(count: int, label: str) -> Ordering:
@@ -23,7 +27,7 @@ def count_orderings(lines: int, kinds: int = 1) -> int:
     return math.factorial(lines // kinds) ** kinds
 
 
-def ordering_bank(lines: int, size: int, seed: int, kinds: int = 1) -> tuple[Ordering, ...]:
+def ordering_bank(lines: int, size: int, seed: int | str, kinds: int = 1) -> Bank:
     """The reference ordering, then distinct shuffles. A larger bank extends a smaller one.
 
     Line i is of kind i % kinds, and only ever trades places with lines of its kind.
@@ -40,3 +44,66 @@ def ordering_bank(lines: int, size: int, seed: int, kinds: int = 1) -> tuple[Ord
         moves = [shuffled(lines // kinds, f"{label}/{kind}") for kind in range(kinds)]
         bank[tuple(moves[i % kinds][i // kinds] * kinds + i % kinds for i in range(lines))] = None
     return tuple(bank)
+
+
+def cyclic_bank(lines: int, size: int) -> Bank:
+    return tuple((*range(turn, lines), *range(turn)) for turn in range(min(size, lines)))
+
+
+def positions_bank(lines: int, size: int, needed: int) -> Bank:
+    """The first `needed` lines move together, through evenly spaced places from first to last."""
+    others = range(needed, lines)
+    size = min(size, len(others) + 1)
+    places = (step * len(others) // max(size - 1, 1) for step in range(size))
+    return tuple((*others[:place], *range(needed), *others[place:]) for place in places)
+
+
+def tau_bank(lines: int, size: int, seed: int, needed: int) -> Bank:
+    """The first `needed` lines take each Kendall tau in turn, and the others fall at random.
+
+    A tau whose orderings are used up loses its turn. A larger bank extends a smaller one.
+    """
+    if not 2 <= needed <= _MOST_FOR_TAU:
+        raise UsageError(
+            f"task.design=tau orders 2 to {_MOST_FOR_TAU} needed items, and a problem has "
+            f"{needed}; use another design"
+        )
+    pairs = math.comb(needed, 2)
+    swapped = [math.ceil(pairs * (1 - abs(tau)) / 2 - 0.5) for tau in _TAUS]
+    levels = [own if tau >= 0 else pairs - own for tau, own in zip(_TAUS, swapped, strict=True)]
+    room = {own: _by_swaps(needed)[own] * math.perm(lines, lines - needed) for own in levels}
+    size, attempts = min(size, sum(room.values())), itertools.count()
+    bank: dict[Ordering, None] = {}
+    for level in itertools.cycle(list(room)):
+        ordering = tuple(range(lines))
+        while room[level] and ordering in bank:
+            label = f"{seed}/tau/{lines}/{next(attempts)}"
+            own = iter(_with_swaps(needed, level, label))
+            ordering = tuple(next(own) if i < needed else i for i in shuffled(lines, label))
+        bank[ordering], room[level] = None, max(room[level] - 1, 0)
+        if len(bank) == size:
+            break
+    return tuple(bank)
+
+
+@functools.cache
+def _by_swaps(count: int) -> list[int]:
+    """How many orderings of so many items swap no pair, one pair, two pairs, and so on."""
+    if count < 2:
+        return [1]
+    fewer = _by_swaps(count - 1)
+    return [sum(fewer[max(n - count + 1, 0) : n + 1]) for n in range(math.comb(count, 2) + 1)]
+
+
+def _with_swaps(count: int, swaps: int, label: str) -> list[int]:
+    """Drawn evenly from the orderings that swap so many pairs."""
+    rank = int.from_bytes(hashlib.shake_256(label.encode()).digest(128)) % _by_swaps(count)[swaps]
+    left, ordering = list(range(count)), []
+    while left:
+        rest = _by_swaps(len(left) - 1)
+        passed = max(swaps - len(rest) + 1, 0)  # the next item passes so many smaller ones
+        while rank >= rest[swaps - passed]:
+            rank, passed = rank - rest[swaps - passed], passed + 1
+        ordering.append(left.pop(passed))
+        swaps -= passed
+    return ordering

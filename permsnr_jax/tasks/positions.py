@@ -1,22 +1,49 @@
 """Where the answer stands in each prompt, and how far a rule that knows only that would get."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from permsnr_jax.tasks.problem import Problem, Setting
 from permsnr_jax.tasks.scoring import comparable
 
 
-def answer_positions(setting: Setting) -> dict[str, np.ndarray]:
-    """Positions [problems, orderings], from 1, by what they are counted among."""
-    problems, places = setting.problems, np.argsort(setting.orderings, axis=1)
-    shape, found = (len(problems), len(places)), {}
-    if needed := problems[0].needed:  # generated, so every problem has the same layout
-        own, rivals = places[:, needed[-1], None], places[:, needed[-1] :: len(needed)]
-        found = {"final rules": (rivals < own).sum(1), "lines": own[:, 0]}
-    # The paper's task shows no list of its choices.
-    if all(p.choices and (isinstance(p.answer, str) or not needed) for p in problems):
-        listed = np.array([_choice_index(problem) for problem in problems])
-        found["choices"] = places.T[listed] if problems[0].lettered else listed[:, None]
+def orders(setting: Setting) -> np.ndarray:
+    """[problems, orderings, places]: the line that stands at each place."""
+    if setting.banks:
+        return np.array(setting.banks)[list(setting.samples)]
+    bank = np.array(setting.orderings)
+    return np.broadcast_to(bank, (len(setting.problems), *bank.shape))
+
+
+def places_of(setting: Setting, lines: Sequence[int]) -> np.ndarray:
+    """[problems, orderings]: where one line of each problem stands, from 0."""
+    if setting.banks:
+        return (orders(setting) == np.array(lines)[:, None, None]).argmax(-1)
+    return np.argsort(setting.orderings, axis=1).T[list(lines)]
+
+
+def answer_positions(setting: Setting, unlisted: bool = False) -> dict[str, np.ndarray]:
+    """Positions [problems, orderings], from 1, by what they are counted among.
+
+    Choices that the prompt does not list, such as class labels, count only with `unlisted`.
+    """
+    problems, first, found = setting.problems, setting.problems[0], {}
+    if all(problem.needed for problem in problems):
+        own = places_of(setting, [problem.needed[-1] for problem in problems])
+        if first.is_generated:
+            rivals = range(first.needed[-1], len(first.lines), len(first.needed))
+            ahead = [places_of(setting, [line] * len(problems)) < own for line in rivals]
+            found["final rules"] = np.sum(ahead, 0)
+        found["lines"] = own
+    # The paper's task shows no list of its choices, and has its own rules of position.
+    has_choices = all(
+        p.choices and (isinstance(p.answer, str) or not p.is_generated) for p in problems
+    )
+    if has_choices and (unlisted or first.is_generated or all(p.options for p in problems)):
+        listed = list(map(_choice_index, problems))
+        found["choices"] = places_of(setting, listed) if first.lettered else np.c_[listed]
+    shape = len(problems), len(setting.orderings)
     return {among: np.broadcast_to(position + 1, shape) for among, position in found.items()}
 
 
@@ -27,7 +54,7 @@ def _choice_index(problem: Problem) -> int:
 def best_position_rule(setting: Setting) -> tuple[float, str, int] | None:
     """Its accuracy, what it counts among, and the position that it copies."""
     rules = []
-    for among, positions in answer_positions(setting).items():
+    for among, positions in answer_positions(setting, unlisted=True).items():
         counts = np.bincount(positions.ravel())
         rules.append((float(counts.max() / positions.size), among, int(counts.argmax())))
     return max(rules, key=lambda rule: rule[0], default=None)

@@ -1,14 +1,25 @@
 """A problem whose lines can be reordered, and a setting: problems that share orderings."""
 
+import json
+import math
+import operator
 import string
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from permsnr_jax.tasks.templates import render
+
 Ordering = tuple[int, ...]
+Bank = tuple[Ordering, ...]
 Answer = int | float | str
 
 LETTERS = string.ascii_uppercase
+
+_ALWAYS_STORED = (
+    *("system", "before", "lines", "after", "answer"),
+    *("choices", "intermediates", "needed", "question"),
+)
 
 
 def paragraphs(*parts: str) -> str:
@@ -34,38 +45,57 @@ class Problem:
     options: tuple[str, ...] = ()  # what the choices stand for, where those are letters
     lettered: bool = False  # the lines are the options, and get their letters where they stand
     accepted: tuple[Answer, ...] = ()  # further answers that are right
-    story: str = field(default="", compare=False)  # then, a digest of the premises in `before`
+    item: str = ""  # the template that shows each line
+    keys: tuple[str, ...] = ()  # for each line, as JSON: its other values, or an example's answer
+    verbatim: bool = False  # a template has put all the spacing into `before` and `after`
+    of_shots: bool = False  # the lines are worked examples
+    pinned: bool = False  # its options make sense in the reference ordering only
+    marked: bool = field(default=False, compare=False)  # `needed` comes from a file
+    heading: str = field(default="", compare=False)  # goes above the examples, until it has them
+    story: str = field(default="", compare=False)  # a digest of premises that are not the lines
     working: str = field(default="", compare=False)  # for its use as a worked example
     other_columns: str = field(default="", compare=False)  # the file's, as JSON
 
     @property
     def characters(self) -> int:
-        own = (self.system, self.before, self.after, *self.lines)
-        return sum(map(len, own)) + (len(self.separator) - 1) * len(self.lines)
+        own = (self.system, self.before, self.after, *self.lines, *self.keys)
+        return sum(map(len, own)) + (len(self.separator) + len(self.item) - 1) * len(self.lines)
+
+    @property
+    def is_generated(self) -> bool:
+        """Then its lines are chains of equal length, of which the first is the needed one."""
+        return bool(self.needed) and not self.marked
+
+    @property
+    def noun(self) -> str:
+        """What one of its lines is."""
+        if self.of_shots or self.lettered:
+            return "example" if self.of_shots else "option"
+        return (
+            "rule"
+            if self.is_generated
+            else "document"
+            if '"title":' in "".join(self.keys)
+            else "item"
+        )
 
     def premises(self) -> object:
         """Equal within a story. Options are not premises: unrelated questions share them."""
-        lines = tuple(sorted(self.lines))
-        return self.story or ((self.before, lines) if self.lettered else lines)
+        lines = tuple(sorted(map(operator.add, self.lines, self.keys) if self.keys else self.lines))
+        return self.story or ((self.before, lines, self.after) if self.lettered else lines)
 
     def layout(self) -> tuple[object, ...]:
-        """Nothing, unless it differs from the only one that earlier releases had."""
+        """What the prompt and the key depend on besides. It is empty for the plainest problems."""
         own = (self.separator, self.options, self.lettered)
+        if any(templated := (self.item, self.keys, self.verbatim, self.of_shots)):
+            return *own, self.accepted, *templated
         if self.accepted:
             return *own, self.accepted
         return () if own == ("\n", (), False) else own
 
     def stored(self) -> dict[str, object]:
-        later = (
-            "separator",
-            "options",
-            "lettered",
-            "accepted",
-            "story",
-            "working",
-            "other_columns",
-        )
-        return {k: v for k, v in vars(self).items() if k not in later or v != getattr(Problem, k)}
+        own = vars(self).items()
+        return {k: v for k, v in own if k in _ALWAYS_STORED or v != getattr(Problem, k)}
 
     def under(self, ordering: Ordering) -> "Problem":
         """With the answer that is right in this ordering."""
@@ -74,35 +104,86 @@ class Problem:
         letter = LETTERS[ordering.index(LETTERS.index(str(self.answer)))]
         return replace(self, answer=letter, options=tuple(self.lines[i] for i in ordering))
 
+    def shown(self, index: int, place: int) -> str:
+        """A line as it reads at a place, from 0."""
+        line, letter = self.lines[index], LETTERS[place : place + 1] or None
+        if not self.item:
+            return f"{letter}) {line}" if self.lettered else line
+        own = {"text": line, "letter": letter, "number": place + 1}
+        keys = json.loads(self.keys[index]) if self.keys else {}
+        return render(self.item, keys | own, "prompt.item")
+
+    def items(self, ordering: Ordering) -> list[str]:
+        return [self.shown(index, place) for place, index in enumerate(ordering)]
+
     def lines_text(self, ordering: Ordering) -> str:
-        lines = [self.lines[index] for index in ordering]
-        return self.separator.join(with_letters(lines) if self.lettered else lines)
+        return self.separator.join(self.items(ordering))
+
+    def around(self, middle: str) -> str:
+        """The user's message, with this text where the lines go."""
+        parts = self.before, middle, self.after
+        return "".join(parts) if self.verbatim else paragraphs(*parts)
 
     def user_text(self, ordering: Ordering) -> str:
-        return paragraphs(self.before, self.lines_text(ordering), self.after)
+        return self.around(self.lines_text(ordering))
 
     def messages(self, ordering: Ordering) -> list[dict[str, str]]:
-        user = {"role": "user", "content": self.user_text(ordering)}
+        return self.saying(self.user_text(ordering))
+
+    def saying(self, text: str) -> list[dict[str, str]]:
+        user = {"role": "user", "content": text}
         return [{"role": "system", "content": self.system}, user] if self.system else [user]
+
+
+def numbered(keys: Iterable[object]) -> tuple[int, ...]:
+    """From 0, by first appearance."""
+    numbers: dict[object, int] = {}
+    return tuple(numbers.setdefault(key, len(numbers)) for key in keys)
 
 
 @dataclass(frozen=True)
 class Setting:
     name: str
     problems: tuple[Problem, ...]
-    orderings: tuple[Ordering, ...]
+    orderings: Bank  # in the independent design, those of the first pair
+    design: str = "random"
+    score: str = "auto"
+    banks: tuple[Bank, ...] = ()  # in the independent design, one for each pair of stories
 
     def first(self, problems: int, orderings: int) -> "Setting":
-        return Setting(self.name, self.problems[:problems], self.orderings[:orderings])
+        pairs = max(self.samples[:problems], default=0) + 1 if self.banks else 0
+        return replace(
+            self,
+            problems=self.problems[:problems],
+            orderings=self.orderings[:orderings],
+            banks=tuple(bank[:orderings] for bank in self.banks[:pairs]),
+        )
+
+    def bank(self, problem: int) -> Bank:
+        return self.banks[self.samples[problem]] if self.banks else self.orderings
+
+    def prompts(self) -> list[tuple[Problem, Ordering]]:
+        """Every prompt, problem by problem."""
+        return [(own, order) for i, own in enumerate(self.problems) for order in self.bank(i)]
 
     def asked(self, problem: int, ordering: int) -> Problem:
-        return self.problems[problem].under(self.orderings[ordering])
+        return self.problems[problem].under(self.bank(problem)[ordering])
 
     @cached_property
     def stories(self) -> tuple[int, ...]:
-        """Numbers each problem by its premises, from 0. Those that share them are one sample."""
-        numbers: dict[object, int] = {}
-        return tuple(numbers.setdefault(each.premises(), len(numbers)) for each in self.problems)
+        """Numbers the problems for the SNR. Those that share premises or examples are one."""
+        return numbered(frozenset(p.lines) if p.of_shots else p.premises() for p in self.problems)
+
+    @cached_property
+    def samples(self) -> tuple[int, ...]:
+        """Numbers the problems for intervals on answers: by their premises, or by their bank."""
+        own = numbered(problem.premises() for problem in self.problems)
+        return tuple(n // 2 for n in own) if self.design == "independent" else own
+
+    @property
+    def stands_for_all_orderings(self) -> bool:
+        """Whether its intervals hold beyond the orderings that were shown."""
+        return bool(self.banks) or len(self.orderings) == math.factorial(len(self.orderings[0]))
 
     @property
     def story_count(self) -> int:
@@ -114,12 +195,19 @@ class Setting:
             return "it has one ordering"
         if len(self.problems) < 2:
             return "it has one problem"
+        if self.problems[0].of_shots and (self.story_count < 2 or self.banks):
+            return "its problems share their examples, so their states are one sample"
         if self.story_count < 2:
             return "all its problems share their premises, so they are one story"
         return None
 
     def remark(self) -> str | None:
         """Where it has fewer samples than it seems to."""
+        if self.problems[0].pinned:
+            return (
+                f"{self.name} holds the {len(self.problems)} problem(s) whose options repeat or "
+                "refer to each other, which are asked in their original order only"
+            )
         if why := self.why_no_snr():
             return f"{self.name} has no SNR: {why}"
         if self.story_count < len(self.problems):
@@ -130,8 +218,15 @@ class Setting:
         return None
 
     def conversations(self) -> list[list[dict[str, str]]]:
-        """Every prompt, problem by problem."""
-        return [problem.messages(order) for problem in self.problems for order in self.orderings]
+        return [problem.messages(ordering) for problem, ordering in self.prompts()]
+
+    def ordering_records(self) -> list[dict[str, object]]:
+        """The rows of orderings.jsonl."""
+        return [
+            ({"pair": pair} if self.banks else {}) | {"ordering": index, "lines": list(lines)}
+            for pair, bank in enumerate(self.banks or [self.orderings])
+            for index, lines in enumerate(bank)
+        ]
 
     def records(self) -> list[dict[str, object]]:
         """The rows of prompts.jsonl."""
@@ -144,5 +239,5 @@ class Setting:
                 "answer": problem.under(ordering).answer,
             }
             for problem_index, problem in enumerate(self.problems)
-            for ordering_index, ordering in enumerate(self.orderings)
+            for ordering_index, ordering in enumerate(self.bank(problem_index))
         ]

@@ -3,20 +3,17 @@
 import contextlib
 import csv
 import functools
-import gzip
 import io
 import itertools
 import json
 import re
-import zlib
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path, PurePath
 from typing import Any
-from urllib.parse import unquote
 
 from permsnr_jax.config.limits import MAX_FILE_BYTES, MAX_JSON_VALUES, MAX_PROBLEMS
 from permsnr_jax.errors import UsageError, one_line
 from permsnr_jax.tasks.cells import Cell, Label, Pairs
+from permsnr_jax.tasks.sources import read_bytes, unzipped_name
 
 Records = Iterator[tuple[str, Any]]
 Fits = Callable[[Sequence[str]], bool]  # whether these names are those of a record's columns
@@ -25,22 +22,10 @@ _DELIMITERS = {".csv": ",;\t", ".tsv": "\t", ".txt": "\t"}
 _TITLE_LINES = 20  # that may stand above a table's header
 _SEPARATORS = re.compile(r"[\s,\ufeff\x1a]*")
 _SHORT_LINE = re.compile(r"\{.{0,9999999}\},? *$", re.M)
-_ADDRESS = re.compile(
-    r"hf://datasets/(?P<repo_id>[^/@]+/[^/@]+)"
-    r"(?:@(?P<revision>refs/(?:convert|pr)/[^/]+|[^/]+))?/(?P<filename>.+)"
-)
 
 
 class MisnamedError(UsageError):
     """A file's content is not what its name says."""
-
-
-class UnreadableError(UsageError):
-    """A file cannot be had."""
-
-
-def unzipped_name(file: str) -> PurePath:
-    return PurePath(re.sub(r"(?i)\.gz$", "", file))
 
 
 def open_records(file: str, fits: Fits, numbered: bool) -> Callable[[], Records]:
@@ -48,7 +33,7 @@ def open_records(file: str, fits: Fits, numbered: bool) -> Callable[[], Records]
 
     The name's ending gives the format. A `numbered` table has no header.
     """
-    name, data = unzipped_name(file), _read_bytes(file)
+    name, data = unzipped_name(file), read_bytes(file)
     if (suffix := name.suffix.lower()) == ".parquet":
         return functools.partial(_parquet_records, file, data)
     text = _decoded(file, data)
@@ -174,46 +159,6 @@ def _unwrapped(file: str, whole: Any, fits: Fits) -> Any:
         keys = one_line(", ".join(map(repr, lists)), 100)
         raise UsageError(f"{file} has records under each of {keys}; save one of them as a file")
     return next(iter(lists.values()), whole)
-
-
-def _read_bytes(file: str) -> bytes:
-    try:
-        path = _fetched(file) if file.startswith("hf://") else Path(file).expanduser()
-        with gzip.open(path) if file.lower().endswith(".gz") else path.open("rb") as stream:
-            too_large = path.stat().st_size > MAX_FILE_BYTES
-            data = b"" if too_large else stream.read(MAX_FILE_BYTES + 1)
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise UsageError(f"{file} cannot be unpacked ({one_line(error)}); save it again") from None
-    except OSError as error:
-        raise UnreadableError(
-            f"task.file {file}: {error.strerror}; give a readable local file, or hf://datasets/..."
-        ) from error
-    if too_large or len(data) > MAX_FILE_BYTES:
-        raise _too_large(file)
-    return data
-
-
-def _too_large(file: str) -> UsageError:
-    return UsageError(f"{file} is over the limit of {MAX_FILE_BYTES >> 20} MiB; split it")
-
-
-def _fetched(address: str) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    form = "hf://datasets/ORG/NAME[@REVISION]/PATH"
-    if not (found := _ADDRESS.fullmatch(address)):
-        raise UsageError(f"task.file is {address}; write it as {form}")
-    try:
-        options: dict[str, Any] = {**found.groupdict(), "repo_type": "dataset"}
-        options["revision"] = found["revision"] and unquote(found["revision"])
-        if hf_hub_download(**options, dry_run=True).file_size <= MAX_FILE_BYTES:
-            return Path(hf_hub_download(**options))
-    except Exception as error:  # the client's own errors, and those of its HTTP library
-        raise UnreadableError(
-            f"task.file {address} cannot be fetched ({one_line(error, 150)}); check the address, "
-            "the network and HF_TOKEN"
-        ) from error
-    raise _too_large(address)
 
 
 def _decoded(file: str, data: bytes) -> str:

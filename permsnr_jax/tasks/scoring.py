@@ -1,12 +1,15 @@
 """Marking a response against its problem, whether the answer is a number or short text."""
 
 import re
+import string
 import unicodedata
 from dataclasses import replace
 from typing import Any
 
+from permsnr_jax.config.limits import MAX_ANSWER_CHARACTERS
 from permsnr_jax.tasks import answers
 from permsnr_jax.tasks.problem import Answer, Problem
+from permsnr_jax.tasks.thinking import without_thinking
 
 OUTCOMES = ("correct", "other_chain", "intermediate", "other", "unparsed")
 UNDECIDED = {"uncertain", "unknown"}  # data sets use the two for one label
@@ -31,6 +34,7 @@ _WRAPPED = re.compile(
 )
 _DENIED_AFTER = re.compile(r"(?: \w+)? (?:is not|isn't|is wrong|is incorrect|cannot)\b")
 _OPPOSITES = ({"true", "false"}, {"yes", "no"})
+_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 
 
@@ -41,6 +45,25 @@ def comparable(answer: Answer) -> Answer:
     text = answers.without_markup(unicodedata.normalize("NFKC", answer).translate(_QUOTES))
     text = " ".join(text.casefold().split()).rstrip(" .,;:!\"'").lstrip("\"'")
     return re.sub(r"^[(\[]([a-z])[)\]]$", r"\1", text)
+
+
+def normalised(text: str) -> str:
+    """As SQuAD compares answers: in lower case, with no punctuation, articles or extra space."""
+    words = re.sub(r"\b(?:a|an|the)\b", " ", text.lower().translate(_NO_PUNCTUATION))
+    return " ".join(words.split())
+
+
+def mark_contained(problem: Problem, text: str) -> dict[str, Any]:
+    """As `mark`, for task.score=contains. Only a response that is an answer is strictly right."""
+    response = normalised(without_thinking(text))
+    keys = {normalised(str(key)): key for key in (problem.answer, *problem.accepted)}
+    found = next((key for form, key in keys.items() if form and form in response), None)
+    return {
+        "extracted": (response[:MAX_ANSWER_CHARACTERS] or None) if found is None else found,
+        "correct": found is not None,
+        "strict_correct": found is not None and response in keys,
+        "outcome": "correct" if found is not None else "other" if response else "unparsed",
+    }
 
 
 def mark(problem: Problem, text: str, finished: bool) -> dict[str, Any]:

@@ -3,17 +3,17 @@
 import functools
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from permsnr_jax.config.fields import PromptOptions, TaskOptions
 from permsnr_jax.config.limits import MAX_LINES, MAX_PROBLEMS, check_characters, check_counts
 from permsnr_jax.errors import UsageError
-from permsnr_jax.tasks import composition, deduction
-from permsnr_jax.tasks.orderings import count_orderings, ordering_bank
-from permsnr_jax.tasks.problem import Problem, Setting, paragraphs
+from permsnr_jax.tasks import composition, deduction, orderings
+from permsnr_jax.tasks.problem import Problem, Setting
 from permsnr_jax.tasks.problem_file import Skipped, read_problems
-from permsnr_jax.tasks.records import unzipped_name
+from permsnr_jax.tasks.sources import stem_of
+from permsnr_jax.tasks.wording import Wording
 
 log = logging.getLogger(__name__)
 
@@ -49,65 +49,73 @@ def make_settings(
                 f"task.settings gives {name} {lines:,} lines, past the limit of {MAX_LINES:,}; "
                 "lower the depth or the distractors"
             )
-        example = _MAKERS[task.kind](depth, distractors, name)
-        worded = _worded([example], [example] * prompt.shots, task, prompt)[0]
-        characters += worded.characters * count * task.orderings
+        (example,) = _generated(task, depth, distractors, seed, prompt, 1)
+        characters += example.characters * count * task.orderings
     check_characters(characters)
-    return [_generated(task, *pair, seed, prompt) for pair in pairs]
+    settings = []
+    for depth, distractors in pairs:
+        name = f"d{depth}m{distractors}" + ("" if task.kind == "composition" else f"-{task.kind}")
+        problems = _generated(task, depth, distractors, seed, prompt, count)
+        kinds = depth if task.kind == "fixed_functions" and task.reorder != "shots" else 1
+        settings.append(_setting(name, problems, task, task.orderings, seed, kinds))
+    return settings
 
 
 def without_line_count(setting: str) -> str:
     """The name that all of one file's settings share."""
-    return re.sub(r"-\d+lines(?=$|_seed\d+$)", "", setting)
+    return re.sub(r"(-fixed)?-\d+lines(?=$|_seed\d+$)", "", setting)
 
 
 def _generated(
-    task: TaskOptions, depth: int, distractors: int, seed: int, prompt: PromptOptions
-) -> Setting:
-    name = f"d{depth}m{distractors}"
-    # The variants get the same values as the paper's task, so that they pair with it.
-    made = (
-        [_MAKERS[task.kind](depth, distractors, f"{seed}/{name}/{use}/{i}") for i in range(count)]
-        for use, count in (("problem", task.problems or _GENERATED), ("example", prompt.shots))
-    )
-    problems = tuple(_worded(next(made), next(made), task, prompt))
-    kinds = depth if task.kind == "fixed_functions" else 1
-    bank = ordering_bank(len(problems[0].lines), task.orderings, seed, kinds)
-    return Setting(name if task.kind == "composition" else f"{name}-{task.kind}", problems, bank)
-
-
-def _worded(
-    problems: list[Problem], examples: list[Problem], task: TaskOptions, prompt: PromptOptions
+    task: TaskOptions, depth: int, distractors: int, seed: int, prompt: PromptOptions, count: int
 ) -> list[Problem]:
-    if (task.separator, prompt.system, prompt.suffix, examples) == ("\n", None, "", []):
-        return problems
+    wording = Wording(task, prompt)
 
-    def worded(problem: Problem, shown: list[str]) -> Problem:
-        return replace(
-            problem,
-            system=problem.system if prompt.system is None else prompt.system,
-            before=paragraphs(*shown, problem.before),
-            after=paragraphs(problem.after, prompt.suffix),
-            question=problem.question or (problem.after if prompt.suffix else ""),
-            separator=task.separator,
+    def made(use: str, index: int) -> Problem:
+        # The variants get the same values as the paper's task, so that they pair with it.
+        own = _MAKERS[task.kind](depth, distractors, f"{seed}/d{depth}m{distractors}/{use}/{index}")
+        own = replace(own, system="") if wording.has_template else own
+        return wording.framed(own, {"before": own.before, "after": own.after}, own.lines)
+
+    examples = [made("example", index) for index in range(prompt.shots)]
+    return wording.finished([made("problem", index) for index in range(count)], examples)
+
+
+def _setting(
+    name: str, problems: Sequence[Problem], task: TaskOptions, size: int, seed: int, kinds: int = 1
+) -> Setting:
+    """With the design's bank of at most `size` orderings."""
+    lines, design = len(problems[0].lines), task.design
+    needed = {len(problem.needed) for problem in problems}
+    if design in ("positions", "tau") and (
+        len(needed) > 1 or (design, needed) == ("positions", {0})
+    ):
+        raise UsageError(
+            f"task.design={design} needs equally many needed items in each problem of {name}; "
+            "name them with the role needed in task.columns, or use another design"
         )
+    setting = Setting(name, tuple(problems), (), design, task.score)
+    if design == "cyclic":
+        return replace(setting, orderings=orderings.cyclic_bank(lines, size))
+    if design == "positions":
+        return replace(setting, orderings=orderings.positions_bank(lines, size, *needed))
+    if design == "tau":
+        return replace(
+            setting, orderings=orderings.tau_bank(lines, size, seed, max(needed) or lines)
+        )
+    if design == "random":
+        return replace(setting, orderings=orderings.ordering_bank(lines, size, seed, kinds))
+    pairs = range(max(setting.samples) + 1)
+    banks = tuple(orderings.ordering_bank(lines, size, f"{seed}/{n}", kinds) for n in pairs)
+    return replace(setting, orderings=banks[0], banks=banks)
 
-    def solved(example: Problem) -> str:
-        steps = [example.lines[index] for index in example.needed] or [example.working]
-        solution = "\n".join(filter(None, [*steps, f"Answer: {example.answer}"]))
-        return paragraphs(example.user_text(tuple(range(len(example.lines)))), solution)
 
-    shown = [solved(worded(example, [])) for example in examples]
-    check_characters(len(problems) * (sum(map(len, shown)) + len(prompt.suffix)))
-    return [worded(problem, shown) for problem in problems]
-
-
-def _from_file(
-    task: TaskOptions, file: str, seed: int, prompt: PromptOptions, skipped: Skipped | None
-) -> list[Setting]:
+def _file_problems(
+    task: TaskOptions, file: str, prompt: PromptOptions, skipped: Skipped | None
+) -> list[Problem]:
     most = min(task.problems or MAX_PROBLEMS + 1, MAX_PROBLEMS + 1)
-    problems = read_problems(file, task, most + prompt.shots, skipped)
-    examples, problems = problems[: prompt.shots], problems[prompt.shots :]
+    examples = read_problems(task.shots_file, task, prompt=prompt) if task.shots_file else []
+    problems = read_problems(file, task, most, skipped, prompt, None if examples else examples)
     if not problems:
         raise UsageError(f"prompt.shots takes all {len(examples)} problems of {file}; lower it")
     if task.problems and len(problems) < most:
@@ -117,24 +125,32 @@ def _from_file(
             f"{file} is past the limit of {MAX_PROBLEMS:,} problems; set task.problems to use "
             "the first so many"
         )
-    by_length: dict[int, list[Problem]] = {}
-    problems = _worded(problems, examples, task, prompt)
-    for problem in problems:
-        by_length.setdefault(len(problem.lines), []).append(problem)
-    stem = re.sub(r'[\\/:*?"<>|\x00-\x1f]', "_", unzipped_name(file).stem).lstrip(".") or "problems"
+    return Wording(task, prompt).finished(problems, examples)
+
+
+def _from_file(
+    task: TaskOptions, file: str, seed: int, prompt: PromptOptions, skipped: Skipped | None
+) -> list[Setting]:
+    groups: dict[tuple[bool, int], list[Problem]] = {}
+    for problem in _file_problems(task, file, prompt, skipped):
+        groups.setdefault((problem.pinned, len(problem.lines)), []).append(problem)
+    stem = re.sub(r'[\\/:*?"<>|\x00-\x1f]', "_", stem_of(file)).lstrip(".") or "problems"
     if stem.lower() in _RESERVED or stem.lower().endswith((".json", ".csv", ".html")):
         stem += "-problems"
-    counts = {lines: min(task.orderings, count_orderings(lines)) for lines in by_length}
-    for lines, group in by_length.items():
-        check_counts(file, len(group), counts[lines])
-    check_characters(sum(p.characters * counts[len(p.lines)] for p in problems))
-    settings = []
-    for lines, group in sorted(by_length.items()):
-        name = stem if len(by_length) == 1 else f"{stem}-{lines}lines"
-        if (size := counts[lines]) < task.orderings:
+    counts = {}
+    for (pinned, lines), group in groups.items():
+        most = lines if task.design in ("cyclic", "positions") else orderings.count_orderings(lines)
+        counts[pinned, lines] = 1 if pinned else min(task.orderings, most)
+        check_counts(file, len(group), counts[pinned, lines])
+    check_characters(sum(p.characters * counts[key] for key, own in groups.items() for p in own))
+    settings, has_several = [], sum(not pinned for pinned, _ in groups) > 1
+    for (pinned, lines), group in sorted(groups.items()):
+        name = f"{stem}-{lines}lines" if has_several else stem
+        name, size = f"{stem}-fixed-{lines}lines" if pinned else name, counts[pinned, lines]
+        if size < task.orderings and not pinned and task.design != "cyclic":
             log.info("%s: %d lines have only %d orderings: all are used", name, lines, size)
-        settings.append(Setting(name, tuple(group), ordering_bank(lines, size, seed)))
-    if len(settings) > 1:
+        settings.append(_setting(name, group, task, size, seed))
+    if has_several:
         sizes = ", ".join(f"{s.name} ({len(s.problems)} problems)" for s in settings)
         log.info("problems with different line counts are separate settings: %s", sizes)
     return settings

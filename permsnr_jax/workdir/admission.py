@@ -64,7 +64,7 @@ def admit(
 
 def is_optional(field: str) -> bool:
     """Among the fixed values, these are absent while they have their defaults."""
-    return field.startswith(("prompt.", "sampling.stop"))
+    return field.startswith(("prompt.", "task.", "sampling.stop"))
 
 
 def first_difference(stored: Setting, fresh: Setting | None) -> int | None:
@@ -120,9 +120,25 @@ def _with_work(workdir: Workdir, name: str) -> Setting | None:
 
 def _joined(workdir: Workdir, held: Setting, asked: Setting) -> Setting:
     if identity(as_far_as(asked, identity(held))) != identity(as_far_as(held, identity(asked))):
-        raise _other_problems(workdir, asked.name, first_difference(held, asked))
+        if (index := first_difference(held, asked)) is None and asked.design == "positions":
+            raise UsageError(
+                f"task.orderings spaces the positions, and {workdir.path} holds results for "
+                "others; change it back, or use another --workdir"
+            )
+        raise _other_problems(workdir, asked.name, index)
     problems = asked.problems + held.problems[len(asked.problems) :]
-    return Setting(asked.name, problems, max(asked.orderings, held.orderings, key=len))
+    whole = replace(
+        asked, problems=problems, orderings=max(asked.orderings, held.orderings, key=len)
+    )
+    if not asked.banks:
+        return whole
+    covering = (own for own in (asked, held) if len(own.problems) == len(problems))
+    if (banks := next((o.banks for o in covering if o.orderings == whole.orderings), None)) is None:
+        raise UsageError(
+            f"{workdir.path / asked.name} holds {len(held.problems)} problems in "
+            f"{len(held.orderings)} orderings; to add to one, ask for at least as many of the other"
+        )
+    return replace(whole, banks=banks)
 
 
 def _other_problems(workdir: Workdir, name: str, index: int | None) -> UsageError:

@@ -6,6 +6,7 @@ never rewritten: what a study needs later goes into further chunks.
 
 import collections
 import contextlib
+import functools
 import itertools
 import json
 import re
@@ -13,6 +14,7 @@ import zlib
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypedDict
 
 import numpy as np
@@ -20,6 +22,7 @@ from etils import epath
 
 from permsnr_jax.errors import DamagedError
 from permsnr_jax.io import arrays, files
+from permsnr_jax.io.layers import States, empty_states
 
 Key = tuple[int, int]  # problem and ordering
 
@@ -123,7 +126,20 @@ class Chunks:
     def states(
         self, pooling: str, problems: range, orderings: int, layers: slice = arrays.EVERY
     ) -> np.ndarray:
-        """[problems, orderings, layers, width]. Each chunk is read once."""
+        """[problems, orderings, layers, width]"""
+        in_memory = functools.partial(np.empty, dtype=np.float32)
+        return self._gather(pooling, problems, orderings, layers, in_memory)
+
+    def by_layer(self, pooling: str, problems: range, orderings: int) -> States:
+        """The same, for statistics that take a layer at a time. Large ones wait on the disk."""
+        scratch = files.cache_folder() if files.is_remote(self.folder) else Path(self.folder)
+        room = functools.partial(empty_states, folder=scratch)
+        return self._gather(pooling, problems, orderings, arrays.EVERY, room)
+
+    def _gather(
+        self, pooling: str, problems: range, orderings: int, layers: slice, make: Callable[..., Any]
+    ) -> Any:
+        """Each chunk is read once."""
         stored = set(files.listing(self.folder / "pooled"))
         missing = set(itertools.product(problems, range(orderings)))
         sources: list[tuple[Chunk, dict[int, Key]]] = []
@@ -137,12 +153,12 @@ class Chunks:
                 f"{self.folder} lacks pooled states for {len(missing)} prompts; "
                 "run the same command again to recompute them"
             )
-        made: dict[None, np.ndarray] = {}
+        made: dict[None, States] = {}
 
         def place(source: tuple[Chunk, dict[int, Key]]) -> None:
             part = self._read(source[0], pooling, layers)
             shape = (len(problems), orderings, *part.shape[1:])
-            whole = made.setdefault(None, np.empty(shape, np.float32))  # the first thread's stays
+            whole = made.setdefault(None, make(shape))  # the first thread's stays
             for index, (problem, ordering) in source[1].items():
                 whole[problem - problems.start, ordering] = part[index]
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
-from permsnr_jax.analysis.intervals import Estimate, difference_interval, share_interval
-from permsnr_jax.analysis.stories import halves, story_rows
+from permsnr_jax.analysis.controls import RULES
+from permsnr_jax.analysis.intervals import Estimate, Samples, difference_interval, share_interval
+from permsnr_jax.analysis.stories import halves
 from permsnr_jax.analysis.subspaces import SUBSPACES, jackknife_snr, snr_interval, variance_share
 from permsnr_jax.errors import DamagedError, ModelError
 from permsnr_jax.io import files
@@ -82,7 +83,7 @@ class Edits:
         return self.root.read(EFFECTS, upgrade.effects) if self.holds_stories_out else None
 
     def from_states(self) -> Effects:
-        subspaces, stories = read_subspaces(self.root), len(set(self._stories))
+        subspaces = read_subspaces(self.root)
         layers = [subspace.layer for subspace in subspaces["ordering"]]
 
         def snrs(states: np.ndarray) -> Measures:
@@ -96,8 +97,8 @@ class Edits:
             Effects(layers=layers, held_out_problems=len(states), conditions=conditions),
             snrs(states),
             edited,
-            lambda values: snr_interval(values, stories),
-            lambda first, second: snr_interval(first - second, stories),
+            snr_interval,
+            lambda first, second: snr_interval(first - second),
         )
         return self.with_accuracies(effects)
 
@@ -109,8 +110,12 @@ class Edits:
         plain = self._hits(self.final)
         plain = {name: plain[name] for name in plain if all(name in own for own in edited.values())}
         rules = self.final.summary.scoring_rules
-        effects = effects.changed(conditions=conditions, scoring_rules=rules)
-        return _with_changes(effects, plain, edited, share_interval, difference_interval)
+        effects = effects.changed(conditions=conditions, scoring_rules=rules, interval_rules=RULES)
+        samples = Samples(self._held_out(np.array(self.setting.samples)))
+        of_one, of_two = (
+            partial(f, samples=samples) for f in (share_interval, difference_interval)
+        )
+        return _with_changes(effects, plain, edited, of_one, of_two)
 
     @cached_property
     def _stories(self) -> np.ndarray:
@@ -128,8 +133,7 @@ class Edits:
             "forced_choice_accuracy": forced_choices(self.setting, final.measurements),
         }.items():
             if rows:
-                hits = self._held_out(np.reshape([row["correct"] for row in rows], shape))
-                found[name] = story_rows(hits, self._stories)
+                found[name] = self._held_out(np.reshape([row["correct"] for row in rows], shape))
         return found
 
 

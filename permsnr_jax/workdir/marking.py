@@ -2,14 +2,14 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from permsnr_jax.tasks.positions import position_baseline
 from permsnr_jax.tasks.problem import Problem, Setting
-from permsnr_jax.tasks.scoring import RULES, comparable, mark
+from permsnr_jax.tasks.scoring import RULES, comparable, mark, mark_contained
 from permsnr_jax.workdir.chunks import Row, checksum, key_of
 from permsnr_jax.workdir.records import Json, Summary
 
@@ -36,7 +36,11 @@ class Final:
         )
         for row in responses:
             problem = setting.asked(*key_of(row))
-            row |= mark(problem, opening + row["text"], row["finished"]) | _id(problem)
+            text, by_words = opening + row["text"], setting.score == "contains"
+            row |= (
+                mark_contained(problem, text) if by_words else mark(problem, text, row["finished"])
+            )
+            row |= _id(problem)
         chosen = [row["correct"] for row in forced_choices(setting, self.measurements)]
         scores = _response_scores(responses) | {"forced_choice_accuracy": _share(chosen)}
         summary = by_story(setting, self.summary).changed(
@@ -67,8 +71,9 @@ class Final:
 
 
 def measured_part(setting: Setting, summary: Summary) -> Setting:
-    problems = setting.problems[slice(*summary.problem_range)]
-    return Setting(setting.name, problems, setting.orderings[: summary.orderings])
+    first, last = summary.problem_range
+    own = setting.first(last, summary.orderings)
+    return replace(own, problems=own.problems[first:]) if first else own
 
 
 def by_story(setting: Setting, summary: Summary) -> Summary:
@@ -86,7 +91,7 @@ def forced_choices(setting: Setting, measurements: list[Json]) -> list[Json]:
         if row["choice_scores"]:
             problem = setting.asked(*key_of(row))
             choice = problem.choices[int(np.argmax(row["choice_scores"]))]
-            correct = comparable(choice) == comparable(problem.answer)
+            correct = comparable(choice) in map(comparable, (problem.answer, *problem.accepted))
             rows.append({"extracted": choice, "correct": correct})
     return rows
 

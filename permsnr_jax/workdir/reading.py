@@ -13,7 +13,7 @@ from permsnr_jax.config.fields import Config
 from permsnr_jax.config.reading import build
 from permsnr_jax.errors import UsageError, one_line
 from permsnr_jax.io import files
-from permsnr_jax.tasks.problem import Problem, Setting
+from permsnr_jax.tasks.problem import Ordering, Problem, Setting
 from permsnr_jax.workdir import upgrade
 from permsnr_jax.workdir.folder import SUMMARY, ResultFolder
 from permsnr_jax.workdir.records import FORMAT_VERSION, Identity, Json, Manifest
@@ -102,8 +102,13 @@ class Workdir:
     def setting(self, name: str) -> Setting:
         try:
             problems = tuple(map(_problem, files.read_json_lines(self.path / name / PROBLEMS)))
-            orderings = files.read_json_lines(self.path / name / ORDERINGS)
-            setting = Setting(name, problems, tuple(tuple(row["lines"]) for row in orderings))
+            by_pair: dict[int, list[Ordering]] = {}
+            for row in files.read_json_lines(self.path / name / ORDERINGS):
+                by_pair.setdefault(row.get("pair", 0), []).append(tuple(row["lines"]))
+            banks, fixed = tuple(map(tuple, by_pair.values())), self.manifest.fixed
+            design, score = fixed.get("task.design", "random"), fixed.get("task.score", "auto")
+            own = banks if design == "independent" else ()
+            setting = Setting(name, problems, tuple(by_pair[0]), design, score, own)
             setting = as_far_as(setting, self.manifest.settings[name])
             if identity(setting) != self.manifest.settings[name]:
                 raise ValueError("they differ from the manifest")
@@ -137,7 +142,9 @@ def identity(setting: Setting) -> Identity:
         [p.system, p.before, p.lines, p.after, p.answer, p.choices, *p.layout()]
         for p in setting.problems
     ]
-    digest = hashlib.sha256(json.dumps([content, setting.orderings]).encode()).hexdigest()
+    digest = hashlib.sha256(
+        json.dumps([content, setting.banks or setting.orderings]).encode()
+    ).hexdigest()
     return Identity(problems=len(content), orderings=len(setting.orderings), digest=digest)
 
 

@@ -19,8 +19,9 @@ from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.models.families import olmo3_rotaries
 from permsnr_jax.models.sources import locate
 from permsnr_jax.tasks.problem import Setting
-from permsnr_jax.tasks.records import MisnamedError, UnreadableError, unzipped_name
+from permsnr_jax.tasks.records import MisnamedError
 from permsnr_jax.tasks.settings import make_settings
+from permsnr_jax.tasks.sources import UnreadableError, unzipped_name
 from permsnr_jax.workdir.admission import first_difference
 from permsnr_jax.workdir.folder import ResultFolder
 from permsnr_jax.workdir.records import Manifest, Run
@@ -79,7 +80,7 @@ class Recheck:
             return error
 
     def _file_faults(self, setting: Setting) -> Iterator[str]:
-        if setting.problems[0].needed or setting.name in self._admitted:  # the first are generated
+        if setting.problems[0].is_generated or setting.name in self._admitted:
             return
         file = self._config.task.file or ""
         is_its_file = file and setting.name.startswith(unzipped_name(file).stem)

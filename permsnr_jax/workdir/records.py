@@ -103,6 +103,7 @@ class Run(Record):
     sampling: SamplingValues
     stop_tokens: list[int]
     input_rules: int
+    as_set: Annotated[bool | None, _rare()] = None  # it was read with set attention
     fault: Annotated[str | None, _rare()] = None
     subspace: Annotated[str | None, _rare()] = None  # these two are an intervention's
     scale: Annotated[float | None, _rare()] = None
@@ -111,6 +112,7 @@ class Run(Record):
 class Summary(Run):
     problems: int
     snr: float | None
+    snr_formula: Annotated[str | None, _rare()] = None  # "corrected", where it is not the paper's
     snr_shuffled: float | None
     snr_by_layer: list[float]
     between_by_layer: list[float]
@@ -154,7 +156,8 @@ class Controls(Record):
     shuffles: int
     stories: int
     values: dict[str, Control]
-    projection: Projection
+    left_out: list[float] = []  # the SNR without each story, or each pair of them
+    projection: Projection | None = None
     outdated: Annotated[bool, Field(exclude=True)] = False  # some values are left out for that
 
 
@@ -185,3 +188,4 @@ class Effects(Record):
     baseline: dict[str, Estimate] = {}
     conditions: list[Condition]
     scoring_rules: int | None = None
+    interval_rules: int | None = None

@@ -3,9 +3,8 @@
 import functools
 import logging
 
-from permsnr_jax.analysis.controls import snr_controls
+from permsnr_jax.analysis.controls import RULES
 from permsnr_jax.analysis.on_cpu import on_cpu
-from permsnr_jax.analysis.snr import shuffled_snr
 from permsnr_jax.errors import DamagedError
 from permsnr_jax.tasks.problem import Setting
 from permsnr_jax.workdir.effects import EFFECTS, Edits
@@ -13,6 +12,8 @@ from permsnr_jax.workdir.folder import CONTROLS, RUN
 from permsnr_jax.workdir.marking import Final, by_story, measured_part
 from permsnr_jax.workdir.recheck import Recheck
 from permsnr_jax.workdir.records import Summary
+from permsnr_jax.workdir.size import MEAN
+from permsnr_jax.workdir.statistics import lacking_controls, shuffled_snr, with_controls
 from permsnr_jax.workdir.store import Store
 from permsnr_jax.workdir.writer import Writer
 
@@ -20,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 def refresh(
-    store: Store, recheck: Recheck, with_controls: bool, outdated_only: bool = False
+    store: Store, recheck: Recheck, wants_controls: bool, outdated_only: bool = False
 ) -> None:
     """Marks saved responses again, and computes from saved states what a result lacks."""
     settings, changed = functools.cache(store.setting), list[int]()
@@ -33,7 +34,7 @@ def refresh(
                     writer.write(RUN, checked.model_dump())
             continue
         setting = measured_part(settings(name), final.summary)
-        summary = _from_states(writer, setting, final.summary, with_controls)
+        summary = _from_states(writer, setting, final.summary, wants_controls)
         summary = recheck.checked(model, folder, setting, summary)
         if summary != final.summary or not (outdated_only and final.is_current(setting)):
             final = _mark(
@@ -61,36 +62,41 @@ def _refresh_edits(store: Store, edits: Edits, outdated_only: bool, changed: lis
             _mark(store.writer(folder), final, edits.setting, changed)
         can_recompute &= final is not None and folder.has_states(final.summary)
     effects, rules = edits.stored(), edits.final.summary.scoring_rules
-    if not effects or (outdated_only and count == len(changed) and effects.scoring_rules == rules):
+    if not effects:
         return
-    lacks_shares = any(each.held_out_share is None for each in effects.conditions)
-    fresh = (
-        edits.from_states() if lacks_shares and can_recompute else edits.with_accuracies(effects)
-    )
+    is_old = effects.interval_rules != RULES
+    if outdated_only and not is_old and count == len(changed) and effects.scoring_rules == rules:
+        return
+    fresh = edits.from_states() if is_old and can_recompute else edits.with_accuracies(effects)
     store.writer(edits.root).write(EFFECTS, fresh.model_dump())
 
 
 def _from_states(
-    writer: Writer, setting: Setting, summary: Summary, with_controls: bool
+    writer: Writer, setting: Setting, summary: Summary, wants_controls: bool
 ) -> Summary:
     """Writes the controls, and returns the summary with what it lacked."""
     folder = writer.folder
     if setting.why_no_snr():
         writer.remove(CONTROLS)
         return summary
-    stored = folder.controls(by_story(setting, summary))
-    lacks_controls = with_controls and (stored is None or stored.outdated)
+    controls = folder.controls(by_story(setting, summary))
+    lacking = lacking_controls(controls, summary.poolings) if wants_controls else []
     lacks_shuffled = summary.snr_shuffled is None and summary.orderings > 2
-    if not (lacks_controls or lacks_shuffled) or not folder.has_states(summary):
+    if not (lacking or lacks_shuffled) or not folder.has_states(summary):
         return summary
     log.info("reading the pooled states of %s, for statistics that it lacks", folder.path)
-    try:
-        states = folder.states(summary)
-    except DamagedError as error:  # the rest of the result still holds
-        log.warning("%s", error)
-        return summary
-    # On a GPU, JAX's first program would take the memory that torch may need.
-    with on_cpu():
-        if lacks_controls:
-            writer.write(CONTROLS, snr_controls(states, summary.seed, setting.stories))
-        return summary.changed(snr_shuffled=shuffled_snr(states)) if lacks_shuffled else summary
+    for pooling in dict.fromkeys([MEAN, *lacking] if lacks_shuffled else lacking):
+        try:
+            states = folder.chunks.by_layer(pooling, range(summary.problems), summary.orderings)
+        except DamagedError as error:  # the rest of the result still holds
+            log.warning("%s", error)
+            break
+        # On a GPU, JAX's first program would take the memory that torch may need.
+        with on_cpu():
+            if pooling == MEAN and lacks_shuffled:
+                summary = summary.changed(snr_shuffled=shuffled_snr(setting, states))
+            if pooling in lacking and (
+                controls := with_controls(controls, setting, summary.seed, pooling, states)
+            ):
+                writer.write(CONTROLS, controls.model_dump())
+    return summary

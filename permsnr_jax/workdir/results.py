@@ -67,8 +67,7 @@ class Results:
 
     def orderings(self, setting: str | None = None) -> list[dict[str, Any]]:
         """`lines` holds the index of each line in the reference, in the order shown."""
-        bank = self._setting(_pick("setting", setting, self.settings)).orderings
-        return [{"ordering": index, "lines": list(lines)} for index, lines in enumerate(bank)]
+        return self._setting(_pick("setting", setting, self.settings)).ordering_records()
 
     def controls(self, model: str | None = None, setting: str | None = None) -> dict[str, Any]:
         """The SNR controls: for each name, a list `by_layer` and their `average`."""
@@ -88,7 +87,10 @@ class Results:
     def measurements(
         self, model: str | None = None, setting: str | None = None
     ) -> list[dict[str, Any]]:
-        """A row for each prompt: its length and, where it was scored, the forced choice."""
+        """A row for each prompt: its length and, where it was scored, the forced choice.
+
+        A problem file's other columns come first.
+        """
         final = self._finished(model, setting)[1]
         rows, asked = final.measurements, self._setting(final.summary.setting)
         for row, chosen in zip(rows, forced_choices(asked, rows), strict=False):
@@ -97,21 +99,22 @@ class Results:
                 "forced_choice": chosen["extracted"],
                 "forced_choice_correct": chosen["correct"],
             }
-        return rows
+        return self._with_columns(final, rows)
 
     def all_responses(self) -> list[dict[str, Any]]:
         """Those of every finished result, each with its `model` and `setting`."""
         return [
             row | {"model": model, "setting": setting}
             for setting, model, final in self._all_finished()
-            for row in self._with_columns(final)
+            for row in self._with_columns(final, final.responses)
         ]
 
     def responses(
         self, model: str | None = None, setting: str | None = None
     ) -> list[dict[str, Any]]:
         """A problem file's other columns come first."""
-        return self._with_columns(self._finished(model, setting)[1])
+        final = self._finished(model, setting)[1]
+        return self._with_columns(final, final.responses)
 
     def pooled(
         self,
@@ -153,10 +156,10 @@ class Results:
     def _by_story(self, setting: str, final: Final) -> Final:
         return replace(final, summary=by_story(self._setting(setting), final.summary))
 
-    def _with_columns(self, final: Final) -> list[dict[str, Any]]:
+    def _with_columns(self, final: Final, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
         problems = self._setting(final.summary.setting).problems
         others = [json.loads(problem.other_columns or "{}") for problem in problems]
-        return [others[row["problem"]] | row for row in final.responses]
+        return [others[row["problem"]] | row for row in rows]
 
 
 def open_workdir(workdir: str | os.PathLike[str]) -> Results:

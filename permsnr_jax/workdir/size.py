@@ -32,7 +32,7 @@ class Size:
             len(setting.orderings),
             config.sampling.max_new_tokens,
             (MEAN, *sorted(set(config.controls.poolings))),
-            config.controls.forced_choice,
+            config.forced_choice,
         )
 
     @classmethod

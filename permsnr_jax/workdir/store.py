@@ -80,9 +80,8 @@ class Store(Workdir):
         self.manifest = self.manifest.changed(models=self.manifest.models | {model: entry})
 
     def _write_setting(self, setting: Setting, size: Size) -> None:
-        orderings = ({"ordering": i, "lines": each} for i, each in enumerate(setting.orderings))
         for name, rows in {
-            ORDERINGS: orderings,  # first, because it shows that the folder is ours
+            ORDERINGS: setting.ordering_records(),  # first: it shows that the folder is ours
             PROBLEMS: (problem.stored() for problem in setting.problems),
             PROMPTS: setting.first(size.problems, size.orderings).records(),
         }.items():

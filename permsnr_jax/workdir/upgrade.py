@@ -24,7 +24,7 @@ from permsnr_jax.workdir.records import (
 _ONCE_FIXED = ("sampling.max_new_tokens", "controls.poolings", "controls.forced_choice")
 _CONTROLS = (  # how their names start
     *("snr_", "null_", "corrected", "shuffled_", "standardised"),
-    *("problem_", "ordering_", "interaction_"),
+    *("problem_", "ordering_", "interaction_", "pooled_", "explained_", "remaining_"),
 )
 
 
@@ -74,9 +74,9 @@ def controls(stored: Json, of: Summary) -> Controls:
     stored = {"rules": 1, "stories": of.problems} | stored
     void: tuple[str, ...] = ()
     if stored["stories"] != of.stories:
-        void = ("snr_", "null_", "corrected", "shuffled_")  # they counted problems as samples
+        void = ("snr_", "null_", "corrected", "shuffled_")  # they took problems for samples
     elif stored["rules"] != RULES:
-        void = ("corrected_",)  # that interval held the orderings fixed
+        void = ("snr_", "corrected_", "shuffled_corrected_")  # those intervals fell short
     values = {
         name: value
         for name, value in stored["values"].items()
@@ -94,8 +94,7 @@ def subspaces(stored: Json) -> dict[str, list[Directions]]:
 
 def effects(stored: Json) -> Effects:
     conditions = stored["conditions"]
-    if "scoring_rules" not in stored and not all("held_out_share" in c for c in conditions):
-        # Format version 1's intervals held the orderings fixed.
+    if stored.get("interval_rules") != RULES:
         groups = [c.get(name, {}) for c in conditions for name in ("change", "ordering_minus")]
         for estimates in (stored["baseline"], *groups):
             estimates |= {name: each[:1] for name, each in estimates.items()}

@@ -12,6 +12,7 @@ from permsnr_jax.models.families import read_architecture
 from permsnr_jax.models.placement import Reader
 
 ORDERINGS = 3
+AS_SETS = ("gemma3_text", "gpt2")  # with a window, and with learned positions
 
 _VOCABULARY = 16384
 _FROM_THE_PAPER = (
@@ -65,6 +66,11 @@ def lively_reader(arch: Architecture) -> Reader:
         return (values * (0.2 if name.endswith("bias") else shape[-1] ** -0.5)).astype(dtype)
 
     return read
+
+
+def as_set(prompt: np.ndarray) -> tuple[int, ...]:
+    """Cuts the end of one of `prompts` into unequal items, for set attention."""
+    return tuple(len(prompt) - back for back in (190, 180, 110, 65, 8))
 
 
 def prompts(problems: int) -> list[np.ndarray]:

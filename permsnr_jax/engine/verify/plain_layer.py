@@ -27,10 +27,14 @@ JAX = Library(jnp, jax.scipy.special, jax.lax.map)
 
 
 class Layout(NamedTuple):
-    """For each token. It sees earlier ones of its own branch, and of branch 0."""
+    """For each token. It sees earlier ones of its own branch, and of branch 0.
+
+    In a set, it sees no other item than its own, unless it is in none.
+    """
 
     position: Array
     branch: Array
+    item: Array  # from 1, or 0
     oldest: Array  # the first position in its window
     cos: Array  # [tokens, half the rotated width]
     sin: Array
@@ -68,6 +72,9 @@ def run_layer(library: Library, block: Block, x: Array, layout: Layout, bits: Ar
         scores = queries.reshape(len(keys), -1, *queries.shape[1:]) @ keys.swapaxes(2, 3)
         visible = (every <= at[:, None]) & (layout.position >= layout.oldest[at, None])
         visible &= (layout.branch == 0) | (layout.branch == layout.branch[at, None])
+        visible &= (layout.item == layout.item[at, None]) | (
+            layout.item * layout.item[at, None] == 0
+        )
         scores = xp.where(visible, capped(scores, arch.score_cap), -np.inf)
         attended = rounded(library.special.softmax(scores, axis=-1), bits) @ values
         return linear(block.output, attended.transpose(2, 0, 1, 3).reshape(len(at), -1))

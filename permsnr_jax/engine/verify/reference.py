@@ -26,8 +26,15 @@ class Reference:
         branches = [[*request.response, *fed], *(list(c[:-1]) for c in request.continuations)]
         self.tokens = np.concatenate([prompt, *branches]).astype(np.int32)
         self._branch = np.repeat(np.arange(1 + len(branches)), [len(prompt), *map(len, branches)])
-        steps = [len(prompt) + np.arange(len(each)) for each in branches]
-        self._position = np.concatenate([np.arange(len(prompt)), *steps])
+        before, *items, rest = np.diff([0, *(request.items or [0]), len(prompt)])
+        end = before + max(items, default=0) + rest
+        own = [
+            np.arange(before),
+            *(before + np.arange(n) for n in items),
+            np.arange(end - rest, end),
+        ]
+        self._position = np.concatenate([*own, *(end + np.arange(len(each)) for each in branches)])
+        self._item = np.repeat(np.arange(1 + len(items)), [before, *items])
         # The places whose logits predict each branch's tokens.
         self.predicting = [
             np.array([len(prompt) - 1, *np.flatnonzero(self._branch == 1 + index)])
@@ -49,14 +56,15 @@ class Reference:
 
     def layout(self, arch: Architecture, layer: int, length: int) -> Layout:
         """Padding comes last, where no token sees it."""
-        position, branch = (np.pad(x, (0, length - len(x))) for x in (self._position, self._branch))
+        own = self._position, self._branch, self._item
+        position, branch, item = (np.pad(x, (0, length - len(x))) for x in own)
         oldest = position - arch.windows[layer] + 1 if arch.windows[layer] else 0 * position
         frequencies, gain = np.empty(0, np.float32), 1.0
         if arch.rotaries:
             rotary = arch.rotaries[layer]
             frequencies, gain = rotary.frequencies(arch.head_width - arch.unrotated), rotary.gain
         angles = np.outer(position.astype(np.float32), frequencies)
-        return Layout(position, branch, oldest, gain * np.cos(angles), gain * np.sin(angles))
+        return Layout(position, branch, item, oldest, gain * np.cos(angles), gain * np.sin(angles))
 
 
 def compute(

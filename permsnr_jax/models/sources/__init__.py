@@ -8,6 +8,7 @@ from pathlib import Path
 
 from permsnr_jax.errors import ModelError
 from permsnr_jax.io import files
+from permsnr_jax.models.catalog import SET, split_prefix
 from permsnr_jax.models.checkpoint import Checkpoint, Tokenizer, has_tokenizer
 from permsnr_jax.models.sources import adapter, converted, folder, hub, twin
 
@@ -16,6 +17,8 @@ def locate(
     name: str, online: bool = True, tokenizer: str | None = None, backend: str = "jax"
 ) -> Checkpoint:
     """Finds a model and fetches its small files. Takes seconds, and downloads no weights."""
+    if name.startswith(SET):
+        return replace(locate(name.removeprefix(SET), online, tokenizer, backend), reads_sets=True)
     if name.startswith(twin.PREFIX):
         original = locate(name.removeprefix(twin.PREFIX), online, tokenizer, backend)
         return twin.Twin.of(original)
@@ -57,15 +60,14 @@ def _borrowed(checkpoint: Checkpoint, field: str | None, online: bool) -> Tokeni
 
 
 def is_on_hub(name: str) -> bool:
-    return hub.hub_id(name.removeprefix(twin.PREFIX)) is not None
+    return hub.hub_id(split_prefix(name)[1]) is not None
 
 
 def distinct_models(models: tuple[str, ...]) -> list[str]:
     """Expands patterns and runs. A model counted twice would inflate every correlation."""
     found: dict[str, str] = {}
     for name in models:
-        source = name.removeprefix(twin.PREFIX)
-        prefix = name[: len(name) - len(source)]
+        prefix, source = split_prefix(name)
         if is_on_hub(source) or files.is_remote(source):
             found.setdefault(name.rstrip("/"), name.rstrip("/"))
             continue

@@ -27,7 +27,7 @@ class Twin(Checkpoint):
     @classmethod
     def of(cls, original: Checkpoint) -> "Twin":
         shared: dict[str, Any] = {"borrowed": original.borrowed}
-        shared["asked_backend"] = original.asked_backend
+        shared |= {"asked_backend": original.asked_backend, "reads_sets": original.reads_sets}
         return cls(original.name, original.folder, (), original.commit, original, **shared)
 
     @property

@@ -1,0 +1,82 @@
+"""A whole file's answers, across the settings that it is split into, and by `report.by`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from permsnr_jax.analysis.intervals import Estimate, Samples, share_interval
+from permsnr_jax.report.answers import Answers
+from permsnr_jax.report.entries import Collection
+from permsnr_jax.report.table import Table
+from permsnr_jax.tasks.groups import group_of
+from permsnr_jax.tasks.settings import without_line_count
+
+Part = tuple[Answers, np.ndarray]  # with the problems that count
+
+
+def by_file(collection: Collection) -> dict[tuple[str, str, str], list[Answers]]:
+    """By model, file and measure."""
+    found: dict[tuple[str, str, str], list[Answers]] = {}
+    for entry in collection.entries:
+        for measure, answers in () if entry.is_retired else entry.answers.items():
+            key = entry.model, without_line_count(entry.setting.name), measure
+            found.setdefault(key, []).append(answers)
+    return found
+
+
+def file_tables(collection: Collection) -> list[Table]:
+    whole, grouped = [], []
+    for key, results in by_file(collection).items():
+        who = dict(zip(("model", "file", "measure"), key, strict=True))
+        if results[0].setting.problems[0].lettered:
+            whole.append(who | _row([(own, np.arange(len(own.hits))) for own in results]))
+        if column := collection.by:
+            names = [
+                np.array([group_of(p, column) or "" for p in own.setting.problems])
+                for own in results
+            ]
+            for name in np.unique(np.concatenate(names)).tolist():
+                parts = [
+                    (own, np.flatnonzero(n == name)) for own, n in zip(results, names, strict=True)
+                ]
+                grouped.append(who | {"group": name} | _row(parts))
+    note = (
+        "The original order counts every problem. The fixed ones have options that repeat or refer "
+        "to each other, and count nowhere else. Averaged takes the option whose probability is "
+        "highest on average over the orderings."
+    )
+    return [
+        Table("options", "The options in their original order, and moved", whole, note),
+        Table("accuracy_by_group", f"Accuracy by {collection.by}", grouped),
+    ]
+
+
+def _row(parts: Sequence[Part]) -> dict[str, Any]:
+    moved = [(own, chosen) for own, chosen in parts if not own.setting.problems[0].pinned]
+    problems = sum(len(chosen) for _, chosen in parts)
+    return {
+        "problems": problems,
+        "fixed": problems - sum(len(chosen) for _, chosen in moved)
+        if len(moved) < len(parts)
+        else None,
+        "original_order": _share(parts, [own.hits[:, 0] for own, _ in parts]),
+        "all_orderings": _share(moved, [own.hits.mean(1) for own, _ in moved]),
+        "answer_changes": _share(
+            moved, [None if own.is_sampled else own.changed for own, _ in moved]
+        ),
+        "averaged": _share(moved, [own.averaged_hits for own, _ in moved]),
+    }
+
+
+def _share(parts: Sequence[Part], by_problem: Sequence[np.ndarray | None]) -> Estimate | None:
+    values, numbers, so_far = list[float](), list[int](), 0
+    for (own, chosen), each in zip(parts, by_problem, strict=True):
+        if each is None:
+            return None
+        values.extend(each[chosen])
+        numbers.extend(np.take(own.samples.numbers, chosen) + so_far)
+        so_far += len(each)
+    if not values:
+        return None
+    return share_interval(np.array(values), Samples(numbers, parts[0][0].samples.stories_each))

@@ -1,0 +1,89 @@
+"""The data behind the page's grid of problems by orderings."""
+
+import json
+from typing import Any
+
+from permsnr_jax.models.chat import GAP
+from permsnr_jax.report.answer_tables import outcome_words
+from permsnr_jax.report.answers import Answers
+from permsnr_jax.report.entries import Collection, Entry
+from permsnr_jax.report.panels import MEASURES
+from permsnr_jax.tasks.problem import Setting
+from permsnr_jax.tasks.scoring import OUTCOMES
+
+# A full study's texts would make the page too large to open.
+_RESPONSE_CHARACTERS, _PROMPT_CHARACTERS = 8_000_000, 4_000_000
+
+
+def grid_data(collection: Collection) -> dict[str, Any] | None:
+    """Every outcome, and the texts of the first problems, as many as the budget allows."""
+    results = [
+        (entry, measure, entry.answers[measure])
+        for entry in collection.entries
+        for measure in sorted(entry.answers, key=lambda own: own != collection.measure)
+    ]
+    if not results:
+        return None
+    settings = {_key(entry): entry.setting for entry, _, _ in results}
+    return {
+        "settings": {
+            n: _prompts(own, _PROMPT_CHARACTERS // len(settings)) for n, own in settings.items()
+        },
+        "results": [_result(*each, _RESPONSE_CHARACTERS // len(results)) for each in results],
+    }
+
+
+def _key(entry: Entry) -> str:
+    """A result that has not grown with its setting has other prompts."""
+    return f"{entry.setting.name} {entry.extent[:2]}"
+
+
+def _prompts(setting: Setting, budget: int) -> dict[str, Any]:
+    """A problem's distinct items are kept once, and each ordering is indices into them."""
+    problems = []
+    for index, problem in enumerate(setting.problems):
+        if budget < 0:
+            break
+        items: dict[str, int] = {}
+        bank = setting.bank(index)
+        head, _, tail = problem.around(GAP).partition(GAP)
+        own = {
+            "orders": [[items.setdefault(t, len(items)) for t in problem.items(o)] for o in bank],
+            "keys": [
+                " or ".join(map(str, (problem.under(o).answer, *problem.accepted))) for o in bank
+            ],
+            "items": list(items),
+            "system": problem.system,
+            "around": [head, problem.separator, tail],
+            "choices": problem.choices,
+        }
+        budget -= len(json.dumps(own))
+        problems.append(own)
+    others = (json.loads(problem.other_columns or "{}") for problem in setting.problems)
+    words = outcome_words(setting.problems[0])
+    return {
+        "ids": [str(own.get("id", index)) for index, own in enumerate(others)],
+        "orderings": len(setting.orderings),
+        "outcomes": [words[outcome] for outcome in OUTCOMES],
+        "problems": problems,
+    }
+
+
+def _result(entry: Entry, measure: str, answers: Answers, budget: int) -> dict[str, Any]:
+    """An outcome is a letter from a, and a capital where the response was cut off."""
+    letters, texts = [], list[Any]()
+    for index, row in enumerate(answers.rows):
+        outcome = row.get("outcome", "correct" if row["correct"] else "other_chain")
+        letters.append(
+            chr(ord("a" if row.get("finished", True) else "A") + OUTCOMES.index(outcome))
+        )
+        if len(texts) == index and (budget > 0 or index % entry.extent[1]):
+            text = [round(s, 3) for s in answers.scores[index]] if answers.scores else row["text"]
+            texts.append([text, row["extracted"]])
+            budget -= len(json.dumps(texts[-1]))
+    return {
+        "name": f"{entry.model}, {entry.setting.name}, {MEASURES[measure]}",
+        "setting": _key(entry),
+        "outcomes": "".join(letters),
+        "texts": texts,
+    }

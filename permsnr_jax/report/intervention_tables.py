@@ -1,0 +1,38 @@
+"""What editing the ordering subspace changed. docs/controls.md explains it."""
+
+from permsnr_jax.analysis.stories import halves
+from permsnr_jax.report.entries import ACCURACIES, Collection
+from permsnr_jax.report.table import Table
+from permsnr_jax.tasks.positions import position_baseline
+from permsnr_jax.tasks.problem import Setting
+
+
+def intervention_tables(collection: Collection) -> list[Table]:
+    changes, contrasts, described = [], [], ("subspace", "rank", "held_out_share", "scale")
+    for entry in collection.entries:
+        for effects in entry.interventions:
+            who = entry.who | {"layers": " ".join(map(str, effects.layers))}
+            plain = dict.fromkeys(described) | {"subspace": "none"} | effects.baseline
+            if any(name in plain for name in ACCURACIES):
+                held_out = tuple(
+                    entry.setting.problems[i] for i in halves(entry.setting.stories)[1]
+                )
+                own = Setting("", held_out, entry.setting.orderings)
+                plain["position_baseline"] = position_baseline(own)
+            changes.append(who | plain)
+            for each in effects.conditions:
+                changes.append(who | {k: getattr(each, k) for k in described} | each.change)
+                if each.ordering_minus:
+                    row = {"control": each.subspace, "scale": each.scale}
+                    contrasts.append(who | row | each.ordering_minus)
+    note = (
+        "On held-out problems, with each subspace's share of their variance. The row for no "
+        f"subspace is the plain run, and the others are changes from it. {collection.scope}"
+    )
+    claim = "An effect is particular to the ordering subspace only where its interval excludes 0."
+    return [
+        Table("interventions", "Interventions", changes, note),
+        Table(
+            "intervention_contrasts", "The ordering subspace minus each control", contrasts, claim
+        ),
+    ]

@@ -1,0 +1,28 @@
+"""Named properties of a setting's shuffles, which may explain what the SNR measures."""
+
+import numpy as np
+
+from permsnr_jax.tasks.problem import Setting
+
+
+def ordering_features(setting: Setting) -> dict[str, np.ndarray]:
+    """By group: [shuffles, features]. They need a bank that all problems share."""
+    if setting.banks or len(setting.orderings) < 3:
+        return {}
+    bank, first = np.array(setting.orderings[1:]), setting.problems[0]
+    places, last = np.argsort(bank, axis=1), bank.shape[1] - 1
+    is_known = first.needed and all(p.needed == first.needed for p in setting.problems)
+    own = places[:, list(first.needed)] if is_known else places
+    shapes = np.hstack([own, np.square(own - last / 2), own == 0, own == last])
+    found = {"needed_positions" if is_known else "item_positions": shapes}
+    if first.is_generated and (depth := len(first.needed)) > 1:
+        if not isinstance(first.answer, str):  # deduction's rules have no names
+            names = bank % depth
+            ends = [names[:, end, None] == np.arange(1, depth) for end in (0, -1)]
+            alternation = (np.diff(names) != 0).mean(1)
+            found["function_names"] = np.column_stack([*ends, alternation])
+        # From each rule to the one that uses its value: in the needed chain, and in all chains.
+        steps = np.diff(places.reshape(len(bank), -1, depth))
+        kinds = [each for own in (steps[:, :1], steps) for each in (np.abs(own), own > 0)]
+        found["rule_distances"] = np.column_stack([each.mean((1, 2)) for each in kinds])
+    return {name: group.astype(float) for name, group in found.items()}

@@ -1,0 +1,227 @@
+"""From one record of a user's file to a problem."""
+
+import contextlib
+import hashlib
+import json
+import re
+from dataclasses import replace
+from typing import Any
+
+from permsnr_jax.config.fields import Roles, TaskOptions
+from permsnr_jax.config.limits import MAX_LABELS, MAX_LINES, MAX_PROMPT_CHARACTERS
+from permsnr_jax.tasks import composition, deduction
+from permsnr_jax.tasks.cells import Cell, Fault, Skip, answer_of, items_of, plain, text_of, unpacked
+from permsnr_jax.tasks.columns import KEYS, Columns
+from permsnr_jax.tasks.keys import KeyReader, Options
+from permsnr_jax.tasks.problem import LETTERS, Answer, Problem, paragraphs, with_letters
+from permsnr_jax.tasks.scoring import comparable, normalised
+from permsnr_jax.tasks.sentences import question_start, sentences
+from permsnr_jax.tasks.wording import Wording
+
+Labels = dict[Answer, Answer]  # a file's answers, each under its comparable form
+
+_MISSING = re.compile(r"(?i:n/a|nan|null|<na>)|NA|\\N")
+_MISSING_NUMBER = re.compile(r"na|none|nil|missing|tbd|-+|\?", re.I)
+
+
+class Reader:
+    """It sees every record before it reads one, so that task.problems changes no reading."""
+
+    def __init__(self, task: TaskOptions, roles: Roles, wording: Wording, labels: Labels) -> None:
+        """All the files of a pattern share `labels`."""
+        self._task, self._wording, self._labels = task, wording, labels
+        self.columns = Columns(roles, task.reorder, wording.names)
+        self._keys, self._has_numbers, self._all_labelled = KeyReader(self.columns), False, True
+
+    def observe(self, record: Any) -> None:
+        with contextlib.suppress(Fault, Skip, RecursionError):
+            fields = self.columns.read(record)[0]
+            options = Options.of(fields)
+            self._all_labelled &= options.texts != options.listed
+            role, (key, *_), _ = self._given(fields, options)
+            if not options.texts:
+                self._has_numbers |= not isinstance(answer := answer_of(key, role), str)
+                self._labels.setdefault(comparable(answer), answer)
+            elif role == "answer":
+                self._keys.observe(options, key)
+
+    def try_key(self, record: Any) -> None:
+        """Raises a Fault unless the record has these columns, and a key that names an option."""
+        self.observe(record)
+        fields = self.columns.read(record)[0]
+        if (options := Options.of(fields)).texts:
+            role, (key, *_), _ = self._given(fields, options)
+            self._keys.index(options, role, key)
+
+    def problem(self, record: Any) -> Problem:
+        (fields, others), task, wording = self.columns.read(record), self._task, self._wording
+        before, after = (text_of(fields.get(role, ""), role) for role in ("before", "after"))
+        lines, items, needed = self._lines(fields)
+        if task.split == "sentences" and "after" not in fields and lines:
+            start = question_start(lines)
+            lines, items, after = lines[:start], items[:start], " ".join(lines[start:])
+        listed, values = Options.of(fields), {"before": before, "after": after} | fields
+        # Where the examples move, options are the problem's own items, if a template shows them.
+        stands_alone = task.reorder == "shots" and wording.has_template and not lines
+        lettered = task.reorder == "choices" or (stands_alone and "items" in wording.names)
+        role, keys, working = self._given(fields, listed)
+        by_letter = lettered if lettered or stands_alone else None
+        options, (answer, *accepted), choices = self._keyed(listed, role, keys, by_letter)
+        story, pinned = "", False
+        if lettered:
+            pinned = task.reorder == "choices" and self._is_pinned(listed)
+            story = hashlib.sha256(json.dumps(sorted(lines)).encode()).hexdigest() if lines else ""
+            before = paragraphs(before, task.separator.join(lines), after)
+            lines, after, needed = [*options], "", ()
+            items = lines if self._all_labelled else listed.untouched
+        elif options:
+            values["after"] = after = "\n".join(filter(None, [after, *with_letters(options)]))
+        if needed and task.design in ("positions", "tau"):  # so that one bank suits every problem
+            order = [*needed, *(index for index in range(len(lines)) if index not in needed)]
+            lines, items = [lines[i] for i in order], [items[i] for i in order]
+            needed = tuple(range(len(needed)))
+        usual = deduction.SYSTEM if isinstance(answer, str) else composition.SYSTEM
+        system = text_of(fields.get("system", "" if wording.has_template else usual), "system")
+        problem = Problem(system, before, tuple(lines), after, answer, choices, options=options)
+        if (length := problem.characters) > MAX_PROMPT_CHARACTERS:
+            raise Fault(f"the prompt has {length} characters; the limit is {MAX_PROMPT_CHARACTERS}")
+        if len(lines) < 2 and task.reorder != "shots":
+            raise Skip("with nothing to reorder")
+        if len(lines) > MAX_LINES:
+            raise Fault(f"<lines> has {len(lines)} entries; give from 2 to {MAX_LINES}")
+        if task.design == "positions" and "needed" in fields and len(needed) != 1:
+            raise Skip("with no needed item, or several")
+        problem = replace(
+            problem,
+            lettered=lettered,
+            pinned=pinned,
+            needed=needed,
+            marked=bool(needed),
+            accepted=tuple(accepted),
+            story=story,
+            working=working,
+            other_columns=json.dumps(others, default=str) if others else "",
+        )
+        if wording.has_template:
+            own = {key: plain(value) for key, value in record}
+            defaults = {role: values.pop(role) for role in ("before", "after") if not values[role]}
+            values = defaults | {k.strip().lower(): v for k, v in own.items()} | own | values
+        return wording.framed(problem, {k: plain(v) for k, v in values.items()}, items)
+
+    def _lines(self, fields: dict[str, Any]) -> tuple[list[str], list[Any], tuple[int, ...]]:
+        """The items that are not empty: as text, and untouched. Then which of them are needed."""
+        value = unpacked(fields.get("lines", []), "lines")
+        if self._task.split == "sentences" and isinstance(value, str):
+            value = sentences(text_of(value, "lines"))
+        texts = items_of(value, "lines")
+        kept = [index for index, text in enumerate(texts) if text]
+        items = value if isinstance(value, list) else texts
+        needed = tuple(kept.index(i) for i in self._needed(fields, len(texts)) if i in kept)
+        return [texts[i] for i in kept], [items[i] for i in kept], needed
+
+    def _needed(self, fields: dict[str, Any], count: int) -> list[int]:
+        given = unpacked(fields.get("needed", []), "needed")
+        given = given if isinstance(given, list) else [given] if str(given).strip() else []
+        words = [str(each).strip().lower().removesuffix(".0") for each in given]
+        flags = {"true": True, "1": True, "false": False, "0": False, "none": False}
+        if words and (self.columns.flags_needed or {*words} <= {"true", "false"}):
+            if len(words) == count and {*words} <= flags.keys():
+                return [index for index, word in enumerate(words) if flags[word]]
+        elif len({*words}) == len(words) and {*words} <= {*map(str, range(count))}:
+            return list(map(int, words))
+        raise Fault(
+            f"<needed> must hold distinct indices from 0 to {count - 1}, or true or false for "
+            f"each item; correct it, or leave it out with {self.columns.setting('needed')}"
+        )
+
+    def _is_pinned(self, options: Options) -> bool:
+        """A letter's likelihood can still be compared in the order that the file has."""
+        if options.refer_to_places and self._task.score != "loglik":
+            raise Skip("with an option that refers to others by their place")
+        return options.refer_to_places or len(set(options.texts)) < len(options.texts)
+
+    def _given(self, fields: dict[str, Any], options: Options) -> tuple[str, list[Any], str]:
+        """The key's role, each value that is right, and the working that leads to it."""
+        role = next(role for role in KEYS if role in fields)
+        given, working = fields[role], ""
+        if isinstance(given, str) and re.search(r"^\s*####", given, re.M):  # as in GSM8K
+            working, _, given = given.rpartition("####")
+            working = re.sub(r"<<[^<>]*>>", "", text_of(working, role))
+            given = re.sub(r"(?<=\d),(?=\d{3}\b)", "", given)
+        if isinstance(given, str) and role == "answer" and given.strip() not in options.texts:
+            if re.match(r"""\s*\[\s*["']""", given):
+                given = unpacked(given, role)
+            elif isinstance(given, Cell) and re.fullmatch(r"\s*\[[-\d.,\s]+\]\s*", given):
+                raise Fault(
+                    "<answer> may be a list of numbers or one text; put each number in quotes, "
+                    f"or set {self.columns.setting('answer_text', replaces='answer')}"
+                )
+        keys = given if type(given) is list else [given]
+        if not keys:
+            raise Skip("whose answer is missing")
+        stated = text_of(keys[0], role)
+        is_missing = _MISSING.fullmatch(stated) or (
+            self._has_numbers and _MISSING_NUMBER.fullmatch(stated)
+        )
+        if is_missing and role != "answer_text" and stated not in options.texts:
+            raise Skip("whose answer is missing")
+        return role, keys, working
+
+    def _keyed(
+        self, options: Options, role: str, keys: list[Any], by_letter: bool | None
+    ) -> tuple[tuple[str, ...], list[Answer], tuple[Answer, ...]]:
+        """The options' texts where they go by letter, then the right answers and the choices.
+
+        Where `by_letter` is None, they go by letter unless the key names one by its text.
+        """
+        texts = options.texts
+        if not texts:
+            if role == "answer_index":
+                raise Fault("<answer_index> counts the options, and <choices> has none; add them")
+            return (), *self._without_options(role, keys)
+        if len(set(texts)) < len(texts) and not (by_letter and self._task.score == "loglik"):
+            raise Skip("with two equal options")
+        found = [self._keys.index(options, role, key) for key in keys]
+        if len({index for index, _ in found}) > 1:
+            raise Skip("with several right options")
+        index, is_by_text = found[0]
+        # Marking could not tell apart options that differ only in case or in marks.
+        look_alike = len(set(map(comparable, texts))) < len(texts)
+        if by_letter is None:
+            by_letter = look_alike or not (is_by_text or options.are_letters)
+        if by_letter:
+            if len(texts) > len(LETTERS):
+                raise Fault(f"<choices> has {len(texts)} options; letters allow {len(LETTERS)}")
+            return tuple(texts), [LETTERS[index]], tuple(LETTERS[: len(texts)])
+        choices = _of_one_kind([answer_of(each, "choices") for each in options.listed])
+        if len(set(choices)) < len(choices):
+            raise Skip("with two equal options")
+        return (), [choices[index]], tuple(choices)
+
+    def _without_options(
+        self, role: str, keys: list[Any]
+    ) -> tuple[list[Answer], tuple[Answer, ...]]:
+        """The right answers, and the choices."""
+        if self._task.score == "contains":  # an answer with no word would occur in any response
+            texts: list[Answer] = [own for key in keys if normalised(own := text_of(key, role))]
+            if not texts:
+                raise Skip("whose answer is missing")
+            return texts, ()
+        answers = [answer_of(key, role) for key in keys]
+        if self._task.score != "loglik":
+            return _of_one_kind(answers), ()
+        labels = {comparable(answers[0]): answers[0]} | self._labels
+        if not 2 <= len(labels) <= MAX_LABELS:
+            raise Fault(
+                f"task.score=loglik chooses among the file's answers, which are {len(labels)} and "
+                f"not 2 to {MAX_LABELS}; list the choices, as in "
+                f"{self.columns.setting('choices', 'yes|no')}"
+            )
+        spelt = dict(zip(labels, _of_one_kind(list(labels.values())), strict=True))
+        right = [spelt[own] for own in map(comparable, answers) if own in spelt]
+        return right, tuple(sorted(spelt.values()))
+
+
+def _of_one_kind(answers: list[Answer]) -> list[Answer]:
+    """Numbers among text, as in 1, 2 and "none", become text."""
+    return list(map(str, answers)) if any(isinstance(a, str) for a in answers) else answers

@@ -1,0 +1,112 @@
+"""The files that task.file names, on this machine or on the hub, and their bytes."""
+
+import contextlib
+import fnmatch
+import glob
+import gzip
+import os
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path, PurePath
+from typing import Any
+from urllib.parse import unquote
+
+from permsnr_jax.config.limits import MAX_FILE_BYTES
+from permsnr_jax.errors import UsageError, one_line
+
+_WILDCARD = re.compile(r"[*?]|\[.+?\]")
+_ADDRESS = re.compile(
+    r"hf://datasets/(?P<repo_id>[^/@]+/[^/@]+)"
+    r"(?:@(?P<revision>refs/(?:convert|pr)/[^/]+|[^/]+))?/(?P<filename>.+)"
+)
+
+
+class UnreadableError(UsageError):
+    """A file cannot be had."""
+
+
+def unzipped_name(file: str) -> PurePath:
+    return PurePath(re.sub(r"(?i)\.gz$", "", file))
+
+
+def _is_pattern(file: str) -> bool:
+    return bool(_WILDCARD.search(file)) and not os.path.exists(os.path.expanduser(file))
+
+
+def stem_of(file: str) -> str:
+    """A pattern goes by what its files' names share, or else by their folder."""
+    if not _is_pattern(file):
+        return unzipped_name(file).stem
+    path = unzipped_name(file)
+    names = (_WILDCARD.sub("", part).strip("_-. ") for part in (path.stem, *path.parts[-2::-1]))
+    return next(filter(None, names), "")
+
+
+def matching(file: str) -> list[str]:
+    """In the order of their names."""
+    if not _is_pattern(file):
+        return [file]
+    if file.startswith("hf://"):
+        from huggingface_hub import list_repo_files
+
+        options = _hub_options(file)
+        pattern = options.pop("filename")
+        with _asking_hub(file):
+            names = fnmatch.filter(list_repo_files(**options), pattern)
+        found = [file.removesuffix(pattern) + name for name in names]
+    else:
+        found = list(filter(os.path.isfile, glob.glob(os.path.expanduser(file), recursive=True)))
+    if not found:
+        raise UnreadableError(f"task.file {file} matches no file; check the pattern")
+    return sorted(found)
+
+
+def read_bytes(file: str) -> bytes:
+    try:
+        path = _fetched(file) if file.startswith("hf://") else Path(file).expanduser()
+        with gzip.open(path) if file.lower().endswith(".gz") else path.open("rb") as stream:
+            too_large = path.stat().st_size > MAX_FILE_BYTES
+            data = b"" if too_large else stream.read(MAX_FILE_BYTES + 1)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise UsageError(f"{file} cannot be unpacked ({one_line(error)}); save it again") from None
+    except OSError as error:
+        raise UnreadableError(
+            f"task.file {file}: {error.strerror}; give a readable local file, or hf://datasets/..."
+        ) from error
+    if too_large or len(data) > MAX_FILE_BYTES:
+        raise _too_large(file)
+    return data
+
+
+def _too_large(file: str) -> UsageError:
+    return UsageError(f"{file} is over the limit of {MAX_FILE_BYTES >> 20} MiB; split it")
+
+
+def _hub_options(address: str) -> dict[str, Any]:
+    form = "hf://datasets/ORG/NAME[@REVISION]/PATH"
+    if not (found := _ADDRESS.fullmatch(address)):
+        raise UsageError(f"task.file is {address}; write it as {form}")
+    revision = found["revision"] and unquote(found["revision"])
+    return {**found.groupdict(), "repo_type": "dataset", "revision": revision}
+
+
+@contextlib.contextmanager
+def _asking_hub(address: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the client's own errors, and those of its HTTP library
+        raise UnreadableError(
+            f"task.file {address} cannot be fetched ({one_line(error, 150)}); check the address, "
+            "the network and HF_TOKEN"
+        ) from error
+
+
+def _fetched(address: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    options = _hub_options(address)
+    with _asking_hub(address):
+        if hf_hub_download(**options, dry_run=True).file_size <= MAX_FILE_BYTES:
+            return Path(hf_hub_download(**options))
+    raise _too_large(address)

@@ -1,0 +1,142 @@
+"""How a problem is put to the model: its templates, its worked examples and its system message."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from permsnr_jax.config.fields import PromptOptions, TaskOptions
+from permsnr_jax.config.limits import check_characters
+from permsnr_jax.errors import UsageError, one_line
+from permsnr_jax.tasks.problem import Problem, paragraphs
+from permsnr_jax.tasks.templates import TemplateError, render, variables
+
+# They mark where a template puts the two. Any filter that would change real text changes them.
+_ITEMS, _SHOTS = "\ue000 an\nItem \ue001", "\ue000 a\nShot \ue001"
+_AFTER_SHOT = "\n\n"
+
+
+class Wording:
+    def __init__(self, task: TaskOptions, prompt: PromptOptions) -> None:
+        self._task, self._prompt = task, prompt
+        self.names = variables(prompt.template, "prompt.template")
+        self._item_names = variables(prompt.item, "prompt.item")
+        self.has_template, self.has_item = prompt.template is not None, prompt.item is not None
+        if self.has_template and task.reorder != "shots" and "items" not in self.names:
+            raise UsageError("prompt.template drops the items that move; add {{ items }}")
+        if self.has_template and prompt.shots and "shots" not in self.names:
+            raise UsageError("prompt.template drops the worked examples; add {{ shots }}")
+
+    def framed(self, problem: Problem, values: Mapping[str, Any], items: Sequence[Any]) -> Problem:
+        """Through the templates. `values` are the record's, and `items` its lines untouched."""
+        problem = replace(problem, separator=self._task.separator)
+        if self._prompt.item is not None and problem.lines:
+            problem = self._with_item(problem, self._prompt.item, items)
+        if (template := self._prompt.template) is None:
+            return problem
+
+        def text(items: str) -> str:
+            own = {"items": items, "shots": _SHOTS if self._prompt.shots else ""}
+            return render(template, {**values, **own}, "prompt.template")
+
+        lines = problem.lines_text(tuple(range(len(problem.lines))))
+        heading, shots, rest = text(_ITEMS).rpartition(_SHOTS)
+        before, middle, after = rest.partition(_ITEMS)
+        if (lines and not middle) or text(lines) != heading + shots + before + lines + after:
+            raise TemplateError(
+                "prompt.template must show {{ items }} once, unchanged, and after any {{ shots }}; "
+                "word each item with prompt.item"
+            )
+        if self._prompt.shots and (not shots or _SHOTS in heading):
+            raise TemplateError("prompt.template must show {{ shots }} once, unchanged; correct it")
+        question = problem.question or problem.after or str(values.get("after", "")).strip()
+        frame: dict[str, Any] = {"heading": heading, "before": before, "after": after}
+        question = question if question in before or question in after else ""
+        return replace(problem, **frame, verbatim=True, question=question)
+
+    def _with_item(self, problem: Problem, item: str, items: Sequence[Any]) -> Problem:
+        values = [each if isinstance(each, dict) else {"text": each} for each in items]
+        named = sorted(self._item_names - {"text", "letter", "number"})
+        keys = [{name: own[name] for name in named if name in own} for own in values]
+        problem = replace(
+            problem,
+            item=item,
+            lines=tuple(str(own["text"]) for own in values),
+            keys=tuple(json.dumps(own, default=str) for own in keys) if named else (),
+        )
+        last = len(items) - 1
+        if len({problem.shown(i, last) for i in range(len(items))}) < min(len({*problem.lines}), 2):
+            raise TemplateError("prompt.item drops the item; add {{ text }}")
+        if problem.lettered and "letter" not in self._item_names:
+            raise TemplateError("prompt.item drops an option's letter; add {{ letter }}")
+        return problem
+
+    def finished(self, problems: Sequence[Problem], examples: Sequence[Problem]) -> list[Problem]:
+        """Each with the first examples that have its heading."""
+        count, by_heading = self._prompt.shots, dict[str, list[Problem]]()
+        for example in examples:
+            by_heading.setdefault(example.heading, []).append(example)
+        shown = {}
+        for heading in dict.fromkeys(problem.heading for problem in problems):
+            if len(own := by_heading.get(heading, [])[:count]) < count:
+                under = f" under the heading {one_line(heading, 100)!r}" if heading else ""
+                raise UsageError(
+                    f"prompt.shots is {count}, but there are {len(own)} examples{under}; lower "
+                    "it, or give more in task.shots_file"
+                )
+            shown[heading] = [self._solved(example) for example in own]
+        added = (sum(map(len, shown[p.heading])) + len(self._prompt.suffix) for p in problems)
+        check_characters(sum(added))
+        if self._task.reorder != "shots":
+            return [self._after_examples(each, shown[each.heading]) for each in problems]
+        return [_moving(self._asked(p), shown[p.heading], by_heading[p.heading]) for p in problems]
+
+    def _asked(self, problem: Problem) -> Problem:
+        system, suffix = self._prompt.system, self._prompt.suffix
+        if system is None and not suffix:
+            return problem
+        return replace(
+            problem,
+            system=problem.system if system is None else system,
+            after=paragraphs(problem.after, suffix),
+            question=problem.question or (problem.after if suffix else ""),
+        )
+
+    def _after_examples(self, problem: Problem, shown: list[str]) -> Problem:
+        if not shown:
+            return self._asked(problem)
+        before = paragraphs(*shown, problem.before)
+        if problem.verbatim:
+            before = problem.heading + _AFTER_SHOT.join([*shown, problem.before])
+        return replace(self._asked(problem), before=before, heading="")
+
+    def _solved(self, example: Problem) -> str:
+        text = self._asked(example).user_text(tuple(range(len(example.lines))))
+        if example.verbatim or self._task.score == "loglik":
+            return f"{text}{'' if text[-1:].isspace() else ' '}{example.answer}"
+        steps = [example.lines[index] for index in example.needed if example.is_generated]
+        solution = [*(steps or [example.working]), f"Answer: {example.answer}"]
+        return paragraphs(text, "\n".join(filter(None, solution)))
+
+
+def _moving(problem: Problem, shown: list[str], examples: list[Problem]) -> Problem:
+    """The examples become the lines, and all of the problem's own text follows them."""
+    text = problem.user_text(tuple(range(len(problem.lines))))
+    premises = problem.premises() if problem.lines else text
+    return replace(
+        problem,
+        before=problem.heading,
+        lines=tuple(shown),
+        after=_AFTER_SHOT + text if problem.verbatim else text,
+        separator=_AFTER_SHOT,
+        keys=tuple(json.dumps({"answer": example.answer}) for example in examples[: len(shown)]),
+        story=hashlib.sha256(json.dumps(premises).encode()).hexdigest(),
+        question=problem.question or text,
+        of_shots=True,
+        lettered=False,
+        marked=False,
+        needed=(),
+        item="",
+        heading="",
+    )

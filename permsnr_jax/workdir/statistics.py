@@ -1,0 +1,54 @@
+"""A result's SNR and controls, from its states, by the formulas that its design allows."""
+
+from collections.abc import Sequence
+
+from permsnr_jax.analysis.columns import SHUFFLES
+from permsnr_jax.analysis.controls import RULES, pooling_controls, snr_controls
+from permsnr_jax.analysis.explained import fitting
+from permsnr_jax.analysis.pairs import pair_controls, pair_terms
+from permsnr_jax.analysis.snr import SnrTerms, snr_terms
+from permsnr_jax.io.layers import States
+from permsnr_jax.tasks.features import ordering_features
+from permsnr_jax.tasks.problem import Setting
+from permsnr_jax.workdir.records import Controls
+from permsnr_jax.workdir.size import MEAN
+
+
+def terms_of(setting: Setting, states: States, first: int = 0) -> SnrTerms:
+    """Of the orderings from `first` on."""
+    if setting.banks and not setting.why_no_snr():
+        return pair_terms(states, setting.stories, first)
+    return snr_terms(states, first)
+
+
+def shuffled_snr(setting: Setting, states: States) -> float | None:
+    """The SNR without the reference ordering, where two shuffles are left."""
+    return float(terms_of(setting, states, 1).ratio.mean()) if states.shape[1] > 2 else None
+
+
+def lacking_controls(stored: Controls | None, poolings: Sequence[str]) -> list[str]:
+    """The poolings that have none by today's rules."""
+    if stored is None or stored.outdated:
+        return list(poolings)
+    return [name for name in poolings[1:] if f"pooled_{name}_null_p" not in stored.values]
+
+
+def with_controls(
+    stored: Controls | None, setting: Setting, seed: int, pooling: str, states: States
+) -> Controls | None:
+    """The mean's controls replace all that are stored, and a further pooling's join them."""
+    stories = setting.stories
+    if pooling == MEAN:
+        if setting.banks:
+            found = pair_controls(states, seed, stories)
+        else:
+            found = snr_controls(states, seed, stories, fitting(ordering_features(setting)))
+        return Controls(rules=RULES, shuffles=SHUFFLES, stories=setting.story_count, **found)
+    if stored is None:
+        return None
+    if setting.banks:
+        values = pair_controls(states, seed, stories)["values"]
+    else:
+        values = pooling_controls(states, seed, stories)
+    own = {f"pooled_{pooling}_{n}": v for n, v in values.items() if n.startswith(("null_", "snr_"))}
+    return stored.changed(values=stored.values | own)
