@@ -12,10 +12,12 @@ import json
 import multiprocessing
 import tempfile
 import time
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
+from scipy import stats
 
 MODEL, QUESTIONS, BATCHES = "HuggingFaceTB/SmolLM2-135M", 200, (1, 4, 16)
 WORKS = {  # each one's config and flags
@@ -26,26 +28,30 @@ WORKS = {  # each one's config and flags
 Asked = list[tuple[str, list[str], int]]  # a prompt, its choices, and its length in tokens
 
 
-def write_questions(path: Path, config: str, examples: int) -> None:
+def write_questions(path: Path, config: str) -> None:
     from permsnr_jax.tasks.deduction import NAMES
 
     rng = np.random.default_rng(0)
 
-    def words(median: float, spread: float, most: int) -> str:
-        return " ".join(
-            rng.choice(NAMES, int(np.clip(rng.lognormal(np.log(median), spread), 2, most)))
-        )
+    def texts(count: int, median: float, spread: float) -> list[str]:
+        """Their lengths are evenly spaced quantiles of a lognormal, so no draw is lucky."""
+        lengths = stats.lognorm(spread, scale=median).ppf((rng.permutation(count) + 0.5) / count)
+        return [" ".join(rng.choice(NAMES, round(length))) for length in lengths]
 
-    def record(number: int, count: int) -> dict[str, object]:
+    def records(count: int) -> Iterator[dict[str, object]]:
         if config == "fewshot":  # sentences, as in SST-2
-            return {"text": words(21, 0.4, 60), "label": ("negative", "positive")[number % 2]}
-        options = [words(7, 0.6, 60) for _ in range(4)]
-        subject = ("anatomy", "world_religions")[2 * number // count]
-        question = words(30, 0.9, 800) + "?"
-        return {"subject": subject, "question": question, "choices": options, "answer": number % 4}
+            for number, text in enumerate(texts(count, 21, 0.4)):
+                yield {"text": text, "label": ("negative", "positive")[number % 2]}
+            return
+        for subject in ("anatomy", "world_religions"):
+            options = np.reshape(texts(2 * count, 7, 0.6), (-1, 4)).tolist()
+            for number, question in enumerate(texts(count // 2, 30, 1.3)):
+                own = {"question": f"{question}?", "choices": options[number], "answer": number % 4}
+                yield {"subject": subject} | own
 
-    for name, count in ((path, QUESTIONS), (path.with_name("examples.jsonl"), examples)):
-        name.write_text("".join(json.dumps(record(n, count)) + "\n" for n in range(count)))
+    examples = path.with_name("examples.jsonl"), 4 if config == "fewshot" else 10
+    for name, count in ((path, QUESTIONS), examples):
+        name.write_text("".join(json.dumps(record) + "\n" for record in records(count)))
 
 
 def ours(name: str, flags: dict[str, str]) -> tuple[float, Asked, list[list[float]], str]:
@@ -114,7 +120,7 @@ def main() -> None:
         # Each side has a process of its own, so that their threads never compete.
         pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1)
         with tempfile.TemporaryDirectory() as scratch, pool:
-            write_questions(path := Path(scratch, "questions.jsonl"), name, 10)
+            write_questions(path := Path(scratch, "questions.jsonl"), name)
             files = {"task.file": str(path)}
             if work != "zero-shot":
                 files["task.shots_file"] = str(path.with_name("examples.jsonl"))

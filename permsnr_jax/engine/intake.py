@@ -10,6 +10,7 @@ from permsnr_jax.engine.tree import count_nodes
 
 _MOST_SORTED = 4096  # pooled states that may wait in memory for the rest of their chunks
 _WORTH_WAITING = 1.05
+_MANY_TILES = 32  # of which one that is part empty costs less than a further pass might
 
 
 class Intake:
@@ -59,7 +60,7 @@ class Intake:
         beyond = (count_nodes([self._requests[i]]) - len(self._keys[i]) for i in offered)
         nodes = accumulate(map(sum, zip(own_tokens(prompts), beyond, strict=True)))
         held = [count for count in nodes if count <= self._shapes.nodes]
-        if whole_tiles and held:
+        if whole_tiles and held and held[-1] < _MANY_TILES * size:
             return sum(count <= held[-1] // size * size for count in held) or len(held)
         return len(held)
 
