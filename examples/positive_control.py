@@ -4,7 +4,8 @@
     python examples/positive_control.py runs/control
 
 One arm sees its rules shuffled. The other sees the reference ordering only, where copying by
-position is enough. docs/results.md has the outcome.
+position is enough. The first arm's last checkpoints also read the rules as a set.
+docs/results.md has the outcome.
 """
 
 import multiprocessing
@@ -102,7 +103,9 @@ def train(root: Path, arm: str, seed: int) -> None:
 
 def study(root: Path) -> None:
     config = ps.default_config()
-    config.models = tuple(str(root / f"{arm}-{seed}") for arm in ARMS for seed in SEEDS)
+    runs = [str(root / f"{arm}-{seed}") for arm in ARMS for seed in SEEDS]
+    solvers = [f"set:{root}/shuffled-{seed}/checkpoint-{STEPS}" for seed in SEEDS]
+    config.models = (*runs, *solvers)
     config.task.settings = ((2, CHAINS - 1),)
     config.sampling.max_new_tokens = 4
     config.sampling.temperature = 0.0

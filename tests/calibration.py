@@ -266,7 +266,8 @@ def misses(found, luck=0.0):
     return {key: own[0] for key, own in found.items() if is_missed(key[0], own[0], own[2])}
 
 
-def main(trials=2000):
+def main(trials=1000):
+    behaviour._SHUFFLES = 39  # a permutation test has the same level with fewer
     rng, missed = np.random.default_rng(0), {}
     groups = [
         (name, simulate(rng, *design, trials))

@@ -93,6 +93,14 @@ def test_the_examples_move_and_are_one_sample_for_the_snr(tmp_path):
     assert "share their examples" in setting.why_no_snr()
 
 
+def test_a_label_takes_its_commonest_spelling(tmp_path):
+    labels = ["POS", "neg", "pos", "Neg.", "pos", "neg"]
+    file = published.json_lines(tmp_path / "a.jsonl", ({"text": "a", "label": x} for x in labels))
+    (setting,) = settings("fewshot", file)
+    assert setting.problems[0].choices == ("neg", "pos")
+    assert re.findall(r"Label: (.+)", texts([setting])[0][0]) == ["pos", "neg"] * 2
+
+
 def test_the_needed_document_goes_through_the_positions(tmp_path):
     (setting,) = settings("nq", published.documents(tmp_path / "nq.jsonl.gz"), task__orderings=3)
     titles = [

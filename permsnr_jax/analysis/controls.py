@@ -1,4 +1,4 @@
-"""Checks on the SNR that the paper does not make. docs/controls.md gives the formulas."""
+"""Checks on the SNR that the paper does not make. docs/controls.md explains them."""
 
 from typing import Any
 

@@ -78,6 +78,12 @@ def _verdict(entries: Sequence[Entry], answered: Answered) -> str:
     answers = f"the answers{of_models(changing, [entry for entry, _ in answered])}"
     states = f"the hidden states{of_models(shown, tested)}"
     order = f"the order of the {entries[0].setting.problems[0].noun}s"
+    if (
+        changing
+        and shown
+        and of_models(changing, [e for e, _ in answered]) == of_models(shown, tested)
+    ):
+        answers = "the answers"
     if changing:
         rest = f" and {states}" if shown else ", but no trace of it is found in the hidden states"
         return f"{order.capitalize()} changes {answers}{rest if tested else ''}."

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import re
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +19,7 @@ from permsnr_jax.tasks.scoring import comparable, normalised
 from permsnr_jax.tasks.sentences import question_start, sentences
 from permsnr_jax.tasks.wording import Wording
 
-Labels = dict[Answer, Answer]  # a file's answers, each under its comparable form
+Labels = dict[Answer, Counter[Answer]]  # the spellings of each of a file's answers
 
 _MISSING = re.compile(r"(?i:n/a|nan|null|<na>)|NA|\\N")
 _MISSING_NUMBER = re.compile(r"na|none|nil|missing|tbd|-+|\?", re.I)
@@ -41,7 +42,7 @@ class Reader:
             role, (key, *_), _ = self._given(fields, options)
             if not options.texts:
                 self._has_numbers |= not isinstance(answer := answer_of(key, role), str)
-                self._labels.setdefault(comparable(answer), answer)
+                self._labels.setdefault(comparable(answer), Counter())[answer] += 1
             elif role == "answer":
                 self._keys.observe(options, key)
 
@@ -210,7 +211,8 @@ class Reader:
         answers = [answer_of(key, role) for key in keys]
         if self._task.score != "loglik":
             return _of_one_kind(answers), ()
-        labels = {comparable(answers[0]): answers[0]} | self._labels
+        labels = {comparable(answers[0]): answers[0]}
+        labels |= {form: own.most_common(1)[0][0] for form, own in self._labels.items()}
         if not 2 <= len(labels) <= MAX_LABELS:
             raise Fault(
                 f"task.score=loglik chooses among the file's answers, which are {len(labels)} and "
