@@ -180,7 +180,7 @@ def test_a_misspelt_field_in_a_config_file(cli, tmp_path):
 @pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.py")), ids=lambda path: path.stem)
 def test_a_bundled_config_runs_by_name(path, stand_in, cli, tmp_path):
     """The configs of data sets need a file, and say so. test_datasets gives them one."""
-    model = tiny.write(tmp_path / "model", "llama", max_position_embeddings=2048)
+    model = tiny.write(tmp_path / "model", "llama", max_position_embeddings=4096)
     flags = [f"--config.models={model}", "--config.task.problems=2", "--config.task.orderings=2"]
     status, _, log = cli(f"--config={path.stem}", *flags, f"--workdir={tmp_path}")
     if "task.file=FILE" in path.read_text():

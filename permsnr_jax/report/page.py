@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from importlib import resources
 from typing import Any
@@ -80,10 +81,14 @@ def _study(collection: Collection) -> dict[str, Any] | None:
     largest = {entry.setting.name: entry for entry in collection.comparable()}
     setting = next(iter(largest.values())).setting
     first, half = setting.problems[0], _EXAMPLE_CHARACTERS // 2
+    kinds = {
+        e.model: "model" if e.is_plain else "random twin" if e.summary.twin else "set model"
+        for e in collection.entries
+    }
     return {
         "noun": first.noun,
         "has_snr": any(entry.has_snr for entry in collection.entries),
-        "models": counted(len({entry.model for entry in collection.entries}), "model"),
+        "models": ", ".join(counted(n, kind) for kind, n in Counter(kinds.values()).items()),
         "prompts": counted(sum(e.extent[0] * e.extent[1] for e in collection.entries), "prompt"),
         "settings": {name: _described(entry) for name, entry in largest.items()},
         "system": first.system,
