@@ -6,8 +6,10 @@ import zlib
 import numpy as np
 import pytest
 import tiny
+from made_up import write_workdir
 from stand_in import StandIn
 
+from permsnr_jax.analysis import behaviour
 from permsnr_jax.backend import Outcome
 from permsnr_jax.models.chat import Chat
 from permsnr_jax.models.sources import locate
@@ -58,3 +60,12 @@ def test_the_report_opens_with_what_was_planted(
     assert status == 0, log
     assert text.startswith(expected)
     assert ("Position 1 among the final rules is favoured" in text) == (answers == "by order")
+
+
+@pytest.mark.parametrize(("p", "claimed"), [(0.005, False), (0.001, True)])
+def test_one_lucky_result_among_many_is_no_finding(p, claimed, cli, tmp_path, monkeypatch):
+    write_workdir(tmp_path, [f"a/m-{size}B" for size in range(1, 13)], problems=3, orderings=3)
+    found = iter([p, *[0.5] * 99])
+    monkeypatch.setattr(behaviour, "spread", lambda *_: behaviour.Spread(0.1, 0.1, next(found)))
+    output = cli("--mode=report", "--workdir", tmp_path)[1]
+    assert output.startswith(f"{ORDER} answers of 1 of the 12 models") == claimed

@@ -12,8 +12,6 @@ from permsnr_jax.report.file_tables import by_file
 from permsnr_jax.report.phrases import ALPHA, of_models, percent, span
 from permsnr_jax.report.table import display
 
-_CLEAR = 0.01  # a study has many results, and one of them is enough for its first sentence
-
 Answered = list[tuple[Entry, Answers]]
 
 
@@ -54,27 +52,32 @@ def _unread(entries: Sequence[Entry], measure: str) -> Iterator[str]:
     )
 
 
-def _depends_on_order(answers: Answers) -> bool:
+def _level(results: int, least: float) -> float:
+    """One result is enough for a claim, so all share the risk, as far as their tests can go."""
+    return max(ALPHA / results, least)
+
+
+def _depends_on_order(answers: Answers, among: int) -> bool:
     if not answers.is_sampled:
         return bool(answers.changed.any())
     if answers.spread:
-        return answers.spread.spread_p <= _CLEAR
+        return answers.spread.spread_p <= min(_level(among, 0.001), 0.01)
     return any(own and own.excludes_zero for own in answers.effects.values())
 
 
-def _is_represented(entry: Entry) -> bool | None:
+def _is_represented(entry: Entry, among: int) -> bool | None:
     """The null and the corrected interval must agree. The reference alone does not count."""
     prefix = "shuffled_" if entry.extent[1] > 2 else ""
     p, low = entry.control(f"{prefix}null_p"), entry.control(f"{prefix}corrected_low")
-    return None if p is None or low is None else p <= ALPHA and low > 1e-9
+    return None if p is None or low is None else p <= _level(among, 0.005) and low > 1e-9
 
 
 def _verdict(entries: Sequence[Entry], answered: Answered) -> str:
     if not entries:
         return "Each problem was shown in one ordering, so this study says nothing about order."
-    changing = [entry for entry, own in answered if _depends_on_order(own)]
-    tested = [entry for entry in entries if _is_represented(entry) is not None]
-    shown = [entry for entry in tested if _is_represented(entry)]
+    changing = [entry for entry, own in answered if _depends_on_order(own, len(answered))]
+    tested = [entry for entry in entries if _is_represented(entry, 1) is not None]
+    shown = [entry for entry in tested if _is_represented(entry, len(tested))]
     answers = f"the answers{of_models(changing, [entry for entry, _ in answered])}"
     states = f"the hidden states{of_models(shown, tested)}"
     order = f"the order of the {entries[0].setting.problems[0].noun}s"
@@ -113,7 +116,10 @@ def _changes(answered: Answered) -> Iterator[str]:
             "responses were sampled, so some of that difference is chance; sampling.temperature=0 "
             "removes it."
         )
-        if clear := [(e, own) for e, own in answered if own.spread and _depends_on_order(own)]:
+        count = len(answered)
+        if clear := [
+            (e, own) for e, own in answered if own.spread and _depends_on_order(own, count)
+        ]:
             entry, own = max(clear, key=lambda each: np.ptp(each[1].hits.mean(0)))
             text += (
                 f" {_in(entry, answered) or 'Still, '}accuracy runs from "
@@ -219,7 +225,7 @@ def _states(entries: Sequence[Entry]) -> Iterator[str]:
         text = f"The {name} is {span([entry.summary.snr or 0 for entry in with_snr], display)}"
         if shuffled := [snr for e in with_snr if (snr := e.summary.snr_shuffled) is not None]:
             text += f", and {span(shuffled, display)} without the reference ordering"
-        verdicts = set(map(_is_represented, with_snr))
+        verdicts = {_is_represented(entry, len(with_snr)) for entry in with_snr}
         if True in verdicts:
             yield f"{text}. That the states hold the order does not show that a model uses it."
         elif False in verdicts:
