@@ -112,12 +112,13 @@ def test_the_mode_checks_what_is_on_disk_and_asks_no_hub(cli, llama, tmp_path, m
         "logits",
         "tokens",
     ]
-    assert "2 of 2 cases pass" in output
+    assert "3 of 3 cases pass" in output  # the random model is also read as a set
 
     plant(monkeypatch, wrong_position)
     status, output, _ = cli(*arguments)
     assert (status, json.loads((tmp_path / "check.json").read_text())["passed"]) == (1, False)
     assert f"FAILED {llama}: beyond rounding in logits" in output
+    assert "as a set: beyond rounding in logits" in output
 
 
 def test_a_run_on_an_accelerator_commits_nothing_that_fails(cli, llama, tmp_path, monkeypatch):
