@@ -115,10 +115,10 @@ def _fitting(file: str, task: TaskOptions, wording: Wording) -> Roles:
     for roles in sets:
         reader = Reader(task, roles, wording, {})
         try:
-            if not (first := next(_open(file, reader, wording)(), None)):
+            if not (opening := next(_open(file, reader, wording)(), None)):
                 raise Fault("it has no record")
             with contextlib.suppress(Skip):
-                reader.try_key(first[1])
+                reader.try_key(opening[1])
             fitting.append(roles)
         except (MisnamedError, UnreadableError):
             raise
