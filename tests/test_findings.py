@@ -4,15 +4,23 @@ import re
 import zlib
 
 import numpy as np
+import published
 import pytest
+import scipy
 import tiny
 from made_up import write_workdir
 from stand_in import StandIn
 
+import permsnr_jax as ps
 from permsnr_jax.analysis import behaviour
+from permsnr_jax.analysis.intervals import Estimate
 from permsnr_jax.backend import Outcome
+from permsnr_jax.config.reading import validated
 from permsnr_jax.models.chat import Chat
 from permsnr_jax.models.sources import locate
+from permsnr_jax.report import side_findings
+from permsnr_jax.report.entries import Entry
+from permsnr_jax.tasks.settings import make_settings
 
 ORDER = "The order of the rules changes the"
 
@@ -69,3 +77,79 @@ def test_one_lucky_result_among_many_is_no_finding(p, claimed, cli, tmp_path, mo
     monkeypatch.setattr(behaviour, "spread", lambda *_: behaviour.Spread(0.1, 0.1, next(found)))
     output = cli("--mode=report", "--workdir", tmp_path)[1]
     assert output.startswith(f"{ORDER} answers of 1 of the 12 models") == claimed
+
+
+@pytest.mark.parametrize(("lucky", "claimed"), [(1, False), (6, True)])
+def test_one_lucky_fit_among_many_explains_nothing(lucky, claimed, cli, tmp_path, monkeypatch):
+    write_workdir(tmp_path, [f"a/m-{size}B" for size in range(1, 13)], problems=3, orderings=3)
+    control = Entry.control
+
+    def planted(entry, name):
+        is_lucky = name == "explained_function_names_p" and entry.number <= lucky
+        return 0.005 if is_lucky else control(entry, name)
+
+    monkeypatch.setattr(Entry, "control", planted)
+    monkeypatch.setattr(side_findings, "explained_shares", lambda _: {"function_names": 0.5})
+    assert ("What best predicts" in cli("--mode=report", "--workdir", tmp_path)[1]) == claimed
+
+
+def test_an_interval_among_many_has_bonferronis_level():
+    own = Estimate(1, *scipy.stats.norm.interval(0.95, 1, 2))
+    assert own.one_of(20)[1:] == pytest.approx(scipy.stats.norm.interval(1 - 0.05 / 20, 1, 2))
+
+
+def test_a_file_is_summed_up_whole_and_not_by_its_tiny_settings(
+    stand_in, cli, llama, tmp_path, monkeypatch
+):
+    """As in ARC, nearly all questions have four options. The model misses only the others."""
+    records = [
+        {"question": f"Which is {n}?", "answerKey": "A"}
+        | {"choices": {"text": ["yes", *"xyz"[: len(labels) - 1]], "label": list(labels)}}
+        for n, labels in enumerate(["ABC"] * 2 + ["ABCD"] * 18)
+    ]
+    chat, plain = Chat(locate(str(llama))), StandIn.run
+
+    def run(self, requests, generation):
+        for outcome, request in zip(plain(self, requests, generation), requests, strict=True):
+            options = re.findall(r"^[A-D]\. (\w+)", chat.decode(request.tokens.tolist()), re.M)
+            liked = "yes" if len(options) == 4 else "x"
+            yield Outcome(outcome.index, outcome.pooled, [-1.0 * (o != liked) for o in options], [])
+
+    monkeypatch.setattr(StandIn, "run", run)
+    file = published.json_lines(tmp_path / "arc.jsonl", records)
+    flags = f"--config.task.file={file}", f"--config.models={llama}", f"--workdir={tmp_path}/run"
+    text = " ".join(cli("--config=arc", *flags, figures=True)[1].split())
+    assert "Over all orderings, the accuracy is 90%." in text
+    assert "Always picking one letter would score 26%. The model clearly does better." in text
+    assert "In arc-4lines, which has the most problems, it is" in text
+    page = (tmp_path / "run" / "report.html").read_text()
+    assert "Which is 2?" in page.partition('class="pair"')[2].partition("</pre>")[0]
+
+
+def test_the_backward_order_is_compared_with_the_forward(
+    stand_in, cli, llama, tmp_path, monkeypatch
+):
+    """The model is right in the first setting, unless the needed rules are backward."""
+    config = ps.load_config("premises")
+    config.models, config.task.settings = (str(llama),), ((3, 1), (4, 1))
+    config.task.problems, config.task.orderings, config.sampling.max_new_tokens = 20, 5, 20
+    chat, settings = Chat(locate(str(llama))), make_settings(validated(config).task, 0)
+    right = {
+        own.user_text(ordering): own.answer
+        for own, ordering in settings[0].prompts()
+        if [line for line in ordering if line in own.needed] != list(own.needed[::-1])
+    }
+
+    def run(self, requests, generation):
+        for index, request in enumerate(requests):
+            text = chat.decode(request.tokens.tolist())
+            answer = next((own for asked, own in right.items() if asked in text), "none")
+            tokens = chat.reply_tokens(f"Answer: {answer}").tolist()[:-1]
+            yield Outcome(index, np.ones((1, 3, 5), np.float32), [], tokens, True)
+
+    monkeypatch.setattr(StandIn, "run", run)
+    ps.run(config, tmp_path)
+    text = " ".join(cli("--mode=report", "--workdir", tmp_path)[1].split())
+    assert "is 0% with the needed rules backward, and 0% to 100% with them forward" in text
+    assert "The former is clearly lower in 1 of the 2 results." in text
+    assert "clearly does better." not in text

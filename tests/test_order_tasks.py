@@ -210,7 +210,7 @@ def test_the_original_order_counts_every_question(stand_in, cli, llama, tmp_path
     status, output, _ = cli(
         *flags, f"--config.models={llama}", f"--workdir={tmp_path}/w", figures=True
     )
-    assert (status, "the 2 problem(s) whose options repeat" in output) == (0, True)
+    assert (status, "refer to each other (2 in all)" in output) == (0, True)
     results = ps.open_workdir(tmp_path / "w")
     rows = [row for name in results.settings for row in results.measurements(setting=name)]
     first = [row for row in rows if not row["ordering"]]

@@ -18,6 +18,14 @@ class Estimate(NamedTuple):
     def exceeds(self, level: float) -> bool:
         return self.low is not None and self.low > level
 
+    def one_of(self, count: int) -> "Estimate":
+        """Widened as a normal interval would be, so that so many together miss 5% of the time."""
+        if self.low is None or self.high is None:
+            return self
+        factor = float(scipy.special.ndtri(0.025 / count) / scipy.special.ndtri(0.025))
+        low, high = (self.value + factor * (end - self.value) for end in (self.low, self.high))
+        return Estimate(self.value, low, high)
+
     @property
     def excludes_zero(self) -> bool:
         return (self.low or 0) * (self.high or 0) > 0

@@ -1,9 +1,10 @@
 """Finished results, as the report's tables and figures read them."""
 
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -11,12 +12,15 @@ from permsnr_jax.analysis.intervals import Estimate, share_interval
 from permsnr_jax.models import catalog
 from permsnr_jax.report.answers import Answers, samples_of
 from permsnr_jax.tasks.problem import Setting
+from permsnr_jax.tasks.settings import without_line_count
 from permsnr_jax.workdir.effects import Edits
 from permsnr_jax.workdir.folder import ResultFolder
 from permsnr_jax.workdir.marking import Final, forced_choices
 from permsnr_jax.workdir.records import Control, Controls, Effects, Json, Manifest, Summary
 
 ACCURACIES = ("accuracy", "strict_accuracy", "forced_choice_accuracy")
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -112,6 +116,11 @@ class Entry:
         return self.setting.problems[0].pinned
 
     @property
+    def file(self) -> str:
+        """The name that the settings of one file share. A generated setting has its own."""
+        return without_line_count(self.setting.name)
+
+    @property
     def who(self) -> dict[str, Any]:
         return {"model": self.model, "setting": self.setting.name}
 
@@ -123,10 +132,15 @@ class Entry:
     def interventions(self) -> list[Effects]:
         return [own for own in map(Edits.stored, self.edits) if own and own.conditions]
 
+    def hits(self, measure: str) -> np.ndarray:
+        is_strict = measure == "strict_accuracy"
+        return (
+            self.grid(self.responses, "strict_correct") if is_strict else self.answers[measure].hits
+        )
+
     def accuracy(self, measure: str) -> Estimate | None:
         if measure == "strict_accuracy" and self.responses:
-            hits = self.grid(self.responses, "strict_correct")
-            return share_interval(hits, samples_of(self.setting))
+            return share_interval(self.hits(measure), samples_of(self.setting))
         return self.answers[measure].accuracy if measure in self.answers else None
 
     def grid(self, rows: list[Json], field: str) -> np.ndarray:
@@ -147,6 +161,13 @@ class Entry:
             f"pooled_{name}": np.mean(snr) for name, snr in self.summary.snr_by_pooling.items()
         }
         return {name: float(value) for name, value in found.items() if value is not None}
+
+
+def by_model_and_file(values: Iterable[tuple[Entry, T]]) -> dict[tuple[str, str], list[T]]:
+    found: dict[tuple[str, str], list[T]] = {}
+    for entry, value in values:
+        found.setdefault((entry.model, entry.file), []).append(value)
+    return found
 
 
 @dataclass(frozen=True)
@@ -180,6 +201,12 @@ class Collection:
     @cached_property
     def _largest(self) -> dict[str, tuple[int, int, int]]:
         return {e.setting.name: e.extent for e in sorted(self.entries, key=lambda e: e.extent)}
+
+    @cached_property
+    def leading(self) -> set[str]:
+        """Of each file, the setting with the most problems. The others can be tiny."""
+        ranked = sorted(self.entries, key=lambda e: (not e.is_retired, e.extent))
+        return set({e.file: e.setting.name for e in ranked if not e.is_fixed}.values())
 
     def trajectories(self) -> dict[str, dict[str, list[Entry]]]:
         """By setting and run, in step order."""

@@ -10,7 +10,6 @@ from permsnr_jax.report.answers import Answers
 from permsnr_jax.report.entries import Collection
 from permsnr_jax.report.table import Table
 from permsnr_jax.tasks.groups import group_of
-from permsnr_jax.tasks.settings import without_line_count
 
 Part = tuple[Answers, np.ndarray]  # with the problems that count
 
@@ -20,7 +19,7 @@ def by_file(collection: Collection) -> dict[tuple[str, str, str], list[Answers]]
     found: dict[tuple[str, str, str], list[Answers]] = {}
     for entry in collection.entries:
         for measure, answers in () if entry.is_retired else entry.answers.items():
-            key = entry.model, without_line_count(entry.setting.name), measure
+            key = entry.model, entry.file, measure
             found.setdefault(key, []).append(answers)
     return found
 
@@ -60,16 +59,16 @@ def _row(parts: Sequence[Part]) -> dict[str, Any]:
         "fixed": problems - sum(len(chosen) for _, chosen in moved)
         if len(moved) < len(parts)
         else None,
-        "original_order": _share(parts, [own.hits[:, 0] for own, _ in parts]),
-        "all_orderings": _share(moved, [own.hits.mean(1) for own, _ in moved]),
-        "answer_changes": _share(
+        "original_order": joined_share(parts, [own.hits[:, 0] for own, _ in parts]),
+        "all_orderings": joined_share(moved, [own.hits.mean(1) for own, _ in moved]),
+        "answer_changes": joined_share(
             moved, [None if own.is_sampled else own.changed for own, _ in moved]
         ),
-        "averaged": _share(moved, [own.averaged_hits for own, _ in moved]),
+        "averaged": joined_share(moved, [own.averaged_hits for own, _ in moved]),
     }
 
 
-def _share(parts: Sequence[Part], by_problem: Sequence[np.ndarray | None]) -> Estimate | None:
+def joined_share(parts: Sequence[Part], by_problem: Sequence[np.ndarray | None]) -> Estimate | None:
     values, numbers, so_far = list[float](), list[int](), 0
     for (own, chosen), each in zip(parts, by_problem, strict=True):
         if each is None:

@@ -17,9 +17,10 @@ _RESPONSE_CHARACTERS, _PROMPT_CHARACTERS = 8_000_000, 4_000_000
 
 def grid_data(collection: Collection) -> dict[str, Any] | None:
     """Every outcome, and the texts of the first problems, as many as the budget allows."""
+    leading = collection.leading
     results = [
         (entry, measure, entry.answers[measure])
-        for entry in collection.entries
+        for entry in sorted(collection.entries, key=lambda e: e.setting.name not in leading)
         for measure in sorted(entry.answers, key=lambda own: own != collection.measure)
     ]
     if not results:

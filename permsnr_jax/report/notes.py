@@ -31,7 +31,7 @@ def remarks(collection: Collection) -> Iterator[str]:
 def _on_result(entry: Entry) -> Iterator[str]:
     name, cut_off = entry.setting.name, entry.summary.cut_off or 0
     if (entry.has_snr or entry.is_fixed) and (remark := entry.setting.remark()):  # else a finding
-        yield f"{remark[0].upper()}{remark[1:]}."
+        yield f"The setting {remark}."
     if cut_off > 0.2:
         yield (
             f"{entry.model} was cut off in {cut_off:.0%} of its responses in {name}, which lowers "

@@ -5,6 +5,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from importlib import resources
 from typing import Any
 
@@ -54,7 +55,7 @@ def render_page(
     )
     sections = [
         {"key": key, "heading": heading, "pictures": pictures.get(key, [])}
-        | {"tables": [table.defined() for table in tables[key]]}
+        | {"tables": [_for_page(table, collection) for table in tables[key]]}
         for key, heading in _HEADINGS.items()
         if tables[key]
     ]
@@ -74,12 +75,25 @@ def render_page(
     )
 
 
+def _for_page(table: Table, collection: Collection) -> Table:
+    """Without a column that could only repeat the study's one setting, file or measure."""
+    kinds = {
+        "setting": {entry.setting.name for entry in collection.entries},
+        "file": {entry.file for entry in collection.entries},
+        "measure": {measure for entry in collection.entries for measure in entry.answers},
+    }
+    repeated = [
+        name for name, own in kinds.items() if len(own | {r.get(name) for r in table.rows}) == 1
+    ]
+    return replace(table.defined(), headings={**table.headings, **dict.fromkeys(repeated)})
+
+
 def _study(collection: Collection) -> dict[str, Any] | None:
     """The study's size, what each setting's name means, and one problem in two orderings."""
     if not collection.entries:
         return None
     largest = {entry.setting.name: entry for entry in collection.comparable()}
-    setting = next(iter(largest.values())).setting
+    setting = min(largest.values(), key=lambda e: e.setting.name not in collection.leading).setting
     first, half = setting.problems[0], _EXAMPLE_CHARACTERS // 2
     kinds = {
         e.model: "model" if e.is_plain else "random twin" if e.summary.twin else "set model"

@@ -8,9 +8,8 @@ from typing import Any
 from permsnr_jax.analysis.correlation import UndefinedCorrelationError, partial_spearman, spearman
 from permsnr_jax.config.paper import paper_models
 from permsnr_jax.models.catalog import public_names
-from permsnr_jax.report.entries import Collection, Entry
+from permsnr_jax.report.entries import Collection, Entry, by_model_and_file
 from permsnr_jax.report.table import Table
-from permsnr_jax.tasks.settings import without_line_count
 
 RESULT_COLUMNS = [
     *("model", "setting", "accuracy", "snr", "snr_shuffled", "position_baseline"),
@@ -57,12 +56,9 @@ def headline(collection: Collection) -> Table:
 
 def overall(collection: Collection) -> Table:
     """A row for each model and file, where the file's line counts make several settings."""
-    groups: dict[tuple[str, str], list[Entry]] = {}
-    for entry in collection.entries:
-        if not (entry.is_retired or entry.is_fixed):
-            groups.setdefault((entry.model, without_line_count(entry.setting.name)), []).append(
-                entry
-            )
+    groups = by_model_and_file(
+        (e, e) for e in collection.entries if not (e.is_fixed or e.is_retired)
+    )
 
     def mean(entries: Sequence[Entry], name: str) -> float | None:
         own = [entry for entry in entries if getattr(entry.summary, name) is not None]

@@ -2,9 +2,24 @@
 
 from collections.abc import Callable, Sequence
 
+from permsnr_jax.analysis.intervals import Estimate
 from permsnr_jax.report.entries import Entry
 
 ALPHA = 0.05
+
+
+def shared_level(results: int, least: float) -> float:
+    """One result is enough for a claim, so all share the risk, as far as their tests can go."""
+    return max(ALPHA / results, least)
+
+
+def clearly(changes: Sequence[Estimate]) -> str:
+    """Such as "clearly lower in 2 of the 4 results"."""
+    clear = [own.value > 0 for own in changes if own.one_of(len(changes)).excludes_zero]
+    counts = {"higher": sum(clear), "lower": len(clear) - sum(clear)}
+    where = f" in {{}} of the {len(changes)} results" * (len(changes) > 1)
+    found = " and ".join(f"clearly {word}{where.format(n)}" for word, n in counts.items() if n)
+    return found or "not shown to differ"
 
 
 def counted(count: int, noun: str) -> str:

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 
+import scipy
+
 from permsnr_jax.report.correlation_tables import tested
-from permsnr_jax.report.entries import Collection
-from permsnr_jax.report.phrases import ALPHA, counted, of_models, percent, span
+from permsnr_jax.report.entries import Collection, Entry
+from permsnr_jax.report.phrases import ALPHA, clearly, counted, of_models, percent, span
 from permsnr_jax.report.sets import carries_order, set_pairs, set_table
 from permsnr_jax.report.snr_tables import GROUPS, explained_shares, too_few_shuffles
 from permsnr_jax.report.table import display, heading
+from permsnr_jax.tasks.orderings import count_orderings
 
 _PLENTY = 96  # shuffles, from which a share is only a few points too low
 
@@ -18,13 +21,18 @@ def all_of(collection: Collection) -> Iterator[str]:
 
 
 def _explained(collection: Collection) -> Iterator[str]:
-    entries = [e for own in collection.by_setting().values() for e in own if e.controls]
-    fitted = [entry for entry in entries if explained_shares(entry)]
+    entries = [e for own in _leading(collection).values() for e in own if e.controls]
+    fitted, level = [entry for entry in entries if explained_shares(entry)], ALPHA / len(GROUPS)
     clear = {
-        name: [e for e in fitted if (e.control(f"explained_{name}_p") or 1) <= ALPHA / len(GROUPS)]
-        for name in GROUPS.keys() - {"all"}
+        name: [e for e in fitted if (e.control(f"explained_{name}_p") or 1) <= level]
+        for name in sorted(GROUPS.keys() - {"all"})
     }
-    shares = {n: [explained_shares(e)[n] for e in own] for n, own in sorted(clear.items()) if own}
+    shares = {
+        name: [explained_shares(entry)[name] for entry in own]
+        for name, own in clear.items()
+        # Among many results, a few pass by chance.
+        if scipy.special.bdtrc(len(own) - 1, len(fitted), level) < 1.001 * level
+    }
     if shares:
         best = max(shares, key=lambda name: sum(shares[name]))
         yield (
@@ -32,12 +40,22 @@ def _explained(collection: Collection) -> Iterator[str]:
             f"shuffles is {GROUPS[best]}, with {span(shares[best], percent)} of that variance."
         ) + _too_low(min(entry.extent[1] for entry in clear[best]) - 1)
     elif any((entry.control("shuffled_corrected_low") or 0) > 0 for entry in fitted):
-        yield "No feature that was tried explains how the states differ between shuffles."
-    lacking = {n: count for entry in entries for n, count in too_few_shuffles(entry).items()}
-    if lacking and any(entry.setting.design == "random" for entry in entries):
+        yield "None of our features is shown to explain how the states differ between shuffles."
+    lacking = {
+        name: count
+        for entry in entries
+        for name, count in too_few_shuffles(entry).items()
+        if entry.setting.design == "random"
+        and count < count_orderings(len(entry.setting.orderings[0]))
+    }
+    if lacking:
         groups = " or ".join(GROUPS[name] for name in lacking)
         what = f"test {groups}" if fitted else "say what the SNR measures"
         yield f"There are too few orderings to {what}. It takes {max(lacking.values()) + 1}."
+
+
+def _leading(collection: Collection) -> dict[str, list[Entry]]:
+    return {n: own for n, own in collection.by_setting().items() if n in collection.leading}
 
 
 def _too_low(shuffles: int) -> str:
@@ -51,15 +69,11 @@ def _sets(collection: Collection) -> Iterator[str]:
             name: span([row[name].value for row in rows], percent)
             for name in ("as_set", "shuffles", "reference")
         }
-        changes = [row["set_less_shuffles"] for row in rows]
-        clear = [own.value > 0 for own in changes if own.excludes_zero]
-        counts = {"higher": sum(clear), "lower": len(clear) - sum(clear)}
-        where = f" in {{}} of the {len(rows)} results" * (len(rows) > 1)
-        found = " and ".join(f"clearly {word}{where.format(n)}" for word, n in counts.items() if n)
+        found = clearly([row["set_less_shuffles"] for row in rows])
         yield (
             f"With set attention, which hides the order, the accuracy is {accuracy['as_set']}, "
             f"against {accuracy['shuffles']} over the shuffles and {accuracy['reference']} in the "
-            f"reference. Compared with the shuffles, it is {found or 'not shown to differ'}."
+            f"reference. Compared with the shuffles, it is {found}."
         )
     if any(carries_order(as_set) for _, as_set in set_pairs(collection)):
         yield (
@@ -69,26 +83,33 @@ def _sets(collection: Collection) -> Iterator[str]:
 
 
 def _correlations(collection: Collection) -> Iterator[str]:
-    undefined: dict[str, list[str]] = {}
-    for name, entries in collection.by_setting().items():
-        found = tested(entries, collection.measure)
-        if isinstance(rho := found["spearman"], str):
+    groups, undefined = _leading(collection), dict[str, list[str]]()
+    found = {name: tested(entries, collection.measure) for name, entries in groups.items()}
+    for name in groups:
+        if isinstance(rho := found[name]["spearman"], str):
+            del found[name]
             if sum(entry.setting.name == name for entry in collection.entries) > 1:
                 reason = rho.removeprefix("n/a: ").replace("not meas", "accuracy is not meas")
                 undefined.setdefault(reason, []).append(name)
-            continue
-        p, within = found["permutation_p"], found["within_families"]
-        text = (
-            f"In {name}, the rank correlation of {heading(collection.measure)} with SNR across "
-            f"{len(entries)} models is {display(rho.value)} (p = {display(p)}). "
+    if found:
+        is_named = len({entry.setting.name for entry in collection.entries if entry.has_snr}) > 1
+        values = ", ".join(
+            f"{display(own['spearman'].value)}{f' in {name}' * is_named} "
+            f"(p = {display(own['permutation_p'])})"
+            for name, own in found.items()
         )
-        if p > ALPHA:
+        text = (
+            f"Across {span([len(groups[name]) for name in found], str)} models, the rank "
+            f"correlation of {heading(collection.measure)} with SNR is {values}. "
+        )
+        within = [w for own in found.values() if not isinstance(w := own["within_families"], str)]
+        if min(own["permutation_p"] for own in found.values()) > ALPHA / len(found):
             yield text + "That shows neither a link nor its absence."
-        elif len({entry.family for entry in entries}) < len(entries):
-            own = "" if isinstance(within, str) else f" Within families it is {display(within)}."
-            yield f"{text}Some of the models are related, which makes that p too small.{own}"
+        elif any(len({e.family for e in groups[name]}) < len(groups[name]) for name in found):
+            rest = f" Within families it is {span(within, display)}." if within else ""
+            yield f"{text}Some of the models are related, which makes p too small.{rest}"
         else:
-            yield text + "The two are linked if these models are unrelated; that is not a cause."
+            yield text + "A small p shows a link if these models are unrelated, but not a cause."
     for reason, names in undefined.items():
         yield f"No correlation is given for {', '.join(names)} ({reason})."
 

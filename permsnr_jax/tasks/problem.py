@@ -71,13 +71,11 @@ class Problem:
         """What one of its lines is."""
         if self.of_shots or self.lettered:
             return "example" if self.of_shots else "option"
-        return (
-            "rule"
-            if self.is_generated
-            else "document"
-            if '"title":' in "".join(self.keys)
-            else "item"
-        )
+        if self.is_generated:
+            return "rule"
+        if '"title":' in "".join(self.keys):
+            return "document"
+        return "sentence" if self.separator == " " else "item"
 
     def premises(self) -> object:
         """Equal within a story. Options are not premises: unrelated questions share them."""
@@ -205,15 +203,15 @@ class Setting:
         """Where it has fewer samples than it seems to."""
         if self.problems[0].pinned:
             return (
-                f"{self.name} holds the {len(self.problems)} problem(s) whose options repeat or "
-                "refer to each other, which are asked in their original order only"
+                f"{self.name} holds the problems whose options repeat or refer to each other "
+                f"({len(self.problems):,} in all), which are asked in their original order only"
             )
         if why := self.why_no_snr():
             return f"{self.name} has no SNR: {why}"
         if self.story_count < len(self.problems):
             return (
-                f"in {self.name}, problems that share their premises are one story: nulls and "
-                f"intervals count {self.story_count} stories, not {len(self.problems)} problems"
+                f"{self.name} has problems that share their premises, which are one story: nulls "
+                f"and intervals count {self.story_count} stories, not {len(self.problems)} problems"
             )
         return None
 
