@@ -30,7 +30,9 @@ def write_workdir(path, *arguments, **options):
     return path
 
 
-def _fill(workdir, models, pairs=((2, 4),), problems=6, orderings=6, seed=0, preamble=""):
+def _fill(
+    workdir, models, pairs=((2, 4),), problems=6, orderings=6, seed=0, preamble="", forced=True
+):
     settings = make_settings(TaskOptions(pairs, problems, orderings), seed)
     rng = np.random.default_rng(len(models[0]) + seed)
     sizes = {setting.name: Size.asked(Config(), setting) for setting in settings}
@@ -60,7 +62,7 @@ def _fill(workdir, models, pairs=((2, 4),), problems=6, orderings=6, seed=0, pre
                     | {"text": f"{preamble}Answer: {value}", "finished": True}
                     | {
                         "choice_scores": [
-                            rng.random() + skill * (c == own.answer) for c in own.choices
+                            rng.random() + skill * (c == own.answer) for c in own.choices if forced
                         ]
                     }
                 )

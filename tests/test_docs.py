@@ -59,7 +59,9 @@ def test_links_lead_somewhere():
             assert target.exists(), (page.name, file)
             if anchor:
                 titles = re.findall(r"^#+ (.*?)\??$", target.read_text(encoding="utf-8"), re.M)
-                assert anchor in [title.lower().replace(" ", "-") for title in titles], anchor
+                assert anchor in [
+                    title.lower().replace(" ", "-").replace("'", "") for title in titles
+                ], anchor
 
 
 def test_the_config_of_ones_own_runs(stand_in, cli, llama, tmp_path):

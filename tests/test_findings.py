@@ -72,7 +72,8 @@ def test_the_report_opens_with_what_was_planted(
 
 @pytest.mark.parametrize(("p", "claimed"), [(0.005, False), (0.001, True)])
 def test_one_lucky_result_among_many_is_no_finding(p, claimed, cli, tmp_path, monkeypatch):
-    write_workdir(tmp_path, [f"a/m-{size}B" for size in range(1, 13)], problems=3, orderings=3)
+    models = [f"a/m-{size}B" for size in range(1, 13)]
+    write_workdir(tmp_path, models, problems=3, orderings=3, forced=False)
     found = iter([p, *[0.5] * 99])
     monkeypatch.setattr(behaviour, "spread", lambda *_: behaviour.Spread(0.1, 0.1, next(found)))
     output = cli("--mode=report", "--workdir", tmp_path)[1]
@@ -153,3 +154,23 @@ def test_the_backward_order_is_compared_with_the_forward(
     assert "is 0% with the needed rules backward, and 0% to 100% with them forward" in text
     assert "The former is clearly lower in 1 of the 2 results." in text
     assert "clearly does better." not in text
+
+
+def test_a_change_in_forced_choice_counts_where_responses_are_sampled(cli, tmp_path, monkeypatch):
+    write_workdir(tmp_path, ["a/m-1B"])
+    monkeypatch.setattr(behaviour, "spread", lambda *_: behaviour.Spread(0.1, 0.1, 0.5))
+    output = cli("--mode=report", "--workdir", tmp_path)[1]
+    assert output.startswith(f"{ORDER} answers")
+    assert "By forced choice, the answer changes with the order" in output
+
+
+def test_options_that_do_not_move_have_no_favoured_position(stand_in, cli, llama, tmp_path):
+    records = [
+        {"lines": [f"A is {n}.", "B is 2."], "choices": ["up", "down"], "answer": "AB"[n % 2]}
+        for n in range(6)
+    ]
+    file = published.json_lines(tmp_path / "own.jsonl", records)
+    fields = {"task__file": file, "controls__forced_choice": True, "sampling__max_new_tokens": 0}
+    status, output, _ = cli(*tiny.flags(llama, tmp_path / "run", **fields), figures=True)
+    assert (status, "favoured" in output) == (0, False)
+    assert not [*tmp_path.glob("run/figures/*by_position*")]

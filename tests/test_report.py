@@ -137,7 +137,7 @@ def test_the_answer_tables_count_what_the_responses_hold(hostile):
 
 def test_the_page_opens_with_the_study_and_what_it_found(hostile):
     opening = (hostile / "report.html").read_text(encoding="utf-8").partition("<details id=")[0]
-    for expected in ("4 models, and 144 prompts", "a chain of 2 rules", "across 4 models"):
+    for expected in ("4 models, and 144 prompts", "a chain of 2 rules", "Across 4 models"):
         assert expected in opening
     assert all(row["user"] in opening for row in ps.open_workdir(hostile).prompts()[:2])
 

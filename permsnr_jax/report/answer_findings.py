@@ -15,6 +15,12 @@ from permsnr_jax.report.phrases import clearly, of_models, percent, shared_level
 Answered = list[tuple[Entry, Answers]]
 
 
+def telling(entry: Entry, measure: str) -> Answers | None:
+    """Forced choice shows a change for certain, where sampled responses may hide it in chance."""
+    own, forced = entry.main_answers(measure), entry.answers.get("forced_choice_accuracy")
+    return forced if own and own.is_sampled and forced and forced.changed.any() else own
+
+
 def depends_on_order(answers: Answers, among: int) -> bool:
     if not answers.is_sampled:
         return bool(answers.changed.any())
@@ -28,7 +34,7 @@ def on_order(answered: Answered) -> Iterator[str]:
     yield from (contrast := list(_contrast(answered)))
     if favoured := _favoured(answered):
         yield favoured
-    elif not contrast and any(own.by_position or own.pull_of_last for _, own in answered):
+    elif not contrast and any(own.by_place or own.pull_of_last for _, own in answered):
         yield "No position is shown to be favoured."
 
 
@@ -48,7 +54,9 @@ def _changes(answered: Answered) -> Iterator[str]:
         shares = list(map(fmean, by_model.values()))
         varies = ", depending on the model" * (len(set(map(percent, shares))) > 1)
         changed = f"in {span(shares, percent)} of the problems{varies}"
-        yield f"The answer changes with the order {changed}. {text}"
+        is_forced = any(own.scores and entry.responses for entry, own in exact)
+        subject = "By forced choice, the answer" if is_forced else "The answer"
+        yield f"{subject} changes with the order {changed}. {text}"
         return
     text += (
         " The responses were sampled, so some of that difference is chance; "
@@ -105,9 +113,7 @@ def _favourite(answers: Answers, results: int) -> tuple[str, float, str] | None:
             return None
         text = f"it is picked {percent(picked.value)} of the time, and is right {percent(right)}"
         return f"the letter {top['choice']}", picked.value - right, f"{text} of the time"
-    if rows := answers.by_position:
-        among = rows[0]["among"]
-        at = {r["position"]: r["accuracy"].one_of(results) for r in rows if r["among"] == among}
+    if at := {place: own.one_of(results) for place, own in answers.by_place.items()}:
         best, worst = max(at, key=lambda n: at[n].low or 0), min(at, key=lambda n: at[n].high or 1)
         if at[best].exceeds(at[worst].high or 1):
             high, low = at[best].value, at[worst].value
@@ -115,8 +121,7 @@ def _favourite(answers: Answers, results: int) -> tuple[str, float, str] | None:
                 f"accuracy is {percent(high)} with the answer there, and {percent(low)} with it at "
                 f"position {worst}"
             )
-            among = among.replace("lines", f"{first.noun}s")
-            return f"position {best} among the {among}", high - low, text
+            return f"position {best} among the {answers.among}", high - low, text
     return None
 
 

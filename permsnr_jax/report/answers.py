@@ -123,6 +123,22 @@ class Answers:
         ]
 
     @cached_property
+    def by_place(self) -> dict[int, Estimate]:
+        """Accuracy by the answer's position among the things that move, where that is known."""
+        rows = self.by_position
+        if not rows or (rows[0]["among"] == "choices" and not self.setting.problems[0].lettered):
+            return {}
+        return {
+            row["position"]: row["accuracy"] for row in rows if row["among"] == rows[0]["among"]
+        }
+
+    @property
+    def among(self) -> str:
+        """What those things are."""
+        first = self.setting.problems[0]
+        return "final rules" if first.is_generated else f"{first.noun}s"
+
+    @cached_property
     def ends_less_middle(self) -> Estimate | None:
         if self.setting.design != "positions" or self.hits.shape[1] < 3:
             return None

@@ -205,8 +205,11 @@ class Collection:
     @cached_property
     def leading(self) -> set[str]:
         """Of each file, the setting with the most problems. The others can be tiny."""
-        ranked = sorted(self.entries, key=lambda e: (not e.is_retired, e.extent))
-        return set({e.file: e.setting.name for e in ranked if not e.is_fixed}.values())
+        largest: dict[str, str] = {}
+        for entry in sorted(self.entries, key=lambda e: (not e.is_retired, e.extent), reverse=True):
+            if not entry.is_fixed:
+                largest.setdefault(entry.file, entry.setting.name)
+        return set(largest.values())
 
     def trajectories(self) -> dict[str, dict[str, list[Entry]]]:
         """By setting and run, in step order."""

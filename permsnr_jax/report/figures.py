@@ -106,11 +106,9 @@ def _of_answers(name: str, entries: list[Entry], measure: str, opens: bool) -> P
         )
         figures = panels.panels(entries, panels.by_rank, "orders, from worst to best", "accuracy")
         yield next(sections, "order"), f"{name}_accuracy_by_ordering", caption, figures
-    if own.by_position and setting.design != "tau":
-        among = own.by_position[0]["among"].replace("lines", f"{first.noun}s")
-        among = among.replace("choices", "options")
+    if own.by_place and setting.design != "tau":
         caption = f"{name}: accuracy by where the answer stands, with 95% intervals."
-        x = f"position of the answer among the {among}"
+        x = f"position of the answer among the {own.among}"
         figures = panels.panels(entries, panels.by_position, x, "accuracy")
         yield next(sections, "order"), f"{name}_accuracy_by_position", caption, figures
     if 0 < len(own.by_choice) <= 26:

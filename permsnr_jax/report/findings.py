@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from permsnr_jax.report import answer_findings, side_findings
-from permsnr_jax.report.answer_findings import Answered, depends_on_order
+from permsnr_jax.report.answer_findings import Answered, depends_on_order, telling
 from permsnr_jax.report.entries import Collection, Entry
 from permsnr_jax.report.phrases import of_models, percent, shared_level, span
 from permsnr_jax.report.table import display
@@ -14,7 +14,7 @@ def findings(collection: Collection) -> list[str]:
     entries = collection.counted() or [e for e in collection.comparable() if not e.summary.twin]
     entries = [entry for entry in entries if not entry.is_retired] or entries
     moved = [entry for entry in entries if entry.extent[1] > 1]
-    answered = [(e, own) for e in moved if (own := e.main_answers(collection.measure))]
+    answered = [(e, own) for e in moved if (own := telling(e, collection.measure))]
     unread = list(_unread(entries, collection.measure))
     verdict = _verdict(moved, [] if unread else answered) if entries else ""
     return [

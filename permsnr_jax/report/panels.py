@@ -107,11 +107,8 @@ def by_rank(axes: Axes, entry: Entry) -> None:
 
 def by_position(axes: Axes, entry: Entry) -> None:
     for index, (measure, own) in enumerate(entry.answers.items()):
-        rows = [row for row in own.by_position if row["among"] == own.by_position[0]["among"]]
-        x = np.array([row["position"] for row in rows]) + 0.06 * index
-        with_bars(
-            axes, x, [row["accuracy"] for row in rows], label=MEASURES[measure], **look(index)
-        )
+        x = np.array([*own.by_place]) + 0.06 * index
+        with_bars(axes, x, [*own.by_place.values()], label=MEASURES[measure], **look(index))
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     accuracy_axis(axes, entry)
 

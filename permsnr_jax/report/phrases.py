@@ -19,7 +19,7 @@ def clearly(changes: Sequence[Estimate]) -> str:
     counts = {"higher": sum(clear), "lower": len(clear) - sum(clear)}
     where = f" in {{}} of the {len(changes)} results" * (len(changes) > 1)
     found = " and ".join(f"clearly {word}{where.format(n)}" for word, n in counts.items() if n)
-    return found or "not shown to differ"
+    return found or "neither clearly higher nor lower"
 
 
 def counted(count: int, noun: str) -> str:
