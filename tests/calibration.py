@@ -179,7 +179,7 @@ def snr_trials(rng, stories, orderings, independent, trials):
         trial = _independent_snr if independent else _shared_snr
         for name, own, found in trial(rng, stories, orderings, signal, count):
             if not name.endswith("_p") or not signal[0]:
-                yield name, own or case, found
+                yield name, f"{case}, {own}" if own else case, found
 
 
 def _nulls(found):
@@ -207,11 +207,17 @@ def _shared_snr(rng, stories, orderings, signal, trials, banks=4):
         for name, own in {"corrected": effects, "shuffled_corrected": effects[1:]}.items():
             yield from _ends(found, name, "", own.var(0, ddof=1).mean())
         yield from _nulls(found)
-        edited = states * np.float32([0] * 2 + [1] * (WIDTH - 2))
-        changes = subspaces.jackknife_snr(edited, stories) - plain
-        for column in changes.T:
-            estimate = subspaces.snr_interval(column)
-            yield "an edit's change in SNR", "", outcome(estimate, changes[0].mean())
+        is_rare = rng.random((max(stories) + 1, 1, plain.shape[1])) < 0.05
+        for case, hit in {
+            "": np.True_,
+            "one ordering in 15": (np.arange(orderings) % 15 == 1)[:, None],
+            "one problem in 20": is_rare[stories],
+        }.items():
+            kept = ~(hit[..., None] & (np.arange(WIDTH) < 2))
+            edited = subspaces.jackknife_snr(states * kept, stories)
+            for columns in zip(edited.T, plain.T, strict=True):
+                estimate, truth = subspaces.snr_difference(*columns), (edited - plain)[0].mean()
+                yield "an edit's change in SNR", case, outcome(estimate, truth)
         # Another model, which has most of this one's noise, and 1.5 times its signal.
         more = draw_states(rng, stories, 0 * effects[None, :, None], trials // banks)
         noise = 0.8 * (states - effects[None, :, None]) + 0.6 * more

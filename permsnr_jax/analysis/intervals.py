@@ -116,11 +116,11 @@ def outwards(margin: np.ndarray, value: np.ndarray | float) -> np.ndarray:
     return margin * scipy.special.exprel(np.minimum(margin / (np.abs(value) + 1e-12), 1.5))
 
 
-def jackknife_interval(value: float, without: np.ndarray) -> Estimate:
-    """Of a change in an SNR, from its values with each story left out."""
+def jackknife_interval(value: float, without: np.ndarray, unseen: float = 0) -> Estimate:
+    """From a statistic with each story left out, and how far one more story might move it."""
     if len(without) < 3:
         return Estimate(value)
-    near = jackknife_margin(without)
+    near = np.hypot(jackknife_margin(without), quantile(len(without) - 1) * unseen)
     down, up = (near, outwards(near, value))[:: 1 if value > 0 else -1]
     return Estimate(value, float(value - down), float(value + up))
 

@@ -8,6 +8,7 @@ from permsnr_jax.analysis.intervals import Estimate, jackknife_interval
 from permsnr_jax.analysis.snr import left_out_snr
 from permsnr_jax.analysis.stories import Stories, story_states
 
+INTERVAL_RULES = 4  # goes up whenever the interval of an edit may get another value
 SUBSPACES = ("ordering", "random", "matched")
 
 
@@ -85,5 +86,11 @@ def jackknife_snr(states: np.ndarray, stories: Stories) -> np.ndarray:
 
 
 def snr_interval(values: np.ndarray) -> Estimate:
-    """From a column of `jackknife_snr`, or a difference of two."""
+    """From a column of `jackknife_snr`."""
     return jackknife_interval(float(values[0]), values[1:])
+
+
+def snr_difference(first: np.ndarray, second: np.ndarray) -> Estimate:
+    """Of two such columns. An edit may hit a kind of story so rare that the sample has none."""
+    change, share = first - second, max(first[0], second[0]) / (len(first) - 1)
+    return jackknife_interval(float(change[0]), change[1:], share)

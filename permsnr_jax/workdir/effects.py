@@ -6,10 +6,16 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from permsnr_jax.analysis.controls import RULES
 from permsnr_jax.analysis.intervals import Estimate, Samples, difference_interval, share_interval
 from permsnr_jax.analysis.stories import halves
-from permsnr_jax.analysis.subspaces import SUBSPACES, jackknife_snr, snr_interval, variance_share
+from permsnr_jax.analysis.subspaces import (
+    INTERVAL_RULES,
+    SUBSPACES,
+    jackknife_snr,
+    snr_difference,
+    snr_interval,
+    variance_share,
+)
 from permsnr_jax.errors import DamagedError, ModelError
 from permsnr_jax.io import files
 from permsnr_jax.tasks.problem import Setting
@@ -98,7 +104,7 @@ class Edits:
             snrs(states),
             edited,
             snr_interval,
-            lambda first, second: snr_interval(first - second),
+            snr_difference,
         )
         return self.with_accuracies(effects)
 
@@ -110,7 +116,9 @@ class Edits:
         plain = self._hits(self.final)
         plain = {name: plain[name] for name in plain if all(name in own for own in edited.values())}
         rules = self.final.summary.scoring_rules
-        effects = effects.changed(conditions=conditions, scoring_rules=rules, interval_rules=RULES)
+        effects = effects.changed(
+            conditions=conditions, scoring_rules=rules, interval_rules=INTERVAL_RULES
+        )
         samples = Samples(self._held_out(np.array(self.setting.samples)))
         of_one, of_two = (
             partial(f, samples=samples) for f in (share_interval, difference_interval)

@@ -3,8 +3,8 @@
 import functools
 import logging
 
-from permsnr_jax.analysis.controls import RULES
 from permsnr_jax.analysis.on_cpu import on_cpu
+from permsnr_jax.analysis.subspaces import INTERVAL_RULES
 from permsnr_jax.errors import DamagedError
 from permsnr_jax.tasks.problem import Setting
 from permsnr_jax.workdir.effects import EFFECTS, Edits
@@ -64,7 +64,7 @@ def _refresh_edits(store: Store, edits: Edits, outdated_only: bool, changed: lis
     effects, rules = edits.stored(), edits.final.summary.scoring_rules
     if not effects:
         return
-    is_old = effects.interval_rules != RULES
+    is_old = effects.interval_rules != INTERVAL_RULES
     if outdated_only and not is_old and count == len(changed) and effects.scoring_rules == rules:
         return
     fresh = edits.from_states() if is_old and can_recompute else edits.with_accuracies(effects)

@@ -7,6 +7,7 @@ import math
 from statistics import fmean
 
 from permsnr_jax.analysis.controls import RULES
+from permsnr_jax.analysis.subspaces import INTERVAL_RULES
 from permsnr_jax.models.catalog import run_and_step
 from permsnr_jax.workdir.chunks import checksum
 from permsnr_jax.workdir.records import (
@@ -94,7 +95,7 @@ def subspaces(stored: Json) -> dict[str, list[Directions]]:
 
 def effects(stored: Json) -> Effects:
     conditions = stored["conditions"]
-    if stored.get("interval_rules") != RULES:
+    if stored.get("interval_rules") != INTERVAL_RULES:
         groups = [c.get(name, {}) for c in conditions for name in ("change", "ordering_minus")]
         for estimates in (stored["baseline"], *groups):
             estimates |= {name: each[:1] for name, each in estimates.items()}
