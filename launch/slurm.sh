@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs a study on a Slurm cluster, one task a node. See docs/pods.md.
+# Runs a study on a Slurm cluster, one task a node. See docs/clusters.md.
 set -euo pipefail
 
 usage() {

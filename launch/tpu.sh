@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs a study on a Cloud TPU slice (v4 to v6e). See docs/pods.md.
+# Runs a study on a Cloud TPU slice (v4 to v6e). See docs/clusters.md.
 set +x -euo pipefail # never traced: a trace would show the Hugging Face token
 
 usage() {
