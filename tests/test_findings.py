@@ -78,6 +78,7 @@ def test_one_lucky_result_among_many_is_no_finding(p, claimed, cli, tmp_path, mo
     monkeypatch.setattr(behaviour, "spread", lambda *_: behaviour.Spread(0.1, 0.1, next(found)))
     output = cli("--mode=report", "--workdir", tmp_path)[1]
     assert output.startswith(f"{ORDER} answers of 1 of the 12 models") == claimed
+    assert ("answers vary so much that they could hide one" in " ".join(output.split())) != claimed
 
 
 @pytest.mark.parametrize(("lucky", "claimed"), [(1, False), (6, True)])

@@ -67,11 +67,13 @@ def _verdict(entries: Sequence[Entry], answered: Answered) -> str:
     if changing:
         rest = f" and {states}" if shown else ", but no trace of it is found in the hidden states"
         return f"{order.capitalize()} changes {answers}{rest if tested else ''}."
+    is_noisy = any(own.is_sampled and own.agreement.value < 0.5 for _, own in answered)
+    doubt = " The sampled answers vary so much that they could hide one." * is_noisy
     if shown:
         rest = ", but no effect on the answers is found" if answered else ""
-        return f"{order.capitalize()} changes {states}{rest}."
+        return f"{order.capitalize()} changes {states}{rest}.{doubt}"
     places = [name for name, own in (("answers", answered), ("hidden states", tested)) if own]
-    return f"No effect of {order} is found on the {' or the '.join(places)}." if places else ""
+    return f"No effect of {order} is found on the {' or the '.join(places)}.{doubt}" * bool(places)
 
 
 def _states(entries: Sequence[Entry]) -> Iterator[str]:
