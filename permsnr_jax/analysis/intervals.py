@@ -120,8 +120,8 @@ def jackknife_interval(value: float, without: np.ndarray, unseen: float = 0) -> 
     """From a statistic with each story left out, and how far one more story might move it."""
     if len(without) < 3:
         return Estimate(value)
-    near = np.hypot(jackknife_margin(without), quantile(len(without) - 1) * unseen)
-    down, up = (near, outwards(near, value))[:: 1 if value > 0 else -1]
+    near, room = jackknife_margin(without), quantile(len(without) - 1) * unseen
+    down, up = np.hypot([near, outwards(near, value)], room)[:: 1 if value > 0 else -1]
     return Estimate(value, float(value - down), float(value + up))
 
 
