@@ -34,7 +34,8 @@ def test_a_run_writes_the_promised_files(cli, llama, tmp_path):
     assert status == 0
     for name in ("report.html", "tables/accuracy.tex", "figures/d2m1_snr_by_layer.pdf"):
         assert (tmp_path / name).stat().st_size
-    assert re.search(r"24/24 prompts, [\d,]+ tokens at [\d,.]+/s", log)
+    assert f"measuring {llama} on d2m1\n" in log
+    assert re.search(r"24/24 prompts, [\d,.]+ tokens/s", log)
     for path in tmp_path.glob("tables/*.csv"):
         assert len(path.read_text().splitlines()) > 1 and "n/a" not in path.read_text(), path
     assert "nan" not in output.lower()

@@ -130,7 +130,7 @@ class _Leader:
             self._summariser.finish(job)
 
     def _measure(self, targets: list[Target], gaps: list[list[Gap]]) -> None:
-        label = " ".join([*(target.label for target in targets), self._worker.ready.model])
+        label = f"{self._worker.ready.model} on {', '.join(target.label for target in targets)}"
         common: Json = {"label": label, "edit": targets[0].edit, "progress": self._span}
         by_host = zip(*map(self._shares, targets, gaps), strict=True)
         self._hosts.ask([protocol.Measure(shares=list(own), **common) for own in by_host])

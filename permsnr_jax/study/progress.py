@@ -16,17 +16,16 @@ class Bar(tqdm):
     """Times from the first batch's end, because compiling lies before it.
 
     Reading a prompt moves it half of that prompt's way, and the response's tokens the other half.
+    It has no label, because a terminal cuts off the end of a long line, and with it the figures.
     """
 
-    def __init__(
-        self, label: str, prompts: int, study: tuple[float, float], limit: int = 0
-    ) -> None:
+    def __init__(self, prompts: int, study: tuple[float, float], limit: int = 0) -> None:
         """`study` is how much of it is done, before and after. `limit` is of new tokens."""
         self._study, self._first, self._before, self._limit = study, 0.0, 0, max(limit, 1)
         self._read = self._tokens = self._unfinished = 0
         self._first_tokens, self._reached = (0.0, 0), 0.0
         options: dict[str, Any] = {"smoothing": 0, "mininterval": 0.5, "miniters": 0}
-        super().__init__(total=prompts, desc=label, bar_format=_FORMAT, **options)
+        super().__init__(total=prompts, bar_format=_FORMAT, **options)
 
     def advance(self, tokens: int = 0) -> None:
         """A prompt is done, with a response of so many tokens."""
@@ -58,7 +57,7 @@ class Bar(tqdm):
         began, earlier = self._first_tokens
         if self._tokens > earlier:
             rate = (self._tokens - earlier) / max(time.monotonic() - began, 1e-3)
-            shown["counts"] += f", {self._tokens:,} tokens at {rate:,.{0 if rate > 10 else 1}f}/s"
+            shown["counts"] += f", {rate:,.{0 if rate > 10 else 1}f} tokens/s"
         if self.n < total:
             timed = self.n - self._before
             if timed >= min(_SAMPLE * total, _ENOUGH):

@@ -121,7 +121,8 @@ class Worker:
             sum(len(p.gaps) for p in parts),
             max(p.prompts.size.new_tokens for p in parts),
         )
-        with Bar(command.label, count, command.progress, limit) as bar:
+        log.info("measuring %s", command.label)
+        with Bar(count, command.progress, limit) as bar:
             measure(model, parts, most, bar, may_go_on)
 
     def _stop(self, command: protocol.Stop) -> None:
