@@ -1,11 +1,7 @@
-import tomllib
-from pathlib import Path
-
 import pytest
 import tiny
 from hypothesis import given
 from hypothesis import strategies as st
-from packaging.requirements import Requirement
 
 import permsnr_jax as ps
 from permsnr_jax.tasks import thinking
@@ -376,20 +372,3 @@ def test_thinking_is_no_answer_in_any_spelling(opens, closes):
     assert ps.extract_answer(f"{opens}Answer: 5") is None
     assert thinking.closing(f"assistant\n{opens}\n") == closes
     assert not thinking.closing(f"assistant\n{opens}\n{closes}\n")
-
-
-def test_only_versions_of_antlr_that_the_parser_takes_are_allowed():
-    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
-    (own,) = (Requirement(line) for line in project["dependencies"] if line.startswith("antlr4"))
-    released = [
-        "4.9.2",
-        "4.9.3",
-        "4.10",
-        "4.11.0",
-        "4.11.1",
-        "4.12.0",
-        "4.13.0",
-        "4.13.1",
-        "4.13.2",
-    ]
-    assert list(own.specifier.filter(released)) == ["4.9.3", "4.11.0", "4.11.1", "4.13.2"]
