@@ -46,6 +46,40 @@ def test_the_benchmark_reports_every_part(cli, llama, tmp_path, monkeypatch):
     assert list(tmp_path.glob("trace/**/*.xplane.pb"))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fields", "note"),
+    [
+        ({"task__problems": 1}, "SNRs are not compared"),
+        ({"task__design": "independent"}, "SNRs are not compared"),
+        ({"sampling__stop": "e,t,a,o,n,s,i"}, "SNRs are within"),
+    ],
+    ids=["no SNR", "corrected SNR", "stop texts"],
+)
+def test_a_study_unlike_the_papers_is_timed_on_the_same_work(cli, llama, tmp_path, fields, note):
+    pytest.importorskip("torch")
+    short = {"bench__rounds": 1, "bench__peer_batches": 2, "bench__peer_ways": "paper"}
+    flags = tiny.flags(llama, tmp_path, sampling__temperature=0, **short, **fields)
+    status, output, log = cli("--mode=bench", *flags)
+    assert (status, note in output) == (0, True), log
+    (measured,) = json.loads((tmp_path / "bench.json").read_text())["models"].values()
+    for ours, theirs in measured["parts"].values():
+        assert ours["rounds"][0]["tokens"] == theirs["rounds"][0]["tokens"] > 0
+
+
+@pytest.mark.slow
+def test_the_tuned_peer_takes_prompts_with_no_common_start(llama):
+    pytest.importorskip("torch")
+    from permsnr_jax.bench import peers
+
+    model, prompts = peers.load(str(llama), "float32"), [[5, 6, 7], [8, 9, 10, 11]]
+    pooled = (pool(model, prompts, 2) for pool in (peers.tuned_pool, peers.paper_pool))
+    assert tiny.relative_error(*pooled) < 1e-5
+    greedy = {"temperature": 0, "repetition_penalty": 1.0, "max_new_tokens": 4}
+    tuned, plain = (peers.generate(model, prompts, 2, greedy, (), on) for on in (True, False))
+    assert tuned == plain
+
+
 @pytest.mark.lowest
 def test_a_shape_and_its_peer_hold_the_same_random_weights(monkeypatch):
     pytest.importorskip("torch")

@@ -35,6 +35,9 @@ def time_study(model: str, config: Config, measured: dict[str, Any]) -> None:
     ours = contenders[0].rounds[0]
     contenders[0].compile_seconds = ours["compile_seconds"]
     for other in contenders[1:]:
+        if ours["snr"] is None:
+            measured["notes"].append("SNRs are not compared: the paper's formula does not apply.")
+            continue
         error = abs(ours["snr"] / other.rounds[0]["snr"] - 1)
         measured["notes"].append(check_agreement("SNRs", other.name, error, measured["dtype"]))
     measured["parts"]["study"] = [contender.record() for contender in contenders]
@@ -51,9 +54,10 @@ def _ours(model: str, config: Config) -> dict[str, Any]:
             "permsnr_jax.main", [f"--config={file}", f"--workdir={workdir}"], cold
         )
         results = Results(workdir)
+        summary = results.summary()
         return {
             "tokens": sum(row["tokens"] for row in results.responses()),
-            "snr": results.summary()["snr"],
+            "snr": None if summary.get("snr_formula") else summary["snr"],
             "compile_seconds": sum(map(float, _COMPILED.findall(log))),
             "host_bytes": peak,
         }

@@ -69,10 +69,12 @@ def _batches(prompts: Prompts, size: int) -> Iterator[list[int]]:
 
 
 def _prefix(model: Any, prompts: Prompts) -> tuple[int, Any]:
-    """The length of the common prefix, and the model's output for it."""
+    """The length of the common prefix, and the model's output for it if there is one."""
     lowest, highest = min(map(list, prompts)), max(map(list, prompts))
     shortest = min(map(len, prompts))
     length = next((i for i in range(shortest - 1) if lowest[i] != highest[i]), shortest - 1)
+    if not length:
+        return 0, None
     tokens = torch.tensor([lowest[:length]], device=DEVICE)
     return length, model.base_model(tokens, output_hidden_states=True, use_cache=True)
 
@@ -84,6 +86,8 @@ def _accepted(function: Any, *names: str) -> str:
 
 def _repeated(model: Any, output: Any, rows: int) -> dict[str, Any]:
     """An output's cache, as the argument for a batch."""
+    if output is None:
+        return {}
     name = _accepted(model.base_model.forward, "cache", "past_key_values")
     cache = copy.deepcopy(getattr(output, name))
     cache.batch_repeat_interleave(rows)
@@ -102,7 +106,8 @@ def paper_pool(model: Any, prompts: Prompts, size: int) -> np.ndarray:
 def tuned_pool(model: Any, prompts: Prompts, size: int) -> np.ndarray:
     """No output head, and the common prefix computed once."""
     length, shared = _prefix(model, prompts)
-    shared_sums = method.sums(shared.hidden_states, torch.ones(1, length, device=DEVICE))
+    ones = torch.ones(1, length, device=DEVICE)
+    shared_sums = method.sums(shared.hidden_states, ones) if length else 0
     pooled: dict[int, np.ndarray] = {}
     for batch in _batches(prompts, size):
         # Padding follows every real token, so causal attention needs no mask for it.
@@ -130,14 +135,13 @@ def generate(
     replies: dict[int, list[int]] = {}
     for batch in _batches(prompts, size):
         tokens, mask = method.padded([prompts[index][length:] for index in batch], "left")
-        cache = {}
-        if shared is not None:  # the padding then lies between the prefix and the rest
+        if length:  # the padding then lies between the prefix and the rest
             prefix = torch.tensor([list(prompts[0][:length])] * len(batch), device=DEVICE)
             tokens, mask = (
                 torch.cat([prefix, tokens], 1),
                 torch.cat([torch.ones_like(prefix), mask], 1),
             )
-            cache = _repeated(model, shared, len(batch))
+        cache = _repeated(model, shared, len(batch))
         responses = method.generate(model, (tokens, mask), sampling, stops, **cache)
         replies.update(zip(batch, responses, strict=True))
     return [replies[index] for index in range(len(prompts))]

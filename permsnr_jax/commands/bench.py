@@ -33,6 +33,8 @@ log = logging.getLogger(__name__)
 
 def run_bench(config: Config, workdir: str) -> dict[str, str]:
     """Times each model on the first setting. Returns the reason for each model that failed."""
+    # The peers do not stop at text, and all must do the same work.
+    config = dataclasses.replace(config, sampling=dataclasses.replace(config.sampling, stop=()))
     settings, models = Study.of(config).settings, distinct_models(config.models)
     if config.bench.shape and (unknown := [m for m in models if m not in paper_models()]):
         raise UsageError(
