@@ -20,6 +20,5 @@ def get_config() -> ConfigDict:
         "{{ shots }}{{ items }}\n\nQuestion: {{ after }}\nAnswer:"
     )
     config.prompt.item = "Document [{{ number }}](Title: {{ title }}) {{ text }}"
-    config.sampling.temperature = 0.0
     config.sampling.max_new_tokens = 100
     return config

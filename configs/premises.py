@@ -15,6 +15,6 @@ def get_config() -> ConfigDict:
     config.task.kind = "deduction"
     config.task.settings = tuple((depth, others) for depth in (4, 8, 12) for others in (1, 3))
     config.task.design = "tau"
-    config.task.orderings = 15
+    config.task.orderings = 20
     config.sampling.temperature = 0.0
     return config

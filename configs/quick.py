@@ -16,5 +16,6 @@ def get_config() -> ConfigDict:
     )
     config.task.problems = 8
     config.task.orderings = 8
+    config.sampling.temperature = 0.0
     config.sampling.max_new_tokens = 256
     return config

@@ -16,7 +16,7 @@ from permsnr_jax.config.reading import build
 from permsnr_jax.engine.memory import request_gpu_memory
 from permsnr_jax.engine.mesh import request_cpu_devices
 from permsnr_jax.errors import ModelError, UsageError
-from permsnr_jax.models.chat import Chat, Prompt, is_conversation
+from permsnr_jax.models.chat import Chat, Prompt, check_keywords, is_conversation
 from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.models.sampling import resolve_sampling
 from permsnr_jax.models.sources import locate
@@ -125,7 +125,8 @@ class Model:
 
         if system is not None or suffix or template_kwargs:
             prompts = list(map(worded, prompts))
-        return self._chat.using((template_kwargs or {}).items()).encode(prompts)
+        check_keywords(keywords := (template_kwargs or {}).items(), [self._chat])
+        return self._chat.using(keywords).encode(prompts)
 
 
 def _checked_spans(spans: Sequence[Spans], prompts: Sequence[np.ndarray]) -> list[Any]:

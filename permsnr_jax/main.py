@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import io
 import logging
 import os
 import sys
@@ -31,6 +30,7 @@ _MODES: dict[str, Callable[[Config, str], dict[str, str]]] = {
     "convert": convert.convert_models,
     "bench": bench.run_bench,
 }
+_CONTINUING = ("run", "intervene", "plan")  # the modes that go on from a workdir's results
 _FIELD_FLAG = "--config."
 _DEMO = "quick"
 _DESCRIPTION = """\
@@ -99,7 +99,7 @@ def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, str]]:
 
 
 def _chosen_config(flags: argparse.Namespace, overrides: dict[str, str]) -> ConfigDict:
-    if flags.config is None and flags.workdir and flags.mode in ("run", "intervene", "plan"):
+    if flags.config is None and flags.workdir and flags.mode in _CONTINUING:
         workdir = Workdir(flags.workdir[0])
         if workdir.exists:
             values = workdir.stored_config()
@@ -131,7 +131,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise UsageError("--output and a second --workdir go with --mode=report; drop them")
         if not all(workdirs):
             raise UsageError("--workdir is empty; give a folder")
-        config = reading.validated(_chosen_config(flags, overrides), overrides)
+        held = Workdir(workdirs[0]).temperature() if flags.mode in _CONTINUING else None
+        config = reading.validated(_chosen_config(flags, overrides), overrides, held)
         if config.backend == "transformers" and flags.mode in ("check", "convert", "bench"):
             raise UsageError(f"--mode={flags.mode} is for the JAX back end; drop backend")
         if flags.mode in ("convert", "bench") and any(
@@ -157,8 +158,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def console() -> NoReturn:
     """`main` as a process of its own."""
     process.exit_at_once_on_signals()
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the locale cannot spell is no crash
-        sys.stdout.reconfigure(errors="backslashreplace")
+    process.outlive_readers()
     process.keep_compiled_programs()
     process.keep_torch_unloaded()
     if status := main():

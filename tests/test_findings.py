@@ -55,7 +55,8 @@ def test_the_report_opens_with_what_was_planted(
                 value = 999
             centre = np.random.default_rng(zlib.crc32(bytes([ordering]))).normal(size=(1, 3, 30))
             pooled = np.float32(states * centre + rng.normal(size=centre.shape))
-            tokens = chat.reply_tokens("Hm" if answers == "mute" else f"Answer: {value}").tolist()
+            tokens = chat.following_tokens("", "Hm" if answers == "mute" else f"Answer: {value}")
+            tokens += chat.reply_ending
             if answers == "cut off":
                 tokens = tokens[:1] * (generation.sampling.max_new_tokens + 1)
             yield Outcome(index, pooled, [], tokens[:-1], answers != "cut off")
@@ -146,7 +147,7 @@ def test_the_backward_order_is_compared_with_the_forward(
         for index, request in enumerate(requests):
             text = chat.decode(request.tokens.tolist())
             answer = next((own for asked, own in right.items() if asked in text), "none")
-            tokens = chat.reply_tokens(f"Answer: {answer}").tolist()[:-1]
+            tokens = chat.following_tokens("", f"Answer: {answer}")
             yield Outcome(index, np.ones((1, 3, 5), np.float32), [], tokens, True)
 
     monkeypatch.setattr(StandIn, "run", run)

@@ -3,6 +3,7 @@
 No ordering then has a centre. Products of a pair's states give the corrected SNR without one.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -21,50 +22,73 @@ from permsnr_jax.analysis.stories import Stories, story_states
 from permsnr_jax.errors import UsageError
 from permsnr_jax.io.layers import States
 
+_MOST_PRODUCTS = 1 << 22
 
-def _products(states: States, stories: Stories, first: int) -> tuple[np.ndarray, np.ndarray]:
-    """Of a pair's states [layers, pairs, orderings, orderings], and each pair's within term."""
-    products, within = [], []
+
+def _pairs(states: States, stories: Stories, first: int) -> Iterator[tuple[np.ndarray, ...]]:
+    """By layer: each side's effects [pairs, orderings, width], and each pair's within term."""
     for layer in range(states.shape[2]):
         means, scatter, _ = story_states(states[:, first:, layer], stories)
-        count, orderings = len(means) // 2, means.shape[1]
+        count = len(means) // 2
         a, b = (means[side : 2 * count : 2] - means[0, 0] for side in (0, 1))
-        own = np.square(a - b).sum(-1).mean(1, dtype=np.float64) / 2
-        within.append(own + scatter[: 2 * count].reshape(count, -1).mean(1))
-        a, b = (each - each.mean(1, keepdims=True) for each in (a, b))
-        products.append((a @ b.swapaxes(1, 2)).astype(np.float64) / (orderings - 1))
-        if not np.isfinite(own).all():
+        apart = np.square(a - b).sum(-1).mean(1, dtype=np.float64) / 2
+        if not np.isfinite(apart).all():
             raise UsageError(f"states are not finite at layer {layer}; remove NaN and infinities")
-    return np.array(products), np.array(within)
+        within = apart + scatter[: 2 * count].reshape(count, -1).mean(1)
+        yield a - a.mean(1, keepdims=True), b - b.mean(1, keepdims=True), within
+
+
+def _signal(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return (a * b).sum((1, 2), dtype=np.float64) / (a.shape[1] - 1)
+
+
+def _relabelled(a: np.ndarray, b: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """The mean signal under each shuffle of the labels [shuffles, pairs, orderings].
+
+    All products at once would take memory in the square of the orderings.
+    """
+    pairs, orderings, _ = a.shape
+    total, step = np.zeros(len(labels)), max(_MOST_PRODUCTS // (pairs * orderings), 1)
+    for start in range(0, orderings, step):
+        rows = slice(start, start + step)
+        products = a[:, rows] @ b.swapaxes(1, 2)
+        taken = np.take_along_axis(products, np.moveaxis(labels[..., rows], 0, -1), -1)
+        total += taken.sum((0, 1), dtype=np.float64)
+    return total / (pairs * (orderings - 1))
 
 
 def pair_terms(states: States, stories: Stories, first: int = 0) -> SnrTerms:
-    products, within = _products(states, stories, first)
-    return SnrTerms(np.trace(products, axis1=2, axis2=3).mean(1), within.mean(1))
+    terms = [
+        (_signal(a, b).mean(), within.mean()) for a, b, within in _pairs(states, stories, first)
+    ]
+    return SnrTerms(*np.array(terms).T)
 
 
 def pair_controls(states: States, seed: int, stories: Stories) -> dict[str, Any]:
     """In the form of `snr_controls`. The SNR is the corrected one already."""
     rng = np.random.default_rng(seed)
-    columns, without = _columns(*_products(states, stories, 0), rng)
+    columns, without = _columns(states, stories, 0, rng)
     columns |= {
         f"snr_{e}": columns[n] for e in ("low", "high") if (n := f"corrected_{e}") in columns
     }
     if states.shape[1] > 2:
-        shuffled = _columns(*_products(states, stories, 1), rng)[0]
+        shuffled = _columns(states, stories, 1, rng)[0]
         columns |= {f"shuffled_{name}": column for name, column in shuffled.items()}
     return {"values": as_values(columns), "left_out": without}
 
 
 def _columns(
-    products: np.ndarray, within: np.ndarray, rng: np.random.Generator
+    states: States, stories: Stories, first: int, rng: np.random.Generator
 ) -> tuple[Columns, list[float]]:
-    _, pairs, orderings, _ = products.shape
-    signal = np.trace(products, axis1=2, axis2=3)
+    pairs, orderings = len(set(stories)) // 2, states.shape[1] - first
+    in_order = np.broadcast_to(np.arange(orderings, dtype=np.int32), (SHUFFLES, pairs, orderings))
+    labels = rng.permuted(in_order, axis=-1)
+    by_layer = [
+        (_signal(a, b), within, _relabelled(a, b, labels))
+        for a, b, within in _pairs(states, stories, first)
+    ]
+    signal, within, wrong = map(np.array, zip(*by_layer, strict=True))
     snr = signal.mean(1) / (within.mean(1) + EPSILON)
-    labels = rng.permuted(np.tile(np.arange(orderings), (SHUFFLES, pairs, 1)), axis=-1)
-    rows = np.arange(pairs)[:, None], np.arange(orderings)
-    wrong = np.stack([products[:, *rows, own].sum(-1).mean(-1) for own in labels], 1)
     # What relabelling takes from the signal goes to the within term.
     moved = (signal.mean(1)[:, None] - wrong) * (orderings - 1) / orderings
     columns = against_null(snr, wrong / (np.maximum(within.mean(1)[:, None] + moved, 0) + EPSILON))

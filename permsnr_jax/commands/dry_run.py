@@ -2,11 +2,14 @@
 
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from permsnr_jax.config.fields import Config
-from permsnr_jax.models.chat import Messages
+from permsnr_jax.models.chat import Chat, Messages, check_keywords
+from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.models.sources import distinct_models, locate_all
 from permsnr_jax.study.failures import Failures
+from permsnr_jax.study.prompts import tokenise
 from permsnr_jax.study.study import Study
 from permsnr_jax.tasks.problem import Setting, paragraphs
 from permsnr_jax.tasks.problem_file import Skipped, skipped_lines
@@ -22,18 +25,31 @@ def check_inputs(config: Config, intervene: bool) -> dict[str, str]:
     settings = study.settings
     located = locate_all(distinct_models(study.models), study.tokenizer, study.backend)
     shown: list[str] = []
+    chats: list[Chat] = []
     for model, found in located.items():
         with failures.skipping(model):
             study.check(checkpoint := found.result())
             chat = study.chat(checkpoint, settings)
+            chats += [chat] if study.prompt.template_kwargs else []
+            for setting in settings:
+                _check_length(study, checkpoint, chat, setting)
             checkpoint.to_download()  # asks for the weights, and takes none
             shown = shown or [*_example(settings[0], f"as {model} reads it", chat.as_read)]
+    check_keywords(study.prompt.template_kwargs, chats)
     shown = shown or [*_example(settings[0], "without a chat template", _bare)]
     counts = ", ".join(f"{len(setting.problems)} in {setting.name}" for setting in settings)
     shown += [f"Problems used: {counts}.", *(f"Also {line}." for line in skipped_lines(skipped))]
     print(_CONTROL.sub(lambda found: repr(found[0])[1:-1], "\n".join(shown)))
     print(f"{len(located) - len(failures.reasons)} of {len(located)} models can run.")
     return failures.reasons
+
+
+def _check_length(study: Study, checkpoint: Checkpoint, chat: Chat, setting: Setting) -> None:
+    """The ordering changes a length by little, so all are tried only near the limit."""
+    size = replace(study.sizes[setting.name], orderings=1)
+    first = tokenise(study, checkpoint, chat, setting.first(size.problems, 1), size)
+    if max(len(request.tokens) for request in first.requests) > checkpoint.outline.context / 2:
+        tokenise(study, checkpoint, chat, setting)
 
 
 def _bare(messages: Messages) -> str:

@@ -1,11 +1,13 @@
 """Settings of the whole process, which only a command of our own may change."""
 
 import contextlib
+import io
 import logging
 import os
 import signal
 import sys
 import threading
+from typing import Any
 
 import jax
 
@@ -21,6 +23,26 @@ def log_to_stderr(level: int) -> None:
     logger = logging.getLogger("permsnr_jax")
     logger.handlers, logger.propagate = [_Stderr()], False
     logger.setLevel(level)
+
+
+class _Output(io.FileIO):
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except BrokenPipeError:
+            return len(data)
+
+
+def outlive_readers() -> None:
+    """Output that nobody reads any more, as after `| head`, is dropped, and the work goes on."""
+    for name in ("stdout", "stderr"):
+        if isinstance(stream := getattr(sys, name), io.TextIOWrapper):
+            output = io.BufferedWriter(_Output(stream.fileno(), "w", closefd=False))
+            # A name that the locale cannot spell is no crash either.
+            text = io.TextIOWrapper(
+                output, stream.encoding, "backslashreplace", line_buffering=True
+            )
+            setattr(sys, name, text)
 
 
 def keep_compiled_programs() -> None:

@@ -5,8 +5,8 @@ import functools
 import logging
 from collections.abc import Collection, Sequence
 
-from permsnr_jax.config.fields import Config, ReportOptions
-from permsnr_jax.config.reading import build
+from permsnr_jax.config.fields import UNMEASURED, Config, ReportOptions
+from permsnr_jax.config.reading import build, by_field
 from permsnr_jax.errors import UsageError, one_line
 from permsnr_jax.report.build import destination, write_report
 from permsnr_jax.report.gather import is_named, open_compatible
@@ -18,7 +18,7 @@ from permsnr_jax.workdir.store import locked
 
 log = logging.getLogger(__name__)
 
-_READ = ("report.", "models", "controls.snr", "mesh.cpu_devices")
+_FREE = ("models", "controls.snr", *UNMEASURED)  # to differ from the run's
 
 
 def run_report(
@@ -33,8 +33,7 @@ def run_report(
             if not any(is_named(model, name) for model in known):
                 choices = one_line(", ".join(known))
                 raise UsageError(f"{field} names {name}, which has no results; use {choices}")
-    if unread := [name for name in flags if not name.startswith(_READ)]:
-        log.warning("a report shows what was run, whatever %s may say", " or ".join(unread))
+    _refuse_changes(config, workdirs, flags)
     target = destination(workdirs, output)
     for workdir in workdirs:
         try:
@@ -45,6 +44,19 @@ def run_report(
             log.warning("%s, so its results are reported as they are stored", cause)
     options = _with_recorded(config.report, workdirs, flags)
     write_report(paths, options, target, functools.partial(print, flush=True), only=only)
+
+
+def _refuse_changes(config: Config, workdirs: Sequence[Workdir], flags: Collection[str]) -> None:
+    """The run's own command is accepted. A config file counts where it chooses the marking."""
+    asked, usual = by_field(config), by_field(Config())
+    runs = [by_field(build(Config, workdir.stored_config())) for workdir in workdirs]
+    marking = [name for name in ("task.score", "task.pattern") if asked[name] != usual[name]]
+    for name in (*flags, *marking):
+        if not name.startswith(_FREE) and all(run[name] != asked[name] for run in runs):
+            raise UsageError(
+                f"a report shows what was run, with {name} = {one_line(repr(runs[0][name]), 60)}; "
+                "drop that field, or drop --mode=report to run the study with it"
+            )
 
 
 def _with_recorded(

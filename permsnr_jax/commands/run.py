@@ -36,7 +36,7 @@ def run(
         raise UsageError(
             f"config is a {type(config).__name__}; give a ConfigDict, a file or a name"
         )
-    checked = validated(config)
+    checked = validated(config, temperature=Workdir(workdir).temperature())
     request_cpu_devices(checked.mesh.cpu_devices)
     request_gpu_memory()
     run_and_report(checked, os.fspath(workdir), intervene, show=lambda text: None)

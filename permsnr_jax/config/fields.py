@@ -1,6 +1,7 @@
 """Every config field with its default, meaning and limits."""
 
 import math
+import re
 from dataclasses import asdict, dataclass, field
 from numbers import Integral
 from typing import Any
@@ -13,7 +14,7 @@ DTYPES = ("auto", "float32", "bfloat16")
 BACKENDS = ("auto", "jax", "transformers")
 ATTENTIONS = ("auto", "kernel", "xla")
 ROLES = (
-    *("before", "lines", "after", "answer", "answer_index", "answer_text"),
+    *("before", "lines", "after", "answer", "answer_index", "answer_number", "answer_text"),
     *("system", "choices", "needed"),
 )
 DESIGNS = ("random", "cyclic", "positions", "tau", "independent")
@@ -22,12 +23,15 @@ PRESETS = ("uniform", "checkpoint")
 POOLINGS = ("without_first", "rules", "question", "last_token")
 ACCURACY_MEASURES = ("auto", "accuracy", "strict_accuracy", "forced_choice_accuracy")
 
+# These fields change speed, or what host 0 alone does.
+UNMEASURED = ("hosts.", "mesh.", "batch.", "chunk_prompts", "report.", "plan.", "bench.")
+
 Roles = tuple[tuple[str, str], ...]  # (role, the file's column) pairs
 
 
-def _means(default: Any, meaning: str) -> Any:
-    """`permsnr --fields` and docs/config.md both show the meaning."""
-    return field(default=default, metadata={"meaning": meaning})
+def _means(default: Any, meaning: str, shown: str | None = None) -> Any:
+    """`permsnr --fields` and docs/config.md both show the meaning, and the default or `shown`."""
+    return field(default=default, metadata={"meaning": meaning, "shown": shown})
 
 
 def check_seed(seed: int) -> None:
@@ -45,7 +49,7 @@ class TaskOptions:
         ((2, 4),), "The sizes of a generated task, as (depth, distractors) pairs."
     )
     problems: int | None = _means(
-        None, "How many problems to use. None is 100 generated ones, or all of a file."
+        None, "How many problems to generate, or to draw from a file. None is 100, or all of it."
     )
     orderings: int = _means(
         50, "How many orderings each problem is shown in, the reference included."
@@ -68,13 +72,20 @@ class TaskOptions:
     )
     separator: str = _means("\n", "The text between two items.")
     shots_file: str | None = _means(
-        None, "The file of worked examples. Without it, the first records of `task.file` serve."
+        None, "The file of worked examples. Without it, they are drawn from `task.file`."
     )
     design: str = _means(
         "random",
         "Which orderings are shown: `random`, `cyclic`, `positions`, `tau` or `independent`.",
     )
     score: str = _means("auto", "How an answer is marked: `auto`, `loglik` or `contains`.")
+    pattern: str | None = _means(
+        None, "A regular expression whose first group, in its last match, is a response's answer."
+    )
+    fixed: str | None = _means(
+        None,
+        "A regular expression for options that must not move. None is ours, and empty moves all.",
+    )
 
     @property
     def column_sets(self) -> tuple[Roles, ...]:
@@ -87,6 +98,13 @@ class TaskOptions:
         for name in ("columns", "split", "reorder", "shots_file"):
             if not self.file and getattr(self, name) not in (getattr(TaskOptions, name), "shots"):
                 raise UsageError(f"task.{name} is for a file of problems; set task.file")
+        for name in ("pattern", "fixed"):
+            try:
+                expression = re.compile(getattr(self, name) or "")
+            except (re.error, RecursionError, OverflowError) as error:
+                raise UsageError(f"task.{name} does not compile ({error}); correct it") from None
+            if name == "pattern" and self.pattern is not None and not expression.groups:
+                raise UsageError("task.pattern has no group; put ( and ) around the answer")
         if self.kind == "fixed_functions" and self.design not in ("random", "independent"):
             raise UsageError("task.kind=fixed_functions has its own orderings; drop task.design")
         for name in ("problems", "orderings"):
@@ -105,7 +123,9 @@ class TaskOptions:
 @dataclass(frozen=True)
 class Sampling:
     temperature: float = _means(
-        0.7, "The sampling temperature. 0 always takes the likeliest token."
+        0.7,
+        "0 takes the likeliest token. None is the workdir's own, else 0 for a file, else 0.7.",
+        shown="None",
     )
     top_k: int = _means(50, "Sampling keeps this many of the likeliest tokens. 0 keeps all.")
     top_p: float = _means(
@@ -310,6 +330,7 @@ class Config:
     models: tuple[str, ...] = _means(
         tuple(paper_models()),
         "Hub ids or folders. `set:` before a name hides the order, and `random:` untrains it.",
+        shown="the paper's 16",
     )
     backend: str = _means(
         "auto", "`jax`, `transformers`, or `auto`, which takes JAX where it has the architecture."
@@ -384,6 +405,11 @@ class Config:
             raise UsageError("task.shots_file is set, but no example is shown; set prompt.shots")
         if self.task.score == "contains" and self.task.reorder == "choices":
             raise UsageError("task.score=contains cannot mark a letter; use auto or loglik")
+        if self.task.pattern and not self.sampling.max_new_tokens:
+            raise UsageError(
+                "task.pattern reads responses, and none is generated; drop it, or set "
+                "task.score=auto and sampling.max_new_tokens"
+            )
         if self.task.score == "loglik" and (self.prompt.template or "").endswith(" "):
             raise UsageError("task.score=loglik adds the space that ends prompt.template; drop it")
         if self.backend == "transformers" and (self.mesh.model or self.plan.topology):

@@ -18,7 +18,7 @@ import numpy as np
 import pydantic
 from ml_collections import ConfigDict
 
-from permsnr_jax.config.fields import Config, Roles
+from permsnr_jax.config.fields import Config, Roles, Sampling
 from permsnr_jax.errors import UsageError, one_line
 
 
@@ -27,6 +27,7 @@ def default_config() -> ConfigDict:
     config = ConfigDict(type_safe=False)
     for name, value in dataclasses.asdict(Config()).items():
         config[name] = ConfigDict(value, type_safe=False) if isinstance(value, dict) else value
+    config.sampling.temperature = None  # `validated` decides
     return config.lock()
 
 
@@ -50,25 +51,41 @@ def load_config(name: str) -> ConfigDict:
         ) from error
 
 
-def validated(config: ConfigDict, overrides: Mapping[str, str] | None = None) -> Config:
-    """Validates a config, after applying `overrides`: dotted field names to command-line text."""
+def validated(
+    config: ConfigDict, overrides: Mapping[str, str] | None = None, temperature: float | None = None
+) -> Config:
+    """Validates a config, after applying `overrides`: dotted field names to command-line text.
+
+    `temperature` is that of the results in the workdir.
+    """
     values, overrides = config.to_dict(), overrides or {}
     task = values.get("task", {})
     if "task.file" in overrides and not (task.get("file") or task.get("columns")):
         task.pop("problems", None)  # that count was meant for a generated task
+    sampling = values.setdefault("sampling", {})
+    if overrides.get("sampling.preset") == "checkpoint":
+        sampling.pop("temperature", None)  # the flag replaces the config's choice
     for name, text in overrides.items():
         group, _, leaf = name.rpartition(".")
         hint = _field_types().get(name) or _raise_unknown(name)
         (values.setdefault(group, {}) if group else values)[leaf] = _flag_value(name, text, hint)
+    if sampling.get("temperature") is None:
+        if sampling.get("preset") == "checkpoint":
+            temperature = Sampling.temperature
+        elif temperature is None:  # sampling would hide a model's habits on a file
+            temperature = 0.0 if values.get("task", {}).get("file") else Sampling.temperature
+        sampling["temperature"] = temperature
     return build(Config, values)
 
 
 def _flag_value(name: str, text: str, hint: Any) -> Any:
     """A shell makes it hard to type a line break, so some fields take \\n for one."""
-    if name in ("prompt.system", "prompt.suffix"):
+    if text.strip() == "None":  # never the word; a field that must have a value refuses it
+        return None
+    if name in ("prompt.system", "prompt.suffix", "task.pattern", "task.fixed"):
         return text
     if name in ("task.separator", "prompt.template", "prompt.item"):
-        return None if text == "None" and hint is not str else text.replace("\\n", "\n")
+        return text.replace("\\n", "\n")
     if name == "task.columns":
         return _parse(text, Roles)
     if name == "sampling.stop" and not text.startswith(("('", '("', "['", '["', "()", "[]")):
@@ -210,7 +227,7 @@ def field_table(kind: Any = Config, prefix: str = "") -> list[tuple[str, str, st
         if dataclasses.is_dataclass(own.default):
             rows += field_table(own.default, f"{own.name}.")
         else:
-            default = "the paper's 16" if own.name == "models" else _as_flag(own.default)
+            default = own.metadata["shown"] or _as_flag(own.default)
             rows.append((prefix + own.name, default, own.metadata["meaning"]))
     return rows
 

@@ -38,6 +38,10 @@ def _call(method: str, *arguments: Any, **options: Any) -> Any:
     except (FileNotFoundError, FileExistsError):
         raise
     except Exception as error:
+        from gcsfs.retry import GenerationMismatchError
+
+        if isinstance(error, GenerationMismatchError):
+            raise FileExistsError(one_line(error)) from error
         refused = str(error).startswith("Forbidden") or getattr(error, "code", None) == 401
         raise (PermissionError if refused else OSError)(one_line(error)) from error
 

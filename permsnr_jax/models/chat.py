@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jinja2
 import numpy as np
 
+from permsnr_jax.config.limits import limited_template_steps
 from permsnr_jax.errors import ModelError, UsageError, one_line
 from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.models.tokenizer import load_tokenizer
@@ -28,6 +29,7 @@ GAP = "\ue001items\ue001"  # in a message, it stands for the items of a set
 
 _CLOCK_CALL = re.compile(r"""strftime_now\(\s*(["'])([^"']*)\1\s*\)""")
 _PROBE = "Zq7Probe"
+_EXCHANGE = ({"role": "user", "content": "Hello"}, {"role": "assistant", "content": _PROBE})
 _MASK = "\ue000"  # of private use
 _RECENT_TOKENS = 64
 _TEXTS_AT_ONCE = 256  # the tokenizer keeps over 100 bytes a token until a call returns
@@ -72,9 +74,12 @@ class Chat:
             return "no template"
         probe = [{"role": "system", "content": _PROBE}, {"role": "user", "content": "Hello"}]
         try:
-            keeps_system = _PROBE in self._apply_template(probe)
+            with limited_template_steps():
+                keeps_system = _PROBE in self._apply_template(probe)
         except ModelError:
             keeps_system = False
+            with limited_template_steps():  # it may have failed by looping
+                self._apply_template(probe[1:])
         return "template" if keeps_system else "template, system folded"
 
     def render(self, messages: Messages) -> str:
@@ -119,13 +124,14 @@ class Chat:
                     "a string or a list of token ids; pass a list of those"
                 )
         for special, group in texts.items():
-            indices = list(group)
+            indices, start_tokens = list(group), self.added_to_text[0] if special else []
             for start in range(0, len(indices), _TEXTS_AT_ONCE):
                 some = indices[start : start + _TEXTS_AT_ONCE]
                 batch = self._tokenizer(
-                    [group[i] for i in some], add_special_tokens=special, verbose=False
+                    [group[i] for i in some], add_special_tokens=False, verbose=False
                 )
-                encoded.update(zip(some, map(np.array, batch["input_ids"]), strict=True))
+                tokens = (np.array(start_tokens + ids) for ids in batch["input_ids"])
+                encoded.update(zip(some, tokens, strict=True))
         return [self._checked(called or f"prompt {i}", encoded[i]) for i in range(len(encoded))]
 
     def token_spans(
@@ -145,6 +151,14 @@ class Chat:
                 )
             spans.append(list(filter(None, found)))
         return spans
+
+    @cached_property
+    def added_to_text(self) -> tuple[list[int], list[int]]:
+        """The tokenizer's special tokens before and after a text. A prompt gets only the former."""
+        tokens = self._tokenizer(":", return_special_tokens_mask=True)
+        is_added = [*tokens["special_tokens_mask"], 0]
+        ids, first = tokens["input_ids"], is_added.index(0)
+        return ids[:first], ids[first + is_added[:-1].count(0) :]
 
     @cached_property
     def _special(self) -> re.Pattern[str]:
@@ -181,8 +195,9 @@ class Chat:
 
         if self.style == "no template" or masked == text:
             adds = is_first and self.style == "no template" and not self._starts_with_bos(masked)
-            found = tokenised(
-                0, len(text), add_special_tokens=adds, split_special_tokens=masked != text
+            found = [(token, (0, 0)) for token in self.added_to_text[0] if adds]
+            found += tokenised(
+                0, len(text), add_special_tokens=False, split_special_tokens=masked != text
             )
         else:
             found, start = [], 0
@@ -238,18 +253,37 @@ class Chat:
         count = bisect.bisect(range(len(tokens)), False, key=lambda count: bool(ends(count)))
         return self.decode(tokens[:count])[: min(ends(count))], tokens[: count - 1], True
 
-    def reply_tokens(self, text: str) -> np.ndarray:
-        """What the model would sample to say `text` and end its turn."""
-        tokens = self._tokenizer(text, add_special_tokens=False)["input_ids"]
-        endings = (self.end_of_turn, self._tokenizer.eos_token_id, *self.stop_tokens)
-        return np.array([*tokens, *[t for t in endings if t is not None][:1]], np.int32)
+    def following_tokens(self, before: str, text: str) -> list[int]:
+        """Of text that goes on from `before`. Alone, it might be given a leading space."""
+        for context in (before, ":", ""):  # the last token of the first two may merge with it
+            short, long = self._tokenizer(
+                [context, context + text], add_special_tokens=False, verbose=False
+            )["input_ids"]
+            if long[: len(short)] == short:
+                break
+        return self._checked(f"the choice {text.strip()!r}", long[len(short) :]).tolist()
 
-    def following_tokens(self, text: str) -> np.ndarray:
-        """Of text that goes on from a prompt. Alone, it might be given a leading space."""
-        short, long = self._tokenizer([":", f":{text}"], add_special_tokens=False)["input_ids"]
-        if long[: len(short)] != short:
-            short, long = [], self._tokenizer(text, add_special_tokens=False)["input_ids"]
-        return self._checked(f"the choice {text.strip()!r}", long[len(short) :])
+    @cached_property
+    def reply_opening(self) -> str:
+        """What the template writes between a prompt and an assistant's words, such as a space."""
+        prompt, (start, _) = self._apply_template(_EXCHANGE[:1]), self._around_reply
+        if start.startswith(prompt):
+            return start.removeprefix(prompt)
+        return " " if prompt.endswith(":") else ""
+
+    @cached_property
+    def reply_ending(self) -> list[int]:
+        """The token with which the model would end its turn, if it has one."""
+        endings = (self.end_of_turn, self._tokenizer.eos_token_id, *self.stop_tokens)
+        return [token for token in endings if token is not None][:1]
+
+    def obeys(self, keyword: str, value: Any) -> bool:
+        """Whether the template reads this variable, or has no thinking for it to turn off."""
+        template = "" if self.style == "no template" else self._template
+        if (keyword, value) == ("enable_thinking", False) and "think" not in template:
+            return True
+        tokens = jinja2.Environment().lex(template)
+        return any((kind, word) == ("name", keyword) for _, kind, word in tokens)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)
@@ -266,14 +300,19 @@ class Chat:
         """The control token that the template writes after an assistant's words."""
         if self.style == "no template":
             return None
-        exchange = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _PROBE}]
-        try:
-            ending = self._apply_template(exchange, reply=False).partition(_PROBE)[2].strip()
-        except ModelError:
-            return None
+        ending = self._around_reply[1].strip()
         tokens = self._tokenizer(ending, add_special_tokens=False)["input_ids"]
         tokens = [token for token in tokens if self.decode([token]).strip()]
         return tokens[0] if tokens and tokens[0] in self._tokenizer.added_tokens_decoder else None
+
+    @cached_property
+    def _around_reply(self) -> tuple[str, str]:
+        """A short exchange before and after the assistant's words, if the template shows those."""
+        with contextlib.suppress(ModelError):
+            start, words, end = self._apply_template(_EXCHANGE, reply=False).partition(_PROBE)
+            if words:
+                return start, end
+        return "", ""
 
     @cached_property
     def _template(self) -> str:
@@ -311,7 +350,7 @@ class Chat:
                 chat_template=self._template,
                 **{"date_string": TEMPLATE_DATE} | self._keywords,
             )
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
+        except (jinja2.TemplateError, TypeError, ValueError, RecursionError, SyntaxError) as error:
             raise ModelError(
                 f"the chat template fails ({one_line(error)}); correct the template or the messages"
             ) from error
@@ -334,6 +373,21 @@ class Chat:
                 f"{self._arch.vocabulary}; use the tokenizer that belongs to these weights"
             )
         return tokens.astype(np.int32)
+
+
+def check_keywords(keywords: Keywords, chats: Iterable[Chat]) -> None:
+    """A template ignores what it does not know, so a keyword that none of them reads is a slip."""
+    unread, is_known = dict(keywords), False
+    for chat in chats if unread else ():
+        is_known = True
+        unread = {name: value for name, value in unread.items() if not chat.obeys(name, value)}
+        if not unread:
+            return
+    if is_known:
+        raise UsageError(
+            f"template_kwargs has {next(iter(unread))}, which no model's chat template reads; "
+            "correct its spelling, or drop it"
+        )
 
 
 def holds_words(text: str, part: str) -> bool:

@@ -1,6 +1,5 @@
 """One result's answers by one measure, and how they depend on the order."""
 
-import functools
 import json
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -22,8 +21,6 @@ from permsnr_jax.tasks.positions import answer_positions, orders, places_of
 from permsnr_jax.tasks.problem import Answer, Setting
 from permsnr_jax.tasks.scoring import comparable
 from permsnr_jax.workdir.records import Json
-
-_form = functools.lru_cache(1 << 16)(comparable)
 
 
 def samples_of(setting: Setting) -> Samples:
@@ -56,10 +53,10 @@ class Answers:
         """An option is the same answer under whichever letter it has, and so is any right one."""
         count, found = len(self.setting.orderings), list[Hashable]()
         for index, row in enumerate(self.rows):
-            answer = None if row["extracted"] is None else _form(row["extracted"])
+            answer = None if row["extracted"] is None else comparable(row["extracted"])
             if self.setting.problems[0].lettered:
                 asked = self.setting.asked(*divmod(index, count))
-                texts = dict(zip(map(_form, asked.choices), asked.options, strict=True))
+                texts = dict(zip(map(comparable, asked.choices), asked.options, strict=True))
                 answer = (texts[answer],) if answer in texts else answer  # type: ignore[assignment]
             found.append(() if row["correct"] else answer)
         return [found[start : start + count] for start in range(0, len(found), count)]
@@ -205,10 +202,10 @@ class Answers:
 
     @cached_property
     def _indices(self) -> dict[Answer, int]:
-        return {_form(each): i for i, each in enumerate(self.setting.problems[0].choices)}
+        return {comparable(each): i for i, each in enumerate(self.setting.problems[0].choices)}
 
     def _index(self, answer: Answer | None) -> int:
-        return -1 if answer is None else self._indices.get(_form(answer), -1)
+        return -1 if answer is None else self._indices.get(comparable(answer), -1)
 
     def _grid(self, values: list[Any]) -> np.ndarray:
         return np.reshape(values, (-1, len(self.setting.orderings)))

@@ -75,7 +75,10 @@ class Destination:
         found = self._read(contents)
         self._ledger |= self._stored_ledger()  # another report may have been made during a run
         self._refuse_theirs(found)
-        new = {name: c.encode() if isinstance(c, str) else c for name, c in contents.items()}
+        new = {
+            name: c.encode(errors="backslashreplace") if isinstance(c, str) else c
+            for name, c in contents.items()
+        }
         for name, data in new.items():
             self._ledger[name] = sorted({_digest(data), _digest(found.get(name, data))})
         files.write_json(self.path / LEDGER, {"sha256": self._ledger})

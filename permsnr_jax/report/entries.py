@@ -79,7 +79,7 @@ class Entry:
 
     @cached_property
     def controls(self) -> Controls | None:
-        return self.folder.controls(self.summary)
+        return self.folder.controls(self.setting)
 
     @property
     def control_values(self) -> dict[str, Control]:
@@ -129,8 +129,9 @@ class Entry:
         return Edits.of(self.folder, self.final, self.setting)
 
     @cached_property
-    def interventions(self) -> list[Effects]:
-        return [own for own in map(Edits.stored, self.edits) if own and own.conditions]
+    def interventions(self) -> list[tuple[Edits, Effects]]:
+        stored = ((edits, edits.stored()) for edits in self.edits)
+        return [(edits, effects) for edits, effects in stored if effects and effects.conditions]
 
     def hits(self, measure: str) -> np.ndarray:
         is_strict = measure == "strict_accuracy"

@@ -84,7 +84,7 @@ def _figures(collection: Collection, tables: Mapping[str, Table]) -> Planned:
             yield "sets", f"{name}_set_attention", caption, map(charts.as_set, [rows], [names])
     yield from _of_training(collection)
     for entry in collection.entries:
-        for index, effects in enumerate(entry.interventions, 1):
+        for index, (_, effects) in enumerate(entry.interventions, 1):
             name = entry.setting.name
             caption = f"{entry.model}, {name}: changes on held-out problems, with 95% intervals."
             label = f"{name}_model{entry.number}_intervention{index}"

@@ -16,6 +16,7 @@ from permsnr_jax.tasks.groups import check_grouping
 from permsnr_jax.workdir.admission import is_optional
 from permsnr_jax.workdir.marking import by_story, measured_part
 from permsnr_jax.workdir.reading import Workdir, identity
+from permsnr_jax.workdir.upgrade import earlier_draws
 
 T = TypeVar("T")
 
@@ -33,8 +34,9 @@ def open_compatible(paths: Sequence[str]) -> list[Workdir]:
                 values |= {f"{field} of {name}": value for field, value in size.fields().items()}
                 setting = workdir.setting(name).first(size.problems, size.orderings)
                 values[f"the prompts of {name} with seed {seed}"] = identity(setting)
-                if not re.match(r"d\d+m\d+", name):  # not generated, so the same under every seed
-                    values[f"the problems of {name}"] = setting.problems
+                task, shots = manifest.config["task"], manifest.fixed.get("prompt.shots")
+                if not (re.match(r"d\d+m\d+", name) or task.get("problems") or shots):
+                    values[f"the problems of {name}"] = set(setting.problems)  # no seed draws them
         values |= {f"the weights of {m}": e.fingerprint for m, e in manifest.models.items()}
         for field, value in values.items():
             earlier, other = seen.setdefault(field, (value, workdir))
@@ -70,6 +72,11 @@ def collect(
     several = len({workdir.manifest.fixed["seed"] for workdir in workdirs}) > 1
     for workdir in workdirs:
         settings = {name: workdir.setting(name) for name in workdir.manifest.settings}
+        wrong += [
+            f"Version 0.1.0 made {name}: {why}. Run it again in another workdir before you publish."
+            for name, setting in settings.items()
+            for why in earlier_draws(workdir.manifest, setting)
+        ]
         for name, model, folder in workdir.results():
             if model in excluded:
                 continue

@@ -1,6 +1,5 @@
 """What editing the ordering subspace changed. docs/controls.md explains it."""
 
-from permsnr_jax.analysis.stories import halves
 from permsnr_jax.report.entries import ACCURACIES, Collection
 from permsnr_jax.report.table import Table
 from permsnr_jax.tasks.positions import position_baseline
@@ -10,13 +9,11 @@ from permsnr_jax.tasks.problem import Setting
 def intervention_tables(collection: Collection) -> list[Table]:
     changes, contrasts, described = [], [], ("subspace", "rank", "held_out_share", "scale")
     for entry in collection.entries:
-        for effects in entry.interventions:
+        for edits, effects in entry.interventions:
             who = entry.who | {"layers": " ".join(map(str, effects.layers))}
             plain = dict.fromkeys(described) | {"subspace": "none"} | effects.baseline
             if any(name in plain for name in ACCURACIES):
-                held_out = tuple(
-                    entry.setting.problems[i] for i in halves(entry.setting.stories)[1]
-                )
+                held_out = tuple(entry.setting.problems[index] for index in edits.held_out)
                 own = Setting("", held_out, entry.setting.orderings)
                 plain["position_baseline"] = position_baseline(own)
             changes.append(who | plain)

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator, Mapping
 
 from permsnr_jax.report.entries import Collection, Entry
-from permsnr_jax.tasks.scoring import RULES
 from permsnr_jax.workdir.effects import is_no_match
 
 # A folder's name may hold spaces, so a path runs to the last slash in its clause.
@@ -39,11 +38,12 @@ def _on_result(entry: Entry) -> Iterator[str]:
         )
     if entry.is_retired:
         yield f"The file no longer holds the problems of {name}, which Overall leaves out."
-    if entry.summary.scoring_rules != RULES:
+    if not entry.final.is_current(entry.setting):
         yield "Some results are marked by earlier rules. --mode=report marks them again."
     if entry.controls and entry.controls.outdated:
         yield (
-            "Some SNR controls of an earlier release are outdated, and are left out. "
+            "Some SNR controls of an earlier release are outdated, or rest on needed items that "
+            "have changed, and are left out. "
             "--mode=report computes them again where the pooled states were kept."
         )
     if not entry.interventions and not all(each.holds_stories_out for each in entry.edits):
@@ -51,7 +51,7 @@ def _on_result(entry: Entry) -> Iterator[str]:
             f"{entry.model} in {name}: an earlier release's intervention did not keep stories "
             "apart, and is left out; use --mode=intervene."
         )
-    for effects in entry.interventions:
+    for _, effects in entry.interventions:
         if any(is_no_match(condition, effects) for condition in effects.conditions):
             yield (
                 f"{entry.model} in {name}: the matched control is not shown to hold as much "

@@ -11,6 +11,7 @@ from typing import Any
 
 import jinja2
 
+from permsnr_jax import __version__
 from permsnr_jax.report.entries import Collection, Entry
 from permsnr_jax.report.figures import Picture
 from permsnr_jax.report.grid import grid_data
@@ -64,6 +65,7 @@ def render_page(
     provenance["fixed"] = collection.manifest.fixed | {"dtype": ", ".join(dtypes)}
     return environment.from_string(template).render(
         study=_study(collection),
+        version=__version__,
         findings=findings,
         opening=pictures.get("opening", []),
         sections=sections,

@@ -118,7 +118,7 @@ def _interventions(collection: Collection) -> Iterator[str]:
     contrasts = [
         condition.ordering_minus
         for entry in collection.entries
-        for effects in entry.interventions
+        for _, effects in entry.interventions
         for condition in effects.conditions
         if condition.subspace == "matched" and condition.ordering_minus
     ]

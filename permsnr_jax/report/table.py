@@ -136,5 +136,7 @@ def display(value: Any) -> str:
 
 def _inert(value: Any) -> Any:
     """A spreadsheet runs text that starts like a formula, unless a quote comes first."""
-    is_formula = isinstance(value, str) and re.match(r"[\t\r]|\s*[=+\-@]", value)
-    return f"'{value}" if is_formula else value
+    if not isinstance(value, str):
+        return value
+    text = re.sub(r"\r\n?", "\n", value)  # the writer quotes only the line break that it uses
+    return f"'{text}" if re.match(r"\t|\s*[=+\-@]", text) else text

@@ -14,10 +14,12 @@ from permsnr_jax.io import files
 from permsnr_jax.models.architecture import Architecture
 from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.study.target import Target
+from permsnr_jax.tasks.draws import drawn_stories
 from permsnr_jax.tasks.problem import Setting
 from permsnr_jax.workdir import upgrade
 from permsnr_jax.workdir.effects import (
     DIRECTIONS,
+    DRAWN,
     EFFECTS,
     Edits,
     folder_suffix,
@@ -77,7 +79,7 @@ class Intervention:
             )
 
     def targets(self, plain: Target) -> list[Target]:
-        root, first = self._root(plain).path, int(halves(plain.setting.stories)[1][0])
+        root, first = self._root(plain).path, int(self._halves(plain)[1][0])
         return [
             replace(
                 plain,
@@ -113,10 +115,14 @@ class Intervention:
         edits = Edits(self._root(plain), plain.folder, final, plain.setting)
         store.writer(edits.root).write(EFFECTS, edits.from_states().model_dump())
 
+    def _halves(self, plain: Target) -> tuple[np.ndarray, np.ndarray]:
+        return halves(drawn_stories(plain.setting, self._seed))
+
     def _root(self, target: Target) -> ResultFolder:
         """Other problems or orderings have other halves and directions, and their own folder."""
         size, parent = target.size, target.folder.path / "interventions"
-        first = parent / (self._name + folder_suffix(target.setting))
+        is_drawn = drawn_stories(target.setting, self._seed) != target.setting.stories
+        first = parent / (self._name + (DRAWN if is_drawn else "") + folder_suffix(target.setting))
         own = parent / f"{first.name}_{size.problems}x{size.orderings}"
         if files.exists(own / DIRECTIONS):
             return ResultFolder(own)
@@ -125,7 +131,7 @@ class Intervention:
         return ResultFolder(first if extents <= {(size.problems, size.orderings)} else own)
 
     def _estimate(self, plain: Target) -> Json:
-        pooled, (fitted, held_out) = kept_states(plain.folder), halves(plain.setting.stories)
+        pooled, (fitted, held_out) = kept_states(plain.folder), self._halves(plain)
         states, found = pooled[fitted], Json({kind: [] for kind in SUBSPACES})
         # The last layer follows the final norm, so it is not in the residual stream.
         for layer in self._layers or [1 + int(snr_terms(states).ratio[1:-1].argmax())]:

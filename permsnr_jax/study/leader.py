@@ -36,7 +36,8 @@ def run_study(
     with hosts.leading(worker.obey) as skipped:
         check_first()
         hosts.agree(protocol.Greet())
-        survey.refuse_long_prompts(study, Workdir(path), worker.locate)
+        survey.refuse_long_prompts(study, workdir := Workdir(path), worker.locate)
+        survey.refuse_unread_keywords(study, workdir, worker.locate)
         with locked(path) as store:
             skipped |= _Leader(study, store, hosts, worker).run()
     return skipped

@@ -13,6 +13,7 @@ from permsnr_jax.config.fields import Sampling
 from permsnr_jax.errors import ModelError
 from permsnr_jax.models.chat import GAP, Chat
 from permsnr_jax.models.checkpoint import Checkpoint
+from permsnr_jax.models.choices import choice_tokens
 from permsnr_jax.models.sampling import resolve_sampling
 from permsnr_jax.study.study import Study
 from permsnr_jax.study.target import Gap
@@ -65,20 +66,8 @@ def tokenise(
     """`chat` comes from `study.chat`."""
     size = size or study.sizes[setting.name]
     prompts = encode(chat, setting, size.poolings[1:], checkpoint.reads_sets)
-    # An answer that is given at once must first leave any thinking that the template has opened.
     end = thinking.closing(chat.render(setting.problems[0].messages(setting.orderings[0])))
-    lead = f"\n{end}\n\n" if end else ""
-
-    @functools.cache
-    def reply(choice: str) -> np.ndarray:
-        if setting.score == "loglik":
-            return chat.following_tokens(f"{lead} {choice}")
-        return chat.reply_tokens(f"{lead}Answer: {choice}")
-
-    replies = [
-        tuple(reply(str(choice)) for choice in problem.choices if size.forced_choice)
-        for problem in setting.problems
-    ]
+    replies = choice_tokens(chat, setting) if size.forced_choice else [()] * len(setting.problems)
     requests = [
         replace(p, continuations=replies[i // size.orderings]) for i, p in enumerate(prompts)
     ]

@@ -9,7 +9,7 @@ from importlib import resources
 from pathlib import Path
 
 from permsnr_jax import __version__
-from permsnr_jax.config.fields import Config, PromptOptions, Sampling
+from permsnr_jax.config.fields import UNMEASURED, Config, PromptOptions, Sampling
 from permsnr_jax.config.limits import check_counts
 from permsnr_jax.config.reading import by_field
 from permsnr_jax.errors import UsageError
@@ -29,8 +29,7 @@ from permsnr_jax.workdir.size import Size
 
 log = logging.getLogger(__name__)
 
-# These change speed, or what host 0 alone does. The problems stand in for the file's path.
-_OWN = ("hosts.", "mesh.", "batch.", "chunk_prompts", "report.", "plan.", "bench.")
+# The problems stand in for these.
 _PATHS = ("task.file", "task.shots_file")
 
 
@@ -69,7 +68,9 @@ class Study:
         for setting in settings:
             check_size(setting, sizes[setting.name])
         check_grouping(config.report.by, settings)
-        shared = {k: v for k, v in by_field(config).items() if not k.startswith(_OWN + _PATHS)}
+        shared = {
+            k: v for k, v in by_field(config).items() if not k.startswith(UNMEASURED + _PATHS)
+        }
         return cls(
             models=config.models,
             backend=config.backend,
@@ -94,7 +95,7 @@ class Study:
         fixed: Json = {"seed": self.seed, "dtype": dtype}
         fixed |= {f"sampling.{k}": v for k, v in self.sampling.values().items()}
         del fixed["sampling.max_new_tokens"]
-        for name in ("design", "score"):
+        for name in ("design", "score", "pattern"):
             if (value := getattr(self.settings[0], name)) != getattr(Setting, name):
                 fixed[f"task.{name}"] = value
         own = vars(self.prompt) | {"template_kwargs": dict(self.prompt.template_kwargs) or ()}

@@ -88,7 +88,7 @@ def summarise(job: Job, study: Study, store: Store) -> None:
     target, folder, size = job.target, job.target.folder, job.target.size
     earlier, has_snr = target.same_prompts(), not target.setting.why_no_snr()
     kept = not earlier or folder.has_states(earlier)
-    stored = folder.controls(earlier) if earlier and folder.final(marked=False) else None
+    stored = folder.controls(target.setting) if earlier else None
     wants_controls = study.with_controls and not target.edit and has_snr
     lacking = lacking_controls(stored, size.poolings) if wants_controls else []
     known = {MEAN, *earlier.snr_by_pooling} if earlier else set()

@@ -1,13 +1,14 @@
 """Host 0's first steps: it claims the workdir, tidies it, and finds out what is missing."""
 
+import contextlib
 import logging
 import uuid
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Iterator
 from concurrent.futures import Future
 
 from permsnr_jax.backend import Backend
-from permsnr_jax.errors import UsageError
-from permsnr_jax.models.chat import TooLongError
+from permsnr_jax.errors import ModelError, UsageError
+from permsnr_jax.models.chat import Chat, TooLongError, check_keywords
 from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.models.sources import distinct_models, is_on_hub
 from permsnr_jax.study.protocol import Inspect, Order
@@ -39,6 +40,18 @@ def refuse_long_prompts(study: Study, workdir: Workdir, locate: Locate) -> None:
             log.debug("%s cannot be asked", model, exc_info=True)
     if refusals:
         raise UsageError(f"no model can read these prompts. For {refusals[0]}")
+
+
+def refuse_unread_keywords(study: Study, workdir: Workdir, locate: Locate) -> None:
+    """Where a workdir has results with these keywords, one of its earlier models may read them."""
+
+    def chats() -> Iterator[Chat]:
+        for found in locate(distinct_models(study.models)).values():
+            with contextlib.suppress(ModelError, OSError):  # it is skipped for that in its turn
+                yield study.chat(found.result(), [])
+
+    if study.prompt.template_kwargs and not workdir.holds_work():
+        check_keywords(study.prompt.template_kwargs, chats())
 
 
 def claim(study: Study, store: Store, backend: Backend) -> None:

@@ -21,6 +21,10 @@ class Fault(Exception):
     """What is wrong with one record, and the fix. `<role>` stands for that role's column."""
 
 
+class Keyless(Fault):
+    """A record has no key. It is skipped if others have one."""
+
+
 class Skip(Exception):
     """Why a record is left out."""
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from permsnr_jax.config.fields import ROLES, Roles
 from permsnr_jax.errors import one_line
-from permsnr_jax.tasks.cells import Fault, Pairs, plain, unpacked
+from permsnr_jax.tasks.cells import Fault, Keyless, Pairs, plain, unpacked
 from permsnr_jax.tasks.problem import LETTERS
 
-KEYS = ("answer", "answer_index", "answer_text")  # the roles that can give the key
+KEYS = ("answer", "answer_index", "answer_number", "answer_text")  # roles that can give the key
 
 _PROMPT_ROLES = {  # names under which data sets publish a part of the prompt
     **dict.fromkeys(("question", "query", "prompt", "messages"), "after"),
@@ -19,7 +19,7 @@ _PROMPT_ROLES = {  # names under which data sets publish a part of the prompt
 }
 _OUR_EXPORTS = (
     *("intermediates", "needed", "question", "separator"),
-    *("working", "other_columns", "marked", "pinned"),
+    *("working", "other_columns", "marked", "pinned", "digest"),
 )
 
 
@@ -124,11 +124,13 @@ class Columns:
         if len(keys := fields.keys() & KEYS) > 1:
             role = min(keys)
             raise Fault(f"it has several keys; choose one, as in {self.setting(role, role)}")
-        needed = [*self._moved, *(role for role, column in self._named.items() if column)]
-        for role in needed if keys else [*needed, "answer"]:
+        named = [role for role, column in self._named.items() if column]
+        needed = [*self._moved, *(role for role in named if role not in KEYS)]
+        key = next((role for role in named if role in KEYS), "answer")
+        for role in needed if keys else [*needed, key]:
             if role not in fields:
                 names = one_line(", ".join(repr(key) for key, _ in record[:12]) or "none", 150)
-                raise Fault(
+                raise (Keyless if role in KEYS else Fault)(
                     f"<{role}> is missing, and the keys are {names}; add it, or name its column "
                     f"with {self.setting(role, 'NAME')}. In a table with no header, NAME is a "
                     "number from 0"

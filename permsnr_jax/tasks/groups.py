@@ -8,9 +8,10 @@ from permsnr_jax.tasks.problem import Problem, Setting
 
 
 def group_of(problem: Problem, column: str) -> str | None:
+    """Half a Unicode character, which no file or font can hold, is spelt out."""
     others = json.loads(problem.other_columns or "{}").items()
     value = next((v for k, v in others if k.strip().lower() == column.strip().lower()), None)
-    return None if value is None else str(value).strip()
+    return None if value is None else str(value).strip().encode(errors="backslashreplace").decode()
 
 
 def check_grouping(column: str | None, settings: Sequence[Setting]) -> None:

@@ -1,22 +1,18 @@
 """A record's options, and which of them its key names."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from permsnr_jax.tasks.cells import Fault, Label, items_of, text_of, unpacked
+from permsnr_jax.tasks.cells import Fault, Label, Skip, items_of, text_of, unpacked
 from permsnr_jax.tasks.columns import KEYS, Columns
 from permsnr_jax.tasks.problem import LETTERS
 from permsnr_jax.tasks.scoring import UNDECIDED, comparable
 
 _LABELLED = re.compile(r"[(\[]?([A-Za-z]|\d\d?(?!\.\d|:))[)\].:]\s*(\S.*)", re.S)
-_BY_PLACE = re.compile(
-    r"\b(?:the|of|options?|answers?|choices?|listed|mentioned) (?:above|below|foregoing)\W*$"
-    r"|\b(?:all|none|both|neither|any|either) (?:of )?(?:the )?(?:above|below|preceding)\b"
-    r"|\b(?:first|second|last|previous)(?: two| three)? (?:option|answer|choice)s?\b",
-    re.I,
-)
+_LOOSELY_LABELLED = re.compile(r"[(\[]?([A-Z])[)\].:?\s]\s*(\S.*)", re.S)
+COUNTS = {"answer_index": ("index", 0), "answer_number": ("place", 1)}  # reading, first number
 
 
 @dataclass(frozen=True)
@@ -27,7 +23,8 @@ class Options:
     untouched: list[Any]  # with their spacing, and any further keys
 
     @classmethod
-    def of(cls, fields: dict[str, Any]) -> "Options":
+    def of(cls, fields: dict[str, Any], in_labelled_file: bool = False) -> "Options":
+        """Elsewhere, a letter such as that of "C. elegans" is a label only in its own place."""
         value, labels = unpacked(fields.get("choices") or [], "choices"), fields.get("labels")
         if isinstance(value, dict) and "text" in value:
             value, labels = value["text"], value.get("label")
@@ -42,11 +39,15 @@ class Options:
             raise Fault("<choices> has an empty option before another; fill it in, or remove it")
         labels = items_of(labels, "choices")[: len(listed)] if isinstance(labels, list) else []
         texts, count = listed, len(listed)
-        sequences = list(LETTERS[:count]), [str(number + 1) for number in range(count)]
-        while len(texts) > 1 and all(parts := list(map(_LABELLED.fullmatch, texts))):
-            if (own := [part[1].upper() for part in parts if part]) not in sequences:
-                break
-            texts, labels = [part[2] for part in parts if part], labels if any(labels) else own
+        if in_labelled_file:
+            written, texts = _split(listed, _LABELLED, sorted)
+            if not written:
+                written, texts = _split(listed, _LOOSELY_LABELLED, sorted)
+            if not written and count > 1 and any(map(_LABELLED.fullmatch, listed)):
+                raise Skip("with a slip in its options' letters")
+            labels = labels if any(labels) else written
+        while (parts := _split(texts, _LABELLED, list))[0]:  # some files letter them twice
+            labels, texts = labels if any(labels) else parts[0], parts[1]
         untouched = value[:count] if isinstance(value, list) else listed
         return cls(listed, texts, labels if all(labels) else [], untouched)
 
@@ -68,15 +69,6 @@ class Options:
     def are_letters(self) -> bool:
         return sorted(text.upper() for text in self.listed) == list(LETTERS[: len(self.listed)])
 
-    @property
-    def refer_to_places(self) -> bool:
-        """An option such as "Both A and B" would turn false in another place."""
-        own = "|".join(map(re.escape, self.labels or LETTERS[: len(self.texts)]))
-        one = rf"[(\[]?(?:{own})[)\]]?"
-        several = rf"(?<![\w'-]){one}(?:,? (?:and|or|nor|&|but not) |, ?){one}(?![\w'-])"
-        naming = re.compile(rf"{several}|\b(?:option|answer|choice)s? {one}(?![\w'])", re.I)
-        return any(_BY_PLACE.search(text) or naming.search(text) for text in self.texts)
-
     def _by_text(self, stated: str) -> int | None:
         def loose(text: str) -> object:
             if re.fullmatch(r"[-+]?\d{1,15}(?:\.\d{1,15})?", text, re.ASCII):
@@ -93,6 +85,18 @@ class Options:
                 ) is not None:
                     return found
         return None
+
+
+def _split(
+    texts: list[str], form: re.Pattern[str], arranged: Callable[[list[str]], list[str]]
+) -> tuple[list[str], list[str]]:
+    """The labels that the texts start with, if they count from A or 1, and what follows them."""
+    parts = list(filter(None, map(form.fullmatch, texts)))
+    labels, count = [part[1].upper() for part in parts], len(texts)
+    sequences = list(LETTERS[:count]), [str(number + 1) for number in range(count)]
+    if len(parts) == count > 1 and arranged(labels) in map(arranged, sequences):
+        return labels, [part[2] for part in parts]
+    return [], texts
 
 
 def _only(indices: Iterable[int]) -> int | None:
@@ -121,20 +125,27 @@ class KeyReader:
         found = options.readings(
             key.number if role == "answer_index" and isinstance(key, Label) else key
         )
-        if role == "answer_index":
-            if found["index"] is None:
-                last = len(options.texts) - 1
-                raise Fault(f"<answer_index> must be a whole number from 0 to {last}")
-            return found["index"], False
+        if role in COUNTS:
+            reading, first = COUNTS[role]
+            if (index := found[reading]) is None:
+                (other,) = COUNTS.keys() - {role}
+                raise Fault(
+                    f"<{role}> must be a whole number from {first} to "
+                    f"{first + len(options.texts) - 1}; if the file counts from {1 - first}, set "
+                    f"{self._columns.setting(other, replaces=role)}"
+                )
+            return index, False
         reading = "text" if role == "answer_text" else self._reading(found, key)
         if (index := found[reading]) is None:
             raise Fault(f"<choices> must hold the answer, and <{role}> names none of them")
         return index, reading == "text"
 
     def _reading(self, found: dict[str, int | None], key: Any) -> str:
-        as_index, as_text = (self._columns.setting(role, replaces="answer") for role in KEYS[1:])
         if found["label"] is not None:
             return "label"
+        as_index, as_number, as_text = (
+            self._columns.setting(role, replaces="answer") for role in KEYS[1:]
+        )
         if self._all_letters or (isinstance(key, Label) and "letter" not in self._fitting):
             return "text"
         if "letter" in self._fitting:
@@ -143,7 +154,8 @@ class KeyReader:
         if self._all_counts and (could_count or "text" not in self._fitting):
             raise Fault(
                 f"<answer> is a number, which may count the options or be one; for an index from "
-                f"0 set {as_index}, and for an option's text set {as_text}"
+                f"0 set {as_index}, for a count from 1 set {as_number}, and for an option's text "
+                f"set {as_text}"
             )
         if "text" in self._fitting or found["letter"] is None:
             return "text"

@@ -58,9 +58,11 @@ def positions_bank(lines: int, size: int, needed: int) -> Bank:
     return tuple((*others[:place], *range(needed), *others[place:]) for place in places)
 
 
-def tau_bank(lines: int, size: int, seed: int, needed: int) -> Bank:
+def tau_bank(lines: int, size: int, seed: int, needed: int, chains: int = 1) -> Bank:
     """The first `needed` lines take each Kendall tau in turn, and the others fall at random.
 
+    Where the lines are several `chains`, all of them take that tau. In each round of the taus, the
+    needed chain's ending has one rank among the endings, so that copying by rank favours no tau.
     A tau whose orderings are used up loses its turn. A larger bank extends a smaller one.
     """
     if not 2 <= needed <= _MOST_FOR_TAU:
@@ -71,19 +73,41 @@ def tau_bank(lines: int, size: int, seed: int, needed: int) -> Bank:
     pairs = math.comb(needed, 2)
     swapped = [math.ceil(pairs * (1 - abs(tau)) / 2 - 0.5) for tau in _TAUS]
     levels = [own if tau >= 0 else pairs - own for tau, own in zip(_TAUS, swapped, strict=True)]
-    room = {own: _by_swaps(needed)[own] * math.perm(lines, lines - needed) for own in levels}
+    mixtures = math.factorial(lines) // math.factorial(needed) ** chains
+    room = {level: _by_swaps(needed)[level] ** chains * mixtures for level in levels}
+    if chains > 1 and size > len(room):
+        size -= size % len(room)  # an unfinished round would give some taus a rank more
     size, attempts = min(size, sum(room.values())), itertools.count()
     bank: dict[Ordering, None] = {}
-    for level in itertools.cycle(list(room)):
+    for turn, level in enumerate(itertools.cycle(list(room))):
         ordering = tuple(range(lines))
         while room[level] and ordering in bank:
             label = f"{seed}/tau/{lines}/{next(attempts)}"
-            own = iter(_with_swaps(needed, level, label))
-            ordering = tuple(next(own) if i < needed else i for i in shuffled(lines, label))
+            ordering = _mixed(lines, needed, chains, level, label)
+            ordering = _with_ending_at(turn // len(room) % chains, ordering, needed, chains)
         bank[ordering], room[level] = None, max(room[level] - 1, 0)
         if len(bank) == size:
             break
     return tuple(bank)
+
+
+def _mixed(lines: int, length: int, chains: int, swaps: int, label: str) -> Ordering:
+    """A shuffle in which each of the first chains has so many of its pairs swapped."""
+    steps = [
+        iter(_with_swaps(length, swaps, f"{label}/{c}" if c else label)) for c in range(chains)
+    ]
+    return tuple(
+        line - line % length + next(steps[line // length]) if line < chains * length else line
+        for line in shuffled(lines, label)
+    )
+
+
+def _with_ending_at(rank: int, ordering: Ordering, length: int, chains: int) -> Ordering:
+    """The first chain trades places with the one whose last line has that rank among theirs."""
+    endings = [line for line in ordering if line % length == length - 1 and line < chains * length]
+    other = endings[rank] // length
+    shifts = {0: other * length, other: -other * length}
+    return tuple(line + shifts.get(line // length, 0) for line in ordering)
 
 
 @functools.cache

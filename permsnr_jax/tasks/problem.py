@@ -3,6 +3,7 @@
 import json
 import math
 import operator
+import re
 import string
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -24,6 +25,11 @@ _ALWAYS_STORED = (
 
 def paragraphs(*parts: str) -> str:
     return "\n\n".join(filter(None, parts))
+
+
+def gap_after(text: str) -> str:
+    """What a writer puts between this text and an answer that goes on from it."""
+    return "" if re.match(r"[\s(\[{\uff08\uff1a\u300c]", text[-1:]) else " "
 
 
 def with_letters(options: Sequence[str]) -> list[str]:
@@ -55,6 +61,7 @@ class Problem:
     story: str = field(default="", compare=False)  # a digest of premises that are not the lines
     working: str = field(default="", compare=False)  # for its use as a worked example
     other_columns: str = field(default="", compare=False)  # the file's, as JSON
+    digest: str = field(default="", compare=False)  # of what its record asks, to draw it by
 
     @property
     def characters(self) -> int:
@@ -90,6 +97,11 @@ class Problem:
         if self.accepted:
             return *own, self.accepted
         return () if own == ("\n", (), False) else own
+
+    def content(self) -> tuple[object, ...]:
+        """All that its prompts and its key depend on."""
+        shown = self.system, self.before, self.lines, self.after
+        return *shown, self.answer, self.choices, *self.layout()
 
     def stored(self) -> dict[str, object]:
         own = vars(self).items()
@@ -147,6 +159,7 @@ class Setting:
     design: str = "random"
     score: str = "auto"
     banks: tuple[Bank, ...] = ()  # in the independent design, one for each pair of stories
+    pattern: str | None = None  # that reads the answer from a response
 
     def first(self, problems: int, orderings: int) -> "Setting":
         pairs = max(self.samples[:problems], default=0) + 1 if self.banks else 0

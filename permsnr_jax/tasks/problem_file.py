@@ -1,6 +1,5 @@
 """From a user's files to problems."""
 
-import collections
 import contextlib
 import itertools
 import logging
@@ -8,9 +7,9 @@ import re
 from collections.abc import Callable, Iterator
 
 from permsnr_jax.config.fields import PromptOptions, Roles, TaskOptions
-from permsnr_jax.config.limits import MAX_PROBLEMS, MAX_STUDY_CHARACTERS
+from permsnr_jax.config.limits import MAX_RECORDS, MAX_STUDY_CHARACTERS
 from permsnr_jax.errors import UsageError, one_line
-from permsnr_jax.tasks.cells import Fault, Pairs, Skip
+from permsnr_jax.tasks.cells import Fault, Keyless, Pairs, Skip
 from permsnr_jax.tasks.problem import Problem
 from permsnr_jax.tasks.reader import Labels, Reader
 from permsnr_jax.tasks.records import MisnamedError, Records, open_records
@@ -28,35 +27,30 @@ _INVISIBLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\xa0\xad\u200b\u202f\ufeff]")
 def read_problems(
     file: str,
     task: TaskOptions | None = None,
-    most: int = MAX_PROBLEMS + 1,
     skipped: Skipped | None = None,
     prompt: PromptOptions | None = None,
-    examples: list[Problem] | None = None,
 ) -> list[Problem]:
-    """Where `examples` is given, the first `prompt.shots` under each heading go there instead."""
+    """All of them, in the file's order, and without worked examples."""
     task, skipped = task or TaskOptions(), {} if skipped is None else skipped
-    prompt, problems, characters = prompt or PromptOptions(), list[Problem](), 0
-    set_aside, examples = (0, []) if examples is None else (prompt.shots, examples)
+    problems, characters = list[Problem](), 0
     doubts: dict[str, str] = {}  # with the first place that raises each
-    taken = collections.Counter[str]()
-    for place, problem in _each(file, task, Wording(task, prompt)):
+    for place, problem in _each(file, task, Wording(task, prompt or PromptOptions())):
         if isinstance(problem, Skip):
             skipped.setdefault(str(problem), []).append(place.removeprefix(f"{file}, "))
-        else:
-            taken[problem.heading] += 1
-            (examples if taken[problem.heading] <= set_aside else problems).append(problem)
-            characters += problem.characters + len(problem.other_columns)
-            texts = problem.system, problem.before, *problem.lines, problem.after
-            if _INVISIBLE.search("".join(texts)):
-                doubts.setdefault("invisible characters reach the model as they are", place)
-            if isinstance((examples or problems)[0].answer, str) != isinstance(problem.answer, str):
-                doubts.setdefault("some answers are numbers and some are text", place)
-        if characters > MAX_STUDY_CHARACTERS // 4 or sum(map(len, skipped.values())) > MAX_PROBLEMS:
-            raise UsageError(f"{file} holds too much text, or too many rows to skip; split it")
-        if len(problems) == most:
-            break
-    if not taken:
-        fix = f"{skipped_lines(skipped)[0]}; check task.split" if skipped else "write some"
+            continue
+        problems.append(problem)
+        characters += problem.characters + len(problem.other_columns)
+        texts = problem.system, problem.before, *problem.lines, problem.after
+        if _INVISIBLE.search("".join(texts)):
+            doubts.setdefault("invisible characters reach the model as they are", place)
+        if isinstance(problems[0].answer, str) != isinstance(problem.answer, str):
+            doubts.setdefault("some answers are numbers and some are text", place)
+        if characters > MAX_STUDY_CHARACTERS // 4:
+            raise UsageError(f"{file} holds too much text; split it")
+    if not problems:
+        fix = "write some"
+        if skipped:
+            fix = f"{skipped_lines(skipped)[0]}; check task.columns and task.split"
         raise UsageError(f"{file} holds no problems; {fix}")
     for doubt, place in doubts.items():
         log.warning("%s: %s", place, doubt)
@@ -76,26 +70,35 @@ def _each(
     pattern: str, task: TaskOptions, wording: Wording
 ) -> Iterator[tuple[str, Problem | Skip]]:
     labels: Labels = {}
-    opened = []
+    opened, counter = [], itertools.count(1)
     for file in matching(pattern):
         reader = Reader(task, _fitting(file, task, wording), wording, labels)
         opened.append((file, reader, records := _open(file, reader, wording)))
-        with contextlib.suppress(UsageError):  # it is raised below, if the reading gets that far
-            for _, record in itertools.islice(records(), MAX_PROBLEMS):
+        for place, record in records():
+            if next(counter) > MAX_RECORDS:
+                raise UsageError(f"{pattern} holds over {MAX_RECORDS:,} records; split it")
+            with _placed(f"{file}, {place}", reader):
                 reader.observe(record)
     for file, reader, records in opened:
         for place, record in records():
-            where = f"{file}, {place}"
             try:
-                yield where, reader.problem(record)
-            except RecursionError:
-                raise UsageError(f"{where}: it is nested too deep; flatten it") from None
-            except Fault as fault:
-                raise UsageError(f"{where}: {reader.columns.worded(fault)}") from None
-            except TemplateError as error:
-                raise UsageError(f"{where}: {error}") from None
+                with _placed(where := f"{file}, {place}", reader):
+                    problem: Problem | Skip = reader.problem(record)
             except Skip as reason:
-                yield where, reason
+                problem = reason
+            yield where, problem
+
+
+@contextlib.contextmanager
+def _placed(where: str, reader: Reader) -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        raise UsageError(f"{where}: it is nested too deep; flatten it") from None
+    except Fault as fault:
+        raise UsageError(f"{where}: {reader.columns.worded(fault)}") from None
+    except TemplateError as error:
+        raise UsageError(f"{where}: {error}") from None
 
 
 def _open(file: str, reader: Reader, wording: Wording) -> Callable[[], Records]:
@@ -108,17 +111,14 @@ def _open(file: str, reader: Reader, wording: Wording) -> Callable[[], Records]:
 
 
 def _fitting(file: str, task: TaskOptions, wording: Wording) -> Roles:
-    """Of several sets of columns, the only one that can read the first record."""
+    """Of several sets of columns, the only one that can read the first record with a key."""
     if len(sets := task.column_sets) == 1:
         return sets[0]
     fitting, causes = [], []
     for roles in sets:
         reader = Reader(task, roles, wording, {})
         try:
-            if not (opening := next(_open(file, reader, wording)(), None)):
-                raise Fault("it has no record")
-            with contextlib.suppress(Skip):
-                reader.try_key(opening[1])
+            _try_first_key(reader, _open(file, reader, wording)())
             fitting.append(roles)
         except (MisnamedError, UnreadableError):
             raise
@@ -133,3 +133,15 @@ def _fitting(file: str, task: TaskOptions, wording: Wording) -> Roles:
             f"name its columns, as in task.columns={first}"
         )
     return fitting[0]
+
+
+def _try_first_key(reader: Reader, records: Records) -> None:
+    fault = Fault("it has no record")
+    for _, record in itertools.islice(records, MAX_RECORDS):
+        try:
+            with contextlib.suppress(Skip):
+                reader.try_key(record)
+            return
+        except Keyless as keyless:
+            fault = keyless
+    raise fault

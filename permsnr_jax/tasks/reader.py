@@ -1,19 +1,32 @@
 """From one record of a user's file to a problem."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from permsnr_jax.config.fields import Roles, TaskOptions
 from permsnr_jax.config.limits import MAX_LABELS, MAX_LINES, MAX_PROMPT_CHARACTERS
 from permsnr_jax.tasks import composition, deduction
-from permsnr_jax.tasks.cells import Cell, Fault, Skip, answer_of, items_of, plain, text_of, unpacked
+from permsnr_jax.tasks.cells import (
+    Cell,
+    Fault,
+    Keyless,
+    Skip,
+    answer_of,
+    items_of,
+    plain,
+    text_of,
+    unpacked,
+)
 from permsnr_jax.tasks.columns import KEYS, Columns
-from permsnr_jax.tasks.keys import KeyReader, Options
+from permsnr_jax.tasks.fixed import refer_to_others
+from permsnr_jax.tasks.keys import COUNTS, KeyReader, Options
 from permsnr_jax.tasks.problem import LETTERS, Answer, Problem, paragraphs, with_letters
 from permsnr_jax.tasks.scoring import comparable, normalised
 from permsnr_jax.tasks.sentences import question_start, sentences
@@ -21,51 +34,73 @@ from permsnr_jax.tasks.wording import Wording
 
 Labels = dict[Answer, Counter[Answer]]  # the spellings of each of a file's answers
 
-_MISSING = re.compile(r"(?i:n/a|nan|null|<na>)|NA|\\N")
+_MISSING = re.compile(r"(?i:n/a|nan|null|<na>)|NA|\\N|-?")
 _MISSING_NUMBER = re.compile(r"na|none|nil|missing|tbd|-+|\?", re.I)
+_UNLABELLED = re.compile(r"-1(?:\.0)?")  # as data sets on the hub mark a record without a class
+_NO_KEY = "whose answer is missing"
 
 
 class Reader:
-    """It sees every record before it reads one, so that task.problems changes no reading."""
+    """It sees every record before it reads one, so that their order changes no reading."""
 
     def __init__(self, task: TaskOptions, roles: Roles, wording: Wording, labels: Labels) -> None:
         """All the files of a pattern share `labels`."""
         self._task, self._wording, self._labels = task, wording, labels
         self.columns = Columns(roles, task.reorder, wording.names)
-        self._keys, self._has_numbers, self._all_labelled = KeyReader(self.columns), False, True
+        self._keys = KeyReader(self.columns)
+        self._classes = functools.cache(self._spelt_classes)
+        self._has_keys = self._has_numbers = self._has_words = False
+        self._lead_of_labelled = 0  # records whose options carry letters, less the others
 
     def observe(self, record: Any) -> None:
-        with contextlib.suppress(Fault, Skip, RecursionError):
+        """Raises a Fault only where the record lacks the columns."""
+        try:
             fields = self.columns.read(record)[0]
-            options = Options.of(fields)
-            self._all_labelled &= options.texts != options.listed
-            role, (key, *_), _ = self._given(fields, options)
-            if not options.texts:
-                self._has_numbers |= not isinstance(answer := answer_of(key, role), str)
+        except Keyless:
+            return
+        self._has_keys = True
+        with contextlib.suppress(Fault, Skip):
+            if (options := Options.of(fields)).texts:
+                self._lead_of_labelled += 1 if options.texts != options.listed else -1
+            role, keys, _ = self._given(fields, options)
+            if options.texts and role == "answer":
+                self._keys.observe(options, self._present(keys, role, options)[0])
+            elif keys and not options.texts:
+                answer = answer_of(keys[0], role)
+                self._has_numbers |= not isinstance(answer, str) and answer != -1
+                self._has_words |= isinstance(answer, str) and not _MISSING.fullmatch(answer)
                 self._labels.setdefault(comparable(answer), Counter())[answer] += 1
-            elif role == "answer":
-                self._keys.observe(options, key)
 
     def try_key(self, record: Any) -> None:
         """Raises a Fault unless the record has these columns, and a key that names an option."""
         self.observe(record)
         fields = self.columns.read(record)[0]
         if (options := Options.of(fields)).texts:
-            role, (key, *_), _ = self._given(fields, options)
-            self._keys.index(options, role, key)
+            role, keys, _ = self._given(fields, options)
+            self._keys.index(options, role, self._present(keys, role, options)[0])
 
     def problem(self, record: Any) -> Problem:
-        (fields, others), task, wording = self.columns.read(record), self._task, self._wording
+        task, wording, is_labelled = self._task, self._wording, self._lead_of_labelled > 0
+        try:
+            fields, others = self.columns.read(record)
+        except Keyless as fault:
+            raise Skip(_NO_KEY) if self._has_keys else fault from None
         before, after = (text_of(fields.get(role, ""), role) for role in ("before", "after"))
         lines, items, needed = self._lines(fields)
         if task.split == "sentences" and "after" not in fields and lines:
             start = question_start(lines)
             lines, items, after = lines[:start], items[:start], " ".join(lines[start:])
-        listed, values = Options.of(fields), {"before": before, "after": after} | fields
+        listed = Options.of(fields, is_labelled)
+        values = {"before": before, "after": after} | fields
+        shown = [others[name] for name in others if wording.shows(name)]
+        digest = _digest(
+            before, after, sorted(lines), sorted(listed.texts), sorted(map(str, shown))
+        )
         # Where the examples move, options are the problem's own items, if a template shows them.
         stands_alone = task.reorder == "shots" and wording.has_template and not lines
         lettered = task.reorder == "choices" or (stands_alone and "items" in wording.names)
         role, keys, working = self._given(fields, listed)
+        keys = self._present(keys, role, listed)
         by_letter = lettered if lettered or stands_alone else None
         options, (answer, *accepted), choices = self._keyed(listed, role, keys, by_letter)
         story, pinned = "", False
@@ -74,7 +109,7 @@ class Reader:
             story = hashlib.sha256(json.dumps(sorted(lines)).encode()).hexdigest() if lines else ""
             before = paragraphs(before, task.separator.join(lines), after)
             lines, after, needed = [*options], "", ()
-            items = lines if self._all_labelled else listed.untouched
+            items = lines if is_labelled else listed.untouched
         elif options:
             values["after"] = after = "\n".join(filter(None, [after, *with_letters(options)]))
         if needed and task.design in ("positions", "tau"):  # so that one bank suits every problem
@@ -101,6 +136,7 @@ class Reader:
             accepted=tuple(accepted),
             story=story,
             working=working,
+            digest=digest,
             other_columns=json.dumps(others, default=str) if others else "",
         )
         if wording.has_template:
@@ -137,15 +173,19 @@ class Reader:
 
     def _is_pinned(self, options: Options) -> bool:
         """A letter's likelihood can still be compared in the order that the file has."""
-        if options.refer_to_places and self._task.score != "loglik":
+        texts, letters = options.texts, list(LETTERS[: len(options.texts)])
+        refers = refer_to_others(texts, options.labels or letters, self._task.fixed)
+        # Lettered afresh, a list of (A), (C), (B) would refer to other options even unmoved.
+        is_relettered = options.labels != letters == sorted(options.labels)
+        if refers and (self._task.score != "loglik" or is_relettered):
             raise Skip("with an option that refers to others by their place")
-        return options.refer_to_places or len(set(options.texts)) < len(options.texts)
+        return refers or (len(set(texts)) < len(texts) and self._task.fixed != "")
 
     def _given(self, fields: dict[str, Any], options: Options) -> tuple[str, list[Any], str]:
         """The key's role, each value that is right, and the working that leads to it."""
         role = next(role for role in KEYS if role in fields)
         given, working = fields[role], ""
-        if isinstance(given, str) and re.search(r"^\s*####", given, re.M):  # as in GSM8K
+        if isinstance(given, str) and re.search(r"^[ \t]*+####", given, re.M):  # as in GSM8K
             working, _, given = given.rpartition("####")
             working = re.sub(r"<<[^<>]*>>", "", text_of(working, role))
             given = re.sub(r"(?<=\d),(?=\d{3}\b)", "", given)
@@ -157,16 +197,29 @@ class Reader:
                     "<answer> may be a list of numbers or one text; put each number in quotes, "
                     f"or set {self.columns.setting('answer_text', replaces='answer')}"
                 )
-        keys = given if type(given) is list else [given]
-        if not keys:
-            raise Skip("whose answer is missing")
-        stated = text_of(keys[0], role)
-        is_missing = _MISSING.fullmatch(stated) or (
-            self._has_numbers and _MISSING_NUMBER.fullmatch(stated)
+        return role, given if type(given) is list else [given], working
+
+    def _present(self, keys: list[Any], role: str, options: Options) -> list[Any]:
+        texts = [] if role in COUNTS else options.texts
+        if found := [key for key in keys if not self._is_missing(key, role, texts)]:
+            return found
+        raise Skip(_NO_KEY)
+
+    def _is_missing(self, key: Any, role: str, options: Sequence[str] = ()) -> bool:
+        stated = "" if plain(key) is None else text_of(key, role)
+        if stated in options or (role == "answer_text" and not options):
+            return not stated
+        if _UNLABELLED.fullmatch(stated):
+            if options or role in COUNTS:
+                return not any(_UNLABELLED.fullmatch(str(comparable(text))) for text in options)
+            # Among answers that are worked out, it is a number like any other.
+            is_among_words = self._has_words and not self._has_numbers
+            return self._task.score == "loglik" or (self._task.score == "auto" and is_among_words)
+        if stated == "-" and "+" in self._labels:
+            return False
+        return bool(
+            _MISSING.fullmatch(stated) or (self._has_numbers and _MISSING_NUMBER.fullmatch(stated))
         )
-        if is_missing and role != "answer_text" and stated not in options.texts:
-            raise Skip("whose answer is missing")
-        return role, keys, working
 
     def _keyed(
         self, options: Options, role: str, keys: list[Any], by_letter: bool | None
@@ -177,8 +230,8 @@ class Reader:
         """
         texts = options.texts
         if not texts:
-            if role == "answer_index":
-                raise Fault("<answer_index> counts the options, and <choices> has none; add them")
+            if role in COUNTS:
+                raise Fault(f"<{role}> counts the options, and <choices> has none; add them")
             return (), *self._without_options(role, keys)
         if len(set(texts)) < len(texts) and not (by_letter and self._task.score == "loglik"):
             raise Skip("with two equal options")
@@ -199,6 +252,14 @@ class Reader:
             raise Skip("with two equal options")
         return (), [choices[index]], tuple(choices)
 
+    def _spelt_classes(self, role: str) -> dict[Answer, Answer]:
+        """Each of the file's answers in its commonest spelling."""
+        spelt = {
+            form: max(sorted(spellings, key=str), key=spellings.__getitem__)
+            for form, spellings in self._labels.items()
+        }
+        return {form: label for form, label in spelt.items() if not self._is_missing(label, role)}
+
     def _without_options(
         self, role: str, keys: list[Any]
     ) -> tuple[list[Answer], tuple[Answer, ...]]:
@@ -206,13 +267,13 @@ class Reader:
         if self._task.score == "contains":  # an answer with no word would occur in any response
             texts: list[Answer] = [own for key in keys if normalised(own := text_of(key, role))]
             if not texts:
-                raise Skip("whose answer is missing")
+                raise Skip(_NO_KEY)
             return texts, ()
         answers = [answer_of(key, role) for key in keys]
         if self._task.score != "loglik":
             return _of_one_kind(answers), ()
         labels = {comparable(answers[0]): answers[0]}
-        labels |= {form: own.most_common(1)[0][0] for form, own in self._labels.items()}
+        labels |= self._classes(role)
         if not 2 <= len(labels) <= MAX_LABELS:
             raise Fault(
                 f"task.score=loglik chooses among the file's answers, which are {len(labels)} and "
@@ -222,6 +283,10 @@ class Reader:
         spelt = dict(zip(labels, _of_one_kind(list(labels.values())), strict=True))
         right = [spelt[own] for own in map(comparable, answers) if own in spelt]
         return right, tuple(sorted(spelt.values()))
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:20]
 
 
 def _of_one_kind(answers: list[Answer]) -> list[Answer]:

@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from permsnr_jax.config.limits import MAX_FILE_BYTES, MAX_JSON_VALUES, MAX_PROBLEMS
+from permsnr_jax.config.limits import MAX_FILE_BYTES, MAX_JSON_VALUES, MAX_RECORDS
 from permsnr_jax.errors import UsageError, one_line
 from permsnr_jax.tasks.cells import Cell, Label, Pairs
 from permsnr_jax.tasks.sources import read_bytes, unzipped_name
@@ -21,6 +21,8 @@ Fits = Callable[[Sequence[str]], bool]  # whether these names are those of a rec
 _DELIMITERS = {".csv": ",;\t", ".tsv": "\t", ".txt": "\t"}
 _TITLE_LINES = 20  # that may stand above a table's header
 _SEPARATORS = re.compile(r"[\s,\ufeff\x1a]*")
+_QUOTED = re.compile(r'"(?:[^"]|"")*+"')
+_VALUE_BYTES = 32  # that Python takes for one value, at the least
 _SHORT_LINE = re.compile(r"\{.{0,9999999}\},? *$", re.M)
 
 
@@ -37,7 +39,7 @@ def open_records(file: str, fits: Fits, numbered: bool) -> Callable[[], Records]
     if (suffix := name.suffix.lower()) == ".parquet":
         return functools.partial(_parquet_records, file, data)
     text = _decoded(file, data)
-    is_json = re.match(r'\s*\[?\s*\{\s*"', text)
+    is_json = re.match(r'\s*+\[?\s*+\{\s*"', text)
     if suffix not in _DELIMITERS or (is_json and suffix == ".txt"):
         return functools.partial(_json_records, file, text, fits)
     if is_json:
@@ -58,19 +60,22 @@ def _delimiter(lines: Sequence[str], allowed: str) -> str:
 
 def _table_records(file: str, text: str, allowed: str, fits: Fits, numbered: bool) -> Records:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_FILE_BYTES))
-    lines = io.StringIO(text.rstrip("\x1a"))
+    table = text.rstrip("\x1a").lstrip("\n")
+    lines, blank = io.StringIO(table), len(text) - len(text.lstrip("\n"))
     top = [line[:10_000] for line in itertools.islice(lines, _TITLE_LINES)]
     skipped, delimiter = 0, _delimiter(top, allowed)
     for number, line in () if numbered else enumerate(top):
         if fits(next(csv.reader([line], delimiter=(own := _delimiter([line], allowed))), [])):
             skipped, delimiter = number, own
             break
-    lines.seek(0)
-    rows = csv.reader(itertools.islice(lines, skipped, None), delimiter=delimiter, strict=True)
+    body = table.split("\n", skipped)[-1]
+    quoting: Any = _tab_quoting(file, body) if delimiter == "\t" else csv.QUOTE_MINIMAL
+    rows = csv.reader(io.StringIO(body), delimiter=delimiter, quoting=quoting, strict=True)
+    skipped += blank
     header: list[str] = []
     try:
         for number, row in enumerate(filter(None, rows), 1):
-            if number > 10 * MAX_PROBLEMS:
+            if number > 2 * MAX_RECORDS:
                 raise csv.Error("too many rows")
             is_title = not header and len(row) == 1 and any(delimiter in line for line in top)
             if is_title or not "".join(row).strip() or row == header:  # joined files repeat it
@@ -90,14 +95,43 @@ def _table_records(file: str, text: str, allowed: str, fits: Fits, numbered: boo
         ) from None
 
 
+def _tab_quoting(file: str, table: str) -> Any:
+    """Spreadsheets quote a cell with a quotation mark in it. GLUE's files quote nothing."""
+    lines = [line for line in table.split("\n") if line.strip()] if '"' in table else []
+    cells = (cell for line in lines if '"' in line for cell in line.split("\t"))
+    if all(_QUOTED.fullmatch(cell) for cell in cells if '"' in cell):
+        return csv.QUOTE_MINIMAL
+    tabs = [line.count("\t") for line in lines]
+    if len(set(tabs)) == 1:
+        return csv.QUOTE_NONE
+    if min(tabs) and max(tabs) == tabs[0]:  # every line could be a row, some of them short
+        with contextlib.suppress(csv.Error):
+            rows = csv.reader(io.StringIO(table), delimiter="\t")
+            if any("\t" in cell and "\n" in cell for row in rows for cell in row):
+                raise UsageError(
+                    f"{file} has quotation marks that may be text or may join its lines; give "
+                    "every line equally many tabs, or save it as JSON Lines"
+                )
+    return csv.QUOTE_MINIMAL
+
+
 def _parquet_records(file: str, data: bytes) -> Records:
     import pyarrow.parquet
 
+    too_large = UsageError(f"{file} unpacks to over {MAX_FILE_BYTES >> 19} MiB; split it")
     try:
-        table = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data))
-        groups = map(table.metadata.row_group, range(table.num_row_groups))
-        if sum(group.total_byte_size for group in groups) > 2 * MAX_FILE_BYTES:
-            raise OSError(f"it unpacks to over {MAX_FILE_BYTES >> 19} MiB")
+        about_file = pyarrow.parquet.read_metadata(pyarrow.BufferReader(data))
+        groups = map(about_file.row_group, range(about_file.num_row_groups))
+        chunks = [group.column(n) for group in groups for n in range(group.num_columns)]
+        size = sum(chunk.total_uncompressed_size for chunk in chunks)
+        if size > 2 * MAX_FILE_BYTES or sum(c.num_values for c in chunks) > MAX_JSON_VALUES:
+            raise too_large
+        # A text that is stored once may stand in every row, so it is measured before it is copied.
+        repeated = {chunk.path_in_schema for chunk in chunks if chunk.has_dictionary_page}
+        table = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data), read_dictionary=repeated)
+        sizes = (_unpacked(column) for batch in table.iter_batches(256) for column in batch)
+        if any(total > 2 * MAX_FILE_BYTES for total in itertools.accumulate(sizes)):
+            raise too_large
         about = json.loads((table.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
         labels = {
             column: {number: Label(name, number) for number, name in enumerate(feature["names"])}
@@ -108,10 +142,27 @@ def _parquet_records(file: str, data: bytes) -> Records:
         for number, row in enumerate(rows, 1):
             row |= {column: labels[column].get(row[column]) for column in labels.keys() & row}
             yield f"row {number}", Pairs(row.items())
+    except UsageError:
+        raise
     except (pyarrow.ArrowException, OSError, ValueError, KeyError) as error:
         raise UsageError(
             f"{file} cannot be read as Parquet ({one_line(error)}); save it again"
         ) from None
+
+
+def _unpacked(array: Any) -> int:
+    """The bytes that an Arrow array would take as Python's values."""
+    import pyarrow.compute
+
+    size, kind = _VALUE_BYTES * len(array), array.type
+    if pyarrow.types.is_struct(kind):
+        return size + sum(map(_unpacked, array.flatten()))
+    if pyarrow.types.is_nested(kind):
+        return size + _unpacked(array.values)
+    if pyarrow.types.is_dictionary(kind):
+        lengths = pyarrow.compute.binary_length(array.dictionary).take(array.indices)
+        return size + (lengths.sum().as_py() or 0)
+    return size + array.nbytes
 
 
 def _json_records(file: str, text: str, fits: Fits) -> Records:
@@ -124,7 +175,7 @@ def _json_records(file: str, text: str, fits: Fits) -> Records:
         if start == len(text):
             return
         line += text.count("\n", at, start)
-        if count > 2 * MAX_PROBLEMS or not (is_small() or _SHORT_LINE.match(text, start)):
+        if count > MAX_RECORDS or not (is_small() or _SHORT_LINE.match(text, start)):
             raise UsageError(f"{file} holds too many values; split it, or save it as JSON Lines")
         try:
             value, at = decode(text, start)

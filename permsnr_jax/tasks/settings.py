@@ -10,6 +10,7 @@ from permsnr_jax.config.fields import PromptOptions, TaskOptions
 from permsnr_jax.config.limits import MAX_LINES, MAX_PROBLEMS, check_characters, check_counts
 from permsnr_jax.errors import UsageError
 from permsnr_jax.tasks import composition, deduction, orderings
+from permsnr_jax.tasks.draws import drawn_examples, drawn_order
 from permsnr_jax.tasks.problem import Problem, Setting
 from permsnr_jax.tasks.problem_file import Skipped, read_problems
 from permsnr_jax.tasks.sources import stem_of
@@ -94,15 +95,17 @@ def _setting(
             f"task.design={design} needs equally many needed items in each problem of {name}; "
             "name them with the role needed in task.columns, or use another design"
         )
-    setting = Setting(name, tuple(problems), (), design, task.score)
+    setting = Setting(name, tuple(problems), (), design, task.score, pattern=task.pattern)
     if design == "cyclic":
         return replace(setting, orderings=orderings.cyclic_bank(lines, size))
     if design == "positions":
         return replace(setting, orderings=orderings.positions_bank(lines, size, *needed))
     if design == "tau":
-        return replace(
-            setting, orderings=orderings.tau_bank(lines, size, seed, max(needed) or lines)
-        )
+        chains = lines // max(needed) if problems[0].is_generated else 1
+        bank = orderings.tau_bank(lines, size, seed, max(needed) or lines, chains)
+        if len(bank) < size:
+            log.info("%s has %d orderings, to keep the taus in balance", name, len(bank))
+        return replace(setting, orderings=bank)
     if design == "random":
         return replace(setting, orderings=orderings.ordering_bank(lines, size, seed, kinds))
     pairs = range(max(setting.samples) + 1)
@@ -111,19 +114,28 @@ def _setting(
 
 
 def _file_problems(
-    task: TaskOptions, file: str, prompt: PromptOptions, skipped: Skipped | None
+    task: TaskOptions, file: str, seed: int, prompt: PromptOptions, skipped: Skipped | None
 ) -> list[Problem]:
-    most = min(task.problems or MAX_PROBLEMS + 1, MAX_PROBLEMS + 1)
-    examples = read_problems(task.shots_file, task, prompt=prompt) if task.shots_file else []
-    problems = read_problems(file, task, most, skipped, prompt, None if examples else examples)
+    """A whole file keeps its order, unless its neighbours would be paired."""
+    problems = candidates = read_problems(file, task, skipped, prompt)
+    if task.shots_file:
+        candidates = read_problems(task.shots_file, task, prompt=prompt)
+    examples = drawn_examples(candidates, prompt.shots, seed)
+    shown, count = {example.digest for example in examples}, len(problems)
+    problems = [problem for problem in problems if problem.digest not in shown]
     if not problems:
-        raise UsageError(f"prompt.shots takes all {len(examples)} problems of {file}; lower it")
-    if task.problems and len(problems) < most:
+        raise UsageError(f"prompt.shots takes all {count} problems of {file}; lower it")
+    if task.shots_file and len(problems) < count:
+        log.warning("%s: skipped %d record(s) that are examples too", file, count - len(problems))
+    wanted = task.problems or len(problems)
+    if wanted > len(problems):
         log.info("%s holds only %d problems: all are used", file, len(problems))
+    if wanted < len(problems) or task.design == "independent":
+        problems = [problems[index] for index in drawn_order(problems, seed)[:wanted]]
     if len(problems) > MAX_PROBLEMS:
         raise UsageError(
-            f"{file} is past the limit of {MAX_PROBLEMS:,} problems; set task.problems to use "
-            "the first so many"
+            f"{file} is past the limit of {MAX_PROBLEMS:,} problems; set task.problems to draw "
+            "a sample"
         )
     return Wording(task, prompt).finished(problems, examples)
 
@@ -132,7 +144,7 @@ def _from_file(
     task: TaskOptions, file: str, seed: int, prompt: PromptOptions, skipped: Skipped | None
 ) -> list[Setting]:
     groups: dict[tuple[bool, int], list[Problem]] = {}
-    for problem in _file_problems(task, file, prompt, skipped):
+    for problem in _file_problems(task, file, seed, prompt, skipped):
         groups.setdefault((problem.pinned, len(problem.lines)), []).append(problem)
     stem = re.sub(r'[\\/:*?"<>|\x00-\x1f]', "_", stem_of(file)).lstrip(".") or "problems"
     if stem.lower() in _RESERVED or stem.lower().endswith((".json", ".csv", ".html")):

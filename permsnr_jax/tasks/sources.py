@@ -2,6 +2,7 @@
 
 import contextlib
 import fnmatch
+import functools
 import glob
 import gzip
 import os
@@ -48,13 +49,7 @@ def matching(file: str) -> list[str]:
     if not _is_pattern(file):
         return [file]
     if file.startswith("hf://"):
-        from huggingface_hub import list_repo_files
-
-        options = _hub_options(file)
-        pattern = options.pop("filename")
-        with _asking_hub(file):
-            names = fnmatch.filter(list_repo_files(**options), pattern)
-        found = [file.removesuffix(pattern) + name for name in names]
+        found = list(map(str, _fetched(file)))
     else:
         found = list(filter(os.path.isfile, glob.glob(os.path.expanduser(file), recursive=True)))
     if not found:
@@ -64,7 +59,7 @@ def matching(file: str) -> list[str]:
 
 def read_bytes(file: str) -> bytes:
     try:
-        path = _fetched(file) if file.startswith("hf://") else Path(file).expanduser()
+        path = _fetched(file)[0] if file.startswith("hf://") else Path(file).expanduser()
         with gzip.open(path) if file.lower().endswith(".gz") else path.open("rb") as stream:
             too_large = path.stat().st_size > MAX_FILE_BYTES
             data = b"" if too_large else stream.read(MAX_FILE_BYTES + 1)
@@ -102,11 +97,23 @@ def _asking_hub(address: str) -> Iterator[None]:
         ) from error
 
 
-def _fetched(address: str) -> Path:
-    from huggingface_hub import hf_hub_download
+def _fetched(address: str) -> list[Path]:
+    """Without the hub, the client takes them from its cache, if it knows that all are there."""
+    from huggingface_hub import errors, get_cached_repo_tree, hf_hub_download, snapshot_download
 
     options = _hub_options(address)
+    name = options.pop("filename")
+    download: Any = functools.partial(hf_hub_download, filename=name, **options)
+    if is_pattern := _is_pattern(address):
+        download = functools.partial(snapshot_download, allow_patterns=name, **options)
     with _asking_hub(address):
-        if hf_hub_download(**options, dry_run=True).file_size <= MAX_FILE_BYTES:
-            return Path(hf_hub_download(**options))
+        planned: list[Any] = []
+        with contextlib.suppress(errors.DryRunError):
+            planned = download(dry_run=True) if is_pattern else [download(dry_run=True)]
+        if all(file.file_size <= MAX_FILE_BYTES for file in planned):
+            if not is_pattern:
+                return [Path(download())]
+            folder = Path(download())
+            names = [file.path for file in get_cached_repo_tree(**options)]
+            return [folder / found for found in fnmatch.filter(names, name)]
     raise _too_large(address)

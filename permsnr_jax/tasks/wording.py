@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from permsnr_jax.config.fields import PromptOptions, TaskOptions
-from permsnr_jax.config.limits import check_characters
+from permsnr_jax.config.limits import MAX_PROMPT_CHARACTERS, check_characters
 from permsnr_jax.errors import UsageError, one_line
-from permsnr_jax.tasks.problem import Problem, paragraphs
+from permsnr_jax.tasks.problem import Problem, gap_after, paragraphs
 from permsnr_jax.tasks.templates import TemplateError, render, variables
 
 # They mark where a template puts the two. Any filter that would change real text changes them.
@@ -27,6 +27,9 @@ class Wording:
             raise UsageError("prompt.template drops the items that move; add {{ items }}")
         if self.has_template and prompt.shots and "shots" not in self.names:
             raise UsageError("prompt.template drops the worked examples; add {{ shots }}")
+
+    def shows(self, column: str) -> bool:
+        return column in self.names or column.strip().lower() in self.names
 
     def framed(self, problem: Problem, values: Mapping[str, Any], items: Sequence[Any]) -> Problem:
         """Through the templates. `values` are the record's, and `items` its lines untouched."""
@@ -66,7 +69,12 @@ class Wording:
             keys=tuple(json.dumps(own, default=str) for own in keys) if named else (),
         )
         last = len(items) - 1
-        if len({problem.shown(i, last) for i in range(len(items))}) < min(len({*problem.lines}), 2):
+        shown = [problem.shown(index, last) for index in range(len(items))]
+        if sum(map(len, shown)) > MAX_PROMPT_CHARACTERS:
+            raise TemplateError(
+                f"prompt.item makes over {MAX_PROMPT_CHARACTERS} characters; shorten the items"
+            )
+        if len({*shown}) < min(len({*problem.lines}), 2):
             raise TemplateError("prompt.item drops the item; add {{ text }}")
         if problem.lettered and "letter" not in self._item_names:
             raise TemplateError("prompt.item drops an option's letter; add {{ letter }}")
@@ -114,7 +122,7 @@ class Wording:
     def _solved(self, example: Problem) -> str:
         text = self._asked(example).user_text(tuple(range(len(example.lines))))
         if example.verbatim or self._task.score == "loglik":
-            return f"{text}{'' if text[-1:].isspace() else ' '}{example.answer}"
+            return f"{text}{gap_after(text)}{example.answer}"
         steps = [example.lines[index] for index in example.needed if example.is_generated]
         solution = [*(steps or [example.working]), f"Answer: {example.answer}"]
         return paragraphs(text, "\n".join(filter(None, solution)))

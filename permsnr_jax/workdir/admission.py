@@ -1,6 +1,6 @@
 """The rule that nothing in a workdir is ever mixed: what a run may add to one."""
 
-import contextlib
+import collections
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -15,6 +15,7 @@ from permsnr_jax.tasks.settings import without_line_count
 from permsnr_jax.workdir.folder import SUMMARY
 from permsnr_jax.workdir.reading import ORDERINGS, Workdir, as_far_as, identity
 from permsnr_jax.workdir.records import Identity
+from permsnr_jax.workdir.upgrade import earlier_draws, is_of_first_version
 
 
 class Admitted(NamedTuple):
@@ -35,13 +36,14 @@ def admit(
     if not workdir.holds_work():
         return Admitted(asked, {}, [])
     for field in [*fixed, *filter(is_optional, manifest.fixed)]:
-        if (before := manifest.fixed.get(field)) != (value := fixed.get(field)):
+        before, value = manifest.fixed.get(field), fixed.get(field)
+        if before != value and field != "task.pattern":  # the responses are only marked again
             raise UsageError(
                 f"{field} is {_shown(value)}, but {workdir.path} holds results for {field} = "
                 f"{_shown(before)}; change it back, or use another --workdir"
             )
     stem = asked[0].name if len(asked) == 1 else without_line_count(asked[0].name)
-    asked = [_as_spelt_here(workdir, _as_named_here(workdir, setting)) for setting in asked]
+    asked = [_as_held_here(workdir, _as_named_here(workdir, s), is_whole_file) for s in asked]
     known, joined = dict(manifest.settings), []
     for setting in asked:
         if setting.name in known and not _begins_with(setting, known[setting.name]):
@@ -50,6 +52,10 @@ def admit(
             else:
                 del known[setting.name]
         joined.append(setting)
+
+    for name in known.keys() - {setting.name for setting in asked}:
+        if is_of_first_version(manifest) and any(earlier_draws(manifest, workdir.setting(name))):
+            raise _other_problems(workdir, name, None)
 
     # A file's problems are settings by their line count, so an edit can move some to another.
     of_file = {n for n in (*known, *(s.name for s in asked)) if stem in (n, without_line_count(n))}
@@ -67,12 +73,10 @@ def is_optional(field: str) -> bool:
     return field.startswith(("prompt.", "task.", "sampling.stop"))
 
 
-def first_difference(stored: Setting, fresh: Setting | None) -> int | None:
-    """Among the problems that both have."""
-    if fresh is None:
-        return 0
-    pairs = enumerate(zip(stored.problems, fresh.problems, strict=False))
-    return next((index for index, (a, b) in pairs if _unspelt(a) != _unspelt(b)), None)
+def unspelt(problem: Problem) -> tuple[object, ...]:
+    """Its content, without the spelling of its answer or of its worked examples' answers."""
+    before = re.sub(r"(?m)^Answer: .*", lambda line: str(comparable(line[0])), problem.before)
+    return replace(problem, before=before, answer=comparable(problem.answer)).content()
 
 
 def _shown(value: Any) -> str:
@@ -93,17 +97,30 @@ def _as_named_here(workdir: Workdir, setting: Setting) -> Setting:
     return setting
 
 
-def _as_spelt_here(workdir: Workdir, asked: Setting) -> Setting:
-    """A stored problem keeps the spelling of its answer, such as TRUE for True."""
+def _as_held_here(workdir: Workdir, asked: Setting, is_whole_file: bool) -> Setting:
+    """Problems with results keep their numbers, and the spelling of answers such as TRUE."""
     known = workdir.manifest.settings.get(asked.name)
     if known is None or _begins_with(asked, known):
         return asked
-    problems = list(asked.problems)
-    with contextlib.suppress(UsageError):  # damaged, which matters only if they hold work
-        for index, stored in enumerate(workdir.setting(asked.name).problems[: len(problems)]):
-            if _unspelt(own := problems[index]) == _unspelt(stored):
-                problems[index] = replace(own, before=stored.before, answer=stored.answer)
-    return replace(asked, problems=tuple(problems))
+    if (held := _with_work(workdir, asked.name)) is None:
+        return asked
+    waiting = collections.defaultdict[object, collections.deque[int]](collections.deque)
+    for number, stored in enumerate(held.problems):
+        waiting[unspelt(stored)].append(number)
+    by_number, new = {}, []
+    for problem in asked.problems:
+        if numbers := waiting[unspelt(problem)]:
+            stored = held.problems[number := numbers.popleft()]
+            by_number[number] = replace(problem, before=stored.before, answer=stored.answer)
+        else:
+            new.append(problem)
+    if asked.banks:  # its pairs are neighbours, so its problems must come as they were drawn
+        return asked
+    finished = workdir.finished_size(asked.name)
+    if not (is_whole_file or new) and finished and max(by_number) < finished.problems:
+        # A sample of problems that are finished is only a way of asking for less.
+        by_number = dict(enumerate(held.problems[: finished.problems])) | by_number
+    return replace(asked, problems=(*map(by_number.__getitem__, sorted(by_number)), *new))
 
 
 def _with_work(workdir: Workdir, name: str) -> Setting | None:
@@ -120,7 +137,9 @@ def _with_work(workdir: Workdir, name: str) -> Setting | None:
 
 def _joined(workdir: Workdir, held: Setting, asked: Setting) -> Setting:
     if identity(as_far_as(asked, identity(held))) != identity(as_far_as(held, identity(asked))):
-        if (index := first_difference(held, asked)) is None and asked.design == "positions":
+        pairs = enumerate(zip(held.problems, asked.problems, strict=False))
+        index = next((i for i, (old, new) in pairs if unspelt(old) != unspelt(new)), None)
+        if index is None and asked.design == "positions":
             raise UsageError(
                 f"task.orderings spaces the positions, and {workdir.path} holds results for "
                 "others; change it back, or use another --workdir"
@@ -143,13 +162,15 @@ def _joined(workdir: Workdir, held: Setting, asked: Setting) -> Setting:
 
 def _other_problems(workdir: Workdir, name: str, index: int | None) -> UsageError:
     which = "" if index is None else f" (problem {index} has changed, or was misread before)"
+    had_examples = (
+        is_of_first_version(workdir.manifest) and "prompt.shots" in workdir.manifest.fixed
+    )
+    if had_examples or any(earlier_draws(workdir.manifest, workdir.setting(name))):
+        return UsageError(
+            f"{workdir.path / name} was drawn by the rules of version 0.1.0{which}, and cannot "
+            "grow under today's; read it with --mode=report, and run in another --workdir"
+        )
     return UsageError(
         f"task has other problems{which}, and {workdir.path / name} holds results for the "
-        "earlier ones; add new problems after those, or use another --workdir"
+        "earlier ones; keep those and add to them, or use another --workdir"
     )
-
-
-def _unspelt(problem: Problem) -> Problem:
-    """Without the spelling of its answer, or of its worked examples' answers."""
-    before = re.sub(r"(?m)^Answer: .*", lambda line: str(comparable(line[0])), problem.before)
-    return replace(problem, before=before, answer=comparable(problem.answer))

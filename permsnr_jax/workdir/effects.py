@@ -18,6 +18,7 @@ from permsnr_jax.analysis.subspaces import (
 )
 from permsnr_jax.errors import DamagedError, ModelError
 from permsnr_jax.io import files
+from permsnr_jax.tasks.draws import drawn_stories
 from permsnr_jax.tasks.problem import Setting
 from permsnr_jax.workdir import upgrade
 from permsnr_jax.workdir.folder import ResultFolder
@@ -27,6 +28,7 @@ from permsnr_jax.workdir.records import Condition, Directions, Effects
 EFFECTS, DIRECTIONS = "effects.json", "subspaces.json"
 
 _BY_STORY = "_by-story"
+DRAWN = "_drawn"  # in a folder without it, the halves are the first and the last stories
 _MISMATCH = 0.1  # of the ordering subspace's share of the variance
 
 Edit = tuple[str, float]  # a subspace and a scale
@@ -64,9 +66,10 @@ class Edits:
     def of(cls, plain: ResultFolder, final: Final, setting: Setting) -> list["Edits"]:
         """Those made on the plain run's own prompts and token limit."""
         parent = plain.path / "interventions"
-        found = (
-            cls(ResultFolder(parent / n), plain, final, setting) for n in files.listing(parent)
-        )
+        names = files.listing(parent)
+        replaced = {name.replace(DRAWN, "") for name in names if DRAWN in name}
+        roots = (ResultFolder(parent / name) for name in names if name not in replaced)
+        found = (cls(root, plain, final, setting) for root in roots)
         return [each for each in found if each.edited]
 
     @property
@@ -115,10 +118,8 @@ class Edits:
         conditions = [c for c in effects.conditions if (c.subspace, c.scale) in edited]
         plain = self._hits(self.final)
         plain = {name: plain[name] for name in plain if all(name in own for own in edited.values())}
-        rules = self.final.summary.scoring_rules
-        effects = effects.changed(
-            conditions=conditions, scoring_rules=rules, interval_rules=INTERVAL_RULES
-        )
+        marking = self.final.summary.model_dump(include={"scoring_rules", "marks_digest"})
+        effects = effects.changed(conditions=conditions, interval_rules=INTERVAL_RULES, **marking)
         samples = Samples(self._held_out(np.array(self.setting.samples)))
         of_one, of_two = (
             partial(f, samples=samples) for f in (share_interval, difference_interval)
@@ -126,13 +127,18 @@ class Edits:
         return _with_changes(effects, plain, edited, of_one, of_two)
 
     @cached_property
+    def held_out(self) -> np.ndarray:
+        if DRAWN in self.root.path.name:
+            return halves(drawn_stories(self.setting, self.final.summary.seed))[1]
+        return halves(self.setting.stories)[1]
+
+    @cached_property
     def _stories(self) -> np.ndarray:
         return self._held_out(np.array(self.setting.stories))
 
     def _held_out(self, values: np.ndarray) -> np.ndarray:
         """An edited run has rows for the last problems only."""
-        problems = halves(self.setting.stories)[1]
-        return values[problems - len(self.setting.problems) + len(values)]
+        return values[self.held_out - len(self.setting.problems) + len(values)]
 
     def _hits(self, final: Final) -> Measures:
         found, shape = {}, (-1, len(self.setting.orderings))

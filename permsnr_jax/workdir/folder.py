@@ -11,6 +11,7 @@ from etils import epath
 from permsnr_jax.errors import UsageError
 from permsnr_jax.io import files
 from permsnr_jax.io.arrays import EVERY
+from permsnr_jax.tasks.problem import Setting
 from permsnr_jax.workdir import upgrade
 from permsnr_jax.workdir.chunks import Chunks
 from permsnr_jax.workdir.marking import Final
@@ -57,11 +58,11 @@ class ResultFolder:
         responses = files.read_json_lines(self.path / RESPONSES)
         return responses, files.read_json_lines(self.path / MEASUREMENTS)
 
-    def controls(self, summary: Summary) -> Controls | None:
-        """For a summary that has been through `by_story`."""
-        if summary.snr is None:
+    def controls(self, setting: Setting) -> Controls | None:
+        """For the setting as far as the result has measured it."""
+        if setting.why_no_snr():
             return None
-        return self.read(CONTROLS, lambda stored: upgrade.controls(stored, summary))
+        return self.read(CONTROLS, lambda stored: upgrade.controls(stored, setting))
 
     def has_states(self, summary: Summary) -> bool:
         """Not where they were dropped, or deleted as a whole."""

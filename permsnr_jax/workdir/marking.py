@@ -36,10 +36,11 @@ class Final:
         )
         for row in responses:
             problem = setting.asked(*key_of(row))
-            text, by_words = opening + row["text"], setting.score == "contains"
-            row |= (
-                mark_contained(problem, text) if by_words else mark(problem, text, row["finished"])
-            )
+            text = opening + row["text"]
+            if setting.score == "contains":
+                row |= mark_contained(problem, text, setting.pattern)
+            else:
+                row |= mark(problem, text, row["finished"], setting.pattern)
             row |= _id(problem)
         chosen = [row["correct"] for row in forced_choices(setting, self.measurements)]
         scores = _response_scores(responses) | {"forced_choice_accuracy": _share(chosen)}
@@ -47,6 +48,7 @@ class Final:
             **scores,
             position_baseline=position_baseline(measured_part(setting, self.summary)),
             scoring_rules=RULES,
+            marks_digest=_marks_digest(measured_part(setting, self.summary)),
             rows_checksum=rows_checksum(responses, self.measurements),
             scores_checksum=checksum([scores, responses]),
         )
@@ -54,11 +56,8 @@ class Final:
 
     def is_current(self, setting: Setting) -> bool:
         """Whether marking it again would change nothing."""
-        stories, ids = measured_part(setting, self.summary).story_count, map(_id, setting.problems)
-        wanted = [own.get("id") for own in ids]
-        return (self.summary.scoring_rules, self.summary.stories) == (RULES, stories) and all(
-            row.get("id") == wanted[row["problem"]] for row in self.responses
-        )
+        digest = _marks_digest(measured_part(setting, self.summary))
+        return (self.summary.scoring_rules, self.summary.marks_digest) == (RULES, digest)
 
     def rows_hold(self) -> bool:
         """Whether these are the rows that the summary was made from."""
@@ -103,6 +102,12 @@ def sampled(responses: Sequence[Json]) -> list[Json]:
 
 def rows_checksum(responses: list[Json], measurements: list[Json]) -> int:
     return checksum([[list(row.values()) for row in sampled(responses)], measurements])
+
+
+def _marks_digest(setting: Setting) -> int:
+    """Of all that marks depend on, and that may change beside the same prompts."""
+    problems = [(_id(p), p.needed, p.marked, p.intermediates) for p in setting.problems]
+    return checksum([RULES, setting.pattern, setting.stories, problems])
 
 
 def _id(problem: Problem) -> Json:

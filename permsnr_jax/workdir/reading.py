@@ -56,6 +56,10 @@ class Workdir:
             values["dtype"] = self.manifest.fixed["dtype"]  # what auto meant where the work began
         return values
 
+    def temperature(self) -> float | None:
+        """That of its results, if it has any."""
+        return self.manifest.fixed["sampling.temperature"] if self.holds_work() else None
+
     def settings_made_by(self, config: Config) -> list[Setting]:
         """The stored ones, if the latest run asked for the same prompts."""
         earlier = build(Config, self.stored_config())
@@ -107,8 +111,9 @@ class Workdir:
                 by_pair.setdefault(row.get("pair", 0), []).append(tuple(row["lines"]))
             banks, fixed = tuple(map(tuple, by_pair.values())), self.manifest.fixed
             design, score = fixed.get("task.design", "random"), fixed.get("task.score", "auto")
+            pattern = fixed.get("task.pattern")
             own = banks if design == "independent" else ()
-            setting = Setting(name, problems, tuple(by_pair[0]), design, score, own)
+            setting = Setting(name, problems, tuple(by_pair[0]), design, score, own, pattern)
             setting = as_far_as(setting, self.manifest.settings[name])
             if identity(setting) != self.manifest.settings[name]:
                 raise ValueError("they differ from the manifest")
@@ -138,10 +143,7 @@ def as_far_as(setting: Setting, known: Identity) -> Setting:
 
 
 def identity(setting: Setting) -> Identity:
-    content = [
-        [p.system, p.before, p.lines, p.after, p.answer, p.choices, *p.layout()]
-        for p in setting.problems
-    ]
+    content = [problem.content() for problem in setting.problems]
     digest = hashlib.sha256(
         json.dumps([content, setting.banks or setting.orderings]).encode()
     ).hexdigest()

@@ -128,6 +128,7 @@ class Summary(Run):
     position_baseline: float | None = None
     stories: int | None = None
     scoring_rules: int | None = None
+    marks_digest: int | None = None
     rows_checksum: int | None = None
     scores_checksum: int | None = None
 
@@ -155,6 +156,7 @@ class Controls(Record):
     rules: int
     shuffles: int
     stories: int
+    digests: dict[str, int] = {}  # of what they were computed from
     values: dict[str, Control]
     left_out: list[float] = []  # the SNR without each story, or each pair of them
     projection: Projection | None = None
@@ -188,4 +190,5 @@ class Effects(Record):
     baseline: dict[str, Estimate] = {}
     conditions: list[Condition]
     scoring_rules: int | None = None
+    marks_digest: int | None = None
     interval_rules: int | None = None

@@ -9,7 +9,7 @@ from permsnr_jax.errors import DamagedError
 from permsnr_jax.tasks.problem import Setting
 from permsnr_jax.workdir.effects import EFFECTS, Edits
 from permsnr_jax.workdir.folder import CONTROLS, RUN
-from permsnr_jax.workdir.marking import Final, by_story, measured_part
+from permsnr_jax.workdir.marking import Final, measured_part
 from permsnr_jax.workdir.recheck import Recheck
 from permsnr_jax.workdir.records import Summary
 from permsnr_jax.workdir.size import MEAN
@@ -55,17 +55,16 @@ def _mark(writer: Writer, final: Final, setting: Setting, changed: list[int]) ->
 
 
 def _refresh_edits(store: Store, edits: Edits, outdated_only: bool, changed: list[int]) -> None:
-    count, can_recompute = len(changed), edits.plain.has_states(edits.final.summary)
+    can_recompute = edits.plain.has_states(edits.final.summary)
     for folder in edits.edited.values():
         final = folder.final(marked=False)
         if final and not (outdated_only and final.is_current(edits.setting)):
             _mark(store.writer(folder), final, edits.setting, changed)
         can_recompute &= final is not None and folder.has_states(final.summary)
-    effects, rules = edits.stored(), edits.final.summary.scoring_rules
-    if not effects:
+    if not (effects := edits.stored()):
         return
     is_old = effects.interval_rules != INTERVAL_RULES
-    if outdated_only and not is_old and count == len(changed) and effects.scoring_rules == rules:
+    if outdated_only and not is_old and effects.marks_digest == edits.final.summary.marks_digest:
         return
     fresh = edits.from_states() if is_old and can_recompute else edits.with_accuracies(effects)
     store.writer(edits.root).write(EFFECTS, fresh.model_dump())
@@ -79,7 +78,7 @@ def _from_states(
     if setting.why_no_snr():
         writer.remove(CONTROLS)
         return summary
-    controls = folder.controls(by_story(setting, summary))
+    controls = folder.controls(setting)
     lacking = lacking_controls(controls, summary.poolings) if wants_controls else []
     lacks_shuffled = summary.snr_shuffled is None and summary.orderings > 2
     if not (lacking or lacks_shuffled) or not folder.has_states(summary):

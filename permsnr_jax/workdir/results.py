@@ -47,8 +47,12 @@ class Results:
 
     def table(self) -> list[dict[str, Any]]:
         """A row for each finished model and setting: the single values of its summary."""
-        summaries = [final.summary for _, _, final in self._all_finished()]
-        if len({summary.scoring_rules for summary in summaries}) > 1:
+        finished = list(self._all_finished())
+        summaries = [final.summary for _, _, final in finished]
+        markings = {
+            (f.summary.scoring_rules, f.is_current(self._setting(s))) for s, _, f in finished
+        }
+        if len(markings) > 1:
             raise UsageError(
                 f"{self._workdir.path} is part way through being marked by newer rules; finish "
                 "that with --mode=report"
@@ -73,9 +77,10 @@ class Results:
         """The SNR controls: for each name, a list `by_layer` and their `average`."""
         folder, final = self._finished(model, setting)
         summary = final.summary
-        if why := measured_part(self._setting(summary.setting), summary).why_no_snr():
+        measured = measured_part(self._setting(summary.setting), summary)
+        if why := measured.why_no_snr():
             raise UsageError(f"{summary.setting} has no SNR, and so no controls: {why}")
-        if not (stored := folder.controls(summary)):
+        if not (stored := folder.controls(measured)):
             raise UsageError(f"{folder.path} has no controls; add them with --mode=report")
         if stored.outdated:
             log.warning(

@@ -10,6 +10,7 @@ from permsnr_jax.analysis.snr import SnrTerms, snr_terms
 from permsnr_jax.io.layers import States
 from permsnr_jax.tasks.features import ordering_features
 from permsnr_jax.tasks.problem import Setting
+from permsnr_jax.workdir.chunks import checksum
 from permsnr_jax.workdir.records import Controls
 from permsnr_jax.workdir.size import MEAN
 
@@ -24,6 +25,14 @@ def terms_of(setting: Setting, states: States, first: int = 0) -> SnrTerms:
 def shuffled_snr(setting: Setting, states: States) -> float | None:
     """The SNR without the reference ordering, where two shuffles are left."""
     return float(terms_of(setting, states, 1).ratio.mean()) if states.shape[1] > 2 else None
+
+
+def controls_digests(setting: Setting) -> dict[str, int]:
+    """Of which prompts the states are, and of what the orderings' features are made from."""
+    return {
+        "prompts": checksum([setting.stories, len(setting.orderings)]),
+        "needed": checksum([(problem.needed, problem.marked) for problem in setting.problems]),
+    }
 
 
 def lacking_controls(stored: Controls | None, poolings: Sequence[str]) -> list[str]:
@@ -43,7 +52,8 @@ def with_controls(
             found = pair_controls(states, seed, stories)
         else:
             found = snr_controls(states, seed, stories, fitting(ordering_features(setting)))
-        return Controls(rules=RULES, shuffles=SHUFFLES, stories=setting.story_count, **found)
+        found |= {"stories": setting.story_count, "digests": controls_digests(setting)}
+        return Controls(rules=RULES, shuffles=SHUFFLES, **found)
     if stored is None:
         return None
     if setting.banks:

@@ -4,11 +4,14 @@ Each function raises one of `files.MALFORMED` for a file that is damaged or has 
 """
 
 import math
+from collections.abc import Iterator
 from statistics import fmean
 
 from permsnr_jax.analysis.controls import RULES
 from permsnr_jax.analysis.subspaces import INTERVAL_RULES
 from permsnr_jax.models.catalog import run_and_step
+from permsnr_jax.tasks.fixed import refer_to_others
+from permsnr_jax.tasks.problem import LETTERS, Setting
 from permsnr_jax.workdir.chunks import checksum
 from permsnr_jax.workdir.records import (
     FORMAT_VERSION,
@@ -21,11 +24,13 @@ from permsnr_jax.workdir.records import (
     Run,
     Summary,
 )
+from permsnr_jax.workdir.statistics import controls_digests
 
 _ONCE_FIXED = ("sampling.max_new_tokens", "controls.poolings", "controls.forced_choice")
+_EXPLAINED = ("explained_", "remaining_")  # by the features of the orderings
 _CONTROLS = (  # how their names start
     *("snr_", "null_", "corrected", "shuffled_", "standardised"),
-    *("problem_", "ordering_", "interaction_", "pooled_", "explained_", "remaining_"),
+    *("problem_", "ordering_", "interaction_", "pooled_", *_EXPLAINED),
 )
 
 
@@ -41,6 +46,31 @@ def manifest(stored: Json) -> Manifest:
             task["problems"] = max(100, sum(own["task.problems"] for own in settings.values()))
     models = {name: {"backend": "jax"} | own for name, own in stored["models"].items()}
     return Manifest.model_validate(stored | {"format_version": FORMAT_VERSION, "models": models})
+
+
+def is_of_first_version(manifest: Manifest) -> bool:
+    return manifest.versions.get("permsnr_jax") == "0.1.0"
+
+
+def earlier_draws(manifest: Manifest, setting: Setting) -> Iterator[str]:
+    """What version 0.1.0 chose in a way that can bias a finding. Later runs refuse those."""
+    if not is_of_first_version(manifest):
+        return
+    task, first = manifest.config["task"], setting.problems[0]
+    if first.is_generated:
+        if setting.design == "tau" and len(first.lines) > len(first.needed):
+            yield "its orderings move the answer's last rule along with tau"
+        return
+    used = sum(known.problems for known in manifest.settings.values())
+    if task["file"] and used >= (task.get("problems") or math.inf):
+        yield "its problems are the first of their file, not a sample"
+    if manifest.fixed.get("prompt.shots") and not task.get("shots_file"):
+        yield "its worked examples are the first of their file, whatever their labels"
+    if setting.banks:
+        yield "its SNR pairs each problem with its neighbour in the file"
+    moved = (p.lines for p in setting.problems if p.lettered and not p.pinned)
+    if count := sum(refer_to_others(lines, LETTERS[: len(lines)], None) for lines in moved):
+        yield f"{count} of its problems had options that refer to the others moved"
 
 
 def run(stored: Json) -> Run:
@@ -70,14 +100,24 @@ def measured_checksum(stored: Json) -> int:
     return checksum([{key: value for key, value in stored.items() if key not in later}, size])
 
 
-def controls(stored: Json, of: Summary) -> Controls:
-    """Without the values that today's rules do not bear out."""
-    stored = {"rules": 1, "stories": of.problems} | stored
+def controls(stored: Json, setting: Setting) -> Controls:
+    """Without the values that today's rules, or today's problems, do not bear out."""
+    stored = {"rules": 1, "stories": len(setting.problems)} | stored
     void: tuple[str, ...] = ()
-    if stored["stories"] != of.stories:
+    if stored["stories"] != setting.story_count:
         void = ("snr_", "null_", "corrected", "shuffled_")  # they took problems for samples
     elif stored["rules"] != RULES:
         void = ("snr_", "corrected_", "shuffled_corrected_")  # those intervals fell short
+    digests, wanted = stored.get("digests"), controls_digests(setting)
+    if digests and digests["prompts"] != wanted["prompts"]:
+        raise ValueError("they are of other prompts")
+    if digests:
+        is_stale = digests["needed"] != wanted["needed"]
+    else:  # a file's needed items may have been corrected since
+        used = any("needed" in name for name in stored["values"]) or setting.problems[0].marked
+        is_stale = used and not setting.problems[0].is_generated
+    if is_stale and (digests or any(name.startswith(_EXPLAINED) for name in stored["values"])):
+        void += _EXPLAINED
     values = {
         name: value
         for name, value in stored["values"].items()

@@ -82,8 +82,8 @@ class Writer:
 
         Without `controls`, those that are stored stay if they are of the same prompts.
         """
-        before, summary = self.folder.final(marked=False), final.summary
-        if controls or not (before and before.summary.size.extent[:2] == summary.size.extent[:2]):
+        before, summary = self.folder.summary(), final.summary
+        if controls or not (before and before.size.extent[:2] == summary.size.extent[:2]):
             self.remove(CONTROLS)
         self.write(MEASUREMENTS, files.json_lines(final.measurements))
         if controls:

@@ -1,0 +1,42 @@
+"""What the seed draws from a file. The order of the file's records plays no part in it."""
+
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from permsnr_jax.tasks.problem import Problem, Setting, numbered
+from permsnr_jax.tasks.scoring import comparable
+
+
+def drawn_order(problems: Sequence[Problem], seed: int) -> list[int]:
+    """Indices, shuffled by what the problems say. Its first so many are a sample."""
+    copies, lots = Counter[str](), []
+    for problem in problems:
+        copies[problem.digest] += 1
+        lots.append(hashlib.sha256(f"{seed}/{problem.digest}/{copies[problem.digest]}".encode()))
+    return sorted(range(len(problems)), key=lambda index: lots[index].digest())
+
+
+def drawn_examples(candidates: Sequence[Problem], count: int, seed: int) -> list[Problem]:
+    """So many under each heading, with the labels taking turns."""
+    by_heading, seen = defaultdict(list), Counter[object]()
+    for rank, index in enumerate(drawn_order(candidates, seed) if count else ()):
+        example = candidates[index]
+        label = example.heading, comparable(example.answer)
+        by_heading[example.heading].append((seen[label], rank, index))
+        seen[label] += 1
+    examples = []
+    for turns in by_heading.values():
+        chosen = [index for *_, index in sorted(turns)[:count]]
+        # With none to spare, the file is its author's choice, as MMLU's dev files are.
+        examples += [candidates[i] for i in (chosen if len(turns) > count else sorted(chosen))]
+    return examples
+
+
+def drawn_stories(setting: Setting, seed: int) -> tuple[int, ...]:
+    """The setting's stories, numbered as they are drawn. Generated ones are random already."""
+    if not all(problem.digest for problem in setting.problems):
+        return setting.stories
+    stories = [setting.stories[index] for index in drawn_order(setting.problems, seed)]
+    numbers = dict(zip(stories, numbered(stories), strict=True))
+    return tuple(numbers[story] for story in setting.stories)
