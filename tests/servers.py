@@ -63,7 +63,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 class _Hub(_Handler):
     def answer(self, path, query, body):
         path = path.replace("/resolve/refs/convert/parquet/", "/resolve/main/")
-        hub, parts = self.server, re.sub("^/api/models|^/datasets", "", path).split("/", 5)[2:]
+        hub, parts = (
+            self.server,
+            re.sub("^/api/models|^/api/datasets|^/datasets", "", path).split("/", 5)[2:],
+        )
         name, verb, revision, file = [*parts, "", "", "", ""][:4]
         commits = {"": hub.main, "main": hub.main, "v1": FIRST, FIRST: FIRST, SECOND: SECOND}
         commits |= hub.revisions

@@ -100,3 +100,17 @@ def test_a_lease_is_renewed_after_a_failed_renewal(bucket):
         renewed = threading.Event()
         bucket.fault, bucket.written = lambda *_: None, lambda _: renewed.set()
         assert renewed.wait(30)
+
+
+def test_a_lease_that_another_run_took_first_is_in_use(bucket):
+    def raced(method, path):
+        if method == "POST":
+            bucket.generations["run/.lock"] = next(bucket.counter)
+
+    bucket.objects["run/.lock"] = b"a killed run's", "2026-01-01T00:00:00.000Z"
+    bucket.fault = raced
+    with (
+        pytest.raises(lock.LockError, match="in use by another run"),
+        lock.locked(files.as_path("gs://bucket/run")),
+    ):
+        pass

@@ -12,6 +12,7 @@ from stand_in import StandIn
 
 import permsnr_jax as ps
 from permsnr_jax.io import files
+from permsnr_jax.models.chat import Chat
 from permsnr_jax.models.sources import locate
 from permsnr_jax.models.weights import SafetensorsReader
 from permsnr_jax.workdir import lock
@@ -144,6 +145,68 @@ def test_corrected_ids_reach_the_responses(ran, tmp_path):
         stored = next(tmp_path.glob("run/*/*/responses.jsonl")).read_text().splitlines()
         for rows in (map(json.loads, stored), ps.open_workdir(tmp_path / "run").responses()):
             assert "".join([row.get("id", "") for row in rows][::4]) == ids
+
+
+@pytest.mark.parametrize("change", ["repair", "growth", "growth after repair"])
+def test_controls_outlive_a_change_to_the_responses(change, stand_in, cli, llama, tmp_path):
+    assert cli(*tiny.flags(llama, tmp_path, keep_pooled=False))[0] == 0
+    before = ps.open_workdir(tmp_path).controls()
+    if "repair" in change:
+        next(tmp_path.glob("*/*/responses.jsonl")).write_text("{")
+    more = ["--config.sampling.max_new_tokens=9"] if "growth" in change else []
+    assert cli(f"--workdir={tmp_path}", *more)[0] == 0
+    assert ps.open_workdir(tmp_path).controls() == before
+
+
+@pytest.mark.parametrize("keep_pooled", [True, False])
+def test_corrected_needed_items_replace_what_rested_on_them(
+    keep_pooled, stand_in, cli, llama, tmp_path, monkeypatch
+):
+    def found(name, needed):
+        rows = [
+            {"lines": [f"{c}{n}" for c in "wxyz"], "answer": 1, "needed": [needed(n)]}
+            for n in range(6)
+        ]
+        (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        fields = {
+            "task__file": tmp_path / "a.jsonl",
+            "task__orderings": 18,
+            "keep_pooled": keep_pooled,
+        }
+        assert (
+            cli(*tiny.flags(llama, tmp_path / name, sampling__max_new_tokens=0, **fields))[0] == 0
+        )
+        results = ps.open_workdir(tmp_path / name)
+        return results.controls(), results.summary()["position_baseline"]
+
+    def by_place_of_w(self, requests, generation):
+        for outcome in run(self, requests, generation):
+            text = decode(requests[outcome.index].tokens.tolist()).partition("user\n")[2]
+            outcome.pooled += 3 * re.findall("[wxyz]", text).index("w")
+            yield outcome
+
+    run, decode = StandIn.run, Chat(locate(str(llama))).decode
+    monkeypatch.setattr(StandIn, "run", by_place_of_w)
+    before, baseline = found("run", lambda n: 0)
+    corrected, fresh = found("run", lambda n: 3), found("fresh", lambda n: 3)
+    name = "explained_needed_positions"
+    assert before[name]["average"] > 0.9 > 0.5 > fresh[0][name]["average"]
+    assert corrected[1] == fresh[1] != baseline
+    kept = {
+        k: v
+        for k, v in fresh[0].items()
+        if keep_pooled or not k.startswith(("explained", "remaining"))
+    }
+    assert corrected[0] == kept
+
+
+def test_a_report_refuses_a_field_that_it_would_ignore(stand_in, cli, llama, tmp_path):
+    flags = tiny.flags(llama, tmp_path, controls__snr=False)
+    assert cli(*flags)[0] == cli("--mode=report", *flags, "--config.batch.slots=7")[0] == 0
+    for flag in ("task.score=contains", "task.pattern=(a)", "task.problems=3", "seed=1"):
+        status, _, log = cli("--mode=report", f"--workdir={tmp_path}", f"--config.{flag}")
+        assert status == 2
+        assert f"a report shows what was run, with {flag.partition('=')[0]} = " in log
 
 
 def test_a_config_may_be_a_path(stand_in, llama, tmp_path):

@@ -127,6 +127,20 @@ def test_a_file_on_the_hub_is_fetched(hub, tmp_path):
             read("folio", address)
 
 
+def test_files_on_the_hub_are_read_offline_if_all_are_cached(hub, tmp_path, monkeypatch):
+    local = write(tmp_path / "a.jsonl", LAYOUTS["folio"])
+    hub.models["set"] = {f"data/{name}.jsonl": local.read_bytes() for name in "ab"}
+    pattern, single = (f"hf://datasets/org/set/data/{name}.jsonl" for name in "*a")
+    assert read("folio", pattern) == 2 * read("folio", local)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    hub.requests.clear()
+    assert read("folio", pattern) == 2 * read("folio", single) == 2 * read("folio", local)
+    next(tmp_path.glob("home/hub/*/snapshots/*/data/b.jsonl")).unlink()
+    with pytest.raises(ps.UsageError, match="cannot be fetched"):
+        read("folio", pattern)
+    assert hub.requests == []
+
+
 def test_a_spreadsheets_file_reads_like_a_clean_one_or_says_why_not(tmp_path):
     clean, path = read("folio", write(tmp_path / "a.jsonl", LAYOUTS["folio"])), tmp_path / "a.csv"
     saved = [

@@ -75,3 +75,8 @@ def test_the_config_of_ones_own_runs(stand_in, cli, llama, tmp_path):
     prompt = ps.open_workdir(tmp_path / "run").prompts()[1]
     assert prompt["user"] == "Why 0?\n\nAnswer A: No.\nAnswer B: So.\n\nThe best answer is Answer"
     assert prompt["answer"] == "A"
+
+
+def test_the_changelog_starts_with_this_version():
+    versions = re.findall(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(encoding="utf-8"), re.M)
+    assert versions[0] == ps.__version__

@@ -10,12 +10,13 @@ import resource
 import shutil
 import threading
 
+import numpy as np
 import pytest
 import tiny
 from stand_in import StandIn
 
 import permsnr_jax as ps
-from permsnr_jax.io import arrays
+from permsnr_jax.io import arrays, files
 from permsnr_jax.models.sources import hub
 from permsnr_jax.models.weights import SafetensorsReader
 from permsnr_jax.study import progress
@@ -226,3 +227,26 @@ def test_the_bar_of_a_model_in_the_papers_study_fits_80_columns(monkeypatch):
             bar.work(1, 350)
             bar.advance(350)
         assert str(bar).endswith("12000/15000 prompts, 17,500 tokens/s [00:00<01:00, study 80%]")
+
+
+def test_a_run_outlives_the_reader_of_its_output(llama, tmp_path):
+    fields = SMALL | {"sampling__max_new_tokens": 0, "controls__snr": False}
+    process = tiny.start(tiny.flags(llama, tmp_path, **fields))
+    process.stdout.close()
+    process.stderr.close()
+    assert process.wait(120) == 0
+    assert (tmp_path / "report.html").exists()
+
+
+def test_a_write_that_fails_in_orbaxs_thread_logs_no_traceback(tmp_path, monkeypatch, caplog):
+    def write_text(path, *arguments, **options):
+        if path.name == "_METADATA":
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return written(path, *arguments, **options)
+
+    folder = files.as_path(tmp_path / "arrays")
+    written = type(folder).write_text
+    monkeypatch.setattr(type(folder), "write_text", write_text)
+    with pytest.raises(OSError, match="the disk is full"):
+        arrays.save_arrays(folder, {"mean": np.ones((2, 2), np.float32)})
+    assert "Traceback" not in caplog.text

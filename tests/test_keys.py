@@ -6,6 +6,7 @@ import io
 import itertools
 import json
 import re
+from dataclasses import replace
 
 import pyarrow.parquet
 import pytest
@@ -14,9 +15,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import permsnr_jax as ps
-from permsnr_jax.config.fields import TaskOptions
+from permsnr_jax.config.fields import PromptOptions, TaskOptions
 from permsnr_jax.tasks.problem_file import read_problems
 from permsnr_jax.tasks.scoring import mark
+from permsnr_jax.tasks.settings import make_settings
 
 
 def table(records, delimiter=",", header=True):
@@ -83,8 +85,13 @@ def test_a_number_that_can_be_no_index_is_a_text(keyed):
 def test_the_whole_file_decides_however_few_problems_are_used(read, tmp_path):
     rows = quiz((["O", "AB", "A", "B"], "A"), (["x", "y", "z", "w"], "D"))
     (path := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    (first,) = read_problems(str(path), TaskOptions(file=str(path), reorder="choices"), most=1)
-    assert first.answer == "A"
+    task = TaskOptions(file=str(path), reorder="choices", problems=1)
+    drawn = [make_settings(task, seed)[0].problems[0] for seed in range(8)]
+    assert {(problem.lines[0], problem.answer) for problem in drawn} == {("O", "A"), ("x", "D")}
+    rows = quiz(*[(["fox", "owl"], 1)] * 9, (["fox", "owl"], 2))
+    path.write_text("\n".join(map(json.dumps, rows)))
+    with pytest.raises(ps.UsageError, match=r"line 10: .*from 1, set task.columns=answer_number="):
+        make_settings(replace(task, columns=(("answer_index", "answer"),)), 0)
 
 
 @pytest.mark.parametrize(
@@ -124,11 +131,120 @@ def test_a_key_in_doubt_is_refused(rows, cause, keyed):
     ["Both A and B", "None of the above", "all of the above.", "(a) or (b)", "A, B", "Option A"],
 )
 def test_an_option_that_refers_to_places_is_not_moved(option, keyed, read):
-    kept = ["None of these", "Above 100 degrees", "I and II", "A cat or a dog"]
+    kept = ["None of the pups", "Above 100 degrees", "I and II", "A cat or a dog"]
     rows, skipped = quiz((["fox", "owl", option], "C"), (kept, "D")), {}
     assert keyed(rows, skipped=skipped) == kept[3:]
     assert skipped == {"with an option that refers to others by their place": ["line 1"]}
     assert read([rows[0] | {"lines": ["a", "b"]}])[0].after.endswith(f"C) {option}")
+
+
+# Model-labelled.
+REFERRING = """
+a. and c. above | All of these | Both. | Neither | None of these options are correct
+Any 2 of the above values | All of the options given | 上記のすべて | 上記のAとC | AとBの両方
+いずれでもない。 | 以上都是 | 以上皆非 | 위의 모든 것
+Todas las anteriores | Ninguna de las anteriores
+Toutes les réponses ci-dessus | Aucune de ces réponses | Alle oben genannten | Keines davon
+Tutte le precedenti | Nenhuma das anteriores | Semua jawaban di atas | جميع ما سبق | उपरोक्त सभी
+উপরের সবগুলো | Yote yaliyo hapo juu | Gbogbo èyí tó wà lókè | Все перечисленное | A y C | A和B
+"""
+STANDING = """
+None | Both the length and area | These plants need light | 98% or above | Vitamin A | a*(c + d)
+DNAとRNAの化学的性質 | 世界のすべての国に感染する | Todos los mamíferos
+Alle Vögel fliegen | 18岁以上
+"""
+
+
+@pytest.mark.parametrize(("texts", "is_fixed"), [(REFERRING, True), (STANDING, False)])
+def test_options_that_refer_to_others_are_fixed_in_each_language(texts, is_fixed, read):
+    rows = quiz(*((["x", "y", "z", text], "A") for text in re.split(r" \| |\n", texts.strip())))
+    problems = read(rows, reorder="choices", score="loglik")
+    assert [problem.lines[3] for problem in problems if problem.pinned != is_fixed] == []
+
+
+@pytest.mark.parametrize(("fixed", "expected"), [(None, "110"), ("", "000"), ("^se", "011")])
+def test_task_fixed_says_which_options_stay(fixed, expected, read):
+    rows = quiz((["x", "All of these"], "A"), (["x", "x"], "A"), (["x", "see left"], "A"))
+    problems = read(rows, reorder="choices", score="loglik", fixed=fixed)
+    assert "".join(str(int(problem.pinned)) for problem in problems) == expected
+
+
+@pytest.mark.parametrize("item", [None, "{{ letter }}) {{ text }}"])
+def test_a_files_own_letters_key_its_options_wherever_they_stand(item, tmp_path):
+    rows = quiz(
+        *[(["(A)fox", "(B)owl", "(C)elk"], "B")] * 3,
+        (["(A)fox", "(C)elk", "(B)owl"], "B"),
+        (["A? fox", "(C)elk", "B owl"], "B"),
+        (["(A)fox", "owl B.", "(C)elk"], "B"),
+        (["(A)fox", "(C)Both A and B", "(B)owl"], "B"),
+    )
+    (path := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    task, skipped = TaskOptions(file=str(path), reorder="choices", score="loglik"), {}
+    problems = read_problems(str(path), task, skipped, PromptOptions(item=item))
+    assert [problem.answer for problem in problems] == list("BBBCC")
+    assert {problem.lines_text((0, 1, 2)) for problem in problems} == {
+        "A) fox\nB) owl\nC) elk",
+        "A) fox\nB) elk\nC) owl",
+    }
+    assert list(skipped.values()) == [["line 6"], ["line 7"]]
+
+
+def test_initials_are_no_labels_in_a_file_that_has_none(keyed):
+    rows = quiz((["C. elegans", "A. thaliana", "B. subtilis"], "A"), *[(["x", "y"], "A")] * 2)
+    assert keyed(rows)[0] == "C. elegans"
+
+
+@pytest.mark.parametrize("label", [-1, "-1", "-", None, "", float("nan"), ...])
+@pytest.mark.parametrize("place", [0, 2])
+def test_a_record_without_a_label_is_skipped(label, place, read):
+    for classes, options, columns in (
+        ([0, 1], {}, ""),
+        (["no", "yes"], {}, ""),
+        (["A", "B"], {"choices": ["x", "y"]}, ""),
+        ([0, 1], {"choices": ["x", "-1"]}, "answer_index=answer"),
+    ):
+        rows = [{"lines": ["a", "b"], "answer": key} | options for key in classes]
+        rows.insert(place, rows[0] | {"answer": label})
+        if label is ...:
+            del rows[place]["answer"]
+        skipped = {}
+        problems = read(rows, columns, skipped=skipped, score="loglik")
+        assert [len(problem.choices) for problem in problems] == [2, 2]
+        assert skipped == {"whose answer is missing": [f"line {place + 1}"]}
+
+
+def test_minus_one_stays_where_it_is_a_result_or_a_listed_class(read):
+    def answers(keys, columns="", **options):
+        rows = [{"lines": ["a", "b"], "answer": key} for key in keys]
+        return [problem.answer for problem in read(rows, columns, **options)]
+
+    assert answers([-1, 7]) == [-1, 7]
+    assert answers([-1, 0, 1], "choices=-1|0|1", score="loglik") == [-1, 0, 1]
+    assert answers(["-", "+"], score="loglik") == ["-", "+"]
+    assert answers([-1, "yes"]) == ["yes"]
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"Go," he said.', 'A 5" nail'],
+        ['"An open quotation', "plain", 'that closes here"'],
+        ['"Whole."', 'He said "no" twice'],
+    ],
+)
+def test_quotation_marks_in_a_tsv_file_are_text_unless_a_writer_put_them(texts, read):
+    rows = [{"before": text, "lines": '["a", "b"]', "answer": 1} for text in texts]
+    bare = "\n".join("\t".join(map(str, row)) for row in [rows[0], *map(dict.values, rows)])
+    assert [problem.before for problem in read(bare, name="a.tsv")] == texts
+    rows.append(rows[0] | {"before": "two\tcells\nand lines"})
+    quoted = read(table(rows, "\t"), name="a.tsv")
+    assert [problem.before for problem in quoted] == [row["before"] for row in rows]
+
+
+def test_a_tsv_file_with_two_readings_is_refused(read):
+    text = 'before\tanswer\tnote\n"a\t1\nb"\t2\ta 5" nail\n'
+    with pytest.raises(ps.UsageError, match="may be text or may join its lines"):
+        read(text, name="a.tsv")
 
 
 def test_choices_that_are_only_letters_are_not_shown(read):
@@ -277,6 +393,7 @@ def labelled(texts, labels):
 
 LAYOUTS = {  # the columns, and a record from the options and the right one's index
     "index": ("answer_index=answer", lambda texts, i: {"choices": texts, "answer": i}),
+    "number": ("answer_number=answer", lambda texts, i: {"choices": texts, "answer": i + 1}),
     "text": ("answer_text=answer", lambda texts, i: {"choices": texts, "answer": texts[i]}),
     "letter": ("", lambda texts, i: {"choices": texts, "answer": "ABCD"[i]}),
     "bracketed": ("", lambda texts, i: {"choices": texts, "answer": f"({'ABCD'[i]})"}),

@@ -2,10 +2,14 @@
 
 import json
 import resource
+import tracemalloc
 
+import numpy as np
+import pyarrow.parquet
 import pytest
 import tiny
 
+from permsnr_jax.analysis.pairs import pair_controls
 from permsnr_jax.config import limits
 from permsnr_jax.config.fields import TaskOptions
 from permsnr_jax.errors import UsageError
@@ -71,9 +75,58 @@ def test_a_files_limits_count_what_is_used(tmp_path):
     path.write_text(SMALLEST * (limits.MAX_PROBLEMS + 1))
     with pytest.raises(UsageError, match="limit of 100,000 problems"):
         make_settings(TaskOptions(file=str(path)), 0)
-    path.write_text("[]\n" * 200_002)
+    assert len(make_settings(TaskOptions(problems=7, file=str(path)), 0)[0].problems) == 7
+    path.write_text("[]\n" * (limits.MAX_RECORDS + 2))
     with pytest.raises(UsageError, match="too many values"):
         make_settings(TaskOptions(file=str(path)), 0)
+
+
+@pytest.mark.parametrize("layout", ["text", "nested text", "list"])
+def test_a_small_parquet_file_that_unpacks_to_gigabytes_is_refused(layout, tmp_path):
+    rows = 3000
+    texts = pyarrow.DictionaryArray.from_arrays(np.zeros(rows, np.int32), ["x" * 1_000_000])
+    if layout == "nested text":
+        texts = pyarrow.ListArray.from_arrays(
+            [0, rows], pyarrow.StructArray.from_arrays([texts], "t")
+        )
+    if layout == "list":
+        texts = pyarrow.ListArray.from_arrays([0, 21_000_000], pyarrow.nulls(21_000_000))
+    path = tmp_path / "a.parquet"
+    pyarrow.parquet.write_table(
+        pyarrow.table({"note": texts}), path, compression="zstd", store_schema=False
+    )
+    assert path.stat().st_size < 10_000
+    with pytest.raises(UsageError, match="unpacks to over"):
+        problem_file.read_problems(str(path))
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("a.jsonl", SMALLEST), ("a.csv", 'lines;answer\n"a\nb";1\n')]
+)
+def test_leading_blank_lines_are_passed_over_and_counted(name, text, tmp_path):
+    (path := tmp_path / name).write_text("\n" * 1_000_000 + text)
+    assert problem_file.read_problems(str(path))[0].lines == ("a", "b")
+    path.write_text("\n" * 1_000_000 + text.replace("1", '"10%"'))
+    with pytest.raises(UsageError, match=r"line 100000[13]: "):
+        problem_file.read_problems(str(path))
+
+
+def test_the_independent_design_needs_no_memory_in_the_square_of_its_orderings():
+    states = np.random.default_rng(0).normal(size=(8, 2500, 2, 4)).astype(np.float32)
+    tracemalloc.start()
+    try:
+        pair_controls(states, 0, range(8))
+        assert tracemalloc.get_traced_memory()[1] < 64 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_chat_template_that_loops_skips_its_model(cli, own_llama, tmp_path):
+    loops = "{% for i in range(9999) %}" * 3 + "{% endfor %}" * 3
+    tiny.write_tokenizer(own_llama, loops + tiny.TEMPLATE)
+    assert (
+        "the chat template fails (it loops" in cli("--dry-run", *tiny.flags(own_llama, tmp_path))[2]
+    )
 
 
 def test_a_fault_far_into_a_file_is_placed(tmp_path):

@@ -85,8 +85,11 @@ def test_arc_reads_alike_in_both_layouts(tmp_path):
 
 def test_the_examples_move_and_are_one_sample_for_the_snr(tmp_path):
     (setting,) = settings("fewshot", published.labelled(tmp_path / "films.jsonl"))
-    shown = [f"Text: film number {n}\nLabel: {('pos', 'neg')[n % 2]}\n\n" for n in range(4)]
-    expected = {"".join(o) + "Text: film number 4\nLabel:" for o in itertools.permutations(shown)}
+    asked = [int(re.findall(r"\d", problem.after)[0]) for problem in setting.problems]
+    examples = set(range(10)) - set(asked)
+    shown = [f"Text: film number {n}\nLabel: {('pos', 'neg')[n % 2]}\n\n" for n in examples]
+    question = f"Text: film number {asked[0]}\nLabel:"
+    expected = {"".join(order) + question for order in itertools.permutations(shown)}
     assert set(texts([setting])[0][:24]) == expected
     assert setting.problems[0].choices == ("neg", "pos")
     assert (setting.story_count, setting.samples) == (1, tuple(range(6)))
@@ -95,10 +98,12 @@ def test_the_examples_move_and_are_one_sample_for_the_snr(tmp_path):
 
 def test_a_label_takes_its_commonest_spelling(tmp_path):
     labels = ["POS", "neg", "pos", "Neg.", "pos", "neg"]
-    file = published.json_lines(tmp_path / "a.jsonl", ({"text": "a", "label": x} for x in labels))
+    file = published.json_lines(
+        tmp_path / "a.jsonl", ({"text": n, "label": x} for n, x in enumerate(labels))
+    )
     (setting,) = settings("fewshot", file)
     assert setting.problems[0].choices == ("neg", "pos")
-    assert re.findall(r"Label: (.+)", texts([setting])[0][0]) == ["pos", "neg"] * 2
+    assert sorted(re.findall(r"Label: (.+)", texts([setting])[0][0])) == ["neg"] * 2 + ["pos"] * 2
 
 
 def test_the_needed_document_goes_through_the_positions(tmp_path):
@@ -119,10 +124,16 @@ def test_the_needed_document_goes_through_the_positions(tmp_path):
         ("1024", True),
         ("<think>Beatles?</think>The Who", False),
         ("The", False),
+        ("The Who\n\nQuestion: And next?\nAnswer: The Beatles", False),
+        ("\n Beatles-era pop\nor not", True),
+        ("Beatlesque", False),
+        ("Unknown since 2018, or 11024", False),
+        ("No.", True),
+        ("答えは東京です", True),
     ],
 )
 def test_a_response_is_right_if_it_contains_an_answer(text, correct):
-    problem = Problem("", "", (), "", "The Beatles", accepted=("1,024", "A"))
+    problem = Problem("", "", (), "", "The Beatles", accepted=("1,024", "A", "no", "8", "東京"))
     assert mark_contained(problem, text)["correct"] == correct
 
 
@@ -139,6 +150,30 @@ def test_the_tau_bank_has_the_nearest_taus_and_no_repeats(needed, others, size):
         assert taus[:5] == pytest.approx([1, 0.5, 0, -0.5, -1][:size])
 
 
+@pytest.mark.parametrize("size", [20, 15, 8, 50])
+def test_the_answers_last_rule_stands_alike_at_every_tau(size):
+    for setting in settings("premises", task__problems=1, task__orderings=size):
+        (problem,) = setting.problems
+        depth, ranks = len(problem.needed), {}
+        for ordering in setting.orderings:
+            text = problem.lines_text(ordering)
+            endings = sorted(problem.choices, key=lambda lamp: text.index(f"then {lamp} is"))
+            tau = stats.kendalltau([line for line in ordering if line < depth], range(depth))[0]
+            ranks.setdefault(round(tau, 6), []).append(endings.index(problem.answer))
+        assert (len(ranks), len(set(map(tuple, ranks.values())))) == (5, 1)
+        assert len(set(setting.orderings)) == size // 5 * 5
+        if size == 20:
+            assert set(np.bincount(ranks[1])) == {4 // len(problem.choices)}
+
+
+@given(st.integers(2, 4), st.integers(2, 4), st.integers(1, 40))
+def test_a_bank_of_chains_grows_and_never_repeats(depth, chains, size):
+    bank = orderings.tau_bank(depth * chains, size, 0, depth, chains)
+    assert bank == orderings.tau_bank(depth * chains, 60, 0, depth, chains)[: len(bank)]
+    assert {tuple(sorted(ordering)) for ordering in bank} == {bank[0]}
+    assert len(set(bank)) == len(bank)
+
+
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
@@ -151,6 +186,26 @@ def test_the_tau_bank_has_the_nearest_taus_and_no_repeats(needed, others, size):
         ({"prompt__template": "{{ items }}{{ question.__class__ }}"}, "unsafe"),
         ({"prompt__template": "{{ items }}", "prompt__shots": 1}, "drops the worked examples"),
         ({"prompt__template": "{{ items }} Answer: "}, "adds the space"),
+        (
+            {
+                "prompt__template": "{{ items }}"
+                + "{% for i in range(999) %}" * 4
+                + "{% endfor %}" * 4
+            },
+            "loops for over",
+        ),
+        (
+            {"prompt__template": "{{ items }}{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}"},
+            "recursion",
+        ),
+        (
+            {"prompt__template": "{{ items }}" + "{% for i in 'a' %}" * 30 + "{% endfor %}" * 30},
+            "too deep",
+        ),
+        ({"prompt__template": "{{ items }}{{ " + "(" * 999 + "1" + ")" * 999 + " }}"}, "too deep"),
+        ({"prompt__template": "{{ items }}{{ 9 ** (9 ** 9) }}"}, "past the limit"),
+        ({"prompt__template": "{{ items }}{{ id * 10 ** 10 }}"}, "past the limit"),
+        ({"prompt__item": "{{ letter }}{{ text | center(90000) }}"}, "over 200000 characters"),
         ({"prompt__item": "{{ letter }}."}, "drops the item"),
         ({"prompt__item": "{{ number }}. {{ text }}"}, "drops an option's letter"),
         ({"prompt__item": "{{ letter }}. {{ text }} {{ title }}"}, "'title' is undefined"),
@@ -181,9 +236,9 @@ def test_needed_items_are_indices_or_flags(needed, expected, tmp_path):
 
 FILES = {
     "mmlu": lambda path: published.mmlu_parquet(path / "test.parquet"),
-    "arc": lambda path: published.arc(path / "arc.jsonl"),
-    "fewshot": lambda path: published.labelled(path / "films.jsonl"),
-    "nq": lambda path: published.documents(path / "nq.jsonl.gz", 6),
+    "arc": lambda path: published.arc(path / "arc.jsonl", count=9),
+    "fewshot": lambda path: published.labelled(path / "films.jsonl", 12),
+    "nq": lambda path: published.documents(path / "nq.jsonl.gz", 8),
     "premises": lambda path: "None",
 }
 
@@ -235,6 +290,30 @@ def test_the_original_order_counts_every_question(stand_in, cli, llama, tmp_path
         mean = sum(np.roll(own / own.sum(), turn) for turn, own in enumerate(scores))
         right.append(mean.argmax() == key)
     assert float(whole["averaged"]) == np.mean(right)
+
+
+def test_a_groups_name_stays_one_harmless_cell(stand_in, cli, llama, tmp_path):
+    topics = ["a\r=1+1", "half \ud83d", "\r@b"]
+    records = [{"lines": ["a", f"{n}"], "answer": 1, "topic": t} for n, t in enumerate(topics)]
+    fields = {"task__file": published.json_lines(tmp_path / "a.jsonl", records)}
+    flags = tiny.flags(llama, tmp_path, report__by="topic", controls__snr=False, **fields)
+    assert cli(*flags, figures=True)[0] == 0
+    with (tmp_path / "tables" / "accuracy_by_group.csv").open(newline="") as file:
+        assert [row["group"] for row in csv.DictReader(file)] == ["'@b", "a\n=1+1", "half \\ud83d"]
+    assert f"permsnr_jax {ps.__version__}." in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("note", "message"),
+    [("x" * 200_001, "past the limit"), ("\ud83d", "half of a Unicode")],
+    ids=["long", "half"],
+)
+def test_a_column_that_only_a_template_shows_is_checked_too(note, message, tmp_path):
+    file = published.json_lines(
+        tmp_path / "a.jsonl", [{"lines": ["a", "b"], "answer": 1, "note": note}]
+    )
+    with pytest.raises(ps.UsageError, match=f"line 1: .*{message}"):
+        settings("d2m4", file, prompt__template="{{ note }}{{ items }}")
 
 
 @pytest.mark.slow

@@ -40,11 +40,11 @@ def write(folder, words, slope=0):
     return folder
 
 
-def study(cli, name, file, model):
+def study(cli, name, file, model, *more):
     """The report's sentences, and a function that reads one of its tables."""
     workdir = file.parent / "run"
     flags = f"--config={name}", f"--config.task.file={file}", f"--config.models={model}"
-    status, output, log = cli(*flags, f"--workdir={workdir}", figures=True)
+    status, output, log = cli(*flags, *more, f"--workdir={workdir}", figures=True)
     assert status == 0, log
 
     def column(table, name):
@@ -89,17 +89,26 @@ def test_a_bias_for_the_last_example(biased, cli, tmp_path):
         words |= {label: (BIAS * biased, label), f"faintly {label}": (FAINT, label)}
         words |= {f"clearly {label}": (CLEAR, label)}
     records = [
-        {"text": f"{'faintly' if n < 24 else 'clearly'} {label} {n}" if n > 3 else f"film {n}"}
-        | {"label": label}
-        for n, label in enumerate(["pos", "neg"] * 22)
+        {"text": f"{'faintly' if n < 20 else 'clearly'} {label} {n}", "label": label}
+        for n, label in enumerate(["pos", "neg"] * 20)
     ]
     file = published.json_lines(tmp_path / "films.jsonl", records)
-    text, column = study(cli, "fewshot", file, write(tmp_path / "model", words, slope=4))
+    examples = f"--config.task.shots_file={published.labelled(tmp_path / 'examples.jsonl')}"
+    text, column = study(cli, "fewshot", file, write(tmp_path / "model", words, slope=4), examples)
     assert column("order_effects", "pull_of_last_example") == [0.25 * biased]
     assert column("accuracy_by_ordering", "its_share") == [0.75 if biased else 0.5] * 24
     assert column("accuracy_by_ordering", "accuracy") == [0.75 if biased else 1] * 24
     assert ("The last example is favoured: its label is picked 25 points" in text) == biased
     assert not (tmp_path / "run" / "tables" / "accuracy_by_position.csv").exists()
+
+
+def test_a_copier_of_the_last_label_is_found_in_a_file_that_is_sorted(cli, tmp_path):
+    records = [{"text": f"film {n}", "label": "pos" if n < 20 else "neg"} for n in range(40)]
+    file = published.json_lines(tmp_path / "films.jsonl", records)
+    words = {label: (BIAS, label) for label in ("pos", "neg")}
+    text, column = study(cli, "fewshot", file, write(tmp_path / "model", words, slope=4))
+    assert column("order_effects", "pull_of_last_example") == [0.5]
+    assert "The last example is favoured" in text
 
 
 @CASES

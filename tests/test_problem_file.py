@@ -76,8 +76,8 @@ def test_ordinary_variants_read_like_the_clean_file(read, content):
         (lines([RECORDS[0] | {"answer": "10%"}]), "several ways"),
         (lines([RECORDS[0] | {"answer": "#DIV/0!"}]), "spreadsheet"),
         (lines([RECORDS[0] | {"answer": {"a": 1}}]), "neither text nor a number"),
-        (lines([RECORDS[0] | {"answer": float("nan")}]), "is nan"),
-        (lines([RECORDS[0] | {"answer": None}]), "missing"),
+        (lines([RECORDS[0] | {"after": float("nan")}]), "is nan"),
+        (lines([RECORDS[0] | {"lines": None}]), "missing"),
         (lines([RECORDS[0] | {"Answer": 11}]), "twice"),
         (lines([RECORDS[0] | {"lines": 3}]), "not a list"),
         (lines([RECORDS[0] | {"lines": "['A' 'B']"}]), "looks like a list"),
@@ -117,6 +117,8 @@ def test_doubtful_content_is_kept_with_a_warning(read, monkeypatch):
 def test_faults_of_the_whole_file(read, monkeypatch):
     with pytest.raises(ps.UsageError, match=r"line 1: .*save it as UTF-8"):
         read(lines(RECORDS).encode("cp1252"))
+    with pytest.raises(ps.UsageError, match='line 1: "answer" is missing'):
+        read(lines([RECORDS[0] | {"answer": None}] * 2))
     with pytest.raises(ps.UsageError, match="never closed"):
         read(json.dumps(RECORDS)[:-1])
     with pytest.raises(ps.UsageError, match="no problems"):

@@ -30,7 +30,7 @@ def test_each_field_reaches_the_prompt_and_is_part_of_a_result(stand_in, cli, ow
     assert cli("--workdir", tmp_path / "run", "--config.task.problems=7")[0] == 0
     for name in fields:
         others = {key: value for key, value in fields.items() if key != name}
-        status, _, log = cli("--config=quick", *tiny.flags(own_llama, tmp_path / "run", **others))
+        status, _, log = cli("--config=d2m4", *tiny.flags(own_llama, tmp_path / "run", **others))
         assert (status, log.split()[1]) == (2, name.replace("__", "."))
     assert cli(*tiny.flags(own_llama, tmp_path / "plain"))[0] == 0
     assert (
@@ -38,7 +38,7 @@ def test_each_field_reaches_the_prompt_and_is_part_of_a_result(stand_in, cli, ow
     )
 
 
-def test_a_files_first_problems_are_its_worked_examples(stand_in, cli, llama, tmp_path):
+def test_a_file_gives_up_a_problem_as_its_worked_example(stand_in, cli, llama, tmp_path):
     records = [
         {"lines": ["a", f"b{n}"], "after": "?", "answer": f"So <<1+1=2>>two.\n#### {n}"}
         for n in range(3)
@@ -47,8 +47,55 @@ def test_a_files_first_problems_are_its_worked_examples(stand_in, cli, llama, tm
     fields = {"task__file": path, "prompt__shots": 1, "prompt__system": ""}
     assert cli(*tiny.flags(llama, tmp_path, **fields))[0] == 0
     prompts = ps.open_workdir(tmp_path).prompts()
-    assert [(row["answer"], row["system"]) for row in prompts[::2]] == [(1, ""), (2, "")]
-    assert prompts[1]["user"] == "a\nb0\n\n?\n\nSo two.\nAnswer: 0\n\nb1\na\n\n?"
+    first, second = (row["answer"] for row in prompts[::2])
+    (example,) = {0, 1, 2} - {first, second}
+    assert {row["system"] for row in prompts} == {""}
+    solved = f"a\nb{example}\n\n?\n\nSo two.\nAnswer: {example}"
+    assert prompts[1]["user"] == f"{solved}\n\nb{first}\na\n\n?"
+
+
+def test_a_keyword_that_no_template_reads_is_refused(stand_in, cli, llama, own_llama, tmp_path):
+    def status(models, keywords, *more):
+        flags = tiny.flags(models, tmp_path / "run", prompt__template_kwargs=keywords)
+        return cli(*flags, *more)[0]
+
+    tiny.write_tokenizer(own_llama, SWITCH)
+    assert status(own_llama, "enable_thinkng=False") == 2
+    assert status(own_llama, "enable_thinkng=False", "--dry-run") == 2
+    assert not (tmp_path / "run").exists()
+    assert status(llama, "enable_thinking=True", "--dry-run") == 2
+    assert status([llama, own_llama], "enable_thinking=True", "--dry-run") == 0
+    assert status(llama, "enable_thinking=False", "--dry-run") == 0, "it never thinks"
+    tiny.write_tokenizer(own_llama, tiny.TEMPLATE + "<think>")
+    assert status(own_llama, "enable_thinking=False", "--dry-run") == 2, "it always thinks"
+
+
+def test_the_flag_none_is_never_sent_as_a_word(cli, llama, tmp_path):
+    status, output, _ = cli("--dry-run", *tiny.flags(llama, tmp_path, prompt__system="None"))
+    assert (status, "system\nYou are solving" in output, "None" in output) == (0, True, False)
+    for name in ("prompt__suffix", "task__separator", "sampling__stop"):
+        assert "is None; use" in cli("--dry-run", *tiny.flags(llama, tmp_path, **{name: "None"}))[2]
+
+
+def test_a_dry_run_finds_the_longest_prompt_in_tokens(cli, llama, tmp_path):
+    records = [{"lines": ["a", text], "answer": 1} for text in (" rules" * 100, "\u2603" * 200)]
+    (path := tmp_path / "own.json").write_text(json.dumps(records))
+    status, _, log = cli("--dry-run", *tiny.flags(llama, tmp_path, task__file=path))
+    assert status == 1
+    assert "past the context length of 512" in log
+
+
+def test_a_file_is_answered_greedily_unless_its_workdir_was_sampled(stand_in, cli, llama, tmp_path):
+    def temperature(name, *more, **fields):
+        assert cli("--config=d2m4", *tiny.flags(llama, tmp_path / name, **fields), *more)[0] == 0
+        return ps.open_workdir(tmp_path / name).summary()["sampling"]["temperature"]
+
+    (path := tmp_path / "own.json").write_text('{"lines": ["a", "b"], "answer": 1}')
+    assert temperature("file", task__file=path) == 0
+    assert temperature("sampled", task__file=path, sampling__temperature=0.7) == 0.7
+    assert temperature("sampled", task__file=path) == 0.7
+    assert temperature("generated", controls__snr=False) == 0.7
+    assert temperature("quick", "--config=quick", controls__snr=False) == 0
 
 
 def test_a_stop_string_ends_a_response_where_it_first_appears(cli, llama, tmp_path):

@@ -132,7 +132,7 @@ def test_a_stored_result_with_wrong_ids_is_neither_reported_nor_grown(
         patch.setattr(Chat, "_checked", lambda *given: checked(*given) + 1)
         as_earlier_release(cli, *tiny.flags(own_llama, tmp_path / "wrong"))
     assert cli("--mode=report", f"--workdir={workdir}")[0] == 0
-    assert ps.open_workdir(workdir).summary()["input_rules"] == 1
+    assert ps.open_workdir(workdir).summary()["input_rules"] == 2
 
     _, output, log = cli("--mode=report", f"--workdir={tmp_path / 'wrong'}")
     assert (

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import tiny
 from hypothesis import given
@@ -290,7 +292,8 @@ def test_any_text_is_marked(text, answer):
         ("**Answer:** Red  Oak.", "correct", False),
         ("Answer: the red oak lamp, since elm is lit", "correct", False),
         ("Not oak. \\boxed{red oak}", "correct", False),
-        ("First oak, and at last red oak is lit.", "correct", False),
+        ("First oak, and at last red oak is lit.", "unparsed", False),
+        ("Not oak, but red oak is lit.", "correct", False),
         ("Answer: oak", "other_chain", False),
         ("Answer: elm", "intermediate", False),
         ("Answer: oak or red oak", "other", False),
@@ -305,6 +308,7 @@ def test_text_answers(text, outcome, strict):
 
 PLANETS = Problem("", "", (), "", "A", tuple("ABC"), options=("Mercury", "Venus", "Mars"))
 GENES = Problem("", "", (), "", "B", tuple("ABC"), options=("AA", "Aa", "aa"))
+SUMS = Problem("", "", (), "", "A", tuple("ABC"), options=("4", "8", "1/2"))
 BRACKETED = Problem("", "", (), "", "(B)")
 YES_NO, TRUTH = (Problem("", "", (), "", own[0], own) for own in [("Yes", "No"), ("True", "False")])
 UNDECIDABLE = Problem("", "", (), "", "True", ("True", "False", "Unknown"))
@@ -349,6 +353,19 @@ UNDECIDABLE = Problem("", "", (), "", "True", ("True", "False", "Unknown"))
         (BRACKETED, "Answer: (B) Venus", True, "b"),
         (BRACKETED, "Answer: B) Venus", True, "b"),
         (PLANETS, "Answer: B Venus", True, "b"),
+        (PLANETS, "Output (B) is better than Output (A).", True, None),
+        (PLANETS, "Assistant A is vague. [[B]]", True, None),
+        (PLANETS, "Assistant B is better than Assistant A in every way.", True, None),
+        (PLANETS, "(A) is worse than (B), as Mars shows.", True, None),
+        (PLANETS, "(A) is worse than (B), because", False, None),
+        (PLANETS, "My view:\nA: vague.\nI prefer B", True, None),
+        (PLANETS, "Mars is farther out than Venus.", True, None),
+        (PLANETS, "A good choice is (B). I like it.", True, "b"),
+        (PLANETS, "(A) is wrong, so it must be (C).", True, "c"),
+        (SUMS, "The ratio comes to 1/4. The answer is not listed.", True, None),
+        (SUMS, "The sum comes to 4. The answer is none of them.", True, None),
+        (SUMS, "It comes to 0.4, or to -8.", True, None),
+        (SUMS, "It comes to 1/2.", True, "c"),
         (GENES, "Answer: Aa", True, "b"),
         (GENES, "Answer: aa.", True, "c"),
     ],
@@ -357,6 +374,35 @@ def test_a_response_gets_a_choice_only_where_it_makes_one(problem, text, finishe
     found = mark(problem, text, finished)
     is_a_choice = found["outcome"] in ("correct", "other_chain")
     assert (found["extracted"] if is_a_choice else None) == chosen
+
+
+@pytest.mark.parametrize(
+    ("problem", "pattern", "text", "extracted"),
+    [
+        (PLANETS, r"Output \((a|b)\) is better", "Output (b) is better than Output (a).", "b"),
+        (PLANETS, r"\[\[(.+?)\]\]", "[[A]]? No, A is vague. [[B]]", "b"),
+        (PLANETS, r"\[\[(.+?)\]\]", "<think>[[A]]</think>Answer: A", None),
+        (PLANETS, r"pick (\w+)|none", "I pick Mars", "c"),
+        (PLANETS, r"pick (\w+)|none", "I pick Mars, or none", None),
+        (Problem("", "", (), "", 3), r"total=(\S+)", "total=-1,250 in 3 steps", -1250),
+        (Problem("", "", (), "", "oak"), r"(?s)<(.+)>", "Answer: elm <Red\nOak>", "red oak"),
+    ],
+)
+def test_a_pattern_says_how_to_read_a_response(problem, pattern, text, extracted):
+    assert mark(problem, text, True, pattern)["extracted"] == extracted
+
+
+def test_a_new_pattern_marks_the_saved_responses_again(stand_in, cli, llama, tmp_path, monkeypatch):
+    assert cli(*tiny.flags(llama, tmp_path))[0] == 0
+    monkeypatch.delattr("stand_in.StandIn.run")
+    assert cli(f"--workdir={tmp_path}", r"--config.task.pattern=^\D*([0-9])")[0] == 0
+    assert cli("--mode=report", f"--workdir={tmp_path}")[0] == 0
+    rows = ps.open_workdir(tmp_path).responses()
+    digits = [re.findall(r"^\D*([0-9])", row["text"]) for row in rows]
+    assert [row["extracted"] for row in rows] == [int(d[0]) if d else None for d in digits]
+    assert any(digits)
+    for pattern, message in {"(": "does not compile", "a": "has no group"}.items():
+        assert message in cli(f"--workdir={tmp_path}", f"--config.task.pattern={pattern}")[2]
 
 
 @pytest.mark.parametrize(

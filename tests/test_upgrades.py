@@ -83,11 +83,12 @@ def test_it_grows_once_its_file_is_named_for_what_it_holds(cli):
     status, _, log = cli("--workdir=workdir", "--config.task.orderings=5")
     assert (status, "rename it to mine.jsonl" in log) == (2, True)
     lines = Path("mine.csv").read_text().splitlines()[:-2]  # an intervention refuses one story
-    Path("mine.jsonl").write_text("\n".join([*lines, lines[0].replace("F(0)", "F(9)")]))
+    Path("mine.jsonl").write_text("\n".join(lines))
     flags = ["--workdir=workdir", "--config.task.file=mine.jsonl"]
-    assert cli(*flags, "--config.task.problems=18", "--mode=intervene")[0] == 0
+    assert cli(*flags, "--mode=intervene")[0] == 0
     assert stored(SHARED, "interventions/*_by-story/effects.json")["held_out_problems"] == 6
-    status, _, log = cli(*flags, "--config.task.problems=None")
+    Path("mine.jsonl").write_text("\n".join([*lines, lines[0].replace("F(0)", "F(9)")]))
+    status, _, log = cli(*flags)
     assert (status, "6 of 7 problems are done" in log) == (0, True)
     answers = [row["answer"] for row in ps.open_workdir("workdir").prompts(SEPARATE)[::4]]
     assert answers == ["TRUE"] * 6 + ["True"]

@@ -49,7 +49,8 @@ def run_report(
 def _refuse_changes(config: Config, workdirs: Sequence[Workdir], flags: Collection[str]) -> None:
     """The run's own command is accepted. A config file counts where it chooses the marking."""
     asked, usual = by_field(config), by_field(Config())
-    runs = [by_field(build(Config, workdir.stored_config())) for workdir in workdirs]
+    runs = [by_field(build(Config, workdir.manifest.config)) for workdir in workdirs]
+    runs += [run | workdir.manifest.fixed for run, workdir in zip(runs, workdirs, strict=True)]
     marking = [name for name in ("task.score", "task.pattern") if asked[name] != usual[name]]
     for name in (*flags, *marking):
         if not name.startswith(_FREE) and all(run[name] != asked[name] for run in runs):

@@ -90,8 +90,13 @@ def _array_handlers() -> Any:
     import orbax.checkpoint as ocp
     import tensorstore
 
-    # Orbax warns at every call that two features which we do not use are off.
-    harmless = ("No jax.Array in TypeHandlerRegistry", "Skipping merge of OCDBT")
+    # Orbax warns at every call that two features which we do not use are off. Its threads log the
+    # traceback of a failed write, which it then raises too.
+    harmless = (
+        "No jax.Array in TypeHandlerRegistry",
+        "Skipping merge of OCDBT",
+        "raised an exception",
+    )
     logging.getLogger("absl").addFilter(
         lambda record: not any(text in record.getMessage() for text in harmless)
     )

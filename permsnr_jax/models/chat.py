@@ -74,12 +74,10 @@ class Chat:
             return "no template"
         probe = [{"role": "system", "content": _PROBE}, {"role": "user", "content": "Hello"}]
         try:
-            with limited_template_steps():
-                keeps_system = _PROBE in self._apply_template(probe)
+            keeps_system = _PROBE in self._apply_template(probe)
         except ModelError:
             keeps_system = False
-            with limited_template_steps():  # it may have failed by looping
-                self._apply_template(probe[1:])
+            self._apply_template([probe[0] | {"role": "user"}])  # unless it fails on anything
         return "template" if keeps_system else "template, system folded"
 
     def render(self, messages: Messages) -> str:
@@ -342,14 +340,16 @@ class Chat:
         return self._applied(messages, reply)
 
     def _applied(self, messages: Sequence[Mapping[str, Any]], reply: bool) -> str:
+        is_probe = any(_PROBE in str(message["content"]) for message in messages)
         try:
-            return self._tokenizer.apply_chat_template(
-                list(messages),
-                tokenize=False,
-                add_generation_prompt=reply,
-                chat_template=self._template,
-                **{"date_string": TEMPLATE_DATE} | self._keywords,
-            )
+            with limited_template_steps() if is_probe else contextlib.nullcontext():
+                return self._tokenizer.apply_chat_template(
+                    list(messages),
+                    tokenize=False,
+                    add_generation_prompt=reply,
+                    chat_template=self._template,
+                    **{"date_string": TEMPLATE_DATE} | self._keywords,
+                )
         except (jinja2.TemplateError, TypeError, ValueError, RecursionError, SyntaxError) as error:
             raise ModelError(
                 f"the chat template fails ({one_line(error)}); correct the template or the messages"

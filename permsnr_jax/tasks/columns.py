@@ -19,7 +19,7 @@ _PROMPT_ROLES = {  # names under which data sets publish a part of the prompt
 }
 _OUR_EXPORTS = (
     *("intermediates", "needed", "question", "separator"),
-    *("working", "other_columns", "marked", "pinned", "digest"),
+    *("working", "other_columns", "marked", "pinned"),
 )
 
 

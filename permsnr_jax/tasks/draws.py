@@ -1,6 +1,7 @@
 """What the seed draws from a file. The order of the file's records plays no part in it."""
 
 import hashlib
+import json
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
@@ -13,8 +14,8 @@ def drawn_order(problems: Sequence[Problem], seed: int) -> list[int]:
     copies, lots = Counter[str](), []
     for problem in problems:
         copies[problem.digest] += 1
-        lots.append(hashlib.sha256(f"{seed}/{problem.digest}/{copies[problem.digest]}".encode()))
-    return sorted(range(len(problems)), key=lambda index: lots[index].digest())
+        lots.append(_lot(seed, problem.digest, copies[problem.digest]))
+    return sorted(range(len(problems)), key=lots.__getitem__)
 
 
 def drawn_examples(candidates: Sequence[Problem], count: int, seed: int) -> list[Problem]:
@@ -35,8 +36,13 @@ def drawn_examples(candidates: Sequence[Problem], count: int, seed: int) -> list
 
 def drawn_stories(setting: Setting, seed: int) -> tuple[int, ...]:
     """The setting's stories, numbered as they are drawn. Generated ones are random already."""
-    if not all(problem.digest for problem in setting.problems):
+    if setting.problems[0].is_generated:
         return setting.stories
-    stories = [setting.stories[index] for index in drawn_order(setting.problems, seed)]
+    lots = (_lot(seed, problem.premises()) for problem in setting.problems)
+    stories = [story for _, story in sorted(zip(lots, setting.stories, strict=True))]
     numbers = dict(zip(stories, numbered(stories), strict=True))
     return tuple(numbers[story] for story in setting.stories)
+
+
+def _lot(*parts: object) -> bytes:
+    return hashlib.sha256(json.dumps(parts).encode()).digest()

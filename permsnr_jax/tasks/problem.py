@@ -61,7 +61,7 @@ class Problem:
     story: str = field(default="", compare=False)  # a digest of premises that are not the lines
     working: str = field(default="", compare=False)  # for its use as a worked example
     other_columns: str = field(default="", compare=False)  # the file's, as JSON
-    digest: str = field(default="", compare=False)  # of what its record asks, to draw it by
+    digest: str = field(default="", compare=False)  # of what its record asks; only for drawing
 
     @property
     def characters(self) -> int:
@@ -104,7 +104,7 @@ class Problem:
         return *shown, self.answer, self.choices, *self.layout()
 
     def stored(self) -> dict[str, object]:
-        own = vars(self).items()
+        own = vars(replace(self, digest="")).items()
         return {k: v for k, v in own if k in _ALWAYS_STORED or v != getattr(Problem, k)}
 
     def under(self, ordering: Ordering) -> "Problem":

@@ -60,8 +60,10 @@ class Reader:
             return
         self._has_keys = True
         with contextlib.suppress(Fault, Skip):
-            if (options := Options.of(fields)).texts:
+            if (options := Options.of(fields, in_labelled_file=True)).texts:
                 self._lead_of_labelled += 1 if options.texts != options.listed else -1
+        with contextlib.suppress(Fault, Skip):
+            options = Options.of(fields)
             role, keys, _ = self._given(fields, options)
             if options.texts and role == "answer":
                 self._keys.observe(options, self._present(keys, role, options)[0])

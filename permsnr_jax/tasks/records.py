@@ -22,6 +22,7 @@ _DELIMITERS = {".csv": ",;\t", ".tsv": "\t", ".txt": "\t"}
 _TITLE_LINES = 20  # that may stand above a table's header
 _SEPARATORS = re.compile(r"[\s,\ufeff\x1a]*")
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
+_WRITTEN = re.compile(rf'(?:(?:{_QUOTED.pattern}|[^"\t\n]*+)[\t\n])*+')  # by a spreadsheet
 _VALUE_BYTES = 32  # that Python takes for one value, at the least
 _SHORT_LINE = re.compile(r"\{.{0,9999999}\},? *$", re.M)
 
@@ -104,14 +105,17 @@ def _tab_quoting(file: str, table: str) -> Any:
     tabs = [line.count("\t") for line in lines]
     if len(set(tabs)) == 1:
         return csv.QUOTE_NONE
-    if min(tabs) and max(tabs) == tabs[0]:  # every line could be a row, some of them short
-        with contextlib.suppress(csv.Error):
-            rows = csv.reader(io.StringIO(table), delimiter="\t")
-            if any("\t" in cell and "\n" in cell for row in rows for cell in row):
-                raise UsageError(
-                    f"{file} has quotation marks that may be text or may join its lines; give "
-                    "every line equally many tabs, or save it as JSON Lines"
-                )
+    # Some lines are short. Each of them may be a row, or a part of one.
+    if min(tabs) and max(tabs) == tabs[0] and not _WRITTEN.fullmatch(f"{table}\n"):
+        try:
+            rows = list(csv.reader(io.StringIO(table), delimiter="\t", strict=True))
+        except csv.Error:
+            return csv.QUOTE_NONE
+        if any("\t" in cell and "\n" in cell for row in rows for cell in row):
+            raise UsageError(
+                f"{file} has quotation marks that may be text or may join its lines; give every "
+                "line equally many tabs, or save it as JSON Lines"
+            )
     return csv.QUOTE_MINIMAL
 
 
@@ -120,11 +124,13 @@ def _parquet_records(file: str, data: bytes) -> Records:
 
     too_large = UsageError(f"{file} unpacks to over {MAX_FILE_BYTES >> 19} MiB; split it")
     try:
-        about_file = pyarrow.parquet.read_metadata(pyarrow.BufferReader(data))
-        groups = map(about_file.row_group, range(about_file.num_row_groups))
+        table = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data))
+        groups = [table.metadata.row_group(n) for n in range(table.num_row_groups)]
+        if sum(group.total_byte_size for group in groups) > 2 * MAX_FILE_BYTES:
+            raise too_large
+        table.scan_contents()  # it raises for damage at which `column` would abort the process
         chunks = [group.column(n) for group in groups for n in range(group.num_columns)]
-        size = sum(chunk.total_uncompressed_size for chunk in chunks)
-        if size > 2 * MAX_FILE_BYTES or sum(c.num_values for c in chunks) > MAX_JSON_VALUES:
+        if sum(chunk.num_values for chunk in chunks) > MAX_JSON_VALUES:
             raise too_large
         # A text that is stored once may stand in every row, so it is measured before it is copied.
         repeated = {chunk.path_in_schema for chunk in chunks if chunk.has_dictionary_page}

@@ -197,6 +197,9 @@ class _TextReader:
         """The choice that a response starts with. It may go on to discuss the others."""
         first, *rest = (str(comparable(_unwrapped(line))) for line in text.split("\n"))
         is_whole_line = not rest if finished else bool(rest) and self.known.isdisjoint(rest)
+        line = text.partition("\n")[0]
+        if self._mentions(line) and self.affirmed(line) != [first]:  # "(A) is worse than (B)"
+            first = str(comparable(line))
         if is_whole_line and first in self.known:
             return first
         # A lone "A" that was cut off may have been the start of a sentence.

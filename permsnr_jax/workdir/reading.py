@@ -58,7 +58,8 @@ class Workdir:
 
     def temperature(self) -> float | None:
         """That of its results, if it has any."""
-        return self.manifest.fixed["sampling.temperature"] if self.holds_work() else None
+        has_results = any(folder.summary() for *_, folder in self.results()) or self.holds_work()
+        return self.manifest.fixed["sampling.temperature"] if has_results else None
 
     def settings_made_by(self, config: Config) -> list[Setting]:
         """The stored ones, if the latest run asked for the same prompts."""
