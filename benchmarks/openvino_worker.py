@@ -1,6 +1,7 @@
 """One timed round of OpenVINO GenAI, for versus_openvino.py. It runs in OpenVINO's environment."""
 
 import json
+import os
 import resource
 import sys
 import time
@@ -30,6 +31,8 @@ def generate(job: dict[str, Any]) -> dict[str, Any]:
 
     run([list(range(10, 90))] * 4, max_new_tokens=2)  # shares no prefix with the timed prompts
     start = time.perf_counter()
+    # It shares a start only if that is cached before the requests arrive.
+    run([os.path.commonprefix(job["prompts"])], max_new_tokens=1)  # noqa: RUF071
     replies = run(job["prompts"], do_sample=True, **job["sampling"])
     return {
         "seconds": time.perf_counter() - start,

@@ -148,7 +148,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if flags.mode not in ("run", "intervene") and config.hosts != HostOptions():
             raise UsageError(f"--mode={flags.mode} runs on one host; drop the hosts.* fields")
         if flags.mode != "bench":  # which may have to share the card with its peers
-            request_gpu_memory()
+            request_gpu_memory(of_free=config.hosts == HostOptions() and not config.plan.topology)
         return 1 if _MODES[flags.mode](config, workdirs[0]) else 0
     except (UsageError, ModelError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)

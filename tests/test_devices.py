@@ -5,17 +5,23 @@ import json
 import os
 import subprocess
 import sys
+import threading
 from types import SimpleNamespace
 
 import jax
+import numpy as np
 import pytest
 import tiny
 from stand_in import StandIn
 
 import permsnr_jax as ps
+from permsnr_jax.backend import Request, workload
 from permsnr_jax.commands import backends, devices
-from permsnr_jax.engine import memory
-from permsnr_jax.engine.shapes import GIB
+from permsnr_jax.engine import memory, stream, tracing
+from permsnr_jax.engine.platforms import GPU
+from permsnr_jax.engine.prefill import Measured
+from permsnr_jax.engine.shapes import GIB, make_shapes
+from permsnr_jax.models.families import read_architecture
 
 
 @pytest.fixture
@@ -135,6 +141,91 @@ def free_gib(monkeypatch, stats, on_card):
 )
 def test_a_gpu_is_planned_with_what_is_free_on_it(stats, on_card, expected, monkeypatch):
     assert free_gib(monkeypatch, stats, on_card) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("free", "of_free", "share"),
+    [
+        ([79], True, "0.9"),
+        ([79, 40], True, "0.45"),
+        ([72], True, "0.81"),
+        ([79, 7], False, "0.9"),
+        ([], True, "0.9"),
+    ],
+)
+def test_jax_is_told_to_take_a_share_of_what_is_free(free, of_free, share, monkeypatch):
+    retained = []
+
+    class Driver:
+        def __getattr__(self, name):
+            return lambda *_: 0
+
+        def cuDeviceGetCount(self, count):
+            count[0] = len(free)
+
+        def cuDeviceGet(self, card, number):
+            card[0] = number
+
+        def cuDevicePrimaryCtxRetain(self, context, card):
+            retained.append(card.value)
+
+        def cuDevicePrimaryCtxRelease_v2(self, card):
+            retained.remove(card.value)
+
+        def cuMemGetInfo_v2(self, unclaimed, total):
+            unclaimed[0], total[0] = free[retained[-1]] * GIB, 80 * GIB
+
+    monkeypatch.setattr(ctypes, "CDLL", lambda name: Driver())
+    monkeypatch.setattr(os, "environ", {})
+    memory.request_gpu_memory(of_free=of_free)
+    assert (os.environ, retained) == ({"XLA_CLIENT_MEM_FRACTION": share}, [])
+
+
+def test_our_compile_cache_leaves_xlas_own_caches_off():
+    from jax._src import compiler
+
+    assert jax.config.values["jax_compilation_cache_dir"], "conftest has turned it on"
+    options = compiler.get_compile_options(1, 1).executable_build_options.debug_options
+    assert not options.xla_gpu_per_fusion_autotune_cache_dir
+
+
+@pytest.mark.parametrize(("platform", "most"), [("gpu", 1), ("tpu", 2)])
+def test_a_gpu_tunes_one_program_at_a_time(platform, most, monkeypatch):
+    running, seen, both = [], set(), threading.Event()
+
+    def compile_one():
+        running.append(None)
+        seen.add(len(running))
+        if len(running) > 1:
+            both.set()
+        both.wait(0.2 if most == 1 else 30)
+        running.pop()
+
+    program = SimpleNamespace(lower=lambda: SimpleNamespace(compile=compile_one))
+    monkeypatch.setattr(tracing, "trace_programs", lambda *_: dict.fromkeys("ab", program))
+    monkeypatch.setattr(tracing, "usable_cores", lambda: 4)
+    mesh = SimpleNamespace(devices=SimpleNamespace(flat=[SimpleNamespace(platform=platform)]))
+    tracing.compile_programs(None, mesh, SimpleNamespace(extents=lambda: [None]), None)
+    assert max(seen) == most
+
+
+def test_the_next_tree_is_built_while_a_pass_blocks_the_host(monkeypatch):
+    requests = [Request(np.array([1, 2, n])) for n in range(6)]
+    arch = read_architecture(tiny.CONFIGS["llama"])
+    shapes = make_shapes(workload(requests, 0), arch, GPU, 2, 0)
+    built, build_tree, overlapped = threading.Semaphore(0), stream.build_tree, []
+
+    def forward(trees):
+        if len(overlapped) < 2:  # the last pass has no next
+            overlapped.append(
+                built.acquire(timeout=30) and (overlapped or built.acquire(timeout=30))
+            )
+        return Measured(np.zeros((2, 1, 1, 1)), None)
+
+    monkeypatch.setattr(stream, "build_tree", lambda *given: built.release() or build_tree(*given))
+    outcomes = stream.extract(SimpleNamespace(copies=1, forward=forward), shapes, requests)
+    assert [outcome.index for outcome in outcomes] == list(range(6))
+    assert list(map(bool, overlapped)) == [True, True]
 
 
 def test_a_gpu_is_never_planned_with_the_hosts_memory(monkeypatch):

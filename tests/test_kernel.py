@@ -219,7 +219,18 @@ def test_a_sound_kernel_is_tried_once_for_each_card_version_and_shape(load, monk
         kernel_trial.objection(card, own, True)
     monkeypatch.setattr(jax, "__version__", "9.9")
     kernel_trial.objection("cpu", heads, True)
-    assert len(asked) == 3
+    monkeypatch.setattr(kernel_trial.cuda, "driver_version", lambda: "another driver")
+    kernel_trial.objection("cpu", heads, True)
+    assert len(asked) == 4
+
+
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGKILL"])
+def test_a_trial_that_is_interrupted_from_outside_is_not_remembered(name, tmp_path, monkeypatch):
+    code = f"import os, signal, time; os.kill(os.getpid(), signal.{name}); time.sleep(30)"
+    monkeypatch.setattr(kernel_trial, "COMMAND", [sys.executable, "-c", code])
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert "interrupted" in kernel_trial.objection("H100", kernel_trial.Heads(2, 3, 32, 0.0), False)
+    assert not list(tmp_path.rglob("*.json"))
 
 
 @pytest.mark.slow

@@ -188,7 +188,10 @@ def test_a_report_leaves_out_the_models_that_it_is_told_to(cli, hostile, tmp_pat
     for field in ("models", "report.exclude"):
         status, _, log = cli("--mode=report", "--workdir", workdir, f"--config.{field}=a/typo")
         assert (status, f"{field} names a/typo" in log) == (2, True)
-    assert "a report shows what was run, with seed = 0" in cli("--mode=report", "--workdir", workdir, "--config.seed=3")[2]
+    assert (
+        "a report shows what was run, with seed = 0"
+        in cli("--mode=report", "--workdir", workdir, "--config.seed=3")[2]
+    )
 
 
 def test_a_report_can_keep_one_checkpoint_of_a_run(cli, tmp_path):

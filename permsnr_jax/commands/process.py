@@ -52,6 +52,8 @@ def keep_compiled_programs() -> None:
             (folder := files.cache_folder() / "compiled").mkdir(parents=True, exist_ok=True)
             jax.config.update("jax_compilation_cache_dir", os.fspath(folder))
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+            # It would turn on XLA's cache of tuning results, where a failed write fails a compile.
+            jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
 
 
 def keep_torch_unloaded() -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from ml_collections import ConfigDict
 
 from permsnr_jax.commands.backends import EitherBackend
-from permsnr_jax.config.fields import Config
+from permsnr_jax.config.fields import Config, HostOptions
 from permsnr_jax.config.reading import load_config, validated
 from permsnr_jax.engine.memory import request_gpu_memory
 from permsnr_jax.engine.mesh import request_cpu_devices
@@ -38,7 +38,7 @@ def run(
         )
     checked = validated(config, temperature=Workdir(workdir).temperature())
     request_cpu_devices(checked.mesh.cpu_devices)
-    request_gpu_memory()
+    request_gpu_memory(of_free=checked.hosts == HostOptions())
     run_and_report(checked, os.fspath(workdir), intervene, show=lambda text: None)
     return Results(workdir)
 

@@ -26,7 +26,7 @@ SavedPage = list[Pool]  # on the host: its contents in each stack of layers
 class Driver:
     """Every sequence that it takes has one item for each copy of the weights.
 
-    Only `save` waits for the devices.
+    `save` waits for the devices, and on a GPU so does `forward`.
     """
 
     def __init__(

@@ -22,7 +22,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from permsnr_jax.config.fields import Sampling
-from permsnr_jax.engine import hopper, pages
+from permsnr_jax.engine import cuda, hopper, pages
 from permsnr_jax.engine.platforms import GPU
 from permsnr_jax.engine.shapes import Shapes
 from permsnr_jax.engine.tables import make_rows
@@ -35,6 +35,7 @@ SECONDS = 180
 POOL_BYTES = 512 << 20  # far more than the card's cache, and less than the run leaves free
 
 _PREFIX, _LONGEST, _WINDOW = 70, 800, 150
+_FROM_OUTSIDE = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL, signal.SIGQUIT)
 _TOLERANCE = 0.03  # of a head's output; rounding to bfloat16 gives a tenth of it
 
 
@@ -50,7 +51,8 @@ class Heads(NamedTuple):
 def objection(card: str, heads: Heads, interpreted: bool) -> str:
     """What speaks against the kernel, or nothing. The answer is kept for later runs."""
     source = hashlib.sha256(Path(hopper.__file__).read_bytes()).hexdigest()
-    name = hashlib.sha256(repr((card, jax.__version__, heads, source)).encode()).hexdigest()
+    tried = card, cuda.driver_version(), jax.__version__, heads, source
+    name = hashlib.sha256(repr(tried).encode()).hexdigest()
     path = files.as_path(files.cache_folder() / "kernel" / f"{name[:16]}.json")
     with contextlib.suppress(*files.MALFORMED, StorageError):
         return json.loads(files.read_bytes(path))["objection"]
@@ -75,6 +77,8 @@ def _in_child(heads: Heads, interpreted: bool) -> dict[str, Any]:
         )
     except subprocess.TimeoutExpired:
         return {"tried": True, "objection": f"did not finish its trial in {SECONDS} s"}
+    if -child.returncode in _FROM_OUTSIDE:
+        return {"tried": False, "objection": "could not be tried (its trial was interrupted)"}
     with contextlib.suppress(ValueError, IndexError):
         if not child.returncode:
             return json.loads(child.stdout.splitlines()[-1])

@@ -1,7 +1,7 @@
 """How much of a device's memory is ours to plan with."""
 
 import contextlib
-import ctypes
+import math
 import os
 from typing import Any
 
@@ -9,17 +9,27 @@ import jax
 import numpy as np
 import psutil
 
+from permsnr_jax.engine import cuda
 from permsnr_jax.engine.mesh import CGROUP
 from permsnr_jax.errors import UsageError
 
 _GPU_SHARE = 0.9  # of a card's memory; JAX would take 0.75
+_OURS_ALONE = 0.96  # of a card is free, or more, where only our own context is on it
 _GPU_SHARE_NAMES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 
 
-def request_gpu_memory(share: float = _GPU_SHARE) -> None:
-    """Unless the user has set a share. Has no effect once a backend is running."""
-    if not any(map(os.environ.get, _GPU_SHARE_NAMES)):  # JAX refuses to see both
-        os.environ[_GPU_SHARE_NAMES[0]] = str(share)
+def request_gpu_memory(share: float = _GPU_SHARE, of_free: bool = True) -> None:
+    """Unless the user has set a share. Has no effect once a backend is running.
+
+    JAX takes its share of the whole card, which would leave a shared one nothing for cuBLAS.
+    Without `of_free` the cards are not asked, as they may be those of the run's other hosts.
+    """
+    if any(map(os.environ.get, _GPU_SHARE_NAMES)):  # JAX refuses to see both
+        return
+    cards = cuda.memories() if of_free else []
+    if (free := min((card.free / card.total for card in cards), default=1)) < _OURS_ALONE:
+        share = max(math.floor(100 * share * free), 1) / 100
+    os.environ[_GPU_SHARE_NAMES[0]] = str(share)
 
 
 def gpu_memory_share() -> float:
@@ -32,7 +42,8 @@ def free_memory(device: Any) -> int:
         return _free_on_host()
     jax.device_put(np.zeros(1), device).block_until_ready()  # JAX takes its share on first use
     stats = device.memory_stats() or {}
-    unclaimed = _free_on_card(device) if device.platform == "gpu" else None
+    card = cuda.memory_of(device.local_hardware_id) if device.platform == "gpu" else None
+    unclaimed = card.free if card else None
     if "bytes_limit" in stats:
         limit = stats["bytes_limit"]  # a share of the whole card, whoever else is on it
         if unclaimed is not None and "pool_bytes" in stats:
@@ -44,26 +55,6 @@ def free_memory(device: Any) -> int:
             "XLA_PYTHON_CLIENT_ALLOCATOR"
         )
     return int(gpu_memory_share() * unclaimed)
-
-
-def _free_on_card(device: Any) -> int | None:
-    """By the CUDA driver, which sees other processes, and numbers the cards as JAX does."""
-    try:
-        cuda = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return None
-    card, context = ctypes.c_int(), ctypes.c_void_p()
-    free, total = ctypes.c_size_t(), ctypes.c_size_t()
-    if cuda.cuDeviceGet(ctypes.pointer(card), device.local_hardware_id):
-        return None
-    # JAX holds this context for the life of the process, so it needs no release.
-    if cuda.cuDevicePrimaryCtxRetain(ctypes.pointer(context), card):
-        return None
-    if cuda.cuCtxPushCurrent_v2(context):
-        return None
-    failed = cuda.cuMemGetInfo_v2(ctypes.pointer(free), ctypes.pointer(total))
-    cuda.cuCtxPopCurrent_v2(ctypes.pointer(context))
-    return None if failed else free.value
 
 
 def _free_on_host() -> int:

@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 
 import jax
@@ -25,16 +26,24 @@ _REFILL = 1 / 8
 
 
 def extract(driver: Driver, shapes: Shapes, requests: Sequence[Request]) -> Iterator[Outcome]:
-    """One outcome a prompt, in roughly the prompts' order."""
+    """One outcome a prompt, in roughly the prompts' order.
 
-    def passes() -> Iterator[Iterator[Outcome]]:
+    A pass has loops of unknown count, so on a GPU its call returns only near its end. A thread
+    makes the calls, and the next tree is built meanwhile.
+    """
+
+    def read(started: Future[Measured], batch: list[list[int]]) -> Iterator[Outcome]:
+        yield from _read_pass(started.result(), batch, requests)
+
+    def passes(caller: ThreadPoolExecutor) -> Iterator[Iterator[Outcome]]:
         intake = Intake(requests, driver.copies, shapes)
         while intake.waiting:
             batch = intake.next_batch()
             trees = [build_tree([requests[index] for index in run], shapes) for run in batch]
-            yield _read_pass(driver.forward(trees), batch, requests)
+            yield read(caller.submit(driver.forward, trees), batch)
 
-    return _lagging(passes(), shapes.platform.lag)
+    with ThreadPoolExecutor(1) as caller:
+        yield from _lagging(passes(caller), shapes.platform.lag)
 
 
 def _lagging(readers: Iterator[Iterator[Outcome]], lag: int) -> Iterator[Outcome]:

@@ -67,13 +67,16 @@ def compile_programs(decoder: Decoder, mesh: Mesh, shapes: Shapes, sampling: Sam
     """For before the pool is made: to time its kernels, a GPU's compiler needs as much again."""
     by_extent = [trace_programs(decoder, mesh, shapes, sampling, e) for e in shapes.extents()]
     once = [*by_extent.pop().values()]
-    side_by_side(once + [traced[name] for traced in by_extent for name in SAMPLING])
+    # A GPU tunes each program on buffers as large as its weights and pool, and where those find no
+    # room, it drops the candidate in silence.
+    at_once = 1 if mesh.devices.flat[0].platform == "gpu" else usable_cores()
+    side_by_side(once + [traced[name] for traced in by_extent for name in SAMPLING], at_once)
 
 
-def side_by_side(traced: Iterable[Any]) -> list[Any]:
+def side_by_side(traced: Iterable[Any], at_once: int) -> list[Any]:
     """Compiles them. One that fails is tried alone, as it may have lacked room on the device."""
     lowered = [each.lower() for each in traced]
-    with ThreadPoolExecutor(usable_cores()) as pool:
+    with ThreadPoolExecutor(at_once) as pool:
         started = [pool.submit(each.compile) for each in lowered]
     return [
         each.compile() if done.exception() else done.result()

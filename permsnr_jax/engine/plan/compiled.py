@@ -9,7 +9,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from permsnr_jax.analysis.snr import layer_terms
 from permsnr_jax.config.fields import Sampling
-from permsnr_jax.engine.mesh import make_mesh
+from permsnr_jax.engine.mesh import make_mesh, usable_cores
 from permsnr_jax.engine.plan.hlo import Module
 from permsnr_jax.engine.shapes import Shapes
 from permsnr_jax.engine.tracing import side_by_side, trace_programs
@@ -59,7 +59,7 @@ def _compile(
     first = NamedSharding(make_mesh([mesh.devices.flat[0]], 1), PartitionSpec())
     traced["snr"] = layer_terms.trace(jax.ShapeDtypeStruct(states, np.float32, sharding=first))
     try:
-        compiled = dict(zip(traced, side_by_side(traced.values()), strict=True))
+        compiled = dict(zip(traced, side_by_side(traced.values(), usable_cores()), strict=True))
     except jax.errors.JaxRuntimeError as error:
         raise ModelError(
             f"it does not compile ({one_line(error, 150)}); raise mesh.model or lower batch.slots"

@@ -1,0 +1,54 @@
+"""What NVIDIA's driver says. It sees other processes, and numbers the cards as JAX does."""
+
+import contextlib
+import ctypes
+from pathlib import Path
+from typing import NamedTuple
+
+_KERNEL_MODULE = Path("/proc/driver/nvidia/version")
+
+
+class CardMemory(NamedTuple):
+    free: int
+    total: int
+
+
+def _driver() -> ctypes.CDLL | None:
+    with contextlib.suppress(OSError):
+        driver = ctypes.CDLL("libcuda.so.1")
+        return None if driver.cuInit(0) else driver
+    return None
+
+
+def driver_version() -> str:
+    """The version of CUDA that it supports, and its own where the system shows that."""
+    supported, release = ctypes.c_int(), ""
+    if driver := _driver():
+        driver.cuDriverGetVersion(ctypes.pointer(supported))
+    with contextlib.suppress(OSError):
+        release = _KERNEL_MODULE.read_text()
+    return f"{supported.value} {release}".strip()
+
+
+def memory_of(number: int) -> CardMemory | None:
+    """None where there is no such card, or it admits no further process."""
+    card, context = ctypes.c_int(), ctypes.c_void_p()
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    if not (driver := _driver()) or driver.cuDeviceGet(ctypes.pointer(card), number):
+        return None
+    if driver.cuDevicePrimaryCtxRetain(ctypes.pointer(context), card):
+        return None
+    failed = driver.cuCtxPushCurrent_v2(context)
+    if not failed:
+        failed = driver.cuMemGetInfo_v2(ctypes.pointer(free), ctypes.pointer(total))
+        driver.cuCtxPopCurrent_v2(ctypes.pointer(context))
+    driver.cuDevicePrimaryCtxRelease_v2(card)
+    return None if failed else CardMemory(free.value, total.value)
+
+
+def memories() -> list[CardMemory]:
+    """Of the cards that this process sees."""
+    count = ctypes.c_int()
+    if driver := _driver():
+        driver.cuDeviceGetCount(ctypes.pointer(count))
+    return list(filter(None, map(memory_of, range(count.value))))
