@@ -130,15 +130,18 @@ def generate(driver: Any, shapes: Shapes, stream: Stream, sampling: Sampling) ->
     return sum(len(outcome.tokens) for outcome in outcomes)
 
 
-def main() -> None:
+def main(arguments: Sequence[str] | None = None) -> float:
+    """Returns the seconds in all."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--card", default="h100", choices=CARDS)
     parser.add_argument("--attention", default="auto", choices=ATTENTIONS)
     parser.add_argument("--config", default="paper")
     parser.add_argument("--models", nargs="+", default=list(paper_models()), help="of the paper's")
     parser.add_argument("--measure", action="store_true", help="on the first device at hand")
-    flags = parser.parse_args()
-    config, programs = validated(load_config(flags.config)), set()
+    parser.add_argument("--set", nargs="+", default=[], metavar="FIELD=VALUE")
+    flags = parser.parse_args(arguments)
+    overrides = dict(field.split("=", 1) for field in flags.set)
+    config, programs = validated(load_config(flags.config), overrides), set()
     sampling, settings = config.sampling, Study.of(config).settings
     batch = dataclasses.replace(config.batch, attention=flags.attention)
     prompts = [[Request(rough_tokens(c)) for c in each.conversations()] for each in settings]
@@ -146,7 +149,7 @@ def main() -> None:
         " ".join(settings[index].name for index in stream): [prompts[index] for index in stream]
         for stream in in_streams([(requests, None) for requests in prompts])
     }
-    request_gpu_memory()
+    request_gpu_memory(of_free=flags.measure)
     hardware = Hardware.at_hand(1) if flags.measure else find_target(flags.card).hardware
 
     def work(name: str) -> Workload:
@@ -193,6 +196,7 @@ def main() -> None:
         print(f"{short_name(model)} {name}: {whole:.1f} ({parts}); {rate}", flush=True)
     parts = ", ".join(f"{name} {value / 60:.1f}" for name, value in total.items())
     print(f"In all {total.total() / 60:.1f} minutes ({parts}), and {len(programs)} large programs.")
+    return total.total()
 
 
 if __name__ == "__main__":

@@ -1,0 +1,217 @@
+"""Checks and times the device at hand, and writes what it finds to one small JSON file.
+
+The steps go in order of value. Each has a process of its own, so one that fails or hangs ends
+no other. The predictions need no device, and are made meanwhile.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[1]
+MODEL, SMALL_MODEL = "meta-llama/Llama-3.1-8B-Instruct", "meta-llama/Llama-3.2-1B-Instruct"
+TRIED_MODELS = (MODEL, "Qwen/Qwen2.5-7B-Instruct")
+
+Json = dict[str, Any]
+
+
+def tiny_model(scratch: Path) -> Path:
+    sys.path.append(str(ROOT / "tests"))
+    import tiny
+
+    return tiny.write(scratch / "tiny", "llama", head_dim=64)
+
+
+def devices(flags: argparse.Namespace) -> Json:
+    from permsnr_jax.engine import cuda
+    from permsnr_jax.engine.backend import environment
+
+    return environment() | {"driver": cuda.driver_version().partition("\n")[0]}
+
+
+def check(flags: argparse.Namespace) -> Json:
+    from permsnr_jax.main import main
+
+    model = tiny_model(flags.scratch)
+    main(["--mode=check", f"--config.models={model}", f"--workdir={flags.scratch}"])
+    found = json.loads((flags.scratch / "check.json").read_text())
+    shares = [row["error"] / row["tolerance"] for row in found["verdicts"] if row.get("error")]
+    worst = {"largest_share_of_tolerance": max(shares, default=0)}
+    return {name: found[name] for name in ("passed", "dtype", "failures")} | worst
+
+
+def trials(flags: argparse.Namespace) -> Json:
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the trial is a further process
+    import jax
+
+    from permsnr_jax.config.paper import paper_models
+    from permsnr_jax.engine.hardware import is_hopper
+    from permsnr_jax.engine.kernel_trial import Heads, objection
+    from permsnr_jax.models.families import read_architecture
+
+    if not is_hopper(device := jax.local_devices()[0]):
+        return {"skipped": "the kernel is for Hopper GPUs"}
+    objections = {}
+    for model in TRIED_MODELS:
+        arch = read_architecture(paper_models()[model]["config"])
+        heads = Heads(arch.kv_heads, arch.heads // arch.kv_heads, arch.head_width, arch.score_cap)
+        objections[model] = objection(device.device_kind, heads, False)
+    return {"passed": not any(objections.values()), "objections": objections}
+
+
+def sampling(flags: argparse.Namespace) -> Json:
+    import gpu_study
+
+    size = ["task.problems=30"]
+    if flags.small:
+        size = ["task.problems=1", "task.orderings=2", "sampling.max_new_tokens=4"]
+    model = SMALL_MODEL if flags.small else MODEL
+    arguments = ["--config=d2m4", "--models", model, "--set", *size]
+    return {"seconds": gpu_study.main([*arguments, *_how(flags)])}
+
+
+def long_prompts(flags: argparse.Namespace) -> Json:
+    import long_prompts
+
+    small = [f"--model={SMALL_MODEL}", "--only=zero-shot", "--problems=1"]
+    arguments = small if flags.small else [f"--model={MODEL}"]
+    return {"seconds": long_prompts.main([*arguments, *_how(flags)])}
+
+
+def _how(flags: argparse.Namespace) -> list[str]:
+    return [f"--card={flags.card or 'h100'}", *([] if flags.predict else ["--measure"])]
+
+
+def study(flags: argparse.Namespace) -> Json:
+    import permsnr_jax as ps
+
+    config = ps.default_config()
+    config.models = (str(tiny_model(flags.scratch)),)
+    config.task.problems = config.task.orderings = 4
+    config.sampling.max_new_tokens = 16
+    config.controls.forced_choice = True
+    results = ps.run(config, flags.scratch / "run")
+    has_report = (flags.scratch / "run" / "report.html").exists()
+    failures = list(results.failures.values())
+    return {"passed": has_report and not failures, "failures": failures}
+
+
+def parity(flags: argparse.Namespace) -> Json:
+    import jax
+
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    platforms = "cpu" if jax.default_backend() == "cpu" else "cuda,cpu"
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=line", "-m", "parity and not slow"]
+    command += ["tests/test_platforms.py"] + ([] if flags.small else ["tests/test_sets.py"])
+    variables = os.environ | {"JAX_PLATFORMS": platforms}
+    done = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
+    return {"passed": not done.returncode, "last_lines": done.stdout.splitlines()[-3:]}
+
+
+# Each with the most of the whole time that it may take.
+STEPS: dict[Callable[[argparse.Namespace], Json], float] = {
+    devices: 0.1,
+    check: 0.4,
+    trials: 0.2,
+    sampling: 0.4,
+    long_prompts: 0.3,
+    study: 0.2,
+    parity: 0.3,
+}
+PREDICTED = (sampling, long_prompts)
+
+
+def in_child(name: str, seconds: float, *arguments: str) -> Json:
+    if seconds < 1:
+        return {"passed": False, "error": "no time was left"}
+    with tempfile.TemporaryDirectory() as scratch:
+        command = [sys.executable, __file__, f"--step={name}", f"--scratch={scratch}", *arguments]
+        variables, start = os.environ | {"HF_HUB_OFFLINE": "1"}, time.monotonic()
+        child = subprocess.Popen(command, env=variables, start_new_session=True)
+        try:
+            found = {"passed": False, "error": f"it ended with status {child.wait(seconds)}"}
+        except subprocess.TimeoutExpired:
+            found = {"passed": False, "error": f"it was stopped after {seconds:.0f} s"}
+        finally:
+            with contextlib.suppress(ProcessLookupError):  # its own children would hold the card
+                os.killpg(child.pid, signal.SIGKILL)
+            child.wait()
+        with contextlib.suppress(FileNotFoundError):
+            found = json.loads(Path(scratch, "found.json").read_text())
+    return found | {"step_seconds": round(time.monotonic() - start)}
+
+
+def run_step(flags: argparse.Namespace) -> None:
+    from permsnr_jax.errors import one_line
+
+    (step,) = (step for step in STEPS if step.__name__ == flags.step)
+    try:
+        found = {"passed": True} | step(flags)
+    except Exception as error:
+        found = {"passed": False, "error": f"{type(error).__name__}: {one_line(error)}"}
+    (flags.scratch / "found.json").write_text(json.dumps(found))
+
+
+def card_named(kind: str) -> str | None:
+    """The gauge's name for it. Both sizes of A100 call themselves so, with their memory."""
+    names = {"H200": "h200", "H100": "h100", "A100": "a100-80" if "80" in kind else "a100-40"}
+    return next(
+        (card for word, card in (names | {"L4 ": "l4"}).items() if word in f"{kind} "), None
+    )
+
+
+def prove(flags: argparse.Namespace) -> bool:
+    end, report = time.monotonic() + flags.seconds, dict[str, Json]()
+
+    def run(name: str, share: float, *arguments: str) -> Json:
+        seconds = min(share * flags.seconds, end - time.monotonic())
+        return in_child(name, seconds, *arguments, *(["--small"] if flags.small else []))
+
+    predictions, card = {}, flags.card
+    with ThreadPoolExecutor(len(PREDICTED)) as beside:
+        for step, share in STEPS.items():
+            print(f"== {(name := step.__name__)}", flush=True)
+            on_card = [f"--card={card}"] if card else []
+            # A prediction must be over before its step is timed.
+            predicted = {"predicted": predictions[name].result()} if name in predictions else {}
+            report[name] = run(name, share, *on_card) | predicted
+            flags.output.write_text(json.dumps(report, indent=1) + "\n")
+            kind = report[name].get("devices", {}).get("kind", "")
+            if step is devices and (card := card or card_named(kind)):
+                for timed in (step.__name__ for step in PREDICTED):
+                    predictions[timed] = beside.submit(
+                        run, timed, 0.4, f"--card={card}", "--predict"
+                    )
+    failed = [name for name, found in report.items() if not found["passed"]]
+    print(f"{flags.output} is written. Failed steps: {', '.join(failed) or 'none'}.")
+    return not failed
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog=".ci/gpu", description=__doc__)
+    parser.add_argument("--output", type=Path, default=Path("gpu.json"))
+    parser.add_argument("--seconds", type=float, default=530, help="for all the steps together")
+    parser.add_argument("--small", action="store_true", help="sizes that a CPU finishes")
+    parser.add_argument("--card", help="to predict for, such as h100; by default, the one at hand")
+    parser.add_argument("--step", help=argparse.SUPPRESS)
+    parser.add_argument("--scratch", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--predict", action="store_true", help=argparse.SUPPRESS)
+    flags = parser.parse_args()
+    if flags.step:
+        run_step(flags)
+        return 0
+    return 0 if prove(flags) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
