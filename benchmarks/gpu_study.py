@@ -157,7 +157,7 @@ def main(arguments: Sequence[str] | None = None) -> float:
 
     @functools.cache
     def price(arch: Architecture, name: str) -> tuple[dict[str, float], int]:
-        suited = hardware.with_attention(flags.attention, Split(arch), DTYPE, on_trust=True)
+        suited = hardware.with_attention(flags.attention, Split(arch), DTYPE, True, planning=True)
         mesh = suited.mesh_for(arch, DTYPE, work(name), 1)
         shapes = suited.shapes_for(arch, DTYPE, work(name), mesh, batch)
         programs.update((arch, shapes, each) for each in ("prompts", *shapes.extents()))

@@ -62,6 +62,7 @@ def main(arguments: Sequence[str] | None = None) -> dict[str, float]:
     parser.add_argument(
         "--model", default="meta-llama/Llama-3.1-8B-Instruct", choices=paper_models()
     )
+    parser.add_argument("--attention", default="auto", choices=("auto", "xla"))
     parser.add_argument("--only", choices=PROBLEMS, action="append")
     parser.add_argument("--problems", type=int, help="in place of each work's own number")
     parser.add_argument("--measure", action="store_true", help="on the first device at hand")
@@ -69,21 +70,22 @@ def main(arguments: Sequence[str] | None = None) -> dict[str, float]:
     request_gpu_memory(of_free=flags.measure)
     hardware = Hardware.at_hand(1) if flags.measure else find_target(flags.card).hardware
     arch, card = read_architecture(paper_models()[flags.model]["config"]), CARDS[flags.card]
-    runner, seconds = None, {}
+    batch, runner, seconds = BatchOptions(attention=flags.attention), None, {}
     for name in flags.only or PROBLEMS:
         requests = requests_of(name, flags.problems or PROBLEMS[name])
         work = workload(requests, 0)
         if flags.measure:
             read = random_reader(arch, 0, repeating=True)
-            runner = runner or Runner.place(arch, read, DTYPE, work, 1, hardware=hardware)
+            runner = runner or Runner.place(arch, read, DTYPE, work, 1, batch, hardware)
             runner.warm_up(shapes := runner.shapes_for(requests, None), None)
             start = time.perf_counter()
             for _ in runner.run(requests, None, shapes):
                 pass
             seconds[name] = time.perf_counter() - start
         else:
-            mesh = hardware.mesh_for(arch, DTYPE, work, 1)
-            shapes = hardware.shapes_for(arch, DTYPE, work, mesh, BatchOptions())
+            suited = hardware.with_attention(flags.attention, Split(arch), DTYPE, False, True)
+            mesh = suited.mesh_for(arch, DTYPE, work, 1)
+            shapes = suited.shapes_for(arch, DTYPE, work, mesh, batch)
             modules = compile_run(arch, DTYPE, mesh, shapes, Sampling(), (2, 2, 1)).modules
             gauge = Gauge(card, Split(arch), DTYPE, shapes)
             seconds[name] = 3600 * predict(modules, gauge, 1, requests).hours

@@ -20,7 +20,6 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 MODEL, SMALL_MODEL = "meta-llama/Llama-3.1-8B-Instruct", "meta-llama/Llama-3.2-1B-Instruct"
-TRIED_MODELS = (MODEL, "Qwen/Qwen2.5-7B-Instruct")
 
 Json = dict[str, Any]
 
@@ -40,14 +39,26 @@ def devices(flags: argparse.Namespace) -> Json:
 
 
 def check(flags: argparse.Namespace) -> Json:
-    from permsnr_jax.main import main
+    """The cases of --mode=check, as many as the time allows: each may need its two trials."""
+    from permsnr_jax.commands.check import check_random
+    from permsnr_jax.engine.hardware import Hardware
+    from permsnr_jax.engine.memory import request_gpu_memory
+    from permsnr_jax.engine.mesh import resolve_dtype
+    from permsnr_jax.engine.verify import cases
 
-    model = tiny_model(flags.scratch)
-    main(["--mode=check", f"--config.models={model}", f"--workdir={flags.scratch}"])
-    found = json.loads((flags.scratch / "check.json").read_text())
-    shares = [row["error"] / row["tolerance"] for row in found["verdicts"] if row.get("error")]
-    worst = {"largest_share_of_tolerance": max(shares, default=0)}
-    return {name: found[name] for name in ("passed", "dtype", "failures")} | worst
+    last_start = time.monotonic() + flags.seconds / 2
+    request_gpu_memory(of_free=True)
+    hardware = Hardware.at_hand(1)
+    dtype = resolve_dtype("auto", hardware.platform.name)
+    shares: dict[str, float] = {}
+    passed = True
+    for arch in cases.architectures()[: 2 if flags.small else None]:
+        verdicts = check_random(arch, dtype, 1, hardware)
+        passed &= all(verdict.passed for verdict in verdicts)
+        shares[arch.family] = max(verdict.error / verdict.tolerance for verdict in verdicts)
+        if time.monotonic() > last_start:
+            break
+    return {"passed": passed, "dtype": dtype.name, "share_of_tolerance": shares}
 
 
 def trials(flags: argparse.Namespace) -> Json:
@@ -55,17 +66,20 @@ def trials(flags: argparse.Namespace) -> Json:
     import jax
 
     from permsnr_jax.config.paper import paper_models
+    from permsnr_jax.engine import fused
     from permsnr_jax.engine.hardware import is_hopper
-    from permsnr_jax.engine.kernel_trial import Heads, objection
+    from permsnr_jax.engine.kernel_trial import objection
+    from permsnr_jax.engine.trial_work import Heads
     from permsnr_jax.models.families import read_architecture
 
-    if not is_hopper(device := jax.local_devices()[0]):
-        return {"skipped": "the kernel is for Hopper GPUs"}
-    objections = {}
-    for model in TRIED_MODELS:
-        arch = read_architecture(paper_models()[model]["config"])
-        heads = Heads(arch.kv_heads, arch.heads // arch.kv_heads, arch.head_width, arch.score_cap)
-        objections[model] = objection(device.device_kind, heads, False)
+    device, arch = jax.local_devices()[0], read_architecture(paper_models()[MODEL]["config"])
+    heads = Heads(arch.kv_heads, arch.heads // arch.kv_heads, arch.head_width, arch.score_cap)
+    covered = {"kernel": is_hopper(device), "cudnn": fused.covers(device, arch, jax.numpy.bfloat16)}
+    objections = {
+        subject: objection(subject, device.device_kind, heads, False)
+        for subject in covered
+        if covered[subject]
+    }
     return {"passed": not any(objections.values()), "objections": objections}
 
 
@@ -135,7 +149,8 @@ def in_child(name: str, seconds: float, *arguments: str) -> Json:
     if seconds < 1:
         return {"passed": False, "error": "no time was left"}
     with tempfile.TemporaryDirectory() as scratch:
-        command = [sys.executable, __file__, f"--step={name}", f"--scratch={scratch}", *arguments]
+        command = [sys.executable, __file__, f"--step={name}", f"--scratch={scratch}"]
+        command += [f"--seconds={seconds}", *arguments]
         variables, start = os.environ | {"HF_HUB_OFFLINE": "1"}, time.monotonic()
         child = subprocess.Popen(command, env=variables, start_new_session=True)
         try:

@@ -1,5 +1,6 @@
 """The kernel's trial, with a stand-in for the kernel that has the fault named in the argument."""
 
+import functools
 import os
 import resource
 import sys
@@ -9,7 +10,7 @@ import timeit
 import jax
 import jax.numpy as jnp
 
-from permsnr_jax.engine import hopper, kernel_trial
+from permsnr_jax.engine import fused, hopper, kernel_trial, trial_work
 from permsnr_jax.engine.attention import Attended
 
 
@@ -38,11 +39,20 @@ def planted(queries, keys, values, table, starts, stops, *rest):
     return jax.tree.map(lambda x: x * jnp.nan, found) if FAULT == "nan" else found
 
 
+def planted_cudnn(attend, queries, keys, values, visible, lengths, implementation):
+    if FAULT == "api":
+        raise NotImplementedError("no such graph")
+    visible |= FAULT == "no mask"
+    found = attend(queries, keys, values, visible, lengths - (FAULT == "last key"), implementation)
+    return found.at[-1, -1].set(jnp.nan) if FAULT == "nan in padding" else found
+
+
 if __name__ == "__main__":
     FAULT = sys.argv[1]
     seconds = iter([2, 3 if FAULT == "slow" else 1])
     timeit.repeat = lambda *_, **__: [next(seconds)]
-    hopper.attend, kernel_trial.POOL_BYTES = planted, 1 << 20
+    hopper.attend, trial_work.POOL_BYTES = planted, 1 << 20
+    fused.attend = functools.partial(planted_cudnn, fused.attend)
     if FAULT == "card full":
-        kernel_trial._Step = None
+        kernel_trial.SamplingStep = None
     kernel_trial.serve()

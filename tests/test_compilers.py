@@ -16,14 +16,18 @@ import tiny
 
 from permsnr_jax.backend import Workload
 from permsnr_jax.config.fields import BatchOptions, Sampling
+from permsnr_jax.config.paper import paper_models
 from permsnr_jax.engine import programs
 from permsnr_jax.engine.hardware import Hardware
 from permsnr_jax.engine.plan.hlo import Module
 from permsnr_jax.engine.plan.kernel_times import kernel_seconds
+from permsnr_jax.engine.plan.prediction import Gauge
 from permsnr_jax.engine.plan.topologies import CARDS, CHIPS
-from permsnr_jax.engine.platforms import TPU
+from permsnr_jax.engine.platforms import GPU, TPU
+from permsnr_jax.engine.shapes import make_shapes
 from permsnr_jax.engine.tracing import FORWARD, SAMPLING, trace_programs
-from permsnr_jax.models.placement import abstract_decoder
+from permsnr_jax.models.families import read_architecture
+from permsnr_jax.models.placement import Split, abstract_decoder
 from permsnr_jax.models.sources import locate
 
 pytestmark = pytest.mark.newest
@@ -80,6 +84,16 @@ def test_a_model_fits_and_no_program_copies_pool_or_weights(
     limit = row["slots"] * device.bandwidth / (row["weights_disk_gb"] * 1e9)
     assert 0.05 * limit < row["new_tokens_per_second"] < limit
     assert row["kernels"] == (topology == "h100")
+
+
+def test_cudnn_is_charged_every_key_of_the_longest_list():
+    arch = read_architecture(paper_models()["meta-llama/Llama-3.1-8B-Instruct"]["config"])
+    shapes = make_shapes(Workload(8, 3008, 20, 0), arch, dataclasses.replace(GPU, fused="x"), 8, 0)
+    empty = Module(SimpleNamespace(as_text=lambda: "HloModule m\nENTRY %main () -> f32[] {\n}"))
+    gauge = Gauge(CARDS["h100"], Split(arch), jnp.dtype("bfloat16"), shapes)
+    flops = 32 * 2 * 4096 * (shapes.length + 512) * 32 * 128 * 4  # in 32 layers of two tiles
+    seconds = gauge.forward(dict.fromkeys(FORWARD, empty), 5000)
+    assert seconds == pytest.approx(flops / (0.4 * 989e12))
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +19,10 @@ from kernel_cases import HEADS, IDENTITIES, REQUESTS, STEPS
 import permsnr_jax as ps
 from permsnr_jax.backend import Generation, Request, workload
 from permsnr_jax.config.fields import BatchOptions, Sampling
-from permsnr_jax.engine import decode, hopper, kernel_trial, platforms
+from permsnr_jax.engine import decode, fused, hopper, kernel_trial, platforms
 from permsnr_jax.engine.hardware import Hardware, is_hopper
 from permsnr_jax.engine.runner import Runner
+from permsnr_jax.engine.trial_work import Heads
 from permsnr_jax.engine.verify import cases
 from permsnr_jax.engine.verify.compare import compare
 from permsnr_jax.models.chat import Chat
@@ -212,16 +214,17 @@ def test_a_kernel_that_fails_its_trial_is_not_used(fault, said, load, monkeypatc
 def test_a_sound_kernel_is_tried_once_for_each_card_version_and_shape(load, monkeypatch):
     assert load("none")[1:] == (True, [])
     assert load("crash")[1:] == (True, [])
-    asked, heads = [], kernel_trial.Heads(2, 3, 32, 0.0)
+    asked, heads = [], Heads(2, 3, 32, 0.0)
     verdict = {"tried": True, "objection": ""}
     monkeypatch.setattr(kernel_trial, "_in_child", lambda *given: asked.append(given) or verdict)
     for card, own in [("cpu", heads), ("other", heads), ("cpu", heads._replace(group=4))] * 2:
-        kernel_trial.objection(card, own, True)
+        kernel_trial.objection("kernel", card, own, True)
     monkeypatch.setattr(jax, "__version__", "9.9")
-    kernel_trial.objection("cpu", heads, True)
+    kernel_trial.objection("kernel", "cpu", heads, True)
     monkeypatch.setattr(kernel_trial.cuda, "driver_version", lambda: "another driver")
-    kernel_trial.objection("cpu", heads, True)
-    assert len(asked) == 4
+    kernel_trial.objection("kernel", "cpu", heads, True)
+    kernel_trial.objection("cudnn", "cpu", heads, True)
+    assert len(asked) == 5
 
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGKILL"])
@@ -229,7 +232,7 @@ def test_a_trial_that_is_interrupted_from_outside_is_not_remembered(name, tmp_pa
     code = f"import os, signal, time; os.kill(os.getpid(), signal.{name}); time.sleep(30)"
     monkeypatch.setattr(kernel_trial, "COMMAND", [sys.executable, "-c", code])
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert "interrupted" in kernel_trial.objection("H100", kernel_trial.Heads(2, 3, 32, 0.0), False)
+    assert "interrupted" in kernel_trial.objection("kernel", "H100", Heads(2, 3, 32, 0.0), False)
     assert not list(tmp_path.rglob("*.json"))
 
 
@@ -251,10 +254,68 @@ def test_the_choice_can_be_forced_where_the_kernel_covers_the_shape(load):
 @pytest.mark.slow
 @pytest.mark.newest
 def test_the_real_kernel_is_right_in_its_trial(monkeypatch):
-    small = "from permsnr_jax.engine import kernel_trial as t; t.POOL_BYTES = 1 << 18; t.serve()"
+    small = "from permsnr_jax.engine import kernel_trial, trial_work\n"
+    small += "trial_work.POOL_BYTES = 1 << 18; kernel_trial.serve()"
     monkeypatch.setattr(kernel_trial, "COMMAND", [sys.executable, "-c", small])
-    verdict = kernel_trial._in_child(kernel_trial.Heads(1, 7, 128, 0.0), interpreted=True)
+    verdict = kernel_trial._in_child("kernel", Heads(1, 7, 128, 0.0), interpreted=True)
     assert "times as long" in verdict["objection"], "an interpreter is only slow"
+
+
+@pytest.fixture
+def load_with_cudnn(load, monkeypatch, caplog):
+    """On a pretended card whose cuDNN is XLA. The sampling kernel takes no trial."""
+    monkeypatch.setattr(fused, "covers", lambda *_: True)
+    monkeypatch.setattr(fused, "CUDNN", fused.XLA)
+
+    def call(fault, attention="kernel"):
+        model = load(fault, batch_attention=attention)[0]
+        lines = [record.getMessage() for record in caplog.records if "cuDNN" in record.msg]
+        return model, model._loaded.runner.hardware.platform.fused, lines
+
+    return call
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [
+        ("api", "NotImplementedError: no such graph"),
+        ("no mask", "values that are off"),
+        ("last key", "values that are off"),
+        ("nan in padding", "values that are off by nan"),
+        ("slow", "took 1.50 times as long"),
+    ],
+)
+def test_cudnn_is_not_used_if_it_fails_its_trial(fault, said, load_with_cudnn):
+    _, implementation, (line,) = load_with_cudnn(fault)
+    assert not implementation
+    assert said in line
+
+
+def test_cudnn_is_used_if_it_passes_and_is_not_turned_off(load_with_cudnn):
+    model, implementation, lines = load_with_cudnn("none")
+    assert (implementation, lines) == (fused.XLA, [])
+    usual, implementation, _ = load_with_cudnn("none", "xla")
+    assert not implementation
+    prompts = [[5, 6, 7, 8], [5, 9, 10]]
+    assert tiny.relative_error(model.pool(prompts), usual.pool(prompts)) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "changes", "expected"),
+    [
+        ("8.0", "bfloat16", {}, True),
+        ("7.5", "bfloat16", {}, False),
+        ("9.0", "float32", {}, False),
+        ("9.0", "bfloat16", {"score_cap": 50.0}, False),
+        ("8.9", "bfloat16", {"head_width": 256}, False),
+        ("10.0", "bfloat16", {"head_width": 256}, True),
+    ],
+)
+def test_what_cudnn_covers(capability, dtype, changes, expected, covered):
+    arch = dataclasses.replace(locate(str(covered)).architecture, **changes)
+    device = SimpleNamespace(compute_capability=capability)
+    assert fused.covers(device, arch, jnp.dtype(dtype)) == expected
 
 
 @pytest.mark.parametrize("mode", ["run", "check", "plan"])

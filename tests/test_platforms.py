@@ -12,7 +12,7 @@ from reference import torch
 
 from permsnr_jax.backend import Generation, Request, workload
 from permsnr_jax.config.fields import BatchOptions, Sampling
-from permsnr_jax.engine import platforms
+from permsnr_jax.engine import fused, platforms
 from permsnr_jax.engine.hardware import Hardware
 from permsnr_jax.engine.runner import Runner
 from permsnr_jax.engine.verify import reference as plain
@@ -27,6 +27,9 @@ MODELS = {
     128: ("mistral", {"num_attention_heads": 4, "num_key_value_heads": 2}),
     256: ("gemma3_text", {"num_attention_heads": 4, "query_pre_attn_scalar": 256}),
 }
+PLATFORMS = {name: getattr(platforms, name) for name in ("CPU", "GPU", "TPU")}
+# The call that goes to cuDNN. On a card that has it, "GPU" uses cuDNN itself.
+PLATFORMS["fused GPU"] = dataclasses.replace(platforms.GPU, fused=fused.XLA)
 
 _rng = np.random.default_rng(0)
 _PREFIX, _STEM = _rng.integers(3, 380, 140), _rng.integers(3, 380, 60)
@@ -85,25 +88,23 @@ def place(model, platform, dtype, parts=2):
 def case(*values):
     """The first tier has each head width and each platform once."""
     marks = [pytest.mark.lowest] * (values == (64, "GPU", "bfloat16"))
-    marks += [pytest.mark.parity] if values[1] == "GPU" else []
+    marks += [pytest.mark.parity] if "GPU" in values[1] else []
     is_first = values in [
         (64, "TPU", "float32"),
         (128, "GPU", "bfloat16"),
         (256, "CPU", "bfloat16"),
+        (64, "fused GPU", "float32"),
     ]
     return (pytest.param if is_first else tiny.slow)(*values, marks=marks)
 
 
 @pytest.mark.parametrize(
     ("model", "name", "dtype"),
-    [
-        case(*each)
-        for each in itertools.product(MODELS, ("CPU", "GPU", "TPU"), ("float32", "bfloat16"))
-    ],
+    [case(*each) for each in itertools.product(MODELS, PLATFORMS, ("float32", "bfloat16"))],
     indirect=["model"],
 )
 def test_a_platform_matches_transformers(model, name, dtype, pauses):
-    platform = getattr(platforms, name)
+    platform = PLATFORMS[name]
     platform = dataclasses.replace(platform, tokens=min(platform.tokens, 384))  # two tiles
     if name == "TPU":  # so that this small a pool takes several turns, and the keys several blocks
         platform = dataclasses.replace(platform, page_run=3, keys=256)

@@ -26,7 +26,7 @@ def test_it_runs_to_its_end_on_cpu_devices(tmp_path):
         found
     )
     assert status == 0
-    assert 0 < found["check"]["largest_share_of_tolerance"] < 1
+    assert 0 < found["check"]["share_of_tolerance"]["llama"] < 1
     assert found["sampling"]["seconds"] > 0 < found["long_prompts"]["seconds"]["zero-shot"]
     assert "passed" in found["parity"]["last_lines"][-1]
 

@@ -14,6 +14,7 @@ from test_families import CASES, ONE_A_FAMILY
 import permsnr_jax as ps
 from permsnr_jax.backend import Generation, Request, workload
 from permsnr_jax.config.fields import BatchOptions, Sampling, TaskOptions
+from permsnr_jax.engine import fused
 from permsnr_jax.engine.hardware import Hardware
 from permsnr_jax.engine.platforms import CPU, GPU, TPU
 from permsnr_jax.engine.runner import Runner
@@ -67,6 +68,11 @@ def assert_matches_transformers(name, platform, folder):
 def test_matches_transformers(name, platform, tmp_path):
     small = dataclasses.replace(platform, tokens=min(platform.tokens, 512))
     assert_matches_transformers(name, small, tmp_path)
+
+
+def test_the_call_to_cudnn_masks_items_and_windows(tmp_path):
+    platform = dataclasses.replace(GPU, tokens=512, fused=fused.XLA)
+    assert_matches_transformers("mistral-window", platform, tmp_path)
 
 
 def test_the_text_before_each_item_and_the_rest_are_tokenised_apart(llama):

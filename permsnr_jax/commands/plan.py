@@ -150,7 +150,9 @@ class _Planner:
             arch, self.dtype, functools.reduce(operator.or_, works), config.mesh.model
         )
         copies, split = mesh.shape[DATA_AXIS], Split(arch, mesh.shape[MODEL_AXIS])
-        hardware = hardware.with_attention(config.batch.attention, split, self.dtype, on_trust=True)
+        hardware = hardware.with_attention(
+            config.batch.attention, split, self.dtype, sampling.max_new_tokens > 0, planning=True
+        )
         poolings, stored = 1 + len(set(config.controls.poolings)), self._stored(arch, checkpoint)
         pooled = [state_bytes(arch, len(requests) * poolings) for requests in prompts]
         lacking = sum(checkpoint.to_download().values()) if checkpoint else stored

@@ -203,7 +203,9 @@ class BatchOptions:
     )
     slots: int = _means(0, "Responses that each copy samples at once. 0 chooses for you.")
     attention: str = _means(
-        "auto", "On an H100 or H200: `kernel`, `xla`, or `auto`, which tries the kernel first."
+        "auto",
+        "On a GPU, `auto` tries the fast kinds of attention, `xla` uses neither, and `kernel` "
+        "uses our kernel untried.",
     )
 
     def __post_init__(self) -> None:

@@ -10,11 +10,12 @@ from jax.sharding import Mesh
 
 from permsnr_jax.backend import Workload
 from permsnr_jax.config.fields import BatchOptions
-from permsnr_jax.engine import hopper, kernel_trial
+from permsnr_jax.engine import fused, hopper, kernel_trial
 from permsnr_jax.engine.memory import free_memory
 from permsnr_jax.engine.mesh import DATA_AXIS, make_mesh
 from permsnr_jax.engine.platforms import Platform, platform_named
 from permsnr_jax.engine.shapes import GIB, Shapes, choose_parts, choose_shapes
+from permsnr_jax.engine.trial_work import Heads
 from permsnr_jax.errors import ModelError, UsageError
 from permsnr_jax.models.architecture import Architecture
 from permsnr_jax.models.decoder import MODEL_AXIS
@@ -52,21 +53,39 @@ class Hardware:
         return make_mesh(self.devices, parts or 1)  # CPU devices share one copy of the weights
 
     def with_attention(
-        self, asked: str, split: Split, dtype: np.dtype, on_trust: bool = False
+        self, asked: str, split: Split, dtype: np.dtype, sampling: bool, planning: bool = False
     ) -> "Hardware":
-        """With the kernel, where it is asked for or has earned its place."""
+        """With the fast kinds of attention that have earned their place. A plan trusts them."""
+        if asked == "xla":
+            return self
+        hardware = self._with_cudnn(split, dtype, planning)
+        return hardware._with_kernel(asked, split, dtype, planning) if sampling else hardware
+
+    def _with_cudnn(self, split: Split, dtype: np.dtype, planning: bool) -> "Hardware":
+        if not fused.covers(self.devices[0], split.arch, dtype):
+            return self
+        if not planning and (why := self._objection("cudnn", split)):
+            log.warning("prompts use XLA's attention, because cuDNN's %s", why)
+            return self
+        implementation = fused.PLANNED if planning else fused.CUDNN
+        return replace(self, platform=replace(self.platform, fused=implementation))
+
+    def _objection(self, subject: str, split: Split) -> str:
+        arch, card = split.arch, self.devices[0].device_kind
+        heads = Heads(split.kv_heads // split.parts, split.group, arch.head_width, arch.score_cap)
+        return kernel_trial.objection(subject, card, heads, self.platform.interpreted)
+
+    def _with_kernel(self, asked: str, split: Split, dtype: np.dtype, planning: bool) -> "Hardware":
         arch, device, platform = split.arch, self.devices[0], self.platform
         if not platform.interpreted:
             check_attention(asked, device)
-        if asked == "xla" or not (platform.interpreted or is_hopper(device)):
-            return self
+            if not is_hopper(device):
+                return self
         why = ""
         if not hopper.covers(arch.head_width, dtype):
             why = f"does not cover heads of width {arch.head_width} in {dtype.name}"
-        elif asked == "auto" and not on_trust:
-            own = split.kv_heads // split.parts, split.group, arch.head_width, arch.score_cap
-            heads = kernel_trial.Heads(*own)
-            why = kernel_trial.objection(device.device_kind, heads, platform.interpreted)
+        elif asked == "auto" and not planning:
+            why = self._objection("kernel", split)
         if why:
             log.warning("sampling uses XLA's attention, because the kernel %s", why)
             return self

@@ -1,6 +1,7 @@
 """All that differs between a CPU core, a GPU and a TPU chip. Each can run on the others."""
 
 import contextlib
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,7 +20,7 @@ class Platform:
     lag: int  # results that are left unread, so that the devices never wait for the host
 
     tokens: int  # tree nodes per product with the weights
-    queries: int  # tree nodes that share one list of keys
+    queries: int  # tree nodes per product with keys, or with the output head
     keys: int  # most keys per step of the running softmax
     serial: bool  # attend for one list of keys at a time
     token_major: bool  # between layers, a token's state lies in one piece
@@ -37,6 +38,12 @@ class Platform:
     steps: int  # tokens sampled between visits to the host
     kernel: bool = False  # a row's own pages go through `hopper`, which reads no others
     interpreted: bool = False  # the kernel runs in Pallas's interpreter, as it can on a CPU
+    fused: str = ""  # the pass attends through `fused`, by this implementation
+
+    @property
+    def run(self) -> int:
+        """Tree nodes that share one list of keys. Fused, a key costs less than gathering it."""
+        return math.gcd(4 * self.queries, self.tokens) if self.fused else self.queries
 
     def scratch_dtype(self, dtype: np.dtype) -> np.dtype:
         return dtype if self.writes_bfloat16 else np.dtype(np.float32)

@@ -10,13 +10,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from permsnr_jax.backend import NO_ITEM
 from permsnr_jax.engine import pages
-from permsnr_jax.engine.attention import HIDDEN, Attended
 from permsnr_jax.engine.pages import Fills, Pool
 from permsnr_jax.engine.platforms import Platform
-from permsnr_jax.engine.shapes import Shapes, round_up
+from permsnr_jax.engine.shapes import Shapes
 from permsnr_jax.engine.tree import Tree
+from permsnr_jax.engine.tree_attention import attend, gather
 from permsnr_jax.models.decoder import Decoder, product
 
 
@@ -69,7 +68,7 @@ def run_layers(
             rows = new.swapaxes(2, 3).astype(keys_values.dtype)
             keys_values = lax.dynamic_update_slice_in_dim(keys_values, rows, tile * size, 2)
             window, cap = decoder.window(layer), decoder.arch.score_cap
-            attended = _attend(queries, keys_values, tree, tile * size, window, cap, platform)
+            attended = attend(queries, keys_values, tree, tile * size, window, cap, platform)
             states = _put(states, _turned(block.finish(x, attended), platform), tile)
             return states, keys_values, sums + _path_sums(x, tree, tile)
 
@@ -79,7 +78,7 @@ def run_layers(
                 depths = tree.sets.by_position[requests[:, None], depths]
             nodes = tree.paths[tree.path_of[requests][:, None], depths]
             heads = jnp.arange(decoder.kv_heads)[None, :, None]
-            return _gather(keys_values, heads, nodes[:, None]).astype(decoder.dtype)
+            return gather(keys_values, heads, nodes[:, None]).astype(decoder.dtype)
 
         empty = (states, keys_values, jnp.zeros_like(all_sums[0]))
         states, keys_values, sums = _over_tiles(tree, size, run_tile, empty)
@@ -134,16 +133,6 @@ def _turned(states: Array, platform: Platform) -> Array:
     return states.swapaxes(-1, -2) if platform.token_major else states
 
 
-def _gather(
-    keys_values: Float[Array, "2 kv_heads nodes head_width"], heads: Array, nodes: Array
-) -> Float[Array, "2 ... head_width"]:
-    """Flat rows gather cheaply, and straight into the order that the indices have."""
-    _, kv_heads, room, head_width = keys_values.shape
-    rows = heads * room + nodes
-    rows = jnp.stack([rows, rows + kv_heads * room])
-    return keys_values.reshape(-1, head_width).at[rows].get(mode="promise_in_bounds")
-
-
 @jax.named_scope("score")
 def _score(decoder: Decoder, states: Array, tree: Tree, shapes: Shapes) -> Array:
     """Sums log-probabilities along each continuation. A node shared by several is read once."""
@@ -165,76 +154,3 @@ def _score(decoder: Decoder, states: Array, tree: Tree, shapes: Shapes) -> Array
 
 def _put(stack: Array, item: Array, index: Array) -> Array:
     return lax.dynamic_update_index_in_dim(stack, item, index, 0)
-
-
-@jax.named_scope("attention")
-def _attend(
-    queries: Float[Array, "kv_heads group head_width tokens"],
-    keys_values: Float[Array, "2 kv_heads nodes head_width"],
-    tree: Tree,
-    start: Int[Array, ""],
-    window: Int[Array, ""],
-    cap: float,
-    platform: Platform,
-) -> Float[Array, "kv_heads group head_width tokens"]:
-    """Attention for the tile of nodes that begins at `start`.
-
-    In depth-first order, whatever a run of nodes can see lies in the run or above its first node.
-    So a run needs one short list of keys, and no query is ever computed twice.
-    """
-    kv_heads, group, head_width, tokens = queries.shape
-    run = platform.queries
-    most_keys = tree.paths.shape[1] + run
-    size = min(platform.keys, round_up(most_keys, run))
-
-    def attend_runs(inputs: tuple[Array, Array]) -> Array:
-        queries, starts = inputs
-        nodes = starts[:, None] + jnp.arange(run)[None]
-        path, depths = tree.first[nodes][:, :, None], tree.depths[nodes][:, :, None]
-        depth = depths[:, 0]
-
-        def attend_block(block: Array | int) -> Attended:
-            index = (block * size + jnp.arange(size))[None]
-            above = tree.paths[path[:, 0], jnp.minimum(index, tree.paths.shape[1] - 1)]
-            inside = starts[:, None] + jnp.minimum(index - depth, run - 1)
-            key = jnp.where(index < depth, above, inside)
-            distance = depths - tree.depths[key][:, None]
-            visible = (
-                (index < depth + run)[:, None]
-                & (tree.first[key][:, None] <= path)
-                & (path < tree.last[key][:, None])
-                & (distance >= 0)
-            )
-            if tree.sets is not None:
-                item, theirs = tree.sets.item[nodes][:, :, None], tree.sets.item[key][:, None]
-                visible &= (item == theirs) | (item == NO_ITEM) | (theirs == NO_ITEM)
-                distance = tree.positions[nodes][:, :, None] - tree.positions[key][:, None]
-            visible &= distance < window
-            heads = jnp.arange(kv_heads)[:, None, None]
-            keys, values = _gather(keys_values, heads, key[None]).astype(queries.dtype)
-            scores = product("kbgqh,kbch->kbgqc", queries, keys)
-            return Attended.over(
-                scores, values, visible[None, :, None], cap, platform.sums_by_product
-            )
-
-        if most_keys <= size:
-            return attend_block(0).mean
-        nothing = Attended(jnp.zeros(queries.shape), jnp.full(queries.shape[:-1], HIDDEN))
-        with jax.named_scope("key_blocks"):
-            return lax.fori_loop(
-                0,
-                (depth.max() + run + size - 1) // size,
-                lambda block, so_far: so_far.join(attend_block(block)),
-                nothing,
-            ).mean
-
-    # Kept apart from the rotation, which the CPU backend would run inside a scalar transpose.
-    queries = lax.optimization_barrier(queries) if platform.serial else queries
-    runs = queries.reshape(kv_heads, group, head_width, -1, run)
-    starts = start + jnp.arange(0, tokens, run)
-    if platform.serial:
-        runs = runs.transpose(3, 0, 1, 4, 2)[:, :, None]
-        attended = lax.map(attend_runs, (runs, starts[:, None]))[:, :, 0].transpose(1, 2, 4, 0, 3)
-    else:
-        attended = attend_runs((runs.transpose(0, 3, 1, 4, 2), starts)).transpose(0, 2, 4, 1, 3)
-    return attended.reshape(queries.shape)

@@ -47,12 +47,9 @@ class Runner:
         hardware, batch = hardware or Hardware.at_hand(), batch or BatchOptions()
         mesh = hardware.mesh_for(arch, dtype, work, parts)
         stack_size = arch.layers if hardware.platform.stacked else 1
-        asked, split = (
-            batch.attention if work.new_tokens else "xla",
-            Split(arch, mesh.shape[MODEL_AXIS]),
-        )
+        split, sampling = Split(arch, mesh.shape[MODEL_AXIS]), work.new_tokens > 0
         with ThreadPoolExecutor(1) as beside:
-            suited = beside.submit(hardware.with_attention, asked, split, dtype)
+            suited = beside.submit(hardware.with_attention, batch.attention, split, dtype, sampling)
             stacks = place_stacks(read, arch, mesh, dtype, stack_size)
         return cls(stacks, mesh, suited.result(), batch)
 

@@ -54,7 +54,8 @@ class Shapes:
     @property
     def nodes(self) -> int:
         each = self.suffix + self.choices * self.choice_length
-        most = max(_PASS_TOKENS[1], 4 * each)  # a long prompt shares much with its next few
+        # A long prompt shares much with its next few, and a pass's last tile is part empty.
+        most = max(_PASS_TOKENS[1], 4 * each, 8 * self.platform.tokens)
         return round_up(self.prefix + min(self.prompts * each, most), self.platform.tokens)
 
     @property
@@ -126,9 +127,13 @@ class Shapes:
         kv_heads = split.kv_heads // split.parts
         heads = kv_heads * split.group
         pooled = 4 * self.prompts * self.poolings * (arch.layers + 1) * arch.width
-        queries = platform.queries if platform.serial else platform.tokens
-        keys = min(platform.keys, self.length + 2 * platform.queries)
-        forward = 8 * self.nodes * kv_heads * arch.head_width + 8 * queries * heads * keys
+        forward = 8 * self.nodes * kv_heads * arch.head_width
+        if platform.fused:  # a mask, and each run's list of keys and values
+            per_key = 2 * platform.tokens * (1 + 4 * kv_heads * arch.head_width // platform.run)
+            forward += per_key * (self.length + platform.run)
+        else:  # scores
+            queries = platform.queries if platform.serial else platform.tokens
+            forward += 8 * queries * heads * min(platform.keys, self.length + 2 * platform.queries)
         forward += 4 * platform.tokens * (2 * arch.hidden_width // split.parts + 6 * arch.width)
         if self.choices:
             forward += 12 * arch.vocabulary * platform.queries
@@ -181,7 +186,7 @@ def choose_shapes(
     """The largest useful batch that needs at most `budget` bytes a device beside the weights."""
     share, multiple = math.ceil(work.prompts / copies), min(platform.row_multiple, 16)
     share = 1 << (share - 1).bit_length() if share < 16 else round_up(share, multiple)
-    prompts = min(options.prompts or _prompts_a_pass(work), share)
+    prompts = min(options.prompts or _prompts_a_pass(work, platform), share)
     # To multiply by a single column, a CPU would widen bfloat16 weights at every step.
     slots = min(options.slots or platform.slots, max(share, 2))
     if platform.kernel and not options.slots and share >= _LONG_STREAM * slots:
@@ -212,11 +217,12 @@ def choose_shapes(
             )
 
 
-def _prompts_a_pass(work: Workload) -> int:
+def _prompts_a_pass(work: Workload, platform: Platform) -> int:
     """Enough that their own tokens fill its tiles, and outweigh those that each pass repeats."""
     if work.new_tokens or not work.mean_own:
         return _PROMPTS
-    wanted = max(_PASS_TOKENS[0], 16 * (work.mean_length - work.mean_own)) / work.mean_own
+    tokens = max(_PASS_TOKENS[0], 3 * platform.tokens, 16 * (work.mean_length - work.mean_own))
+    wanted = tokens / work.mean_own
     return next((n for n in (_PROMPTS, 2 * _PROMPTS) if n >= wanted), _MOST_PROMPTS)
 
 

@@ -20,6 +20,7 @@ from permsnr_jax.engine.tree import count_nodes
 from permsnr_jax.models.placement import Split, layer_flops
 
 RESPONSE_TOKENS = 300  # assumed, where the limit allows so many
+FUSED_OF_PEAK = 0.4  # assumed: the share of a card's arithmetic that cuDNN reaches, with a mask
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,18 @@ class Gauge:
             "page_runs": self._runs(shapes.prompts * shapes.prompt_pages),
             "choice_tiles": shapes.predicting // platform.queries,
         }
-        return sum(self.seconds(modules[name], **turns) for name in FORWARD)
+        seconds = sum(self.seconds(modules[name], **turns) for name in FORWARD)
+        return seconds + (turns["tiles"] * self._fused_tile() if platform.fused else 0)
+
+    def _fused_tile(self) -> float:
+        """cuDNN is charged every key of the longest list, though it skips a list's padding."""
+        assert isinstance(self.device, Card)
+        split, platform = self.split, self.shapes.platform
+        features = split.kv_heads // split.parts * split.arch.head_width
+        pairs = platform.tokens * (self.shapes.length + platform.run)
+        multiplying = 4 * pairs * features * split.group / (FUSED_OF_PEAK * self.device.flops)
+        moved = 2 * pairs * (1 + 2 * features / platform.run)  # the mask, keys and values
+        return split.arch.layers * max(multiplying, moving_seconds(moved, self.device))
 
     def round(self, modules: Mapping[str, Module], pages: float) -> float:
         """Of sampling, in which the rows own so many pages. Our kernel is charged them whole."""

@@ -103,7 +103,8 @@ def confirm(
         log.debug("the reference cannot run on the device", exc_info=True)
     for verdict in compare(runner, requests, outcomes, generation):
         if not verdict.passed:
-            other = "batch.attention=xla" if runner.hardware.platform.kernel else "another dtype"
+            platform = runner.hardware.platform
+            other = "batch.attention=xla" if platform.kernel or platform.fused else "another dtype"
             raise ModelError(
                 f"its {verdict.quantity} on this device differ from the CPU's by "
                 f"{verdict.error:.1e}, where rounding allows {verdict.tolerance:.1e}; run "

@@ -1,0 +1,49 @@
+"""cuDNN's attention, for the pass over the prompts. It writes no scores to memory."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from permsnr_jax.models.architecture import Architecture
+
+# The values of `Platform.fused`: cuDNN, the same call through XLA, and a plan's stand-in.
+CUDNN, XLA, PLANNED = "cudnn", "xla", "planned"
+
+
+def covers(device: Any, arch: Architecture, dtype: np.dtype) -> bool:
+    major = int(getattr(device, "compute_capability", "0").partition(".")[0])
+    fits = arch.head_width % 8 == 0 and arch.head_width <= (256 if major >= 9 else 128)
+    return major >= 8 and fits and dtype == jnp.bfloat16 and not arch.score_cap
+
+
+def attend(
+    queries: Float[Array, "runs run heads width"],
+    keys: Float[Array, "runs keys kv_heads width"],
+    values: Float[Array, "runs keys kv_heads width"],
+    visible: Bool[Array, "runs run keys"],
+    lengths: Int[Array, "runs"],
+    implementation: Any,
+) -> Float[Array, "runs run heads width"]:
+    """Every query must see a key. Keys from `lengths` on are skipped."""
+    if implementation == PLANNED:
+        return _stand_in(queries, keys, values, visible.astype(queries.dtype))
+    return jax.nn.dot_product_attention(
+        queries,
+        keys,
+        values,
+        mask=visible[:, None],
+        scale=1.0,
+        key_value_seq_lengths=lengths,
+        implementation=implementation,
+    )
+
+
+def _stand_in(queries: Array, *others: Array) -> Array:
+    """cuDNN compiles only beside a card. This has the compiler write out the same operands, in
+    the same layout, and read the result. Its values mean nothing, and the gauge adds the call."""
+    flat, *rest = lax.optimization_barrier([x.ravel() for x in (queries, *others)])
+    return lax.optimization_barrier(flat + sum(x[0] for x in rest)).reshape(queries.shape)
