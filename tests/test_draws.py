@@ -19,7 +19,8 @@ from permsnr_jax.analysis.stories import halves
 from permsnr_jax.config.reading import load_config, validated
 from permsnr_jax.models.chat import Chat
 from permsnr_jax.models.sources import locate
-from permsnr_jax.tasks.draws import drawn_stories
+from permsnr_jax.tasks.draws import drawn_order, drawn_stories
+from permsnr_jax.tasks.problem import Problem
 from permsnr_jax.tasks.settings import make_settings
 
 TOPICS = 4
@@ -87,6 +88,16 @@ def test_a_sorted_and_a_shuffled_file_give_the_same_findings(
         assert status == 0, log
         found.append(output)
     assert found[0] == found[1]
+
+
+def test_problems_that_differ_only_in_their_key_are_drawn_alike_in_any_order():
+    problems = [
+        Problem("", "", ("x", "y"), f"{n % 9}?", n // 9, digest=str(n % 9)) for n in range(27)
+    ]
+    forward, backward = (
+        [given[i] for i in drawn_order(given, 0)] for given in (problems, problems[::-1])
+    )
+    assert forward == backward
 
 
 def test_a_sample_is_even_over_the_file_and_holds_every_smaller_one(tmp_path):

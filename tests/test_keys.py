@@ -141,6 +141,7 @@ def test_an_option_that_refers_to_places_is_not_moved(option, keyed, read):
 # Model-labelled.
 REFERRING = """
 a. and c. above | All of these | Both. | Neither | None of these options are correct
+None of the others | All of the given options | None of the mentioned | Both 2 and 3. | Either AB
 Any 2 of the above values | All of the options given | 上記のすべて | 上記のAとC | AとBの両方
 いずれでもない。 | 以上都是 | 以上皆非 | 위의 모든 것
 Todas las anteriores | Ninguna de las anteriores

@@ -129,11 +129,20 @@ def test_the_needed_document_goes_through_the_positions(tmp_path):
         ("Beatlesque", False),
         ("Unknown since 2018, or 11024", False),
         ("No.", True),
+        ("It is 1.024, 0.8 or 1/8", False),
+        ("**Answer:**Beatles[1]", True),
+        ("Liverpool,Beatles", True),
+        ("The Beatles\u2019s song", True),
+        ("I don't know", False),
+        ("Vitamin C", False),
+        ("Vitamin A is in it", True),
+        ("O\u2019Neal", True),
         ("答えは東京です", True),
     ],
 )
 def test_a_response_is_right_if_it_contains_an_answer(text, correct):
-    problem = Problem("", "", (), "", "The Beatles", accepted=("1,024", "A", "no", "8", "東京"))
+    accepted = "1,024", "A", "no", "8", "東京", "Don", "vitamin A", "O'Neal"
+    problem = Problem("", "", (), "", "The Beatles", accepted=accepted)
     assert mark_contained(problem, text)["correct"] == correct
 
 
@@ -356,4 +365,4 @@ def test_a_few_long_prompts_do_not_size_every_pass():
     sizes, nodes = _planned(
         [rng.integers(3, 380, 5000 if n % 100 < 9 else 100) for n in range(400)]
     )
-    assert max(nodes) <= sizes.nodes < 25_000
+    assert max(nodes) <= sizes.nodes == 9 * 4096, "eight tiles, and one for the common prefix"

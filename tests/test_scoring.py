@@ -200,7 +200,7 @@ def test_each_kind_of_mistake_is_avoided(text, answer):
         ("ABC", "answer: c", "c"),
         ("ABC", "I would pick option B, as A is wrong.", "b"),
         ("ABC", "A) no\nB) no\nC) yes\nSo it must be C.", "c"),
-        ("ABC", "Answer: A) or B)", "a) or b)"),
+        ("ABC", "Answer: A) or B)", None),
         ("ABC", "Answer: B\n\nQuestion: And next?\nAnswer: C", "b"),
         (("True", "False"), "The statement is not true.", "false"),
         (("True", "False"), "Answer: It isn't false", "true"),
@@ -296,7 +296,7 @@ def test_any_text_is_marked(text, answer):
         ("Not oak, but red oak is lit.", "correct", False),
         ("Answer: oak", "other_chain", False),
         ("Answer: elm", "intermediate", False),
-        ("Answer: oak or red oak", "other", False),
+        ("Answer: oak or red oak", "unparsed", False),
         ("Answer: not red oak", "other", False),
         ("Answer: X", "unparsed", False),
     ],
@@ -309,6 +309,9 @@ def test_text_answers(text, outcome, strict):
 PLANETS = Problem("", "", (), "", "A", tuple("ABC"), options=("Mercury", "Venus", "Mars"))
 GENES = Problem("", "", (), "", "B", tuple("ABC"), options=("AA", "Aa", "aa"))
 SUMS = Problem("", "", (), "", "A", tuple("ABC"), options=("4", "8", "1/2"))
+VITAMINS = Problem("", "", (), "", "A", tuple("ABC"), options=("K", "A or C", "none"))
+LAMPS = Problem("", "", (), "", "moon", ("moon", "kite"))
+RATINGS = Problem("", "", (), "", 1, (1, 2, 3))
 BRACKETED = Problem("", "", (), "", "(B)")
 YES_NO, TRUTH = (Problem("", "", (), "", own[0], own) for own in [("Yes", "No"), ("True", "False")])
 UNDECIDABLE = Problem("", "", (), "", "True", ("True", "False", "Unknown"))
@@ -366,6 +369,24 @@ UNDECIDABLE = Problem("", "", (), "", "True", ("True", "False", "Unknown"))
         (SUMS, "The sum comes to 4. The answer is none of them.", True, None),
         (SUMS, "It comes to 0.4, or to -8.", True, None),
         (SUMS, "It comes to 1/2.", True, "c"),
+        (PLANETS, "Answer:\nA) Mercury\nB) Venus\nC) Mars", True, None),
+        (PLANETS, "Answer: B) Venus\nA) Mercury is too cold.", True, "b"),
+        (PLANETS, "Answer: B) Venus or C) Mars", True, None),
+        (PLANETS, "Answer: (B) Venus and (C) Mars", True, None),
+        (PLANETS, "Answer: B, or maybe C", True, None),
+        (PLANETS, "Answer: B, not A or C", True, "b"),
+        (PLANETS, "\\boxed{B} or \\boxed{C}", True, None),
+        (PLANETS, "\\boxed{B}\nNo, it is \\boxed{C}", True, "c"),
+        (VITAMINS, "Answer: (B) A or C, as the text says", True, "b"),
+        (TRUTH, "Answer: True (or False)", True, None),
+        (LAMPS, "Answer: the moon, the kite", True, None),
+        (LAMPS, "Answer:\n- moon\n- kite", True, None),
+        (LAMPS, "Answer: moon, and the kite is dark", True, "moon"),
+        (RATINGS, "It could be 1, 2 or 3.", True, None),
+        (RATINGS, "Output 1 is better than Output 2", True, None),
+        (RATINGS, "The answer is not 2.", True, None),
+        (RATINGS, "Of the 12 lines, I take 2.", True, 2),
+        (RATINGS, "1 is vague, and 3 too.\nAnswer: 2", True, 2),
         (GENES, "Answer: Aa", True, "b"),
         (GENES, "Answer: aa.", True, "c"),
     ],
@@ -382,6 +403,7 @@ def test_a_response_gets_a_choice_only_where_it_makes_one(problem, text, finishe
         (PLANETS, r"Output \((a|b)\) is better", "Output (b) is better than Output (a).", "b"),
         (PLANETS, r"\[\[(.+?)\]\]", "[[A]]? No, A is vague. [[B]]", "b"),
         (PLANETS, r"\[\[(.+?)\]\]", "<think>[[A]]</think>Answer: A", None),
+        (PLANETS, r"\[\[(A)\]\]|\[\[(B)\]\]", "[[B]]", "b"),
         (PLANETS, r"pick (\w+)|none", "I pick Mars", "c"),
         (PLANETS, r"pick (\w+)|none", "I pick Mars, or none", None),
         (Problem("", "", (), "", 3), r"total=(\S+)", "total=-1,250 in 3 steps", -1250),

@@ -19,7 +19,7 @@ from permsnr_jax.analysis.intervals import (
 )
 from permsnr_jax.tasks.positions import answer_positions, orders, places_of
 from permsnr_jax.tasks.problem import Answer, Setting
-from permsnr_jax.tasks.scoring import comparable
+from permsnr_jax.tasks.text_answers import comparable
 from permsnr_jax.workdir.records import Json
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from permsnr_jax.config.limits import MAX_ANSWER_CHARACTERS, MAX_PROMPT_CHARACTERS
 from permsnr_jax.tasks.problem import Answer
-from permsnr_jax.tasks.scoring import comparable
+from permsnr_jax.tasks.text_answers import comparable
 
 _NESTED = re.compile(r"""\s*(?:\[\s*(?:["'\d{\[-].*)?\]|\{\s*["'][^"']*["']\s*:.*\})\s*""", re.S)
 _PLAIN_NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?", re.ASCII)

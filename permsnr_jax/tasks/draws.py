@@ -6,16 +6,17 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from permsnr_jax.tasks.problem import Problem, Setting, numbered
-from permsnr_jax.tasks.scoring import comparable
+from permsnr_jax.tasks.text_answers import comparable
 
 
 def drawn_order(problems: Sequence[Problem], seed: int) -> list[int]:
     """Indices, shuffled by what the problems say. Its first so many are a sample."""
-    copies, lots = Counter[str](), []
-    for problem in problems:
+    copies, lots = Counter[str](), {}
+    # Problems with one digest may still differ in their key, or in the order of their lines.
+    for index, problem in sorted(enumerate(problems), key=lambda pair: repr(pair[1].content())):
         copies[problem.digest] += 1
-        lots.append(_lot(seed, problem.digest, copies[problem.digest]))
-    return sorted(range(len(problems)), key=lots.__getitem__)
+        lots[index] = _lot(seed, problem.digest, copies[problem.digest])
+    return sorted(lots, key=lots.__getitem__)
 
 
 def drawn_examples(candidates: Sequence[Problem], count: int, seed: int) -> list[Problem]:

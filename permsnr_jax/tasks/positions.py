@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from permsnr_jax.tasks.problem import Problem, Setting
-from permsnr_jax.tasks.scoring import comparable
+from permsnr_jax.tasks.text_answers import comparable
 
 
 def orders(setting: Setting) -> np.ndarray:

@@ -125,6 +125,8 @@ def _fitting(file: str, task: TaskOptions, wording: Wording) -> Roles:
         except (Fault, UsageError) as error:
             cause = reader.columns.worded(error) if isinstance(error, Fault) else str(error)
             causes.append(one_line(cause.partition(";")[0], 120))
+    if len(causes) == len(sets) and len(set(causes)) == 1:  # no choice of columns would help
+        return sets[0]
     if len(fitting) != 1:
         found = f"{len(fitting)} of them fit" if fitting else "; ".join(dict.fromkeys(causes))
         first = ",".join(map("=".join, (fitting or sets)[0]))

@@ -28,8 +28,9 @@ from permsnr_jax.tasks.columns import KEYS, Columns
 from permsnr_jax.tasks.fixed import refer_to_others
 from permsnr_jax.tasks.keys import COUNTS, KeyReader, Options
 from permsnr_jax.tasks.problem import LETTERS, Answer, Problem, paragraphs, with_letters
-from permsnr_jax.tasks.scoring import comparable, normalised
+from permsnr_jax.tasks.scoring import normalised
 from permsnr_jax.tasks.sentences import question_start, sentences
+from permsnr_jax.tasks.text_answers import comparable
 from permsnr_jax.tasks.wording import Wording
 
 Labels = dict[Answer, Counter[Answer]]  # the spellings of each of a file's answers

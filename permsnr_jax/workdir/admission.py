@@ -10,8 +10,8 @@ from permsnr_jax.errors import UsageError, one_line
 from permsnr_jax.io import files
 from permsnr_jax.io.ownership import in_the_way
 from permsnr_jax.tasks.problem import Problem, Setting
-from permsnr_jax.tasks.scoring import comparable
 from permsnr_jax.tasks.settings import without_line_count
+from permsnr_jax.tasks.text_answers import comparable
 from permsnr_jax.workdir.folder import SUMMARY
 from permsnr_jax.workdir.reading import ORDERINGS, Workdir, as_far_as, identity
 from permsnr_jax.workdir.records import Identity

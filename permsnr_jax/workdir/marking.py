@@ -9,7 +9,8 @@ import numpy as np
 
 from permsnr_jax.tasks.positions import position_baseline
 from permsnr_jax.tasks.problem import Problem, Setting
-from permsnr_jax.tasks.scoring import RULES, comparable, mark, mark_contained
+from permsnr_jax.tasks.scoring import RULES, mark, mark_contained
+from permsnr_jax.tasks.text_answers import comparable
 from permsnr_jax.workdir.chunks import Row, checksum, key_of
 from permsnr_jax.workdir.records import Json, Summary
 
