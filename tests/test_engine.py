@@ -83,6 +83,20 @@ def windowed(tmp_path_factory):
     return folder, run(folder)
 
 
+def test_a_cpus_pool_grows_and_shrinks_with_its_use(windowed, monkeypatch):
+    sizes, sample = [], Driver.sample
+
+    def recording(driver, rows):
+        sizes.append(len(rows[0].ownership.owner))
+        return sample(driver, rows)
+
+    expected = run(windowed[0], stops=())
+    monkeypatch.setattr(Driver, "sample", recording)
+    platform = dataclasses.replace(CPU, page=16, row_multiple=8, shrink=0.3, least_pool=20)
+    assert_same(run(windowed[0], devices=2, batch=(0, 16), platform=platform, stops=()), expected)
+    assert sizes[0] < max(sizes) > sizes[-1]
+
+
 def test_responses_end_at_a_stop_token_or_the_limit(windowed):
     outcomes = windowed[1].values()
     assert len({len(outcome.tokens) for outcome in outcomes}) > 8
@@ -395,7 +409,7 @@ def test_lowered_programs_keep_float32_where_it_matters(platform):
     assert products
     analysis = lines["snr"] + lines["controls"] + lines["variants"]
     assert not any("bf16" in line for line in products + analysis)
-    for name in ("pass_layers", "run_steps"):
+    for name in ("start_pass", "start_round", "run_steps"):
         (cosine,) = [index for index, line in enumerate(lines[name]) if "stablehlo.cosine" in line]
         assert "stablehlo.multiply" in lines[name][cosine - 1]
         assert not any("bf16" in line for line in lines[name][cosine - 5 : cosine + 1])

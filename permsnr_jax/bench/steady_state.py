@@ -136,7 +136,10 @@ class Bench:
             return found | {"tokens": sum(map(len, self._prompts)), "pooled": pooled}
 
         shapes = runner.shapes_for(requests, generation)
-        seconds = compile_seconds(lambda: runner.warm_up(shapes, generation))
+        if generation and shapes.platform.least_pool:  # only a run tells which sizes it will need
+            seconds = compile_seconds(run)
+        else:
+            seconds = compile_seconds(lambda: runner.warm_up(shapes, generation))
         return Contender(name, shapes.slots or shapes.prompts, run, seconds)
 
     def _fastest(

@@ -15,7 +15,7 @@ from permsnr_jax.engine import pages
 from permsnr_jax.engine.pages import NO_PAGE, Ownership, Pool, Table
 from permsnr_jax.engine.sampler import choose, draw, in_groups
 from permsnr_jax.engine.shapes import Shapes
-from permsnr_jax.models.decoder import Decoder
+from permsnr_jax.models.decoder import Decoder, Rotations
 
 NO_ROW = -1
 
@@ -39,6 +39,7 @@ class Cursor(NamedTuple):
     """How far a round has come."""
 
     x: Float[Array, "width rows"]
+    rotations: Rotations
     layer: Int[Array, "1"]
     step: Int[Array, "1"]
     seen: Bool[Array, "vocabulary rows"] | None
@@ -57,7 +58,9 @@ def start(decoder: Decoder, rows: Rows, last: Int[Array, "slots steps"], shapes:
     logits = jnp.zeros((shapes.platform.steps, kept, count), jnp.float32)
     zero = jnp.zeros(1, jnp.int32)
     x = decoder.embed(recent[:, -1], rows.position)
-    return Cursor(x, zero, zero, seen, jnp.zeros_like(last), logits)
+    return Cursor(
+        x, decoder.rotations(rows.position), zero, zero, seen, jnp.zeros_like(last), logits
+    )
 
 
 def run_layers(
@@ -66,7 +69,6 @@ def run_layers(
     """Takes a step through one stack of layers."""
     platform, ownership = shapes.platform, rows.ownership
     positions, places = rows.position + cursor.step[0], rows.place + cursor.step[0]
-    rotations = decoder.rotations(positions)
     page, offsets = jnp.divmod(jnp.maximum(places - ownership.prefix[0], 0), platform.page)
     targets = jnp.take_along_axis(ownership.pages, page[:, None], 1, mode="clip")[:, 0]
     targets = jnp.where(cursor.step[0] < rows.steps, targets, NO_PAGE)
@@ -74,7 +76,7 @@ def run_layers(
     def run_layer(index: Array, carry: tuple[Array, Pool]) -> tuple[Array, Pool]:
         x, pool = carry
         block, layer = decoder.block(index), cursor.layer[0] + index
-        queries, new = block.project(x, rotations(layer))
+        queries, new = block.project(x, decoder.rotation(cursor.rotations, layer))
         pool = pages.store(pool, index, targets, offsets, new, platform)
         window, cap = decoder.window(layer), decoder.arch.score_cap
         if rows.positions is not None and any(decoder.arch.windows):
@@ -104,6 +106,7 @@ def end_step(
         seen = seen | (jnp.arange(len(seen))[:, None] == tokens[None])
     return Cursor(
         decoder.embed(tokens, rows.position + step + 1),
+        decoder.rotations(rows.position + step + 1),
         jnp.zeros_like(cursor.layer),
         cursor.step + 1,
         seen,

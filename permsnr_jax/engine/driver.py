@@ -51,6 +51,8 @@ class Driver:
         if self._mesh.shape[MODEL_AXIS] > 1:  # loops that hold collectives must run equally often
             most = np.max([tree.used for tree in trees], axis=0)
             trees = [tree._replace(used=most) for tree in trees]
+        if fills:
+            self._reach(max(targets.page.max() for targets in fills))
         tree, targets = self._distribute(trees), fills and self._distribute(fills)
         so_far = programs.start_pass(self._stacks[0], tree, **self._sized)
         for index, stack in enumerate(self._stacks):
@@ -62,18 +64,20 @@ class Driver:
     def sample(self, per_copy: Sequence[Rows]) -> tuple[jax.Array, jax.Array]:
         """One round. Returns the cursor's tokens and logits."""
         rows, first, sized = self._distribute(per_copy), self._stacks[0], self._sized
+        self._resize(len(per_copy[0].ownership.owner))
         cursor = programs.start_round(first, rows, self._last, **sized)
         if self._shapes.platform.stacked:
             cursor, self._pools[0] = programs.run_steps(
                 first, rows, cursor, self._pools[0], sampling=self._sampling, **sized
             )
         else:
+            unpaged = rows._replace(ownership=None)  # so that one program serves any size of pool
             for _ in range(self._shapes.platform.steps):
                 for index, stack in enumerate(self._stacks):
                     cursor, self._pools[index] = programs.step_layers(
                         stack, rows, cursor, self._pools[index], **sized
                     )
-                cursor = programs.end_step(first, rows, cursor, sampling=self._sampling, **sized)
+                cursor = programs.end_step(first, unpaged, cursor, sampling=self._sampling, **sized)
         self._last = cursor.tokens
         return cursor.tokens, cursor.logits
 
@@ -119,6 +123,16 @@ class Driver:
             blocks = [jax.tree.map(lambda *xs: np.stack(xs, 1), *own) for own in contents]
             self._put(some, programs.distribute(blocks, self._mesh, programs.POOL))
 
+    def _reach(self, page: int) -> None:
+        if page >= self._pools[0].keys.shape[1]:
+            self._resize(self._shapes.pool_for(page + 1))
+
+    def _resize(self, count: int) -> None:
+        if self._shapes.platform.least_pool and count != self._pools[0].keys.shape[1]:
+            for index, pool in enumerate(self._pools):  # so that one layer at a time is held twice
+                resized = programs.resize_pool(pool, mesh=self._mesh, count=count)
+                self._pools[index] = jax.block_until_ready(resized)
+
     def _in_transit(self, pages: Sequence[Sequence[int]]) -> Iterator[np.ndarray]:
         for start in range(0, max(map(len, pages)), PAGES_IN_TRANSIT):
             some = np.full((self.copies, PAGES_IN_TRANSIT), NO_PAGE, np.int32)
@@ -127,10 +141,12 @@ class Driver:
             yield some
 
     def _take(self, pages: np.ndarray) -> list[Pool]:
+        self._reach(pages.max())
         placed = self._distribute(list(pages))
         return [programs.take_pages(pool, placed, mesh=self._mesh) for pool in self._pools]
 
     def _put(self, pages: np.ndarray, contents: list[Pool]) -> None:
+        self._reach(pages.max())
         placed = self._distribute(list(pages))
         for index, taken in enumerate(contents):
             pool = self._pools[index]

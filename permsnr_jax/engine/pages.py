@@ -60,8 +60,17 @@ def empty(layers: int, kv_heads: int, head_width: int, dtype: np.dtype, shapes: 
     platform = shapes.platform
     held = jnp.uint16 if dtype == jnp.bfloat16 and not platform.writes_bfloat16 else dtype
     packing = Packing(kv_heads, head_width, platform.lanes)
-    values = jnp.zeros((layers, shapes.pages, packing.bundles, platform.page, packing.width), held)
+    count = shapes.pool_for(
+        shapes.prefix_pages + shapes.slots * shapes.usual_suffix / platform.page
+    )
+    values = jnp.zeros((layers, count, packing.bundles, platform.page, packing.width), held)
     return Pool(_as_stored(values, platform), values)
+
+
+def resize(pool: Pool, count: int) -> Pool:
+    """Drops the last pages, or adds empty ones."""
+    added = [(0, 0), (0, max(count - pool.keys.shape[1], 0)), (0, 0), (0, 0), (0, 0)]
+    return Pool(*(jnp.pad(whole[:, :count], added) for whole in pool))
 
 
 def take(pool: Pool, pages: Int[Array, "count"]) -> Pool:
@@ -141,6 +150,8 @@ def attend(
     platform = shapes.platform
     packing = Packing(len(queries), queries.shape[2], platform.lanes)
     queries = packing.spread(jnp.moveaxis(queries, -1, 0))
+    if platform.serial:  # or a CPU would transpose each query again for each of its pages
+        queries = lax.optimization_barrier(queries)
     own_pages = _by_kernel if platform.kernel else _by_page
     own = own_pages(queries, pool, layer, ownership, places, window, cap, platform)
 
@@ -196,7 +207,7 @@ def _by_page(
     window = _column(window[ownership.owner] if window.ndim else window)
     owners_queries, in_sight = queries[ownership.owner], (distance >= 0) & (distance < window)
 
-    def attend_run(start: Array, size: int, so_far: list[Array]) -> list[Array]:
+    def attend_run(start: Array | int, size: int, so_far: list[Array]) -> list[Array]:
         asking, visible = (
             lax.dynamic_slice_in_dim(x, start, size) for x in (owners_queries, in_sight)
         )
@@ -215,7 +226,10 @@ def _by_page(
         lax.empty((extent, heads * queries.shape[3]), platform.scratch_dtype(queries.dtype)),
         lax.empty((extent, heads), jnp.float32),
     ]
-    means, log_masses = _in_runs(extent, ownership.used[0], platform, attend_run, by_page)
+    if platform.least_pool and pool.keys.dtype == queries.dtype:  # in place; bits need a copy
+        means, log_masses = attend_run(0, extent, by_page)
+    else:
+        means, log_masses = _in_runs(extent, ownership.used[0], platform, attend_run, by_page)
     mean, log_mass = _by_row(means, log_masses, ownership, platform)
     return Attended(mean.reshape(queries.shape), log_mass.reshape(queries.shape[:-1]))
 

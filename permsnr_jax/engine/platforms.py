@@ -36,6 +36,8 @@ class Platform:
     row_multiple: int
     shrink: float  # each sampling program has this share of the rows of the one before
     steps: int  # tokens sampled between visits to the host
+    # The pool starts at so many pages, grows and shrinks with their use, and is read whole.
+    least_pool: int = 0  # 0 is a pool of one size
     kernel: bool = False  # a row's own pages go through `hopper`, which reads no others
     interpreted: bool = False  # the kernel runs in Pallas's interpreter, as it can on a CPU
     fused: str = ""  # the pass attends through `fused`, by this implementation
@@ -83,6 +85,7 @@ CPU = Platform(
     row_multiple=_vector_lanes(),  # a product is slower where its last vector is part empty
     shrink=0.7,
     steps=1,
+    least_pool=32,
 )
 # The host waits on each turn of a GPU loop whose count depends on data, so sampling has none.
 GPU = Platform(

@@ -16,7 +16,7 @@ from permsnr_jax.engine.platforms import Platform
 from permsnr_jax.engine.shapes import Shapes
 from permsnr_jax.engine.tree import Tree
 from permsnr_jax.engine.tree_attention import attend, gather
-from permsnr_jax.models.decoder import Decoder, product
+from permsnr_jax.models.decoder import Decoder, Rotations, product
 
 
 class Pass(NamedTuple):
@@ -25,6 +25,9 @@ class Pass(NamedTuple):
     states: Array  # [tiles, width, tokens], or [tiles, tokens, width]
     sums: Float[Array, "levels pooled width"]  # each layer pools its input
     layer: Int[Array, "1"]
+    # Made once, as a CPU has a call for each layer. Each device's keys are of its own heads.
+    rotations: Rotations
+    keys_values: Float[Array, "2 kv_heads nodes head_width"]
 
 
 class Measured(NamedTuple):
@@ -37,7 +40,14 @@ def start(decoder: Decoder, tree: Tree, shapes: Shapes) -> Pass:
     # Not in a loop over tiles: a CPU would widen the whole table ahead of it.
     x = decoder.embed(tree.tokens, tree.positions).reshape(arch.width, -1, size)
     sums = jnp.zeros((arch.layers + 1, shapes.prompts * shapes.poolings, arch.width), jnp.float32)
-    return Pass(_turned(x.swapaxes(0, 1), platform), sums, jnp.zeros(1, jnp.int32))
+    per_node = (2, decoder.kv_heads, shapes.nodes, arch.head_width)
+    return Pass(
+        _turned(x.swapaxes(0, 1), platform),
+        sums,
+        jnp.zeros(1, jnp.int32),
+        decoder.rotations(tree.positions),
+        jnp.zeros(per_node, platform.scratch_dtype(decoder.dtype)),
+    )
 
 
 def run_layers(
@@ -50,12 +60,11 @@ def run_layers(
 ) -> tuple[Pass, Pool | None]:
     """Goes through one stack of layers, and leaves in the pool what sampling starts from."""
     platform, size = shapes.platform, shapes.platform.tokens
-    rotations = decoder.rotations(tree.positions)
 
     def run_layer(index: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
         states, all_sums, keys_values, pool = carry
         layer = so_far.layer[0] + index
-        rotation = rotations(layer)
+        rotation = decoder.rotation(so_far.rotations, layer)
 
         def run_tile(tile: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             states, keys_values, sums = carry
@@ -86,11 +95,10 @@ def run_layers(
             pool = pages.fill(pool, index, fills, along_paths, platform)
         return states, _put(all_sums, sums, layer), keys_values, pool
 
-    per_node = (2, decoder.kv_heads, shapes.nodes, decoder.arch.head_width)
-    held = platform.scratch_dtype(decoder.dtype)
-    carry = (so_far.states, so_far.sums, jnp.zeros(per_node, held), pool)
-    states, sums, _, pool = lax.fori_loop(0, decoder.stack_size, run_layer, carry)
-    return Pass(states, sums, so_far.layer + decoder.stack_size), pool
+    carry = (so_far.states, so_far.sums, so_far.keys_values, pool)
+    states, sums, keys_values, pool = lax.fori_loop(0, decoder.stack_size, run_layer, carry)
+    layer = so_far.layer + decoder.stack_size
+    return Pass(states, sums, layer, so_far.rotations, keys_values), pool
 
 
 def finish(decoder: Decoder, tree: Tree, so_far: Pass, shapes: Shapes) -> Measured:

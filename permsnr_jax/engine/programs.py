@@ -57,7 +57,7 @@ def _program(
     program.__name__ = f"{body.__module__.rpartition('.')[2]}_{body.__name__.lstrip('_')}"
     return jax.jit(
         program,
-        static_argnames=("mesh", "shapes", "sampling"),
+        static_argnames=("mesh", "shapes", "sampling", "count"),
         donate_argnums=donated,
         compiler_options=_OPTIONS | options,
     )
@@ -73,6 +73,7 @@ pass_layers = _program(prefill.run_layers, (PER_COPY, POOL), donated=(2, 3))
 end_pass = _program(prefill.finish, PER_COPY)
 
 empty_pool = _program(_empty_pool, POOL)
+resize_pool = _program(pages.resize, POOL)
 take_pages = _program(pages.take, POOL)
 put_pages = _program(pages.put, POOL, donated=(0,))
 

@@ -26,6 +26,7 @@ _FEWEST_USEFUL = 8
 _TYPICAL_RESPONSE = 192
 _LONG_STREAM = 8  # prompts for each slot
 _KERNEL_SIZES = 3  # of sampling program; a fourth would save less than it takes to compile
+_POOL_GROWTH = 1.25  # each size has programs to compile, and an empty page costs as a full one does
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -112,7 +113,15 @@ class Shapes:
         return sorted(found)
 
     def extent_for(self, rows: float, pages: float) -> tuple[int, int]:
-        return next(each for each in self.extents() if rows <= each[0] and pages <= each[1])
+        found = next(each for each in self.extents() if rows <= each[0] and pages <= each[1])
+        return found[0], min(found[1], self.pool_for(pages))
+
+    def pool_for(self, pages: float) -> int:
+        """The smallest size of the pool that holds so many."""
+        size = self.platform.least_pool or self.pages
+        while size < pages:
+            size = math.ceil(size * _POOL_GROWTH)
+        return min(size, self.pages)
 
     def page_bytes(self, split: Split, dtype: np.dtype) -> int:
         """On one device, in all layers."""
@@ -127,20 +136,21 @@ class Shapes:
         kv_heads = split.kv_heads // split.parts
         heads = kv_heads * split.group
         pooled = 4 * self.prompts * self.poolings * (arch.layers + 1) * arch.width
-        forward = 8 * self.nodes * kv_heads * arch.head_width
         if platform.fused:  # a mask, and each run's list of keys and values
             per_key = 2 * platform.tokens * (1 + 4 * kv_heads * arch.head_width // platform.run)
-            forward += per_key * (self.length + platform.run)
+            forward = per_key * (self.length + platform.run)
         else:  # scores
             queries = platform.queries if platform.serial else platform.tokens
-            forward += 8 * queries * heads * min(platform.keys, self.length + 2 * platform.queries)
+            forward = 8 * queries * heads * min(platform.keys, self.length + 2 * platform.queries)
         forward += 4 * platform.tokens * (2 * arch.hidden_width // split.parts + 6 * arch.width)
         if self.choices:
             forward += 12 * arch.vocabulary * platform.queries
-        total = (1 + platform.lag) * (4 * self.nodes * arch.width + 2 * pooled)
+        per_node = 4 * arch.width + 8 * kv_heads * arch.head_width
+        total = (1 + platform.lag) * (self.nodes * per_node + 2 * pooled)
         if not self.slots:
             return total + forward
-        scores = (platform.page_run or self.pages) + self.slots * self.prefix_pages
+        in_runs = platform.page_run and not platform.least_pool
+        scores = (platform.page_run if in_runs else self.pages) + self.slots * self.prefix_pages
         partial = self.pages + self.slots * self.row_pages
         if platform.kernel:
             scores, partial = self.slots * self.prefix_pages, 4 * self.slots

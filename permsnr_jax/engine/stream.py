@@ -108,6 +108,7 @@ class Generating:
         self._open: dict[int, Outcome] = {}
         self._saved: dict[int, list[SavedPage]] = {}
         self._last_rows: dict[int, int] = {}  # by prompt
+        self._extent = 0, 0  # of the last round
 
     def run(self) -> Iterator[Outcome]:
         return _lagging(self._work(), self._shapes.platform.lag)
@@ -160,6 +161,9 @@ class Generating:
         self._pause_and_resume(rounds)
         used, run = max(table.used for table in tables), self._shapes.platform.page_run
         extent = self._shapes.extent_for(max(len(planned.rows) for planned in rounds), used)
+        if self._shapes.platform.least_pool and extent[0] == self._extent[0]:
+            extent = max(extent, self._extent)  # resizing copies the pool, so it must be rare
+        self._extent = extent
         end = min(round_up(used, run), extent[1]) if run else extent[1]
         self._driver.move([table.compact(end) for table in tables])
         rows = [self._rows(*each, extent) for each in zip(rounds, tables, strict=True)]

@@ -26,6 +26,7 @@ NO_WINDOW = 1 << 30  # positions
 # Supplies a parameter, given its name and the names of its dimensions.
 Fill = Callable[[str, tuple[str, ...]], Any]
 Columns = Float[Array, "features tokens"]
+Rotations = Float[Array, "kinds 2 half_head tokens"] | None
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
@@ -269,18 +270,23 @@ class Decoder(nnx.Module):
         """How many positions a token sees in this layer, itself included."""
         return jnp.array([window or NO_WINDOW for window in self.arch.windows])[layer]
 
-    def rotations(self, positions: Int[Array, "tokens"]) -> Callable[[Array], Array | None]:
-        """Each layer's cosines and sines, computed once for all layers that share them."""
+    def rotations(self, positions: Int[Array, "tokens"]) -> Rotations:
+        """Cosines and sines, once for all layers that share them."""
         if not (kinds := self.arch.rotary_kinds):
-            return lambda layer: None
+            return None
         frequencies = self.arch.frequencies() if self.frequencies is None else self.frequencies[...]
         # Elementwise: as a matrix product, a TPU would round the positions to bfloat16.
         angles = frequencies[:, :, None] * positions.astype(jnp.float32)[None, None]
         table = jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=1)
         if any(kind.gain != 1 for kind in kinds):
             table *= np.array([kind.gain for kind in kinds], np.float32)[:, None, None, None]
-        kind_of_layer = jnp.array([kinds.index(rotary) for rotary in self.arch.rotaries])
-        return lambda layer: table[kind_of_layer[layer]]
+        return table
+
+    def rotation(self, rotations: Rotations, layer: Int[Array, ""]) -> Array | None:
+        if rotations is None:
+            return None
+        kinds = [self.arch.rotary_kinds.index(rotary) for rotary in self.arch.rotaries]
+        return rotations[jnp.array(kinds)[layer]]
 
     def logits(self, normed: Columns) -> Float[Array, "vocabulary tokens"]:
         table = (self.embedding if self.head is None else self.head)[...]
