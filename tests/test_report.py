@@ -22,12 +22,13 @@ import permsnr_jax as ps
 from permsnr_jax.analysis.intervals import Estimate
 from permsnr_jax.config.fields import ReportOptions
 from permsnr_jax.config.paper import paper_models
-from permsnr_jax.report import canvas, paper_tables
+from permsnr_jax.report import paper_tables
 from permsnr_jax.report.build import write_report
 from permsnr_jax.report.correlation_tables import correlation_tables
 from permsnr_jax.report.figure_one import figure_one
 from permsnr_jax.report.gather import collect, open_compatible
-from permsnr_jax.report.table import Table
+from permsnr_jax.report.render import canvas
+from permsnr_jax.report.render.table import Table
 from permsnr_jax.workdir.marking import Final
 
 HOSTILE = "=cmd|<b>x_1</b> & $\\bad{$ 50%"

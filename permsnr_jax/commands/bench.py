@@ -24,7 +24,7 @@ from permsnr_jax.errors import ModelError, UsageError
 from permsnr_jax.io import files
 from permsnr_jax.io.ownership import refuse_unless_ours
 from permsnr_jax.models.sources import distinct_models
-from permsnr_jax.report.table import Table
+from permsnr_jax.report.render.table import Table
 from permsnr_jax.study.study import Study
 from permsnr_jax.tasks.problem import Setting
 

@@ -26,7 +26,7 @@ from permsnr_jax.models.chat import Chat
 from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.models.placement import Reader
 from permsnr_jax.models.sources import distinct_models, locate
-from permsnr_jax.report.table import Table
+from permsnr_jax.report.render.table import Table
 from permsnr_jax.study.failures import reason
 from permsnr_jax.study.prompts import encode
 from permsnr_jax.study.study import Study

@@ -30,7 +30,7 @@ from permsnr_jax.models.placement import Split, parameter_count
 from permsnr_jax.models.sampling import resolve_sampling
 from permsnr_jax.models.sources import distinct_models, locate_all
 from permsnr_jax.models.sources.hub import GatedError, HubUnreachableError
-from permsnr_jax.report.table import Table
+from permsnr_jax.report.render.table import Table
 from permsnr_jax.study.disk import Disk, Footprint, state_bytes
 from permsnr_jax.study.failures import reason
 from permsnr_jax.study.prompts import tokenise

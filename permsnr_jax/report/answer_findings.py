@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from permsnr_jax.analysis.intervals import Estimate
 from permsnr_jax.report.answers import Answers
 from permsnr_jax.report.entries import Collection, Entry, by_model_and_file
 from permsnr_jax.report.file_tables import by_file, joined_share
+from permsnr_jax.report.measures import ends, examples, picks, position, reference, spread, tau
 from permsnr_jax.report.phrases import clearly, of_models, percent, shared_level, span
 
 Answered = list[tuple[Entry, Answers]]
@@ -24,9 +26,9 @@ def telling(entry: Entry, measure: str) -> Answers | None:
 def depends_on_order(answers: Answers, among: int) -> bool:
     if not answers.is_sampled:
         return bool(answers.changed.any())
-    if answers.spread:
-        return answers.spread.spread_p <= min(shared_level(among, 0.001), 0.01)
-    return any(own and own.one_of(among).excludes_zero for own in answers.effects.values())
+    if _spread(answers):
+        return _spread(answers).spread_p <= min(shared_level(among, 0.001), 0.01)
+    return any(own and own.one_of(among).excludes_zero for own in _effects(answers).values())
 
 
 def on_order(answered: Answered) -> Iterator[str]:
@@ -34,7 +36,7 @@ def on_order(answered: Answered) -> Iterator[str]:
     yield from (contrast := list(_contrast(answered)))
     if favoured := _favoured(answered):
         yield favoured
-    elif not contrast and any(own.by_place or own.pull_of_last for _, own in answered):
+    elif not contrast and any(_by_place(own) or _pull(own) for _, own in answered):
         yield "No position is shown to be favoured."
 
 
@@ -63,7 +65,7 @@ def _changes(answered: Answered) -> Iterator[str]:
         "sampling.temperature=0 removes it."
     )
     count = len(answered)
-    if clear := [(e, own) for e, own in answered if own.spread and depends_on_order(own, count)]:
+    if clear := [(e, own) for e, own in answered if _spread(own) and depends_on_order(own, count)]:
         entry, own = max(clear, key=lambda each: (each[0].extent[0], np.ptp(each[1].hits.mean(0))))
         text += (
             f" {_in(entry, answered) or 'Still, '}accuracy runs from "
@@ -86,10 +88,10 @@ def _contrast(answered: Answered) -> Iterator[str]:
     found: list[tuple[float, Estimate]] = []  # one side's accuracy, and its lead over the other
     for _, own in answered:
         noun = own.setting.problems[0].noun
-        if lead := own.ends_less_middle:
+        if lead := _ends(own):
             sides = f"with the needed {noun} first or last", "with it in between"
             found.append((float(own.hits[:, [0, -1]].mean()), lead))
-        elif own.by_tau and (last := own.by_tau[-1])["tau"] == -1:
+        elif _by_tau(own) and (last := _by_tau(own)[-1])["tau"] == -1:
             sides = f"with the needed {noun}s backward", "with them forward"
             found.append((last["accuracy"].value, last["less_forward"]))
     if found:
@@ -103,17 +105,17 @@ def _contrast(answered: Answered) -> Iterator[str]:
 def _favourite(answers: Answers, results: int) -> tuple[str, float, str] | None:
     """What is favoured, by how much, and the evidence."""
     first = answers.setting.problems[0]
-    if (pull := answers.pull_of_last) and pull.one_of(results).exceeds(0):
+    if (pull := _pull(answers)) and pull.one_of(results).exceeds(0):
         text = f"its label is picked {100 * pull.value:.0f} points more often for standing last"
         return "the last example", pull.value, text
-    if first.lettered and (rows := answers.by_choice):
+    if first.lettered and (rows := _by_choice(answers)):
         top = max(rows, key=lambda row: row["picked"].value - row["is_right"])
         picked, right = top["picked"], top["is_right"]
         if not picked.one_of(results).exceeds(right):
             return None
         text = f"it is picked {percent(picked.value)} of the time, and is right {percent(right)}"
         return f"the letter {top['choice']}", picked.value - right, f"{text} of the time"
-    if at := {place: own.one_of(results) for place, own in answers.by_place.items()}:
+    if at := {place: own.one_of(results) for place, own in _by_place(answers).items()}:
         best, worst = max(at, key=lambda n: at[n].low or 0), min(at, key=lambda n: at[n].high or 1)
         if at[best].exceeds(at[worst].high or 1):
             high, low = at[best].value, at[worst].value
@@ -121,7 +123,7 @@ def _favourite(answers: Answers, results: int) -> tuple[str, float, str] | None:
                 f"accuracy is {percent(high)} with the answer there, and {percent(low)} with it at "
                 f"position {worst}"
             )
-            return f"position {best} among the {answers.among}", high - low, text
+            return f"position {best} among the {_among(answers)}", high - low, text
     return None
 
 
@@ -187,3 +189,35 @@ def _better(above: dict[tuple[str, str], bool]) -> str:
         f"{'The model' if total == 1 else who} clearly {'does' if count in (1, total) else 'do'} "
         f"better{'' if is_always else ' in at least one setting'}."
     )
+
+
+def _spread(answers: Answers) -> Any:
+    return (found := answers.measured(spread.compute)) and found.spread
+
+
+def _effects(answers: Answers) -> Any:
+    return answers.measured(reference.compute).effects
+
+
+def _by_place(answers: Answers) -> Any:
+    return found.by_place if (found := answers.measured(position.compute)) else {}
+
+
+def _among(answers: Answers) -> Any:
+    return (found := answers.measured(position.compute)) and found.among
+
+
+def _pull(answers: Answers) -> Any:
+    return answers.measured(examples.compute)
+
+
+def _ends(answers: Answers) -> Any:
+    return answers.measured(ends.compute)
+
+
+def _by_tau(answers: Answers) -> Any:
+    return answers.measured(tau.compute)
+
+
+def _by_choice(answers: Answers) -> Any:
+    return answers.measured(picks.compute)

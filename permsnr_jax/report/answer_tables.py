@@ -1,35 +1,23 @@
 """Each result's answers, and how they depend on the order. docs/controls.md explains them."""
 
+import functools
 import itertools
+import operator
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from permsnr_jax.analysis.correlation import spearman
-from permsnr_jax.analysis.intervals import difference_interval, share_interval
-from permsnr_jax.report.answers import Answers
-from permsnr_jax.report.entries import ACCURACIES, Collection, Entry
+from permsnr_jax.report.entries import ACCURACIES, Collection
+from permsnr_jax.report.measures import MEASURES
+from permsnr_jax.report.measures.measure import TableSpec
 from permsnr_jax.report.paper_tables import or_reason
-from permsnr_jax.report.table import Table
+from permsnr_jax.report.render.table import Table, Term
 from permsnr_jax.tasks.positions import best_position_rule
 from permsnr_jax.tasks.problem import Problem
 from permsnr_jax.tasks.scoring import OUTCOMES
-
-_GRADES_ANSWERS = "Chen et al. 2024 grade each proof. We grade only the final answer."
-_MEANINGS = {  # of columns
-    "answer_changes": "Answer changes is the share of problems that get more than one answer.",
-    "ends_less_middle": "The ends are the first and last positions, and the middle is all between.",
-    "pull_of_last_example": "The pull of the last example is how much more often the pick is its "
-    "label than the label that is last in another order.",
-    "spread": "The spread is the standard deviation of the orderings' accuracies. Beside it is "
-    "what sampling noise alone would give.",
-    "slope_on_distance": "The slope is the change in accuracy from an ordering like the reference "
-    "to its reverse.",
-    "in_order_gain": "The in-order gain compares the shuffles that keep the needed items in order "
-    "with the rest.",
-    "agreement": "Agreement is how often two orderings of a problem get the same answer.",
-}
 
 
 def outcome_words(problem: Problem) -> dict[str, str]:
@@ -39,13 +27,6 @@ def outcome_words(problem: Problem) -> dict[str, str]:
         "other": "wrong" + " otherwise" * bool(problem.choices),
         "unparsed": "no answer",
     }
-
-
-def _each(collection: Collection) -> Iterator[tuple[dict[str, Any], Entry, Answers]]:
-    """Those that were asked in several orderings."""
-    for entry in collection.entries:
-        for measure, answers in entry.answers.items() if entry.extent[1] > 1 else ():
-            yield entry.who | {"measure": measure}, entry, answers
 
 
 def accuracy_tables(collection: Collection) -> list[Table]:
@@ -84,94 +65,32 @@ def accuracy_tables(collection: Collection) -> list[Table]:
 
 
 def order_tables(collection: Collection) -> list[Table]:
-    effects, changes, by_position, by_choice, by_tau = [], [], [], [], []
-    for who, entry, own in _each(collection):
-        means = {
-            "reference": float(own.hits[:, 0].mean()),
-            "shuffled": float(own.hits[:, 1:].mean()),
-        }
-        effects.append(
-            who | means | own.effects | {"agreement": None if own.is_sampled else own.agreement}
-        )
-        row = {
-            "answer_changes": None if own.is_sampled else share_interval(own.changed, own.samples)
-        }
-        row |= {"ends_less_middle": own.ends_less_middle, "pull_of_last_example": own.pull_of_last}
-        if any(row.values()) or own.spread:
-            changes.append(who | row | (own.spread._asdict() if own.spread else {}))
-        by_position += [who | row for row in own.by_position]
-        by_choice += [who | row for row in own.by_choice]
-        size = {}
-        if entry.setting.problems[0].is_generated:
-            depth, lines = len(entry.setting.problems[0].needed), len(entry.setting.orderings[0])
-            size = {"depth": depth, "distractors": lines // depth - 1}
-        by_tau += [who | size | row for row in own.by_tau]
-    is_deduction = any("-deduction" in entry.setting.name for entry in collection.entries)
-    return [
-        Table(
-            "order_effects",
-            "What the order changes",
-            changes,
-            f"{_explained(changes)} {collection.scope}",
-        ),
-        Table(
-            "accuracy_by_tau",
-            "Accuracy by the order of the needed items",
-            by_tau,
-            "Kendall's tau is 1 where they come in the order in which they apply, which is called "
-            "forward, and -1 in the reverse. " + _GRADES_ANSWERS * is_deduction,
-        ),
-        Table(
-            "picks",
-            "Picks and recall",
-            by_choice,
-            "Over all orderings: how often each choice is picked, how often it is right, and its "
-            "recall, which is the accuracy where it is right.",
-        ),
-        Table("accuracy_by_position", "Accuracy by the position of the answer", by_position),
-        Table(
-            "invariance",
-            "The reference against the other orderings",
-            effects,
-            _explained(effects),
-        ),
-        Table(
-            "accuracy_by_ordering",
-            "Accuracy for every ordering",
-            list(_by_ordering(collection)),
-            "Less mean compares an ordering with the mean of all, problem by problem.",
-        ),
-        Table(
-            "good_orders",
-            "Do the models agree on the good orders?",
-            list(_good_orders(collection)),
-            "This is the rank correlation of two models' accuracies over the orders.",
-        ),
+    specs = dict.fromkeys(measure.table for measure in MEASURES)
+    note = "This is the rank correlation of two models' accuracies over the orders."
+    good = Table(
+        "good_orders", "Do the models agree on the good orders?", [*_good_orders(collection)], note
+    )
+    return [*(_of_measures(spec, collection) for spec in specs), good]
+
+
+def _of_measures(spec: TableSpec, collection: Collection) -> Table:
+    measures, rows = [measure for measure in MEASURES if measure.table == spec], []
+    # Joined columns keep their order, whichever measures apply to the first result.
+    columns = {name: None for m in measures for name in m.meanings if len(measures) > 1}
+    for entry in collection.entries:
+        for kind, answers in entry.answers.items() if entry.extent[1] > 1 else ():
+            values = ((measure, answers.measured(measure.compute)) for measure in measures)
+            found = [measure.rows(value) for measure, value in values if value is not None]
+            who = entry.who | {"measure": Term(kind)} | columns
+            rows += [
+                functools.reduce(operator.or_, parts, who) for parts in zip(*found, strict=True)
+            ]
+    table = Table(spec.name, spec.title, rows, is_long=spec.is_long)
+    meanings = [
+        text for m in measures for name, text in m.meanings.items() if name in table.columns
     ]
-
-
-def _explained(rows: list[dict[str, Any]]) -> str:
-    used = {name for row in rows for name, value in row.items() if value is not None}
-    return " ".join(text for name, text in _MEANINGS.items() if name in used)
-
-
-def _by_ordering(collection: Collection) -> Iterator[dict[str, Any]]:
-    for who, entry, own in _each(collection):
-        first, mean = entry.setting.problems[0], own.hits.mean(1)
-        for index, hits in () if entry.setting.banks else enumerate(own.hits.T):
-            row = who | {"ordering": index, "accuracy": float(hits.mean())}
-            row["less_mean"] = difference_interval(hits, mean, own.samples)
-            row["kendall_distance"] = float(own.distances[0, index])
-            if first.is_generated:
-                distances = own.needed_distances
-                row["needed_in_order"] = distances is None or not distances[0, index]
-            if first.of_shots and own.picks is not None:
-                shares = [
-                    float(np.mean(own.picks[:, index] == i)) for i in range(len(first.choices))
-                ]
-                row["examples"] = " ".join(str(line + 1) for line in entry.setting.orderings[index])
-                row |= {"most_picked": first.choices[np.argmax(shares)], "its_share": max(shares)}
-            yield row
+    note = " ".join([spec.note, *meanings, collection.scope if spec.states_scope else ""])
+    return replace(table, note=note.strip())
 
 
 def _good_orders(collection: Collection) -> Iterator[dict[str, Any]]:

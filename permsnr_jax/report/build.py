@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 import textwrap
 from collections.abc import Callable, Sequence
 
@@ -10,19 +11,27 @@ from permsnr_jax.io import files
 from permsnr_jax.report import paper_tables
 from permsnr_jax.report.answer_tables import accuracy_tables, order_tables
 from permsnr_jax.report.correlation_tables import correlation_tables
-from permsnr_jax.report.destination import Destination
 from permsnr_jax.report.entries import Collection
 from permsnr_jax.report.file_tables import file_tables
 from permsnr_jax.report.findings import findings
 from permsnr_jax.report.gather import collect, open_compatible
 from permsnr_jax.report.intervention_tables import intervention_tables
+from permsnr_jax.report.measures import MEASURES
+from permsnr_jax.report.render.destination import Destination
+from permsnr_jax.report.render.table import Table
 from permsnr_jax.report.seeds import seed_tables
 from permsnr_jax.report.sets import set_table
 from permsnr_jax.report.snr_tables import explained_table, snr_tables
-from permsnr_jax.report.table import Table
 from permsnr_jax.workdir.reading import Workdir
 
 log = logging.getLogger(__name__)
+
+# Patterns of the names that figures.py gives, beside those of the measures' panels.
+_FIGURES = ("figure1", "correlation_by_depth", "accuracy_by_tau")
+_FIGURES_OF_A_SETTING = (
+    *("trajectory", "snr_by_layer(_and_step)?", "projection", "snr_explained"),
+    *("set_attention", r"model\d+_intervention\d+"),
+)
 
 
 def destination(
@@ -33,7 +42,13 @@ def destination(
     path = workdirs[0].path / "combined" if joins else workdirs[0].path
     stored = [name for workdir in workdirs for name in workdir.manifest.settings]
     flag = "--output" if output or joins else "--workdir"
-    return Destination(files.as_path(output) if output else path, [*stored, *settings], joins, flag)
+    nothing = Collection([], "accuracy", workdirs[0].manifest, [], [])
+    sections = _all_tables(nothing, _main_tables(nothing))
+    tables = [table for key in sections if joins or key != "seeds" for table in sections[key]]
+    named = "|".join(map(re.escape, [*stored, *settings]))
+    of_a_setting = [*_FIGURES_OF_A_SETTING, *(m.panel.name for m in MEASURES if m.panel)]
+    figures = "|".join([*_FIGURES, rf"({named})(_seed\d+)?_({'|'.join(of_a_setting)})"])
+    return Destination(files.as_path(output) if output else path, tables, figures, flag)
 
 
 def write_report(
@@ -55,11 +70,10 @@ def write_report(
         _report(collect(workdirs, options, only), target or destination(workdirs), show, said)
 
 
-def _report(
-    collection: Collection, target: Destination, show: Callable[[str], None], said: Sequence[str]
-) -> None:
-    main = {
-        "file": file_tables(collection),
+def _main_tables(collection: Collection) -> dict[str, list[Table]]:
+    """Those for the terminal, by section."""
+    return {
+        "order": file_tables(collection),
         "paper": [
             paper_tables.overall(collection),
             paper_tables.headline(collection),
@@ -69,8 +83,25 @@ def _report(
         "sets": [set_table(collection)],
         "interventions": intervention_tables(collection),
     }
-    found = findings(collection)
-    shown = (own.defined() for group in main.values() for own in group if "_by_" not in own.name)
+
+
+def _all_tables(collection: Collection, main: dict[str, list[Table]]) -> dict[str, list[Table]]:
+    options, by_group = main["order"]
+    return main | {
+        "order": [options, *order_tables(collection), by_group],
+        "training": [paper_tables.trajectory(collection)],
+        "accuracy": accuracy_tables(collection),
+        "snr": snr_tables(collection),
+        "explained": [explained_table(collection)],
+        "correlation": correlation_tables(collection),
+    }
+
+
+def _report(
+    collection: Collection, target: Destination, show: Callable[[str], None], said: Sequence[str]
+) -> None:
+    main, found = _main_tables(collection), findings(collection)
+    shown = (table.defined() for group in main.values() for table in group if not table.is_long)
     parts = ["\n".join(textwrap.fill(text, 100) for text in found) or "No result is finished."]
     parts += [table.text() for table in shown if table.rows]
     told = tuple(f"{model} was skipped: " for model in said)
@@ -89,30 +120,24 @@ def _write_files(
 ) -> None:
     # Imported late: matplotlib takes a second, and the results are shown first.
     from permsnr_jax.report.figures import draw_all
-    from permsnr_jax.report.page import render_page
+    from permsnr_jax.report.overview import page
 
-    sections = main | {
-        "order": [*main["file"][:1], *order_tables(collection), *main["file"][1:]],
-        "file": [],
-        "training": [paper_tables.trajectory(collection)],
-        "accuracy": accuracy_tables(collection),
-        "snr": snr_tables(collection),
-        "explained": [explained_table(collection)],
-        "correlation": correlation_tables(collection),
+    tables = {
+        section: [table for table in group if table.defined().rows]
+        for section, group in _all_tables(collection, main).items()
     }
-    tables = {key: [own for own in group if own.defined().rows] for key, group in sections.items()}
     by_name = {table.name: table for group in tables.values() for table in group}
     pictures = draw_all(collection, by_name)
     contents: dict[str, str | bytes] = {}
     for name, table in by_name.items():
         contents[f"tables/{name}.csv"] = table.csv()
-        if table.is_shown and "_by_" not in name:  # the others are too long for a paper
+        if not table.is_long:
             contents |= {f"tables/{name}.md": table.markdown(), f"tables/{name}.tex": table.latex()}
     for picture in (picture for group in pictures.values() for picture in group):
         contents |= {
             f"figures/{picture.name}.png": picture.png,
             f"figures/{picture.name}.pdf": picture.pdf,
         }
-    contents["report.html"] = render_page(collection, found, tables, pictures)
+    contents["report.html"] = page(collection, found, tables, pictures)
     target.write(contents)
     target.remove_all_but(contents)

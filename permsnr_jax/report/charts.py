@@ -10,11 +10,13 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from permsnr_jax.analysis.intervals import Estimate
-from permsnr_jax.report.canvas import fitted, grid, legend, look
 from permsnr_jax.report.entries import Entry
-from permsnr_jax.report.panels import MEASURES, accuracy_axis, with_bars
+from permsnr_jax.report.measures import tau
+from permsnr_jax.report.panels import KINDS, accuracy_axis
 from permsnr_jax.report.paper_tables import column
-from permsnr_jax.report.table import Table, heading
+from permsnr_jax.report.render.canvas import fitted, grid, legend
+from permsnr_jax.report.render.marks import look, with_bars
+from permsnr_jax.report.render.table import Table, heading
 from permsnr_jax.workdir.records import Effects
 
 Rows = Sequence[dict[str, Any]]
@@ -25,7 +27,8 @@ def by_tau(models: Sequence[Sequence[Entry]], measure: str) -> Figure:
     figure, axes = grid(len(models), 4, 1.7 if len(models) > 3 else 2.2, extra=0.8)
     for each, entries in zip(axes, models, strict=True):
         for index, entry in enumerate(entries):
-            rows = own.by_tau if (own := entry.main_answers(measure)) else []
+            answers = entry.main_answers(measure)
+            rows = (answers and answers.measured(tau.MEASURE.compute)) or []
             taus = np.array([row["tau"] for row in rows]) + 0.015 * (index - len(entries) / 2)
             label = fitted(entry.setting.name, 30)
             with_bars(each, taus, [row["accuracy"] for row in rows], label=label, **look(index))
@@ -55,7 +58,7 @@ def as_set(rows: Rows, names: dict[str, str]) -> Figure:
         labels = [fitted(names[model], 28) * (each is axes[0]) for model in models]
         each.set_yticks(range(len(models)), labels)
         each.set(xlim=(-0.05, 1.05), ylim=(len(models) - 0.5, -0.5))
-        each.set_xlabel(f"accuracy, {MEASURES[measure]}")
+        each.set_xlabel(f"accuracy, {KINDS[measure]}")
     legend(figure, axes)
     return figure
 

@@ -9,7 +9,7 @@ from permsnr_jax.analysis import correlation
 from permsnr_jax.analysis.intervals import Estimate
 from permsnr_jax.report.entries import ACCURACIES, Collection, Entry
 from permsnr_jax.report.paper_tables import column, or_reason
-from permsnr_jax.report.table import Table
+from permsnr_jax.report.render.table import Table, Term
 
 DEPTHS = [step / 10 for step in range(1, 11)]  # the embedding's SNR is zero by construction
 
@@ -74,7 +74,8 @@ def correlation_tables(collection: Collection) -> list[Table]:
         for variant in dict.fromkeys(key for own in found for key in own) if measures else ():
             snr = [own.get(variant) for own in found]
             variants.append(
-                {"setting": name, "snr": variant} | {m: _rho(entries, m, snr) for m in measures}
+                {"setting": name, "snr": Term(variant)}
+                | {m: _rho(entries, m, snr) for m in measures}
             )
         for depth in DEPTHS:
             rho = _rho(entries, measure, [_snr_at_depth(entry, depth) for entry in entries])
@@ -96,5 +97,5 @@ def correlation_tables(collection: Collection) -> list[Table]:
             "None is corrected for the number tried. Between and within are the SNR's numerator "
             "and denominator. Unlike their ratio, they grow with the scale of a model's states.",
         ),
-        Table("correlation_by_depth", "Spearman's rho by relative depth", by_depth),
+        Table("correlation_by_depth", "Spearman's rho by relative depth", by_depth, is_long=True),
     ]

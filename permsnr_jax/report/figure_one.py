@@ -12,10 +12,11 @@ from matplotlib.ticker import MaxNLocator
 
 from permsnr_jax.analysis.correlation import spearman
 from permsnr_jax.analysis.intervals import Estimate
-from permsnr_jax.report.canvas import fitted, grid, look
 from permsnr_jax.report.entries import Entry
 from permsnr_jax.report.paper_tables import column, or_reason
-from permsnr_jax.report.table import heading
+from permsnr_jax.report.render.canvas import fitted, grid
+from permsnr_jax.report.render.marks import look
+from permsnr_jax.report.render.table import heading
 
 BASELINE: dict[str, Any] = {
     "color": "k",

@@ -3,28 +3,22 @@
 import functools
 import io
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 
 from matplotlib.figure import Figure
 
 from permsnr_jax.models.catalog import labels
 from permsnr_jax.report import charts, panels
-from permsnr_jax.report.canvas import COLOURS, pages, style
 from permsnr_jax.report.entries import Collection, Entry
 from permsnr_jax.report.figure_one import figure_one
+from permsnr_jax.report.measures import MEASURES
 from permsnr_jax.report.paper_tables import column
+from permsnr_jax.report.render.canvas import pages, style
+from permsnr_jax.report.render.marks import COLOURS
+from permsnr_jax.report.render.page import Picture
+from permsnr_jax.report.render.table import Table
 from permsnr_jax.report.snr_tables import explained_shares
-from permsnr_jax.report.table import Table
 
 Planned = Iterator[tuple[str, str, str, Iterator[Figure]]]  # section, name, caption and pages
-
-
-@dataclass(frozen=True)
-class Picture:
-    name: str
-    caption: str
-    png: bytes
-    pdf: bytes
 
 
 def draw_all(collection: Collection, tables: Mapping[str, Table]) -> dict[str, list[Picture]]:
@@ -94,32 +88,18 @@ def _figures(collection: Collection, tables: Mapping[str, Table]) -> Planned:
         yield "correlation", table.name, caption, map(charts.by_depth, [table])
 
 
-def _of_answers(name: str, entries: list[Entry], measure: str, opens: bool) -> Planned:
-    if not entries or not (own := entries[0].main_answers(measure)):
+def _of_answers(name: str, entries: list[Entry], main: str, opens: bool) -> Planned:
+    """With `opens`, the first figure stands at the top of the page."""
+    if not entries or not (answers := entries[0].main_answers(main)):
         return
-    setting, sections = entries[0].setting, iter(["opening"] if opens else [])
-    first = setting.problems[0]
-    if first.of_shots and not setting.banks:
-        caption = (
-            f"{name}: each point is one order of the examples. The band is two standard "
-            "deviations of sampling noise on either side of the mean."
-        )
-        figures = panels.panels(entries, panels.by_rank, "orders, from worst to best", "accuracy")
-        yield next(sections, "order"), f"{name}_accuracy_by_ordering", caption, figures
-    if own.by_place and setting.design != "tau":
-        caption = f"{name}: accuracy by where the answer stands, with 95% intervals."
-        x = f"position of the answer among the {own.among}"
-        figures = panels.panels(entries, panels.by_position, x, "accuracy")
-        yield next(sections, "order"), f"{name}_accuracy_by_position", caption, figures
-    if 0 < len(own.by_choice) <= 26:
-        caption = f"{name}: how often each choice is picked, and the accuracy where it is right."
-        draw = functools.partial(panels.picks, measure=measure)
-        yield "order", f"{name}_picks", caption, panels.panels(entries, draw, "choice", "share")
-    if setting.design == "random" and not first.of_shots:
-        caption = f"{name}: each point is one ordering. The reference is at 0."
-        x = "share of pairs that are swapped (Kendall distance)"
-        figures = panels.panels(entries, panels.by_distance, x, "accuracy")
-        yield next(sections, "order"), f"{name}_accuracy_by_ordering", caption, figures
+    sections = iter(["opening"] if opens else [])
+    for measure in MEASURES:
+        value = answers.measured(measure.compute)
+        if (panel := measure.panel) and value is not None and (axes := panel.labels(value)):
+            draw = functools.partial(panels.of_measure, measure=measure, main=main)
+            section = "order" if panel.is_of_main else next(sections, "order")
+            figures = panels.panels(entries, draw, *axes)
+            yield section, f"{name}_{panel.name}", f"{name}: {panel.caption}", figures
 
 
 def _of_states(name: str, entries: list[Entry], opens: bool) -> Planned:

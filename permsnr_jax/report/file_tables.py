@@ -8,7 +8,7 @@ import numpy as np
 from permsnr_jax.analysis.intervals import Estimate, Samples, share_interval
 from permsnr_jax.report.answers import Answers
 from permsnr_jax.report.entries import Collection
-from permsnr_jax.report.table import Table
+from permsnr_jax.report.render.table import Table, Term
 from permsnr_jax.tasks.groups import group_of
 
 Part = tuple[Answers, np.ndarray]  # with the problems that count
@@ -26,8 +26,8 @@ def by_file(collection: Collection) -> dict[tuple[str, str, str], list[Answers]]
 
 def file_tables(collection: Collection) -> list[Table]:
     whole, grouped = [], []
-    for key, results in by_file(collection).items():
-        who = dict(zip(("model", "file", "measure"), key, strict=True))
+    for (model, file, measure), results in by_file(collection).items():
+        who: dict[str, Any] = {"model": model, "file": file, "measure": Term(measure)}
         if results[0].setting.problems[0].lettered:
             whole.append(who | _row([(own, np.arange(len(own.hits))) for own in results]))
         if column := collection.by:
@@ -47,7 +47,7 @@ def file_tables(collection: Collection) -> list[Table]:
     )
     return [
         Table("options", "The options in their original order, and moved", whole, note),
-        Table("accuracy_by_group", f"Accuracy by {collection.by}", grouped),
+        Table("accuracy_by_group", f"Accuracy by {collection.by}", grouped, is_long=True),
     ]
 
 

@@ -6,7 +6,7 @@ from permsnr_jax.report import answer_findings, side_findings
 from permsnr_jax.report.answer_findings import Answered, depends_on_order, telling
 from permsnr_jax.report.entries import Collection, Entry
 from permsnr_jax.report.phrases import of_models, percent, shared_level, span
-from permsnr_jax.report.table import display
+from permsnr_jax.report.render.table import display
 
 
 def findings(collection: Collection) -> list[str]:

@@ -7,7 +7,7 @@ from permsnr_jax.models.chat import GAP
 from permsnr_jax.report.answer_tables import outcome_words
 from permsnr_jax.report.answers import Answers
 from permsnr_jax.report.entries import Collection, Entry
-from permsnr_jax.report.panels import MEASURES
+from permsnr_jax.report.panels import KINDS
 from permsnr_jax.tasks.problem import Setting
 from permsnr_jax.tasks.scoring import OUTCOMES
 
@@ -83,7 +83,7 @@ def _result(entry: Entry, measure: str, answers: Answers, budget: int) -> dict[s
             texts.append([text, row["extracted"]])
             budget -= len(json.dumps(texts[-1]))
     return {
-        "name": f"{entry.model}, {entry.setting.name}, {MEASURES[measure]}",
+        "name": f"{entry.model}, {entry.setting.name}, {KINDS[measure]}",
         "setting": _key(entry),
         "outcomes": "".join(letters),
         "texts": texts,

@@ -1,7 +1,7 @@
 """What editing the ordering subspace changed. docs/controls.md explains it."""
 
 from permsnr_jax.report.entries import ACCURACIES, Collection
-from permsnr_jax.report.table import Table
+from permsnr_jax.report.render.table import Table
 from permsnr_jax.tasks.positions import position_baseline
 from permsnr_jax.tasks.problem import Setting
 

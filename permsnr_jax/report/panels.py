@@ -8,14 +8,15 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from permsnr_jax.analysis.intervals import Estimate
-from permsnr_jax.report.canvas import COLOURS, fitted, grid, legend, look, pages
 from permsnr_jax.report.entries import Entry
 from permsnr_jax.report.figure_one import BASELINE
+from permsnr_jax.report.measures.measure import Measure
+from permsnr_jax.report.render.canvas import fitted, grid, legend, pages
+from permsnr_jax.report.render.marks import COLOURS, look
+from permsnr_jax.report.render.table import heading
 from permsnr_jax.report.snr_tables import explained_shares
-from permsnr_jax.report.table import heading
 
-MEASURES = {"accuracy": "generated", "forced_choice_accuracy": "forced choice"}
+KINDS = {"accuracy": "generated", "forced_choice_accuracy": "forced choice"}
 
 
 def panels(
@@ -30,12 +31,6 @@ def panels(
         figure.supylabel(y)
         legend(figure, axes, 5)
         yield figure
-
-
-def with_bars(axes: Axes, x: Any, estimates: Sequence[Estimate | None], **style: Any) -> None:
-    value, low, high = np.array([own or Estimate(np.nan) for own in estimates], float).T
-    errors = np.nan_to_num([value - low, high - value])
-    axes.errorbar(x, value, errors, markersize=3, linewidth=1, elinewidth=0.6, **style)
 
 
 def accuracy_axis(axes: Axes, entry: Entry) -> None:
@@ -84,42 +79,11 @@ def projection(axes: Axes, entry: Entry) -> None:
     axes.set(xticks=[], yticks=[], xlabel=f"layer {drawn.layer}")
 
 
-def by_distance(axes: Axes, entry: Entry) -> None:
-    for index, (measure, own) in enumerate(entry.answers.items()):
-        points = own.distances[0], own.hits.mean(0)
-        axes.scatter(*points, 10, linewidths=0, label=MEASURES[measure], **look(index))
-    axes.set_xlim(-0.05, 1.05)
-    accuracy_axis(axes, entry)
-
-
-def by_rank(axes: Axes, entry: Entry) -> None:
-    for index, (measure, own) in enumerate(entry.answers.items()):
-        accuracy, style = np.sort(own.hits.mean(0)), look(index)
-        ranks = np.arange(1, len(accuracy) + 1)
-        axes.scatter(ranks, accuracy, 10, linewidths=0, label=MEASURES[measure], **style)
-        if own.spread:
-            ends = accuracy.mean() + 2 * own.spread.spread_by_chance * np.array([-1, 1])
-            axes.axhspan(
-                *ends, color=style["color"], alpha=0.15, linewidth=0, label="sampling noise"
-            )
-    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-
-
-def by_position(axes: Axes, entry: Entry) -> None:
-    for index, (measure, own) in enumerate(entry.answers.items()):
-        x = np.array([*own.by_place]) + 0.06 * index
-        with_bars(axes, x, [*own.by_place.values()], label=MEASURES[measure], **look(index))
-    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-    accuracy_axis(axes, entry)
-
-
-def picks(axes: Axes, entry: Entry, measure: str) -> None:
-    rows = own.by_choice if (own := entry.main_answers(measure)) else []
-    x = np.arange(len(rows))
-    axes.bar(x, [row["is_right"] for row in rows], 0.7, color="0.88", label="is right")
-    for index, name in enumerate(("picked", "recall")):
-        estimates = [row[name] for row in rows]
-        with_bars(axes, x + 0.2 * index - 0.1, estimates, linestyle="", label=name, **look(index))
-    axes.set_xticks(x, [fitted(str(row["choice"]), 10) for row in rows])
-    axes.tick_params("x", labelrotation=0 if len(rows) < 7 else 90)
-    axes.set_ylim(0, 1.05)
+def of_measure(axes: Axes, entry: Entry, measure: Measure[Any], main: str) -> None:
+    assert measure.panel
+    for index, (kind, answers) in enumerate(entry.answers.items()):
+        is_wanted = not measure.panel.is_of_main or answers is entry.main_answers(main)
+        if is_wanted and (value := answers.measured(measure.compute)) is not None:
+            measure.panel.draw(axes, value, look(index) | {"label": KINDS[kind]})
+    if measure.panel.has_baseline:
+        accuracy_axis(axes, entry)

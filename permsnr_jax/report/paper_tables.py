@@ -9,7 +9,7 @@ from permsnr_jax.analysis.correlation import UndefinedCorrelationError, partial_
 from permsnr_jax.config.paper import paper_models
 from permsnr_jax.models.catalog import public_names
 from permsnr_jax.report.entries import Collection, Entry, by_model_and_file
-from permsnr_jax.report.table import Table
+from permsnr_jax.report.render.table import Table, Undefined
 
 RESULT_COLUMNS = [
     *("model", "setting", "accuracy", "snr", "snr_shuffled", "position_baseline"),
@@ -96,11 +96,11 @@ def trajectory(collection: Collection) -> Table:
 def or_reason(statistic: Callable[..., Any], *columns: Sequence[Any]) -> Any:
     """A statistic across models, or the words that say why there is none."""
     if any(value is None for column in columns for value in column):
-        return "n/a: not measured"
+        return Undefined("not measured")
     try:
         return statistic(*columns)
     except UndefinedCorrelationError as error:
-        return f"n/a: {error}"
+        return Undefined(str(error))
 
 
 def column(entries: Sequence[Entry], name: str) -> list[float | None]:

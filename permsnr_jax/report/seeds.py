@@ -6,7 +6,7 @@ from typing import Any
 
 from permsnr_jax.report.entries import Collection, Entry
 from permsnr_jax.report.paper_tables import table_one
-from permsnr_jax.report.table import Table
+from permsnr_jax.report.render.table import Table
 
 
 def seed_tables(collection: Collection) -> list[Table]:

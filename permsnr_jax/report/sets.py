@@ -6,7 +6,7 @@ from typing import Any
 from permsnr_jax.analysis.intervals import difference_interval, share_interval
 from permsnr_jax.models.catalog import SET
 from permsnr_jax.report.entries import Collection, Entry
-from permsnr_jax.report.table import Table
+from permsnr_jax.report.render.table import Table, Term
 
 
 def set_pairs(collection: Collection) -> Iterator[tuple[Entry, Entry]]:
@@ -25,7 +25,9 @@ def set_table(collection: Collection) -> Table:
             row = {name: share_interval(each, own.samples) for name, each in parts.items()}
             for name in ("shuffles", "reference"):
                 row[f"set_less_{name}"] = difference_interval(hits, parts[name], own.samples)
-            rows.append(plain.who | {"measure": measure} | row | {"set_snr": as_set.summary.snr})
+            rows.append(
+                plain.who | {"measure": Term(measure)} | row | {"set_snr": as_set.summary.snr}
+            )
     note = (
         "With set attention, no item sees another and all have the same position, so their order "
         "cannot reach the model. The model was not trained to read in this way, so a loss may come "

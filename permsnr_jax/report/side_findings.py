@@ -7,9 +7,9 @@ import scipy
 from permsnr_jax.report.correlation_tables import tested
 from permsnr_jax.report.entries import Collection, Entry
 from permsnr_jax.report.phrases import ALPHA, clearly, counted, of_models, percent, span
+from permsnr_jax.report.render.table import Undefined, display, heading
 from permsnr_jax.report.sets import carries_order, set_pairs, set_table
 from permsnr_jax.report.snr_tables import GROUPS, explained_shares, too_few_shuffles
-from permsnr_jax.report.table import display, heading
 from permsnr_jax.tasks.orderings import count_orderings
 
 _PLENTY = 96  # shuffles, from which a share is only a few points too low
@@ -86,10 +86,10 @@ def _correlations(collection: Collection) -> Iterator[str]:
     groups, undefined = _leading(collection), dict[str, list[str]]()
     found = {name: tested(entries, collection.measure) for name, entries in groups.items()}
     for name in groups:
-        if isinstance(rho := found[name]["spearman"], str):
+        if isinstance(rho := found[name]["spearman"], Undefined):
             del found[name]
             if sum(entry.setting.name == name for entry in collection.entries) > 1:
-                reason = rho.removeprefix("n/a: ").replace("not meas", "accuracy is not meas")
+                reason = rho.reason.replace("not meas", "accuracy is not meas")
                 undefined.setdefault(reason, []).append(name)
     if found:
         is_named = len({entry.setting.name for entry in collection.entries if entry.has_snr}) > 1

@@ -8,7 +8,7 @@ import numpy as np
 from permsnr_jax.analysis.explained import shuffles_needed
 from permsnr_jax.analysis.intervals import quotient_interval
 from permsnr_jax.report.entries import Collection, Entry
-from permsnr_jax.report.table import Table
+from permsnr_jax.report.render.table import Table, Term
 from permsnr_jax.tasks.features import ordering_features
 
 GROUPS = {  # of features of an ordering
@@ -49,7 +49,7 @@ def snr_tables(collection: Collection) -> list[Table]:
         for name, own in summary.snr_by_pooling.items():
             estimate = entry.ranged(f"pooled_{name}_snr", float(np.mean(own)))
             poolings.append(
-                who | {"pooling": name, "snr": estimate} | _null(entry, f"pooled_{name}_")
+                who | {"pooling": Term(name), "snr": estimate} | _null(entry, f"pooled_{name}_")
             )
         columns = {
             name: getattr(summary, f"{name}_by_layer") for name in ("snr", "between", "within")
@@ -79,9 +79,10 @@ def snr_tables(collection: Collection) -> list[Table]:
             "The SNR of one model over that of another",
             _ratios(collection),
             "Both saw the same prompts, so this tells them apart better than their own intervals.",
+            is_long=True,
         ),
         Table("snr_variants", "SNR measured in other ways", variants),
-        Table("snr_by_layer", "Every SNR control by layer", by_layer, is_shown=False),
+        Table("snr_by_layer", "Every SNR control by layer", by_layer, is_shown=False, is_long=True),
     ]
 
 
@@ -113,7 +114,7 @@ def too_few_shuffles(entry: Entry) -> dict[str, int]:
 def explained_table(collection: Collection) -> Table:
     rows = [
         entry.who
-        | {"features": name, "share": share, "share_p": entry.control(f"explained_{name}_p")}
+        | {"features": Term(name), "share": share, "share_p": entry.control(f"explained_{name}_p")}
         for entries in collection.by_setting(twins=True).values()
         for entry in entries
         for name, share in explained_shares(entry).items()

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -25,6 +25,21 @@ _LATEX = {char: "\\" + char for char in "&%$#_{}"} | {
 }
 
 
+class Term(str):
+    """A name that a CSV file holds as it is, and that people read as a heading."""
+
+
+class Undefined(str):
+    """Stands in a cell whose statistic has no value."""
+
+    reason: str
+
+    def __new__(cls, reason: str) -> Self:
+        cell = super().__new__(cls, f"n/a: {reason}")
+        cell.reason = reason
+        return cell
+
+
 @dataclass(frozen=True)
 class Table:
     name: str  # of its files
@@ -32,6 +47,7 @@ class Table:
     rows: list[dict[str, Any]]
     note: str = ""
     is_shown: bool = True  # otherwise it is only a CSV file
+    is_long: bool = False  # too long for a paper or the terminal
     # For reading, in place of a column's name. None leaves the column to the CSV file.
     headings: Mapping[str, str | None] = field(default_factory=dict)
 
@@ -54,7 +70,7 @@ class Table:
 
         def is_defined(row: dict[str, Any]) -> bool:
             values = row.values()
-            has_reason = any(isinstance(v, str) and v.startswith("n/a: ") for v in values)
+            has_reason = any(isinstance(v, Undefined) for v in values)
             return not has_reason or any(isinstance(v, float | Estimate) for v in values)
 
         return replace(self, rows=list(filter(is_defined, self.rows)))
@@ -107,11 +123,7 @@ def heading(name: str) -> str:
 def _cell(column: str, value: Any) -> str:
     if column.endswith("_p") and isinstance(value, float) and value < _SMALLEST:
         return f"< {display(_SMALLEST)}"
-    return (
-        heading(value)
-        if column in ("measure", "snr", "features", "pooling") and isinstance(value, str)
-        else display(value)
-    )
+    return heading(value) if isinstance(value, Term) else display(value)
 
 
 def _number(value: float, scale: float) -> str:

@@ -1,22 +1,17 @@
-"""report.html: one file that works offline."""
+"""What the page holds: the study's description, its findings, and its sections."""
 
-import base64
 import json
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from importlib import resources
 from typing import Any
 
-import jinja2
-
-from permsnr_jax import __version__
 from permsnr_jax.report.entries import Collection, Entry
-from permsnr_jax.report.figures import Picture
 from permsnr_jax.report.grid import grid_data
 from permsnr_jax.report.phrases import counted
-from permsnr_jax.report.table import Table
+from permsnr_jax.report.render.page import Picture, Section, render_page
+from permsnr_jax.report.render.table import Table
 
 _HEADINGS = {
     "order": "How do the answers depend on the order?",
@@ -38,41 +33,32 @@ _ORDERINGS = {
     "independent": "{}, which are drawn afresh for each pair of problems",
 }
 _PROVENANCE = ("fixed", "sizes", "versions", "devices")
-_MOST_ROWS = 200  # longer tables are in tables/ only
 _EXAMPLE_CHARACTERS = 3000
 
 
-def render_page(
+def page(
     collection: Collection,
     findings: Sequence[str],
     tables: Mapping[str, Sequence[Table]],
     pictures: Mapping[str, Sequence[Picture]],
 ) -> str:
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
-    template, script = (
-        resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
-        for name in ("page.html", "grid.js")
-    )
     sections = [
-        {"key": key, "heading": heading, "pictures": pictures.get(key, [])}
-        | {"tables": [_for_page(table, collection) for table in tables[key]]}
+        Section(
+            key, heading, [_for_page(t, collection) for t in tables[key]], pictures.get(key, [])
+        )
         for key, heading in _HEADINGS.items()
         if tables[key]
     ]
     provenance = collection.manifest.model_dump(include=set(_PROVENANCE))
     dtypes = sorted({entry.summary.dtype for entry in collection.entries})  # torch has its own
     provenance["fixed"] = collection.manifest.fixed | {"dtype": ", ".join(dtypes)}
-    return environment.from_string(template).render(
+    return render_page(
         study=_study(collection),
-        version=__version__,
         findings=findings,
         opening=pictures.get("opening", []),
         sections=sections,
         notes=collection.public_notes,
-        most_rows=_MOST_ROWS,
         grid=grid_data(collection),
-        script=script,
         provenance=json.dumps(provenance, indent=2),
     )
 

@@ -1,7 +1,4 @@
-"""What all figures share: a page's width, legible type, and fonts for the names in them.
-
-Colours are Okabe and Ito's, and shape or line style always repeats what colour says.
-"""
+"""What all figures share: a page's width, legible type, and fonts for the names in them."""
 
 import contextlib
 import functools
@@ -10,7 +7,7 @@ import math
 import textwrap
 import unicodedata
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import matplotlib
 from matplotlib import font_manager
@@ -22,9 +19,6 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 PAGE_WIDTH = 6.5  # inches, as between a paper's margins
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#56B4E9", "#000000")
-
-_MARKERS = "os^DvPX<>*"
 _FONT = "DejaVu Sans"  # comes with matplotlib
 _STYLE = {
     "font.size": 8,
@@ -74,10 +68,6 @@ def fitted(name: str, width: int) -> str:
     lines = textwrap.wrap(name, width)
     # Runs differ at the start of a name, and checkpoints at its end.
     return "\n".join(lines if len(lines) < 4 else [*lines[:2], f"...{name[3 - width :]}"])
-
-
-def look(index: int) -> dict[str, Any]:
-    return {"color": COLOURS[index % len(COLOURS)], "marker": _MARKERS[index % len(_MARKERS)]}
 
 
 def grid(count: int, most: int, height: float, extra: float) -> tuple[Figure, list[Axes]]:

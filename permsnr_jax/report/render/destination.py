@@ -10,20 +10,10 @@ from etils import epath
 
 from permsnr_jax.io import files
 from permsnr_jax.io.ownership import content, in_the_way
+from permsnr_jax.report.render.table import Table
 
 LEDGER = "report_files.json"
 
-_TABLES = (
-    "overall|table1|results|trajectory|snr_(checks|shuffled|variants|by_layer)|errors|invariance"
-    "|accuracy(_by_position|_by_ordering)?|correlation_(robustness|variants|by_depth)"
-    "|interventions|intervention_contrasts|options|order_effects|picks|good_orders|set_attention"
-    "|accuracy_by_(tau|group)|snr_(poolings|by_pair|explained)"
-)
-_SEED_TABLES = "|seeds|correlation_seeds"
-_FIGURES_OF_A_SETTING = (
-    r"trajectory|snr_by_layer(_and_step)?|projection|accuracy_by_(ordering|position)"
-    r"|picks|snr_explained|set_attention|model\d+_intervention\d+"
-)
 # Earlier releases kept no ledger. Their files are known by name, form and company.
 _EARLIER_FORMS = {
     "results.csv": rb"model,setting,accuracy,snr,[\w,]*forced_choice_accuracy,unparsed,cut_off,.*",
@@ -40,23 +30,16 @@ _FORMS_OF = {"tables": (".csv", ".md", ".tex"), "figures": (".png", ".pdf")}
 class Destination:
     """Its ledger has the digests of what we wrote. Nothing else is replaced or deleted."""
 
-    def __init__(
-        self,
-        path: epath.Path,
-        settings: Iterable[str],
-        joins: bool = False,
-        flag: str = "--workdir",
-    ) -> None:
+    def __init__(self, path: epath.Path, tables: Iterable[Table], figures: str, flag: str) -> None:
         """Refuses a folder in which a file of the user's has a name that the report may need.
 
-        `joins` is for a report on several workdirs, and `flag` is what chose the folder.
+        `figures` is a pattern of their names, and `flag` is what chose the folder.
         """
         self.path, self._flag = path, flag
-        named = "|".join(map(re.escape, settings))
-        figures = "figure1|correlation_by_depth|accuracy_by_tau"
-        figures += rf"|({named})(_seed\d+)?_({_FIGURES_OF_A_SETTING})"
+        is_long = {table.name: table.is_long for table in tables}
+        only_csv = {f"tables/{name}.csv" for name in is_long if is_long[name]}
         pattern = re.compile(
-            rf"tables/({_TABLES}{_SEED_TABLES if joins else ''})\.(csv|md|tex)"
+            rf"tables/({'|'.join(is_long)})\.(csv|md|tex)"
             rf"|figures/({figures})(_page\d+)?\.(png|pdf)"
         )
         for folder in (path, *(path / name for name in _FORMS_OF)):
@@ -67,7 +50,8 @@ class Destination:
             found = self._read(["results.csv", "report.html", *filter(pattern.fullmatch, listed)])
             self._ledger = self._stored_ledger()
         if not self._ledger:
-            self._ledger = {n: [_digest(found[n])] for n in found if _is_earlier(n, found)}
+            earlier = (name for name in found if _is_earlier(name, found, name in only_csv))
+            self._ledger = {name: [_digest(found[name])] for name in earlier}
         self._refuse_theirs(found)
 
     def write(self, contents: Mapping[str, str | bytes]) -> None:
@@ -114,12 +98,12 @@ def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def _is_earlier(name: str, found: Mapping[str, bytes]) -> bool:
+def _is_earlier(name: str, found: Mapping[str, bytes], has_one_form: bool) -> bool:
     """A table or figure was written in all its forms, after results.csv."""
     stem, dot, suffix = name.rpartition(".")
     forms = _FORMS_OF.get(name.partition("/")[0])
     if not re.fullmatch(_EARLIER_FORMS[dot + suffix if forms else name], found[name], re.S):
         return False
-    if name.startswith("tables/") and "_by_" in name:  # these have one form
+    if has_one_form:
         forms = forms and (dot + suffix,)
     return not forms or all(each in found for each in ("results.csv", *(stem + f for f in forms)))

@@ -1,0 +1,49 @@
+"""What a measure of the answers gives to the report."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from permsnr_jax.report.answers import Answers
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+T = TypeVar("T")
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class TableSpec:
+    """Measures that share a table have one row for each result, and their columns are joined."""
+
+    name: str
+    title: str
+    note: str = ""
+    is_long: bool = False
+    states_scope: bool = False  # its note says what the intervals stand for
+
+
+@dataclass(frozen=True)
+class Panel(Generic[T]):
+    """A figure for each setting, with a panel for each model."""
+
+    name: str
+    caption: str
+    labels: Callable[[T], tuple[str, str] | None]  # of the axes; None where there is no figure
+    # Draws one kind of answers, given its style. With `is_of_main`, only the study's own kind.
+    draw: Callable[["Axes", T, dict[str, Any]], None]
+    is_of_main: bool = False
+    has_baseline: bool = True  # its height is an accuracy, from 0 to 1
+
+
+@dataclass(frozen=True)
+class Measure(Generic[T]):
+    table: TableSpec
+    compute: Callable[[Answers], T | None]  # None where it does not apply
+    rows: Callable[[T], list[Row]]
+    meanings: Mapping[str, str] = field(default_factory=dict)  # of columns, for the table's note
+    panel: Panel[T] | None = None
+
+
+ORDER_EFFECTS = TableSpec("order_effects", "What the order changes", states_scope=True)

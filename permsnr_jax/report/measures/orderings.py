@@ -1,0 +1,63 @@
+"""The accuracy in each ordering that all problems share."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from permsnr_jax.analysis.intervals import difference_interval
+from permsnr_jax.report.answers import Answers
+from permsnr_jax.report.measures.measure import Measure, Panel, Row, TableSpec
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+class Orderings(NamedTuple):
+    rows: list[Row]
+    are_shuffles: bool  # of a reference from which their distance means something
+
+
+def compute(answers: Answers) -> Orderings | None:
+    setting, first, rows = answers.setting, answers.setting.problems[0], []
+    if setting.banks:
+        return None
+    for index, hits in enumerate(answers.hits.T):
+        row: Row = {"ordering": index, "accuracy": float(hits.mean())}
+        row["less_mean"] = difference_interval(hits, answers.hits.mean(1), answers.samples)
+        row["kendall_distance"] = float(answers.distances[0, index])
+        if first.is_generated:
+            distances = answers.needed_distances
+            row["needed_in_order"] = distances is None or not distances[0, index]
+        if first.of_shots and answers.picks is not None:
+            picks = answers.picks[:, index]
+            shares = [float(np.mean(picks == choice)) for choice in range(len(first.choices))]
+            row["examples"] = " ".join(str(line + 1) for line in setting.orderings[index])
+            row |= {"most_picked": first.choices[np.argmax(shares)], "its_share": max(shares)}
+        rows.append(row)
+    return Orderings(rows, setting.design == "random" and not first.of_shots)
+
+
+def labels(found: Orderings) -> tuple[str, str] | None:
+    x = "share of pairs that are swapped (Kendall distance)"
+    return (x, "accuracy") if found.are_shuffles else None
+
+
+def draw(axes: "Axes", found: Orderings, style: dict[str, Any]) -> None:
+    x, y = ([row[name] for row in found.rows] for name in ("kendall_distance", "accuracy"))
+    axes.scatter(x, y, 10, linewidths=0, **style)
+    axes.set_xlim(-0.05, 1.05)
+
+
+MEASURE = Measure(
+    TableSpec(
+        "accuracy_by_ordering",
+        "Accuracy for every ordering",
+        "Less mean compares an ordering with the mean of all, problem by problem.",
+        is_long=True,
+    ),
+    compute,
+    lambda found: found.rows,
+    panel=Panel(
+        "accuracy_by_ordering", "each point is one ordering. The reference is at 0.", labels, draw
+    ),
+)

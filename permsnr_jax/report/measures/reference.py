@@ -1,0 +1,43 @@
+"""The reference ordering against the others, and the effect of the distance from it."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from permsnr_jax.analysis import behaviour
+from permsnr_jax.analysis.intervals import Estimate
+from permsnr_jax.report.answers import Answers
+from permsnr_jax.report.measures.measure import Measure, TableSpec
+
+
+class Gains(NamedTuple):
+    means: dict[str, float]
+    effects: dict[str, Estimate | None]
+    agreement: Estimate | None
+
+
+def compute(answers: Answers) -> Gains:
+    setting, hits, flat = answers.setting, answers.hits, np.zeros(answers.hits.shape)
+    # A distance from the reference means nothing where the reference is arbitrary.
+    is_graded = setting.design not in ("cyclic", "positions") and not setting.problems[0].of_shots
+    in_order = flat if answers.needed_distances is None else answers.needed_distances == 0
+    distances = answers.distances if is_graded else flat
+    return Gains(
+        {"reference": float(hits[:, 0].mean()), "shuffled": float(hits[:, 1:].mean())},
+        behaviour.order_effects(hits, distances, in_order, answers.samples),
+        None if answers.is_sampled else answers.agreement,
+    )
+
+
+MEASURE = Measure(
+    TableSpec("invariance", "The reference against the other orderings"),
+    compute,
+    lambda gains: [{**gains.means, **gains.effects, "agreement": gains.agreement}],
+    {
+        "slope_on_distance": "The slope is the change in accuracy from an ordering like the "
+        "reference to its reverse.",
+        "in_order_gain": "The in-order gain compares the shuffles that keep the needed items in "
+        "order with the rest.",
+        "agreement": "Agreement is how often two orderings of a problem get the same answer.",
+    },
+)

@@ -1,0 +1,1 @@
+"""Tables, figures and the page as files. Nothing here knows what was measured."""

@@ -1,0 +1,42 @@
+"""report.html: one file that works offline."""
+
+import base64
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import resources
+from typing import Any
+
+import jinja2
+
+from permsnr_jax import __version__
+from permsnr_jax.report.render.table import Table
+
+_MOST_ROWS = 200  # of a table that the page shows
+
+
+@dataclass(frozen=True)
+class Picture:
+    name: str
+    caption: str
+    png: bytes
+    pdf: bytes
+
+
+@dataclass(frozen=True)
+class Section:
+    key: str
+    heading: str
+    tables: Sequence[Table]
+    pictures: Sequence[Picture]
+
+
+def render_page(**parts: Any) -> str:
+    """The parts are those that page.html names."""
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
+    template, script = (
+        resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
+        for name in ("page.html", "grid.js")
+    )
+    page = environment.from_string(template)
+    return page.render(**parts, version=__version__, most_rows=_MOST_ROWS, script=script)
