@@ -119,8 +119,9 @@ def answer_trials(rng, stories, orderings, independent, trials):
             answers = np.where(hits, 0, rng.integers(1, 5, hits.shape)).tolist()
             gains = behaviour.order_effects(hits, DISTANCES[shown], IN_ORDER[shown], samples)
             there = PLACES[shown, 1] < LINES // 2
-            by_position = intervals.ratio_interval((hits & there).sum(1), there.sum(1), samples)
-            found = [intervals.share_interval(hits, samples), by_position, *gains.values()]
+            by_position = intervals.ratio((hits & there).sum(1), there.sum(1), samples)
+            found = [intervals.share_interval(hits, samples), by_position.estimate]
+            found += [gain and gain.estimate for gain in gains.values()]
             found.append(behaviour.agreement(answers, samples))
             for (name, truth), estimate in zip(truths.items(), found, strict=True):
                 yield name, case, outcome(estimate, truth)
@@ -180,6 +181,27 @@ def snr_trials(rng, stories, orderings, independent, trials):
         for name, own, found in trial(rng, stories, orderings, signal, count):
             if not name.endswith("_p") or not signal[0]:
                 yield name, f"{case}, {own}" if own else case, found
+
+
+def rare_trials(rng, stories, orderings, independent, trials, snr=6, share=0.05):
+    """One story in 20 carries all the signal."""
+    carries = (rng.random((max(stories) + 1, 1, trials, 1)) < share)[stories]
+    if independent:
+        effects = draw_effects(rng, (max(stories) // 2 + 1, trials, orderings), snr, 1, 1)
+        effects = effects.swapaxes(1, 2)[stories // 2]
+        between = squares = snr * (orderings + 3) / orderings
+    else:
+        effects = draw_effects(rng, (orderings,), snr, 1, 1)[None, :, None]
+        between, squares = effects.var(1, ddof=1).mean(), np.square(effects).mean()
+    states = draw_states(rng, stories, effects * carries, trials)
+    found = _by_layer(
+        (pairs.pair_controls if independent else controls.snr_controls)(states, 0, stories)
+    )
+    truth = share**2 * between / (1 + share * (1 - share) * squares)
+    yield from _ends(found, "corrected", "one story in 20", truth)
+    if not independent:
+        truth = subspaces.jackknife_snr(states, stories)[0].mean()
+        yield from _ends(found, "snr", "one story in 20", truth)
 
 
 def _nulls(found):
@@ -277,7 +299,7 @@ def main(trials=1000):
     rng, missed = np.random.default_rng(0), {}
     groups = [
         (name, simulate(rng, *design, trials))
-        for simulate in (answer_trials, snr_trials)
+        for simulate in (answer_trials, snr_trials, rare_trials)
         for name, design in DESIGNS.items()
     ]
     for label, outcomes in [*groups, ("models", correlation_trials(rng, trials))]:

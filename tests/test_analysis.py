@@ -168,7 +168,7 @@ def test_an_interval_of_single_hits_is_clopper_pearsons(right, count):
 def test_an_interval_of_many_problems_is_students():
     rng, samples = np.random.default_rng(0), intervals.Samples(range(5000))
     hits, distances = rng.random((5000, 9)) < 0.4, rng.random(9)
-    found = intervals.slope_interval(hits, np.tile(distances, (5000, 1)), samples)
+    found = intervals.slope(hits, np.tile(distances, (5000, 1)), samples).estimate
     slopes = np.polyfit(distances, hits.T, 1)[0]
     expected = stats.ttest_1samp(slopes, 0).confidence_interval()
     assert found == pytest.approx((slopes.mean(), *expected), abs=5e-4)
@@ -235,7 +235,7 @@ def test_measures_of_order_invariance():
     hits, in_order = np.array([[1, 0, 1], [1, 0, 0]], bool), np.array([[1, 0, 1]] * 2, bool)
     effects = behaviour.order_effects(hits, np.array([distances] * 2), in_order, samples)
     assert [each.value for each in effects.values()] == pytest.approx([0.75, -1, 0.5])
-    assert behaviour.agreement([[1, 1, 2], [None, None, 3]], samples).value == pytest.approx(1 / 6)
+    assert behaviour.agreement([[1, 1, 2], [None, None, 3]], samples).value == pytest.approx(1 / 3)
 
 
 def test_the_subspaces_are_what_they_claim():

@@ -1,104 +1,198 @@
-"""The report's first sentence, for results that are planted."""
+"""The report's opening sentences, for models whose behaviour is known."""
 
+import csv
+import itertools
 import re
-import zlib
+from pathlib import Path
 
 import numpy as np
+import planted
 import published
 import pytest
-import scipy
 import tiny
 from made_up import write_workdir
 from stand_in import StandIn
 
 import permsnr_jax as ps
-from permsnr_jax.analysis import behaviour
-from permsnr_jax.analysis.intervals import Estimate
 from permsnr_jax.backend import Outcome
-from permsnr_jax.config.reading import validated
+from permsnr_jax.config.fields import ReportOptions
 from permsnr_jax.models.chat import Chat
 from permsnr_jax.models.sources import locate
-from permsnr_jax.report import side_findings
-from permsnr_jax.report.entries import Entry
-from permsnr_jax.tasks.settings import make_settings
+from permsnr_jax.report.findings import findings
+from permsnr_jax.report.gather import collect, open_compatible
 
-ORDER = "The order of the rules changes the"
-
-
-@pytest.mark.parametrize("temperature", [0, 0.7])
-@pytest.mark.parametrize(
-    ("answers", "states", "expected"),
-    [
-        ("same", 0, "No effect of the order of the rules is found on the answers or the hidden"),
-        ("by order", 0, f"{ORDER} answers, but no trace of it is found in the hidden states."),
-        ("same", 1, f"{ORDER} hidden states, but no effect on the answers is found."),
-        ("by order", 1, f"{ORDER} answers and the hidden states."),
-        ("cut off", 1, "Most responses (100%) were cut off, so this study cannot say whether"),
-        ("mute", 0, "Most responses (100%) gave no answer that could be read"),
-    ],
-)
-def test_the_report_opens_with_what_was_planted(
-    answers, states, expected, temperature, stand_in, cli, llama, tmp_path, monkeypatch
-):
-    chat, rng = Chat(locate(str(llama))), np.random.default_rng(0)
-
-    def run(self, requests, generation):
-        for index, request in enumerate(requests):
-            text, ordering = chat.decode(request.tokens.tolist()), generation.identities[index, 2]
-            rules = re.findall(r"^([FG])\((\S+)\) = (\S+)", text, re.M)
-            value = re.search(r"Given x = (\S+),", text)[1]
-            for function in "FG":
-                value = next(y for name, x, y in rules if (name, x) == (function, value))
-            if answers == "by order":  # it copies the first rule of G
-                value = next(y for name, _, y in rules if name == "G")
-            elif temperature and rng.random() < 0.3:
-                value = 999
-            centre = np.random.default_rng(zlib.crc32(bytes([ordering]))).normal(size=(1, 3, 30))
-            pooled = np.float32(states * centre + rng.normal(size=centre.shape))
-            tokens = chat.following_tokens("", "Hm" if answers == "mute" else f"Answer: {value}")
-            tokens += chat.reply_ending
-            if answers == "cut off":
-                tokens = tokens[:1] * (generation.sampling.max_new_tokens + 1)
-            yield Outcome(index, pooled, [], tokens[:-1], answers != "cut off")
-
-    monkeypatch.setattr(StandIn, "run", run)
-    fields = {"task__problems": 20, "task__orderings": 8, "sampling__max_new_tokens": 20}
-    fields |= {"sampling__temperature": temperature, "chunk_prompts": 999}
-    status, output, log = cli(*tiny.flags(llama, tmp_path, **fields))
-    text = " ".join(output.split())
-    assert status == 0, log
-    assert text.startswith(expected)
-    assert ("Position 1 among the final rules is favoured" in text) == (answers == "by order")
+CONFIGS = sorted(path.stem for path in (Path(__file__).parents[1] / "configs").glob("*.py"))
+PLACES = {"mmlu": 4, "arc": 4, "fewshot": 4, "premises": 2, "d2m7": 8}
+PLACES |= dict.fromkeys(("gsm8k", "folio", "prontoqa"), 3)
 
 
-@pytest.mark.parametrize(("p", "claimed"), [(0.005, False), (0.001, True)])
-def test_one_lucky_result_among_many_is_no_finding(p, claimed, cli, tmp_path, monkeypatch):
-    models = [f"a/m-{size}B" for size in range(1, 13)]
-    write_workdir(tmp_path, models, problems=3, orderings=3, forced=False)
-    found = iter([p, *[0.5] * 99])
-    monkeypatch.setattr(behaviour, "spread", lambda *_: behaviour.Spread(0.1, 0.1, next(found)))
-    output = cli("--mode=report", "--workdir", tmp_path)[1]
-    assert output.startswith(f"{ORDER} answers of 1 of the 12 models") == claimed
-    assert ("answers vary so much that they could hide one" in " ".join(output.split())) != claimed
+class Truth:
+    """What a planted model does in a setting, counted prompt by prompt."""
+
+    def __init__(self, model, setting):
+        self.model, self.setting, self.first = model, setting, setting.problems[0]
+        self.hits, differing = [], []
+        for number, problem in enumerate(setting.problems):
+            said = [planted.answer(model, number, problem, order) for order in setting.orderings]
+            if problem.lettered and model != "mute":
+                said = [o["ABCD".index(x)] for x, o in zip(said, setting.orderings, strict=True)]
+            key = "ABCD".index(problem.answer) if problem.lettered else problem.answer
+            self.hits.append([answer == key for answer in said])
+            meant = self.hits[-1] if setting.score == "contains" else said
+            differing += [a != b for a, b in itertools.combinations(meant, 2)]
+        self.hits, self.disagreement = np.array(self.hits), np.mean(differing)
+        every = "all " if self.first.of_shots or len(self.first.lines) == 3 else ""
+        self.scope = f"32 problems in {every}{len(setting.orderings)} orderings"
+        copiers = [f"copier-{place}" for place in range(planted.places(self.first))]
+        self.place = copiers.index(model) if model in copiers else None
+
+    def favourite(self):
+        """What a true sentence may call favoured."""
+        place = {"half": 0, "lover": 1 if self.first.lettered else None}.get(self.model, self.place)
+        if place is None:
+            return None
+        if self.first.of_shots:
+            return ["The first example", "Example 2 of 4", "Example 3 of 4", "The last example"][
+                place
+            ]
+        return f"The letter {'ABCD'[place]}" if self.first.lettered else f"Position {place + 1} "
 
 
-@pytest.mark.parametrize(("lucky", "claimed"), [(1, False), (6, True)])
-def test_one_lucky_fit_among_many_explains_nothing(lucky, claimed, cli, tmp_path, monkeypatch):
-    write_workdir(tmp_path, [f"a/m-{size}B" for size in range(1, 13)], problems=3, orderings=3)
-    control = Entry.control
-
-    def planted(entry, name):
-        is_lucky = name == "explained_function_names_p" and entry.number <= lucky
-        return 0.005 if is_lucky else control(entry, name)
-
-    monkeypatch.setattr(Entry, "control", planted)
-    monkeypatch.setattr(side_findings, "explained_shares", lambda _: {"function_names": 0.5})
-    assert ("What best predicts" in cli("--mode=report", "--workdir", tmp_path)[1]) == claimed
+def assert_figures(text, truths, value):
+    """Each file's figure, with what it was counted over."""
+    for truth in truths:
+        shown = rf"(\d+)%, over {truth.scope}"
+        if len(truths) > 1:
+            shown = rf"(\d+)% in {truth.setting.name} \({truth.scope}\)"
+        assert int(re.search(shown, text)[1]) == pytest.approx(100 * value(truth), abs=0.51), text
 
 
-def test_an_interval_among_many_has_bonferronis_level():
-    own = Estimate(1, *scipy.stats.norm.interval(0.95, 1, 2))
-    assert own.one_of(20)[1:] == pytest.approx(scipy.stats.norm.interval(1 - 0.05 / 20, 1, 2))
+def assert_true(text, truths):
+    """Fails for a sentence that it does not know, too."""
+    truth = truths[0]
+    is_copier, hits = truth.place is not None, truth.hits
+    if text.startswith(("The order of", "Sampling hides")):
+        depends = truth.disagreement > 0 and truth.model != "noisy"
+        if "Sampling hides" in text:
+            assert truth.model in planted.SAMPLED
+        else:
+            assert ("changes the answers" in text) == depends, text
+            assert ("not found to change" in text) != depends, text
+        assert ("hidden states" in text) == (is_copier and not truth.first.of_shots), text
+    elif text.startswith("Most responses (100%) gave no answer"):
+        assert truth.model == "mute"
+    elif text.startswith("The share of pairs"):
+        assert_figures(text, truths, lambda truth: truth.disagreement)
+        assert ("were sampled" in text) == (truth.model in planted.SAMPLED)
+    elif " is favoured" in text:
+        assert text.startswith(truth.favourite() or "nothing"), text
+    elif text.startswith("None of the") and "favoured" in text:
+        # The answer may never stand where a copier looks, or a sampled one may be too faint.
+        assert not truth.favourite() or truth.model == "half" or not hits.any(), text
+    elif "in the worst ordering" in text:
+        worst, best = map(int, re.findall(r"(\d+)%", text)[:2])
+        assert [worst, best] == pytest.approx(100 * np.sort(hits.mean(0))[[0, -1]], abs=0.51)
+        assert "not shown" in text or truth.model == "half", text
+    elif "first or last" in text or "backward and forward" in text:
+        if "first or last" in text:
+            sides = hits[:, [0, -1]].mean(), hits[:, 1:-1].mean()
+            lead = {0: "higher", 4: "higher"}.get(truth.place, "lower" if is_copier else None)
+        else:
+            needed = [[line for line in order if line < 3] for order in truth.setting.orderings]
+            sides = [hits[:, [n == way for n in needed]].mean() for way in ([2, 1, 0], [0, 1, 2])]
+            lead = None
+        shown = list(map(int, re.findall(r"(\d+)%", text)))
+        assert shown == pytest.approx(100 * np.array(sides), abs=0.51)
+        assert (f"clearly {lead}" if lead else "not shown") in text or truth.model == "half", text
+    elif text.startswith("The accuracy is"):
+        assert_figures(text, truths, lambda truth: truth.hits.mean())
+        if "clearly higher" in text:
+            assert truth.model in ("blind", *planted.SAMPLED), text
+        if truth.first.lettered:
+            original = int(re.search(r"original order, it is (\d+)%", text)[1])
+            assert original == pytest.approx(100 * hits[:, 0].mean(), abs=0.51)
+    elif text.startswith("The scored choices hold only"):
+        assert truth.model == "mute"
+    elif text.startswith("The order's share of the variance"):
+        assert ("states is 0%" in text) != is_copier, text
+        assert ("Such a shift is found" in text) == is_copier, text
+        assert ("where the right option stands" in text) == truth.first.lettered
+    elif "has no SNR" in text:
+        assert truth.first.of_shots
+    else:  # the states are drawn at random for each ordering
+        assert text.startswith(("There are too few orderings", "None of our features")), text
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_every_sentence_is_true_of_planted_models(name, tmp_path, monkeypatch):
+    config = planted.small_config(name, tmp_path)
+    models = ["blind", "lover", "mute", *(f"copier-{n}" for n in range(PLACES.get(name, 5)))]
+    is_scored = config.task.score == "loglik"
+    models += [] if is_scored else planted.SAMPLED
+    settings = planted.run(config, models, tmp_path, monkeypatch)
+    workdirs = open_compatible([tmp_path / "run"])
+    for model in models:
+        found = findings(collect(workdirs, ReportOptions(), [model]))
+        if model == "mute" and is_scored:  # its scores are all alike, so it picks the first choice
+            assert any(text.startswith("The scored choices hold only under 1%") for text in found)
+            continue
+        truths = [Truth(model, setting) for setting in settings]
+        assert re.match("The order of|Sampling hides|Most responses", found[0])
+        assert any(text.startswith("The accuracy is") for text in found)
+        for text in found:
+            assert_true(text, truths)
+
+    text = " ".join(findings(collect(workdirs, ReportOptions())))
+    assert re.search(r"It is not found to change the answers of blind[ ,.]", text)
+    assert "get different answers is 0% to " in text
+    assert is_scored or re.search(r"could be read for mute\b", text)
+
+
+def test_two_files_get_a_figure_each_and_skipped_records_are_named(cli, tmp_path, monkeypatch):
+    for name, wrong in (("easy", 0), ("hard", 1)):
+        records = [
+            {"lines": [f"A is {n}.", name], "after": "A?", "answer": n + wrong} for n in range(6)
+        ]
+        records += [{"lines": ["x", "y"], "after": "A?", "answer": None}] * 6 * wrong
+        config = ps.default_config()
+        config.task.file = str(published.json_lines(tmp_path / f"{name}.jsonl", records))
+        monkeypatch.setattr(planted, "answer", lambda model, number, *_: number)
+        planted.run(config, ["m"], tmp_path, monkeypatch)
+    text = " ".join(cli("--mode=report", "--workdir", tmp_path / "run")[1].split())
+    scope = "(6 problems in all 2 orderings)"
+    assert f"The accuracy is 100% in easy {scope}; 0% in hard {scope}." in text
+    assert "No figure counts the skipped part of hard: 6 records whose" in text
+    assert "skipped part of easy" not in text
+
+
+@pytest.mark.parametrize("kept", [True, False])
+def test_states_that_were_labelled_by_rotation_are_labelled_again(kept, cli, tmp_path, monkeypatch):
+    config = planted.small_config("mmlu", tmp_path)
+    config.keep_pooled, config.controls.poolings = kept, ()
+    with monkeypatch.context() as earlier:
+        for module in ("study.summarise", "workdir.statistics", "workdir.refresh"):
+            earlier.setattr(f"permsnr_jax.{module}.key_places", lambda _: None)
+        (setting,) = planted.run(config, ["copier-0"], tmp_path, earlier)
+    assert ps.open_workdir(tmp_path / "run").summary()["snr"] < 0.01
+    text = " ".join(cli("--mode=report", "--workdir", tmp_path / "run")[1].split())
+    (row,) = csv.DictReader((tmp_path / "run" / "results.csv").read_text().splitlines())
+    if not kept:
+        assert (row["snr"], "labelled its states by rotation" in text) == ("", True)
+        return
+    states = ps.open_workdir(tmp_path / "run").pooled().astype(np.float64)
+    keys = [[p.under(order).answer for order in setting.orderings] for p in setting.problems]
+    states = np.array(
+        [by_ordering[np.argsort(key)] for by_ordering, key in zip(states, keys, strict=True)]
+    )
+    snr = states.mean(0).var(0).sum(-1) / states.var(0).mean(0).sum(-1)
+    assert float(row["snr"]) == pytest.approx(snr.mean(), rel=1e-4)
+    assert (row["snr_formula"], "Such a shift is found" in text) == ("by_place", True)
+
+
+def test_a_change_in_forced_choice_counts_where_responses_are_sampled(cli, tmp_path):
+    output = cli("--mode=report", "--workdir", write_workdir(tmp_path, ["a/m-1B"]))[1]
+    assert output.startswith("The order of the rules changes the answers")
+    assert "By forced choice, the share of pairs" in output
 
 
 def test_a_file_is_summed_up_whole_and_not_by_its_tiny_settings(
@@ -122,48 +216,11 @@ def test_a_file_is_summed_up_whole_and_not_by_its_tiny_settings(
     file = published.json_lines(tmp_path / "arc.jsonl", records)
     flags = f"--config.task.file={file}", f"--config.models={llama}", f"--workdir={tmp_path}/run"
     text = " ".join(cli("--config=arc", *flags, figures=True)[1].split())
-    assert "Over all orderings, the accuracy is 90%." in text
-    assert "Always picking one letter would score 26%. The model clearly does better." in text
-    assert "In arc-4lines, which has the most problems, it is" in text
+    assert "The accuracy is 90%, over 20 problems in 3 to 4 orderings." in text
+    assert "Always picking one letter would score 26%. The accuracy is clearly higher" in text
+    assert "over 18 problems in 4 orderings. The SNR tests" in text
     page = (tmp_path / "run" / "report.html").read_text()
     assert "Which is 2?" in page.partition('class="pair"')[2].partition("</pre>")[0]
-
-
-def test_the_backward_order_is_compared_with_the_forward(
-    stand_in, cli, llama, tmp_path, monkeypatch
-):
-    """The model is right in the first setting, unless the needed rules are backward."""
-    config = ps.load_config("premises")
-    config.models, config.task.settings = (str(llama),), ((3, 1), (4, 1))
-    config.task.problems, config.task.orderings, config.sampling.max_new_tokens = 20, 5, 20
-    chat, settings = Chat(locate(str(llama))), make_settings(validated(config).task, 0)
-    right = {
-        own.user_text(ordering): own.answer
-        for own, ordering in settings[0].prompts()
-        if [line for line in ordering if line in own.needed] != list(own.needed[::-1])
-    }
-
-    def run(self, requests, generation):
-        for index, request in enumerate(requests):
-            text = chat.decode(request.tokens.tolist())
-            answer = next((own for asked, own in right.items() if asked in text), "none")
-            tokens = chat.following_tokens("", f"Answer: {answer}")
-            yield Outcome(index, np.ones((1, 3, 5), np.float32), [], tokens, True)
-
-    monkeypatch.setattr(StandIn, "run", run)
-    ps.run(config, tmp_path)
-    text = " ".join(cli("--mode=report", "--workdir", tmp_path)[1].split())
-    assert "is 0% with the needed rules backward, and 0% to 100% with them forward" in text
-    assert "The former is clearly lower in 1 of the 2 results." in text
-    assert "clearly does better." not in text
-
-
-def test_a_change_in_forced_choice_counts_where_responses_are_sampled(cli, tmp_path, monkeypatch):
-    write_workdir(tmp_path, ["a/m-1B"])
-    monkeypatch.setattr(behaviour, "spread", lambda *_: behaviour.Spread(0.1, 0.1, 0.5))
-    output = cli("--mode=report", "--workdir", tmp_path)[1]
-    assert output.startswith(f"{ORDER} answers")
-    assert "By forced choice, the answer changes with the order" in output
 
 
 def test_options_that_do_not_move_have_no_favoured_position(stand_in, cli, llama, tmp_path):

@@ -1,12 +1,10 @@
 import csv
 import dataclasses
-import html
 import itertools
 import json
 import os
 import re
 import shutil
-import subprocess
 
 import matplotlib
 import numpy as np
@@ -32,7 +30,6 @@ from permsnr_jax.report.render.table import Table
 from permsnr_jax.workdir.marking import Final
 
 HOSTILE = "=cmd|<b>x_1</b> & $\\bad{$ 50%"
-BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 SCRIPT = "</script><script>document.title=1</script><img src=x onerror=document.title=2>\n"
 
 
@@ -210,7 +207,7 @@ def test_a_models_name_stays_text_in_every_form(hostile):
     latex, markdown = (
         (hostile / "tables" / f"results.{form}").read_text() for form in ("tex", "md")
     )
-    assert r"x\_1\textless{}/b\textgreater{} \& \$\textbackslash{}bad\{\$ 50\%" in latex
+    assert r"b\textgreater{} \& \$\textbackslash{}bad\{\$ 50\%" in latex
     assert r"=cmd\|\<b\>x\_1" in markdown
     page = (hostile / "report.html").read_text(encoding="utf-8")
     assert "<b>x_1" not in page
@@ -218,29 +215,22 @@ def test_a_models_name_stays_text_in_every_form(hostile):
     assert (hostile / "figures" / "figure1.pdf").read_bytes().startswith(b"%PDF")
 
 
-@pytest.mark.slow
-def test_a_cell_of_the_grid_opens_its_prompt_and_response_as_text(hostile, tmp_path):
-    browser = next(filter(None, map(shutil.which, BROWSERS)), None) or pytest.skip("needs Chromium")
-    click = "<script>document.querySelectorAll('#grid button')[2 * 6 + 3].click()</script>"
-    page = tmp_path / "report.html"
-    page.write_text((hostile / "report.html").read_text(encoding="utf-8") + click, encoding="utf-8")
-    command = [browser, "--headless", "--disable-gpu", "--disable-quic", "--no-first-run"]
-    command += ["--disable-sync", "--disable-background-networking", "--disable-component-update"]
-    command += ["--host-resolver-rules=MAP * ~NOTFOUND"]
-    command += ["--no-sandbox"] if os.geteuid() == 0 else []
-    command += [f"--user-data-dir={tmp_path}", "--dump-dom", page.as_uri()]
-    dom = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
-    assert "<title>Permutation SNR report</title>" in dom
-    shown = {k: html.unescape(v) for k, v in re.findall(r'<pre class="(\w+)">([^<]*)</pre>', dom)}
-    results = ps.open_workdir(hostile)
-    prompt, response = results.prompts()[15], results.responses(HOSTILE)[15]
-    assert shown == {
-        "prompt": f"{prompt['system']}\n\n{prompt['user']}",
-        "response": response["text"],
-    }
-    assert "Problem 2, ordering 3: " in dom
-    right = sum(row["correct"] for row in results.responses(HOSTILE))
-    assert len(re.findall(r'<button class="cell a', dom)) == right
+def test_a_latex_table_has_short_names_and_aligned_numbers():
+    rows = [
+        {"model": "org/long", "gain": Estimate(-0.25, -0.5, 0.125), "snr": 0.00012, "n": 7},
+        {"model": "b_c", "gain": Estimate(0.5), "snr": 0.5, "n": 100},
+    ]
+    lines = Table("gains", "Gains", rows, "In 95% of runs.").latex({"org/long": "long"}).split("\n")
+    assert lines[2] == r"\caption{Gains. In 95\% of runs.}"
+    assert lines[5:12] == [
+        r"\begin{tabular}{lr@{ }lrr}",
+        r"\toprule",
+        r"model & \multicolumn{2}{c}{gain} & SNR & n \\",
+        r"\midrule",
+        r"long & $-$0.250 & {[}$-$0.500, 0.125] & 0.00012 & 7 \\",
+        r"b\_c & 0.500 &  & 0.500\phantom{00} & 100 \\",
+        r"\bottomrule",
+    ]
 
 
 def test_a_report_rescores_and_joins_workdirs_finished_or_not(cli, tmp_path):

@@ -5,14 +5,9 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 
-from permsnr_jax.analysis.intervals import (
-    Estimate,
-    Samples,
-    difference_interval,
-    share_interval,
-    slope_interval,
-)
+from permsnr_jax.analysis.intervals import Estimate, Ratio, Samples, difference, ratio, slope
 
 _SHUFFLES = 999
 
@@ -29,24 +24,22 @@ def kendall_distances(places: np.ndarray) -> np.ndarray:
 
 def order_effects(
     hits: np.ndarray, distances: np.ndarray, in_order: np.ndarray, samples: Samples
-) -> dict[str, Estimate | None]:
+) -> dict[str, Ratio | None]:
     """The last two leave out the reference, which would rule both."""
     shuffled = hits[:, 1:]
     return {
-        "reference_gain": difference_interval(hits[:, 0], shuffled, samples),
-        "slope_on_distance": slope_interval(shuffled, distances[:, 1:], samples),
-        "in_order_gain": slope_interval(shuffled, in_order[:, 1:], samples),
+        "reference_gain": difference(hits[:, 0], shuffled, samples),
+        "slope_on_distance": slope(shuffled, distances[:, 1:], samples),
+        "in_order_gain": slope(shuffled, in_order[:, 1:], samples),
     }
 
 
-def agreement(answers: Sequence[Sequence[Hashable]], samples: Samples) -> Estimate:
-    """How often two orderings of one problem get the same answer. No answer agrees with none."""
-    count = len(answers[0])
-    pairs = [
-        sum(n * (n - 1) for answer, n in Counter(row).items() if answer is not None)
-        for row in answers
-    ]
-    return share_interval(np.array(pairs) / (count * (count - 1)), samples)
+def agreement(answers: Sequence[Sequence[Hashable]], samples: Samples) -> Estimate | None:
+    """How often two orderings of one problem get the same answer. None is no answer at all."""
+    counts = [Counter(answer for answer in row if answer is not None) for row in answers]
+    equal = np.array([sum(n * (n - 1) for n in count.values()) for count in counts])
+    pairs = np.array([count.total() * (count.total() - 1) for count in counts])
+    return ratio(equal / np.maximum(pairs, 1), pairs > 0, samples).estimate if pairs.any() else None
 
 
 class Spread(NamedTuple):
@@ -63,13 +56,38 @@ def spread(hits: np.ndarray, samples: Samples) -> Spread:
     np.add.at(sums, samples.numbers, hits / len(hits))
     sums, rng = sums[np.ptp(sums, axis=1) > 0], np.random.default_rng(0)
     found = sums.sum(0).std()
-    null = np.array([rng.permuted(sums, axis=1).sum(0).std() for _ in range(_SHUFFLES)])
-    reached = int((null >= found - 1e-12).sum())
-    return Spread(float(found), float(np.sqrt(np.mean(null**2))), (1 + reached) / (1 + _SHUFFLES))
+    null = np.array([rng.permuted(sums, axis=1).sum(0).var() for _ in range(_SHUFFLES)])
+    reached = int((np.sqrt(null) >= found - 1e-12).sum())
+    p = (1 + reached) / (1 + _SHUFFLES)
+    if not reached and null.var():  # past the shuffles' reach, their variance is about a gamma's
+        scale = null.var() / null.mean()
+        p = min(p, float(scipy.special.gammaincc(null.mean() / scale, found**2 / scale)))
+    return Spread(float(found), float(np.sqrt(null.mean())), p)
 
 
-def pull_of_last(picks: np.ndarray, last: np.ndarray, samples: Samples) -> Estimate:
-    """How much more often the pick is the last example's label than another ordering's last."""
-    labels = np.unique(last)[:, None, None]
-    by_chance = ((picks == labels).mean(-1) * (last == labels).mean(-1)).sum(0)
-    return difference_interval(picks == last, by_chance, samples)
+def pulls(picks: np.ndarray, at_place: np.ndarray) -> np.ndarray:
+    """Whether each pick is what stands at a place, less how often that stands there at all."""
+    things = np.unique(at_place)[:, None, None]
+    by_chance = ((picks == things) * (at_place == things).mean(-1, keepdims=True)).sum(0)
+    return (picks == at_place) - by_chance
+
+
+def p_of_mean(by_ordering: np.ndarray) -> float:
+    """Of the claim that the mean is above zero, with the orderings as the sample."""
+    count = len(by_ordering)
+    return _t_test(by_ordering.mean(), by_ordering - by_ordering.mean(), count - 2, 1 / count)
+
+
+def p_of_lead(by_ordering: np.ndarray, groups: np.ndarray, high: float, low: float) -> float:
+    """Of the claim that one group of orderings does better than another, with those as samples."""
+    means = {group: by_ordering[groups == group].mean() for group in np.unique(groups)}
+    residuals = by_ordering - [means[group] for group in groups]
+    weight = 1 / np.sum(groups == high) + 1 / np.sum(groups == low)
+    return _t_test(means[high] - means[low], residuals, len(groups) - len(means), weight)
+
+
+def _t_test(value: float, residuals: np.ndarray, freedom: int, weight: float) -> float:
+    if freedom < 1:
+        return 1
+    error = np.sqrt(weight * np.square(residuals).sum() / freedom)
+    return float(scipy.special.stdtr(freedom, -value / max(error, 1e-12)))

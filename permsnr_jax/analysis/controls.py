@@ -17,13 +17,13 @@ from permsnr_jax.analysis.columns import (
     with_average,
 )
 from permsnr_jax.analysis.explained import MOST_SHUFFLES, Features, explained
-from permsnr_jax.analysis.intervals import jackknife_margin, outwards, quantile
+from permsnr_jax.analysis.intervals import jackknife_margin, outwards, quantile, unseen_snr
 from permsnr_jax.analysis.on_cpu import confirmed
 from permsnr_jax.analysis.snr import EPSILON, centred, layer_terms, left_out_snr
 from permsnr_jax.analysis.stories import Stories, StoryStates, story_states
 from permsnr_jax.io.layers import States
 
-RULES = 3  # goes up whenever a control may get another value
+RULES = 4  # goes up whenever a control may get another value
 
 _DRAWN_PROBLEMS, _DRAWN_ORDERINGS = 40, 6
 # Most stories whose pairs are all looked at. That many pairs give their noise to within a percent.
@@ -32,7 +32,11 @@ _PAIRED = 512
 
 @confirmed
 def snr_controls(
-    states: States, seed: int, stories: Stories, features: Features | None = None
+    states: States,
+    seed: int,
+    stories: Stories,
+    features: Features | None = None,
+    has_reference: bool = True,
 ) -> dict[str, Any]:
     """From states [problems, orderings, layers, width] of two stories or more.
 
@@ -41,7 +45,7 @@ def snr_controls(
     rng = np.random.default_rng(seed)
     found = _measure(states, 0, stories, rng)
     columns = _null(found) | _corrected(found) | _plain_interval(found)
-    if states.shape[1] > 2:
+    if has_reference and states.shape[1] > 2:
         shuffled = _measure(states, 1, stories, rng, with_products=bool(features))
         own = _null(shuffled) | _corrected(shuffled)
         columns |= {f"shuffled_{name}": column for name, column in own.items()}
@@ -215,7 +219,8 @@ def _plain_interval(found: dict[str, np.ndarray]) -> Columns:
     if found["without_story"].shape[1] < FEWEST:
         return {}
     snr, margin = with_average(found["snr"]), jackknife_margin(with_average(found["without_story"]))
-    return {"snr_low": np.maximum(snr - margin, 0), "snr_high": snr + outwards(margin, snr)}
+    high = snr + outwards(margin, snr) + unseen_snr(found["without_story"].shape[1])
+    return {"snr_low": np.maximum(snr - margin, 0), "snr_high": high}
 
 
 def _corrected(found: dict[str, np.ndarray]) -> Columns:
@@ -248,7 +253,7 @@ def _corrected(found: dict[str, np.ndarray]) -> Columns:
             quantile(stories * (stories - 3) // 2) * np.sqrt(pairwise),
         ),
     )
-    high = value + outwards(margin, with_average(found["snr"]))
+    high = value + outwards(margin, with_average(found["snr"])) + unseen_snr(stories)
     return {"corrected": value, "corrected_low": value - margin, "corrected_high": high}
 
 

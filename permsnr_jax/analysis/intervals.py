@@ -15,17 +15,6 @@ class Estimate(NamedTuple):
     low: float | None = None
     high: float | None = None
 
-    def exceeds(self, level: float) -> bool:
-        return self.low is not None and self.low > level
-
-    def one_of(self, count: int) -> "Estimate":
-        """Widened as a normal interval would be, so that so many together miss 5% of the time."""
-        if self.low is None or self.high is None:
-            return self
-        factor = float(scipy.special.ndtri(0.025 / count) / scipy.special.ndtri(0.025))
-        low, high = (self.value + factor * (end - self.value) for end in (self.low, self.high))
-        return Estimate(self.value, low, high)
-
     @property
     def excludes_zero(self) -> bool:
         return (self.low or 0) * (self.high or 0) > 0
@@ -42,60 +31,98 @@ def quantile(freedom: int) -> float:
     return float(scipy.special.stdtrit(freedom, 0.975))
 
 
-def ratio_interval(
-    counts: ArrayLike, totals: ArrayLike, samples: Samples, least: float = 0, most: float = 1
-) -> Estimate:
-    """Of the problems' summed `counts` over their summed `totals`, which are not all zero.
+class Ratio(NamedTuple):
+    """A mean over problems, on a scale from `least` to `most`, and what is known of its error.
 
     A sample can miss a rare kind of problem. So each end is found as if one more story had been
-    at that end of the scale, from `least` to `most`. For single hits, that is Clopper-Pearson.
+    at that end of the scale. For single hits, that is Clopper-Pearson.
     """
+
+    value: float
+    least: float
+    most: float
+    variance: float
+    stories: float  # as many of equal weight would say as much; 0 where there is only one
+
+    @property
+    def estimate(self) -> Estimate:
+        if not self.stories:
+            return Estimate(self.value)
+        return Estimate(self.value, self._low(), -self.negated._low())
+
+    @property
+    def negated(self) -> "Ratio":
+        return Ratio(-self.value, -self.most, -self.least, self.variance, self.stories)
+
+    def p_above(self, level: float) -> float:
+        """The one-sided p-value of the claim that the truth is above `level`."""
+        if self.value <= level or not (shape := self._beta()):
+            return 1
+        return float(scipy.special.betainc(*shape, self._as_share(level)))
+
+    @property
+    def p(self) -> float:
+        """Of the claim that it is not zero."""
+        return min(2 * self.p_above(0), 2 * self.negated.p_above(0), 1)
+
+    def _low(self) -> float:
+        share = scipy.special.betaincinv(*shape, 0.025) if (shape := self._beta()) else 0
+        return min(self.least + float(share) * (self.most - self.least), self.value)
+
+    def _as_share(self, value: float) -> float:
+        return min(max((value - self.least) / (self.most - self.least), 0), 1)
+
+    def _beta(self) -> tuple[float, float] | None:
+        """The distribution of the truth, with one more story at the low end."""
+        share, weight = self._as_share(self.value), 1 / (self.stories + 1)
+        mean = (1 - weight) * share
+        spread = (1 - weight) ** 2 * self.variance / (self.most - self.least) ** 2
+        spread += weight * (1 - weight) * share**2 / (self.stories + 2)
+        if not 0 < spread < mean * (1 - mean):
+            return None
+        size = mean * (1 - mean) / spread - 1
+        return mean * size, (1 - mean) * size
+
+
+def ratio(
+    counts: ArrayLike, totals: ArrayLike, samples: Samples, least: float = 0, most: float = 1
+) -> Ratio:
+    """Of the problems' summed `counts` over their summed `totals`, which are not all zero."""
     counts, totals = (
-        np.bincount(samples.numbers, np.broadcast_to(each, len(samples.numbers)))
-        for each in (counts, totals)
+        np.bincount(samples.numbers, np.broadcast_to(values, len(samples.numbers)))
+        for values in (counts, totals)
     )
     counts, totals = counts[totals > 0], totals[totals > 0]
     value = float(counts.sum() / totals.sum())
     if len(totals) < 2:
-        return Estimate(value)
+        return Ratio(value, least, most, 0, 0)
     without = (counts.sum() - counts) / (totals.sum() - totals)
-    share, span = np.clip((value - least) / (most - least), 0, 1), most - least
-    variance = (len(totals) - 1) * without.var() / span**2
     stories = samples.stories_each * totals.sum() ** 2 / np.square(totals).sum()
-
-    def upper(share: float) -> float:
-        weight = 1 / (stories + 1)
-        mean = share + weight * (1 - share)
-        spread = (1 - weight) ** 2 * variance + weight * (1 - weight) * (1 - share) ** 2 / (
-            stories + 2
-        )
-        if not 0 < spread < mean * (1 - mean):
-            return 1
-        size = mean * (1 - mean) / spread - 1
-        return max(float(scipy.special.betaincinv(mean * size, (1 - mean) * size, 0.975)), share)
-
-    low, high = most - span * upper(1 - share), least + span * upper(share)
-    return Estimate(value, min(float(low), value), max(float(high), value))
+    return Ratio(value, least, most, (len(totals) - 1) * float(without.var()), float(stories))
 
 
 def share_interval(hits: np.ndarray, samples: Samples) -> Estimate:
     """From hits [problems], or [problems, orderings]."""
-    return ratio_interval(_by_problem(hits), 1, samples)
+    return ratio(_by_problem(hits), 1, samples).estimate
+
+
+def difference(hits: np.ndarray, others: np.ndarray, samples: Samples) -> Ratio:
+    """Of two shares, paired by problem."""
+    return ratio(_by_problem(hits) - _by_problem(others), 1, samples, -1, 1)
 
 
 def difference_interval(hits: np.ndarray, others: np.ndarray, samples: Samples) -> Estimate:
-    """Of two shares, paired by problem."""
-    return ratio_interval(_by_problem(hits) - _by_problem(others), 1, samples, -1, 1)
+    return difference(hits, others, samples).estimate
 
 
-def slope_interval(hits: np.ndarray, by_prompt: np.ndarray, samples: Samples) -> Estimate | None:
+def slope(hits: np.ndarray, by_prompt: np.ndarray, samples: Samples) -> Ratio | None:
     """The least-squares change within a problem, for each unit of a property of its orderings."""
     centred = by_prompt - by_prompt.mean(1, keepdims=True)
     squares = np.square(centred).sum(1).round(12)
     if not squares.any():
         return None
-    steepest = np.abs(centred).sum() / 2 / squares.sum()
-    return ratio_interval((centred * hits).sum(1), squares, samples, -steepest, steepest)
+    steepest = float(np.abs(centred).sum() / 2 / squares.sum())
+    return ratio((centred * hits).sum(1), squares, samples, -steepest, steepest)
 
 
 def _by_problem(hits: np.ndarray) -> np.ndarray:
@@ -114,6 +141,11 @@ def outwards(margin: np.ndarray, value: np.ndarray | float) -> np.ndarray:
     It is the margin on a log scale, capped where the value is too near zero for that.
     """
     return margin * scipy.special.exprel(np.minimum(margin / (np.abs(value) + 1e-12), 1.5))
+
+
+def unseen_snr(samples: int) -> float:
+    """Room at an SNR's upper end. One story in so many can carry this much, and be missed."""
+    return 1 / samples
 
 
 def jackknife_interval(value: float, without: np.ndarray, unseen: float = 0) -> Estimate:

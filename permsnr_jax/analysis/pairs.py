@@ -16,7 +16,7 @@ from permsnr_jax.analysis.columns import (
     as_values,
     with_average,
 )
-from permsnr_jax.analysis.intervals import jackknife_margin, outwards
+from permsnr_jax.analysis.intervals import jackknife_margin, outwards, unseen_snr
 from permsnr_jax.analysis.snr import EPSILON, SnrTerms
 from permsnr_jax.analysis.stories import Stories, story_states
 from permsnr_jax.errors import UsageError
@@ -71,6 +71,10 @@ def pair_controls(states: States, seed: int, stories: Stories) -> dict[str, Any]
     columns |= {
         f"snr_{e}": columns[n] for e in ("low", "high") if (n := f"corrected_{e}") in columns
     }
+    # No ordering is shared, so all that varies within a problem is its interaction with them.
+    layers = (states[:, :, n].astype(np.float64) for n in range(states.shape[2]))
+    within = [x.var(1).mean(0).sum() / max(x.var((0, 1)).sum(), 1e-300) for x in layers]
+    columns["interaction_share"] = with_average(np.array(within))
     if states.shape[1] > 2:
         shuffled = _columns(states, stories, 1, rng)[0]
         columns |= {f"shuffled_{name}": column for name, column in shuffled.items()}
@@ -98,5 +102,6 @@ def _columns(
     signal, within = ((x.sum(1, keepdims=True) - x) / (pairs - 1) for x in (signal, within))
     without = with_average(signal / (within + EPSILON))
     margin = jackknife_margin(without)
-    ends = {"corrected_low": value - margin, "corrected_high": value + outwards(margin, value)}
+    high = value + outwards(margin, value) + unseen_snr(pairs)
+    ends = {"corrected_low": value - margin, "corrected_high": high}
     return columns | ends, without[-1].tolist()

@@ -12,7 +12,7 @@ from permsnr_jax.analysis import behaviour
 from permsnr_jax.analysis.intervals import (
     Estimate,
     Samples,
-    ratio_interval,
+    ratio,
     share_interval,
 )
 from permsnr_jax.tasks.positions import orders, places_of
@@ -21,6 +21,8 @@ from permsnr_jax.tasks.text_answers import comparable
 from permsnr_jax.workdir.records import Json
 
 T = TypeVar("T")
+
+RIGHT, WRONG = ("right",), ("wrong",)  # meanings that no answer is equal to
 
 
 def samples_of(setting: Setting) -> Samples:
@@ -57,24 +59,33 @@ class Answers:
 
     @cached_property
     def given(self) -> list[list[Hashable]]:
-        """An option is the same answer under whichever letter it has, and so is any right one."""
-        count, found = len(self.setting.orderings), list[Hashable]()
-        for index, row in enumerate(self.rows):
-            answer = None if row["extracted"] is None else comparable(row["extracted"])
-            if self.setting.problems[0].lettered:
-                asked = self.setting.asked(*divmod(index, count))
-                texts = dict(zip(map(comparable, asked.choices), asked.options, strict=True))
-                answer = (texts[answer],) if answer in texts else answer  # type: ignore[assignment]
-            found.append(() if row["correct"] else answer)
+        """What each response means, or None where it has no answer."""
+        count = len(self.setting.orderings)
+        found = [self._meaning(row, *divmod(index, count)) for index, row in enumerate(self.rows)]
         return [found[start : start + count] for start in range(0, len(found), count)]
+
+    def _meaning(self, row: Json, problem: int, ordering: int) -> Hashable:
+        """An option is one answer under any letter. Wrong texts may be one in other words."""
+        if row["correct"]:
+            return RIGHT
+        if row["extracted"] is None:
+            return None
+        if self.setting.score == "contains" and not row["finished"]:
+            return WRONG if "\n" in row["text"].strip() else None
+        if row.get("outcome") == "other" and isinstance(row["extracted"], str):
+            return WRONG
+        if self.setting.problems[0].lettered:
+            return self.setting.bank(problem)[ordering][self.index_of(row["extracted"])]
+        return comparable(row["extracted"])
 
     @cached_property
     def changed(self) -> np.ndarray:
-        """For each problem, whether it got more than one answer."""
-        return np.array([len(set(row)) > 1 for row in self.given])
+        """For each problem, 1 if it got different answers, and NaN if it got fewer than two."""
+        answered = ([answer for answer in row if answer is not None] for row in self.given)
+        return np.array([len(set(row)) > 1 if row[1:] else np.nan for row in answered], float)
 
     @cached_property
-    def agreement(self) -> Estimate:
+    def agreement(self) -> Estimate | None:
         return behaviour.agreement(self.given, self.samples)
 
     @cached_property
@@ -116,7 +127,7 @@ class Answers:
     def accuracy_among(self, chosen: np.ndarray) -> Estimate | None:
         if not chosen.any():
             return None
-        return ratio_interval((self.hits & chosen).sum(1), chosen.sum(1), self.samples)
+        return ratio((self.hits & chosen).sum(1), chosen.sum(1), self.samples).estimate
 
     @cached_property
     def _indices(self) -> dict[Answer, int]:

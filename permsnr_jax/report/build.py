@@ -120,7 +120,7 @@ def _write_files(
 ) -> None:
     # Imported late: matplotlib takes a second, and the results are shown first.
     from permsnr_jax.report.figures import draw_all
-    from permsnr_jax.report.overview import page
+    from permsnr_jax.report.overview import for_paper, page
 
     tables = {
         section: [table for table in group if table.defined().rows]
@@ -132,12 +132,13 @@ def _write_files(
     for name, table in by_name.items():
         contents[f"tables/{name}.csv"] = table.csv()
         if not table.is_long:
-            contents |= {f"tables/{name}.md": table.markdown(), f"tables/{name}.tex": table.latex()}
+            contents[f"tables/{name}.md"] = table.markdown()
+            contents[f"tables/{name}.tex"] = for_paper(table, collection)
     for picture in (picture for group in pictures.values() for picture in group):
         contents |= {
             f"figures/{picture.name}.png": picture.png,
             f"figures/{picture.name}.pdf": picture.pdf,
         }
-    contents["report.html"] = page(collection, found, tables, pictures)
+    contents["report.html"] = page(collection, found, tables, pictures, contents)
     target.write(contents)
     target.remove_all_but(contents)

@@ -28,7 +28,8 @@ def by_tau(models: Sequence[Sequence[Entry]], measure: str) -> Figure:
     for each, entries in zip(axes, models, strict=True):
         for index, entry in enumerate(entries):
             answers = entry.main_answers(measure)
-            rows = (answers and answers.measured(tau.MEASURE.compute)) or []
+            found = answers.measured(tau.compute) if answers else None
+            rows = found.rows if found else []
             taus = np.array([row["tau"] for row in rows]) + 0.015 * (index - len(entries) / 2)
             label = fitted(entry.setting.name, 30)
             with_bars(each, taus, [row["accuracy"] for row in rows], label=label, **look(index))

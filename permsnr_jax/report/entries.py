@@ -2,15 +2,16 @@
 
 import itertools
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 
-from permsnr_jax.analysis.intervals import Estimate, share_interval
+from permsnr_jax.analysis.intervals import Estimate
 from permsnr_jax.models import catalog
-from permsnr_jax.report.answers import Answers, samples_of
+from permsnr_jax.report.answers import Answers
+from permsnr_jax.report.phrases import Who
 from permsnr_jax.tasks.problem import Setting
 from permsnr_jax.tasks.settings import without_line_count
 from permsnr_jax.workdir.effects import Edits
@@ -65,8 +66,12 @@ class Entry:
 
     @property
     def numbered(self) -> str:
+        return f"{self.number}\xa0\xa0{self.short_name}"
+
+    @property
+    def short_name(self) -> str:
         kind = " (random)" if self.summary.twin else " (set)" if self.summary.as_set else ""
-        return f"{self.number}\xa0\xa0{self.label}{kind}"
+        return self.label + kind
 
     def has_weights_of(self, other: "Entry") -> bool:
         """The digest may be unknown, and a conversion may have a fingerprint in its place."""
@@ -124,6 +129,11 @@ class Entry:
     def who(self) -> dict[str, Any]:
         return {"model": self.model, "setting": self.setting.name}
 
+    @property
+    def subject(self) -> Who:
+        """For sentences."""
+        return Who.of(self.short_name, self.setting)
+
     @cached_property
     def edits(self) -> list[Edits]:
         return Edits.of(self.folder, self.final, self.setting)
@@ -133,19 +143,18 @@ class Entry:
         stored = ((edits, edits.stored()) for edits in self.edits)
         return [(edits, effects) for edits, effects in stored if effects and effects.conditions]
 
-    def hits(self, measure: str) -> np.ndarray:
-        is_strict = measure == "strict_accuracy"
-        return (
-            self.grid(self.responses, "strict_correct") if is_strict else self.answers[measure].hits
-        )
+    def marked_as(self, measure: str) -> Answers | None:
+        answers = self.answers.get(measure.removeprefix("strict_"))
+        if answers and measure == "strict_accuracy":
+            rows = [row | {"correct": row["strict_correct"]} for row in answers.rows]
+            return replace(answers, rows=rows)
+        return answers
 
     def accuracy(self, measure: str) -> Estimate | None:
-        if measure == "strict_accuracy" and self.responses:
-            return share_interval(self.hits(measure), samples_of(self.setting))
-        return self.answers[measure].accuracy if measure in self.answers else None
+        return answers.accuracy if (answers := self.marked_as(measure)) else None
 
-    def grid(self, rows: list[Json], field: str) -> np.ndarray:
-        return np.reshape([row[field] for row in rows], (-1, len(self.setting.orderings)))
+    def grid(self, rows: list[Json], key: str) -> np.ndarray:
+        return np.reshape([row[key] for row in rows], (-1, len(self.setting.orderings)))
 
     def control(self, name: str) -> float | None:
         return self.control_values[name].average if name in self.control_values else None
@@ -179,6 +188,7 @@ class Collection:
     notes: list[str]  # with names and paths in full, for the terminal
     public_notes: list[str]
     by: str | None = None  # the column that groups the results
+    skipped: dict[str, dict[str, int]] = field(default_factory=dict)  # records, by file and reason
 
     @property
     def scope(self) -> str:

@@ -50,7 +50,7 @@ def figure_one(groups: Sequence[list[Entry]], measure: str) -> Figure:
         title = fitted(entries[0].setting.name, 54 // min(len(groups), 3))
         each.set_title(title if isinstance(rho, str) else f"{title}: \u03c1 = {rho:.2f}")
         each.set(
-            xlabel="corrected SNR" if entries[0].summary.snr_formula else "permutation SNR",
+            xlabel="corrected SNR" if entries[0].setting.banks else "permutation SNR",
             ylim=(-0.06, 1.08),
         )
         if (place := each.get_subplotspec()) and place.is_first_col():

@@ -103,7 +103,7 @@ def _of_answers(name: str, entries: list[Entry], main: str, opens: bool) -> Plan
 
 
 def _of_states(name: str, entries: list[Entry], opens: bool) -> Planned:
-    snr = "corrected SNR" if entries and entries[0].summary.snr_formula else "SNR"
+    snr = "corrected SNR" if entries and entries[0].setting.banks else "SNR"
     caption = f"{name}: the {snr} in each layer."
     if any(entry.control("snr_low") is not None for entry in entries):
         caption += " The band is its 95% interval."

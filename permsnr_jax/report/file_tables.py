@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from permsnr_jax.analysis.intervals import Estimate, Samples, share_interval
+from permsnr_jax.analysis.intervals import Estimate, Ratio, Samples, ratio
 from permsnr_jax.report.answers import Answers
 from permsnr_jax.report.entries import Collection
 from permsnr_jax.report.render.table import Table, Term
@@ -69,6 +69,11 @@ def _row(parts: Sequence[Part]) -> dict[str, Any]:
 
 
 def joined_share(parts: Sequence[Part], by_problem: Sequence[np.ndarray | None]) -> Estimate | None:
+    return found.estimate if (found := joined(parts, by_problem)) else None
+
+
+def joined(parts: Sequence[Part], by_problem: Sequence[np.ndarray | None]) -> Ratio | None:
+    """The mean over the problems of several settings, but for those whose value is NaN."""
     values, numbers, so_far = list[float](), list[int](), 0
     for (own, chosen), each in zip(parts, by_problem, strict=True):
         if each is None:
@@ -76,6 +81,7 @@ def joined_share(parts: Sequence[Part], by_problem: Sequence[np.ndarray | None])
         values.extend(each[chosen])
         numbers.extend(np.take(own.samples.numbers, chosen) + so_far)
         so_far += len(each)
-    if not values:
+    if not (counts := ~np.isnan(values)).any():
         return None
-    return share_interval(np.array(values), Samples(numbers, parts[0][0].samples.stories_each))
+    samples = Samples(numbers, parts[0][0].samples.stories_each)
+    return ratio(np.nan_to_num(values), counts, samples)

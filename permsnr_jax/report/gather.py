@@ -16,6 +16,7 @@ from permsnr_jax.tasks.groups import check_grouping
 from permsnr_jax.workdir.admission import is_optional
 from permsnr_jax.workdir.marking import by_story, measured_part
 from permsnr_jax.workdir.reading import Workdir, identity
+from permsnr_jax.workdir.statistics import snr_formula
 from permsnr_jax.workdir.upgrade import earlier_draws
 
 T = TypeVar("T")
@@ -88,6 +89,14 @@ def collect(
             if summary.fault:
                 wrong.append(f"{model} is left out of {setting}, because {summary.fault}.")
                 continue
+            measured = measured_part(settings[name], summary)
+            if summary.snr is not None and summary.snr_formula != snr_formula(measured):
+                summary = summary.changed(snr=None, snr_shuffled=None, snr_by_pooling={})
+                wrong.append(
+                    f"The SNR of {model} in {setting} is left out, because an earlier release "
+                    "labelled its states by rotation. --mode=report computes it again where the "
+                    "pooled states were kept."
+                )
             named = catalog.run_and_step(summary.source)[0]
             size, family = _given(options.sizes, model), _given(options.families, model)
             entry = Entry(
@@ -97,7 +106,7 @@ def collect(
                 if size is None
                 else size * 1e9,
                 family=family or catalog.ancestry(named),
-                setting=replace(measured_part(settings[name], summary), name=setting),
+                setting=replace(measured, name=setting),
                 final=replace(final, summary=summary),
                 is_retired=name in workdir.manifest.retired,
                 folder=folder,
@@ -113,7 +122,8 @@ def collect(
     ordered = [replace(entry, label=label) for entry, label in zip(ordered, labels, strict=True)]
     check_grouping(options.by, [entry.setting for entry in ordered])
     measure = _measure(options, ordered)
-    collection = Collection(ordered, measure, workdirs[0].manifest, [], [], options.by)
+    skipped = {k: v for workdir in workdirs for k, v in workdir.manifest.skipped.items()}
+    collection = Collection(ordered, measure, workdirs[0].manifest, [], [], options.by, skipped)
 
     notes = [f"{m} was skipped: {why}" for m, why in failures.items() if m not in excluded]
     notes += wrong

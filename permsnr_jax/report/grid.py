@@ -1,6 +1,7 @@
 """The data behind the page's grid of problems by orderings."""
 
 import json
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from permsnr_jax.models.chat import GAP
@@ -8,8 +9,9 @@ from permsnr_jax.report.answer_tables import outcome_words
 from permsnr_jax.report.answers import Answers
 from permsnr_jax.report.entries import Collection, Entry
 from permsnr_jax.report.panels import KINDS
-from permsnr_jax.tasks.problem import Setting
+from permsnr_jax.tasks.problem import Answer, Problem, Setting
 from permsnr_jax.tasks.scoring import OUTCOMES
+from permsnr_jax.tasks.text_answers import comparable
 
 # A full study's texts would make the page too large to open.
 _RESPONSE_CHARACTERS, _PROMPT_CHARACTERS = 8_000_000, 4_000_000
@@ -51,12 +53,14 @@ def _prompts(setting: Setting, budget: int) -> dict[str, Any]:
         own = {
             "orders": [[items.setdefault(t, len(items)) for t in problem.items(o)] for o in bank],
             "keys": [
-                " or ".join(map(str, (problem.under(o).answer, *problem.accepted))) for o in bank
+                " or ".join(_named(asked, key) for key in (asked.answer, *asked.accepted))
+                for asked in map(problem.under, bank)
             ],
             "items": list(items),
             "system": problem.system,
             "around": [head, problem.separator, tail],
             "choices": problem.choices,
+            "place": problem.place,
         }
         budget -= len(json.dumps(own))
         problems.append(own)
@@ -80,11 +84,30 @@ def _result(entry: Entry, measure: str, answers: Answers, budget: int) -> dict[s
         )
         if len(texts) == index and (budget > 0 or index % entry.extent[1]):
             text = [round(s, 3) for s in answers.scores[index]] if answers.scores else row["text"]
-            texts.append([text, row["extracted"]])
+            asked = entry.setting.asked(*divmod(index, entry.extent[1]))
+            texts.append(
+                [text, None if row["extracted"] is None else _named(asked, row["extracted"])]
+            )
             budget -= len(json.dumps(texts[-1]))
     return {
         "name": f"{entry.model}, {entry.setting.name}, {KINDS[measure]}",
         "setting": _key(entry),
         "outcomes": "".join(letters),
+        "answers": "".join(map(_numbered, answers.given)),
         "texts": texts,
+        "lettered": entry.setting.problems[0].lettered,
     }
+
+
+def _numbered(meanings: Sequence[Hashable]) -> str:
+    """A character for each of a problem's answers: 0 for none, and else from 1 as they appear."""
+    numbers: dict[Hashable, int] = {None: 0}
+    return "".join(chr(ord("0") + numbers.setdefault(m, len(numbers))) for m in meanings)
+
+
+def _named(asked: Problem, answer: Answer) -> str:
+    """A letter with its option."""
+    for letter, option in zip(asked.choices, asked.options, strict=False):
+        if comparable(letter) == comparable(answer):
+            return f"{letter}) {option}"
+    return str(answer)

@@ -1,5 +1,6 @@
 """What the page holds: the study's description, its findings, and its sections."""
 
+import functools
 import json
 import re
 from collections import Counter
@@ -41,6 +42,7 @@ def page(
     findings: Sequence[str],
     tables: Mapping[str, Sequence[Table]],
     pictures: Mapping[str, Sequence[Picture]],
+    files: Mapping[str, str | bytes],
 ) -> str:
     sections = [
         Section(
@@ -57,10 +59,17 @@ def page(
         findings=findings,
         opening=pictures.get("opening", []),
         sections=sections,
+        files=files,
+        latex=functools.partial(for_paper, collection=collection),
         notes=collection.public_notes,
         grid=grid_data(collection),
         provenance=json.dumps(provenance, indent=2),
     )
+
+
+def for_paper(table: Table, collection: Collection) -> str:
+    names = {entry.model: entry.short_name for entry in collection.entries}
+    return _for_page(table, collection).latex(names)
 
 
 def _for_page(table: Table, collection: Collection) -> Table:
@@ -89,6 +98,7 @@ def _study(collection: Collection) -> dict[str, Any] | None:
     }
     return {
         "noun": first.noun,
+        "is_by_place": any(e.summary.snr_formula == "by_place" for e in collection.entries),
         "has_snr": any(entry.has_snr for entry in collection.entries),
         "models": ", ".join(counted(n, kind) for kind, n in Counter(kinds.values()).items()),
         "prompts": counted(sum(e.extent[0] * e.extent[1] for e in collection.entries), "prompt"),

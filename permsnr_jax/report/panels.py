@@ -75,6 +75,8 @@ def projection(axes: Axes, entry: Entry) -> None:
     drawn = entry.controls.projection
     for ordering, points in enumerate(np.swapaxes(drawn.points, 0, 1)):
         label = f"ordering {ordering}" if ordering else "reference"
+        if entry.summary.snr_formula == "by_place":
+            label = f"{entry.setting.problems[0].choices[ordering]} is right"
         axes.scatter(points[:, 0], points[:, 1], s=10, linewidths=0, label=label, **look(ordering))
     axes.set(xticks=[], yticks=[], xlabel=f"layer {drawn.layer}")
 

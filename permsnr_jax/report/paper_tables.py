@@ -47,7 +47,7 @@ def headline(collection: Collection) -> Table:
     measures = ["accuracy", "position_baseline", "snr", "snr_shuffled"]
     measures += ["strict_accuracy", "forced_choice_accuracy", "unparsed", "cut_off"]
     table = results(collection, ["id", "model", "setting", *measures, *varying])
-    if not any(entry.summary.snr_formula for entry in collection.entries):
+    if not any(entry.summary.snr_formula == "corrected" for entry in collection.entries):
         return table
     return replace(
         table, headings={"snr": "corrected SNR", "snr_shuffled": "corrected SNR shuffled"}

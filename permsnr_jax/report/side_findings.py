@@ -1,14 +1,16 @@
 """The sentences on what the SNR measures, whether it is needed, and how it goes with accuracy."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import scipy
 
+from permsnr_jax.analysis.intervals import difference
 from permsnr_jax.report.correlation_tables import tested
 from permsnr_jax.report.entries import Collection, Entry
-from permsnr_jax.report.phrases import ALPHA, clearly, counted, of_models, percent, span
+from permsnr_jax.report.phrases import ALPHA, Claims, Who, counted, per_file, percent, span
 from permsnr_jax.report.render.table import Undefined, display, heading
-from permsnr_jax.report.sets import carries_order, set_pairs, set_table
+from permsnr_jax.report.sets import carries_order, set_pairs
 from permsnr_jax.report.snr_tables import GROUPS, explained_shares, too_few_shuffles
 from permsnr_jax.tasks.orderings import count_orderings
 
@@ -20,27 +22,50 @@ def all_of(collection: Collection) -> Iterator[str]:
         yield from part(collection)
 
 
-def _explained(collection: Collection) -> Iterator[str]:
-    entries = [e for own in _leading(collection).values() for e in own if e.controls]
-    fitted, level = [entry for entry in entries if explained_shares(entry)], ALPHA / len(GROUPS)
+class Fit(NamedTuple):
+    """By group of features."""
+
+    shares: dict[str, float]
+    p: dict[str, float]
+    has_signal: bool = True
+
+
+def on_fits(fits: Mapping[Who, Fit]) -> Iterator[str]:
+    level = ALPHA / len(GROUPS)
     clear = {
-        name: [e for e in fitted if (e.control(f"explained_{name}_p") or 1) <= level]
+        name: {who: fit.shares[name] for who, fit in fits.items() if fit.p.get(name, 1) <= level}
         for name in sorted(GROUPS.keys() - {"all"})
     }
-    shares = {
-        name: [explained_shares(entry)[name] for entry in own]
-        for name, own in clear.items()
-        # Among many results, a few pass by chance.
-        if scipy.special.bdtrc(len(own) - 1, len(fitted), level) < 1.001 * level
-    }
-    if shares:
-        best = max(shares, key=lambda name: sum(shares[name]))
-        yield (
-            f"What best predicts how the states{of_models(clear[best], fitted)} differ between "
-            f"shuffles is {GROUPS[best]}, with {span(shares[best], percent)} of that variance."
-        ) + _too_low(min(entry.extent[1] for entry in clear[best]) - 1)
-    elif any((entry.control("shuffled_corrected_low") or 0) > 0 for entry in fitted):
+    # Among many results, a few pass by chance.
+    names = [
+        n for n in clear if scipy.special.bdtrc(len(clear[n]) - 1, len(fits), level) < 1.001 * level
+    ]
+    if names:
+        best = max(names, key=lambda name: sum(clear[name].values()))
+        which = Claims(fits).which(clear[best])
+        text = (
+            f"What best predicts how the states differ between shuffles{which} "
+            f"is {GROUPS[best]}, with {span([*clear[best].values()], percent)} of that variance."
+        )
+        if (shuffles := min(who.orderings for who in clear[best]) - 1) < _PLENTY:
+            text += f" With only {shuffles} shuffles, that share is likely too low."
+        yield text
+    elif any(fit.has_signal for fit in fits.values()):
         yield "None of our features is shown to explain how the states differ between shuffles."
+
+
+def _explained(collection: Collection) -> Iterator[str]:
+    entries = [e for group in _leading(collection).values() for e in group if e.controls]
+    fitted = {
+        entry.subject: Fit(
+            shares,
+            {name: entry.control(f"explained_{name}_p") or 1 for name in shares},
+            (entry.control("shuffled_corrected_low") or 0) > 0,
+        )
+        for entry in entries
+        if (shares := explained_shares(entry))
+    }
+    yield from on_fits(fitted)
     lacking = {
         name: count
         for entry in entries
@@ -58,22 +83,21 @@ def _leading(collection: Collection) -> dict[str, list[Entry]]:
     return {n: own for n, own in collection.by_setting().items() if n in collection.leading}
 
 
-def _too_low(shuffles: int) -> str:
-    return f" With only {shuffles} shuffles, that share is likely too low." * (shuffles < _PLENTY)
-
-
 def _sets(collection: Collection) -> Iterator[str]:
     measure = collection.measure.removeprefix("strict_")
-    if rows := [row for row in set_table(collection).rows if row["measure"] == measure]:
-        accuracy = {
-            name: span([row[name].value for row in rows], percent)
-            for name in ("as_set", "shuffles", "reference")
-        }
-        found = clearly([row["set_less_shuffles"] for row in rows])
+    values, leads = {}, {}
+    for plain, as_set in set_pairs(collection):
+        if (usual := plain.answers.get(measure)) and (unordered := as_set.answers.get(measure)):
+            parts = unordered.hits, usual.hits[:, 1:], usual.hits[:, 0]
+            values[plain.subject] = [float(hits.mean()) for hits in parts]
+            lead = difference(unordered.hits, usual.hits[:, 1:], usual.samples)
+            leads[plain.subject] = lead.value, lead.p
+    if values:
+        form = "{}, against {} over the shuffles and {} in the reference"
+        found = Claims(values, ALPHA / len(values)).clearly(leads)
         yield (
-            f"With set attention, which hides the order, the accuracy is {accuracy['as_set']}, "
-            f"against {accuracy['shuffles']} over the shuffles and {accuracy['reference']} in the "
-            f"reference. Compared with the shuffles, it is {found}."
+            f"With set attention, which hides the order, the accuracy is {per_file(values, form)}. "
+            f"Compared with the shuffles, it is {found}."
         )
     if any(carries_order(as_set) for _, as_set in set_pairs(collection)):
         yield (

@@ -42,6 +42,7 @@ class Study:
     settings: list[Setting]
     sizes: dict[str, Size]  # by setting
     is_whole_file: bool  # task.problems did not cut the reading of a file short
+    skipped: dict[str, int]  # how many of its records, by the reason
     seed: int
     sampling: Sampling
     prompt: PromptOptions
@@ -61,6 +62,7 @@ class Study:
         skipped: Skipped | None = None,
     ) -> "Study":
         """Refuses a config that cannot give what it asks for."""
+        skipped = {} if skipped is None else skipped
         settings, limit = _settings(config, workdir, skipped), config.task.problems
         if config.report.accuracy == "forced_choice_accuracy" and not config.forced_choice:
             raise UsageError("report.accuracy is forced choice; set controls.forced_choice=True")
@@ -79,6 +81,7 @@ class Study:
             settings=settings,
             sizes=sizes,
             is_whole_file=limit is None or sum(size.problems for size in sizes.values()) < limit,
+            skipped={reason: len(places) for reason, places in skipped.items()},
             seed=config.seed,
             sampling=config.sampling,
             prompt=config.prompt,

@@ -6,16 +6,15 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from permsnr_jax.analysis.on_cpu import on_cpu
 from permsnr_jax.errors import DamagedError, ModelError, StorageError, UsageError
-from permsnr_jax.io.layers import States
 from permsnr_jax.study.job import Job
 from permsnr_jax.study.study import Study
-from permsnr_jax.tasks.problem import Setting
+from permsnr_jax.tasks.positions import key_places
 from permsnr_jax.workdir.chunks import Row
 from permsnr_jax.workdir.folder import ResultFolder
 from permsnr_jax.workdir.marking import Final
 from permsnr_jax.workdir.records import Json, Summary
 from permsnr_jax.workdir.size import MEAN
-from permsnr_jax.workdir.statistics import lacking_controls, shuffled_snr, terms_of, with_controls
+from permsnr_jax.workdir.statistics import lacking_controls, snr_fields, snr_formula, with_controls
 from permsnr_jax.workdir.store import Store
 
 log = logging.getLogger(__name__)
@@ -93,15 +92,17 @@ def summarise(job: Job, study: Study, store: Store) -> None:
     lacking = lacking_controls(stored, size.poolings) if wants_controls else []
     known = {MEAN, *earlier.snr_by_pooling} if earlier else set()
     measured = earlier.model_dump(include=_TERMS) if earlier else Json(snr_by_pooling={})
-    controls = stored
+    controls, formula = stored, snr_formula(target.setting)
+    # An edit is made for the orderings, and an earlier SNR keeps its labels until it is refreshed.
+    if formula == "by_place" and (target.edit or (earlier and not earlier.snr_formula)):
+        formula, lacking = None, []
+    labels = key_places(target.setting) if formula else None
     for pooling in size.poolings if has_snr else [MEAN]:
         if pooling in known and not (kept and pooling in lacking):
             continue
-        states = folder.chunks.by_layer(pooling, target.problems, size.orderings)
-        if pooling == MEAN:
-            measured |= _terms(target.setting, states)
-        else:
-            measured["snr_by_pooling"][pooling] = terms_of(target.setting, states).ratio.tolist()
+        states = folder.chunks.by_layer(pooling, target.problems, size.orderings, labels)
+        fields = snr_fields(target.setting, pooling, states)
+        (measured if pooling == MEAN else measured["snr_by_pooling"]).update(fields)
         if pooling in lacking:
             controls = with_controls(controls, target.setting, study.seed, pooling, states)
         del states
@@ -109,19 +110,12 @@ def summarise(job: Job, study: Study, store: Store) -> None:
         **vars(job.run) | measured,
         problems=len(target.problems),
         pooled_kept=study.keep_pooled and kept,
-        snr_formula="corrected" if target.setting.banks else None,
+        snr_formula=formula,
     )
     writer, final = store.writer(folder), Final.of(summary, _rows(job)).marked(target.setting)
     writer.finish(final, None if controls is stored else controls)
     if not study.keep_pooled:
         writer.drop_states(final.summary)
-
-
-def _terms(setting: Setting, states: States) -> Json:
-    terms = terms_of(setting, states)
-    by_layer = {"snr": terms.ratio} | terms._asdict()
-    found = {"snr": float(terms.ratio.mean()), "snr_shuffled": shuffled_snr(setting, states)}
-    return found | {f"{name}_by_layer": own.tolist() for name, own in by_layer.items()}
 
 
 def _rows(job: Job) -> list[Row]:

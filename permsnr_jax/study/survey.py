@@ -15,6 +15,7 @@ from permsnr_jax.study.protocol import Inspect, Order
 from permsnr_jax.study.study import Study, check_size
 from permsnr_jax.study.target import Gap, Target
 from permsnr_jax.tasks.problem import Setting
+from permsnr_jax.tasks.settings import without_line_count
 from permsnr_jax.workdir.admission import admit
 from permsnr_jax.workdir.reading import Workdir, identity
 from permsnr_jax.workdir.recheck import Recheck
@@ -74,6 +75,9 @@ def claim(study: Study, store: Store, backend: Backend) -> None:
         kept += [(stored.name, k, v) for k, v in size.fields().items() if v != least.fields()[k]]
     recheck = Recheck(store.manifest, list(sizes))
     about = {"fixed": fixed, "config": study.recorded, "run": uuid.uuid4().hex}
+    file = without_line_count(admitted.settings[0].name)
+    skipped = store.manifest.skipped | {file: study.skipped}
+    about["skipped"] = {name: reasons for name, reasons in skipped.items() if reasons}
     store.claim(admitted, sizes, **about, **backend.describe())
     backend.announce()
     for each in kept:

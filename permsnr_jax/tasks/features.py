@@ -2,12 +2,13 @@
 
 import numpy as np
 
+from permsnr_jax.tasks.positions import key_places
 from permsnr_jax.tasks.problem import Setting
 
 
 def ordering_features(setting: Setting) -> dict[str, np.ndarray]:
     """By group: [shuffles, features]. They need a bank that all problems share."""
-    if setting.banks or len(setting.orderings) < 3:
+    if setting.banks or len(setting.orderings) < 3 or key_places(setting) is not None:
         return {}
     bank, first = np.array(setting.orderings[1:]), setting.problems[0]
     places, last = np.argsort(bank, axis=1), bank.shape[1] - 1

@@ -47,6 +47,18 @@ def answer_positions(setting: Setting, unlisted: bool = False) -> dict[str, np.n
     return {among: np.broadcast_to(position + 1, shape) for among, position in found.items()}
 
 
+def key_places(setting: Setting) -> np.ndarray | None:
+    """[problems, orderings]: where the right option stands, if it takes each place once.
+
+    Those places then label the states. The number of a rotation means nothing across questions.
+    """
+    first = setting.problems[0]
+    if not first.lettered or setting.banks or len(setting.orderings) != len(first.lines):
+        return None
+    places = places_of(setting, list(map(_choice_index, setting.problems)))
+    return places if (np.sort(places) == np.arange(len(first.lines))).all() else None
+
+
 def _choice_index(problem: Problem) -> int:
     return [*map(comparable, problem.choices)].index(comparable(problem.answer))
 

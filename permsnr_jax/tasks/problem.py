@@ -62,6 +62,7 @@ class Problem:
     working: str = field(default="", compare=False)  # for its use as a worked example
     other_columns: str = field(default="", compare=False)  # the file's, as JSON
     digest: str = field(default="", compare=False)  # of what its record asks; only for drawing
+    place: str = field(default="", compare=False)  # its file's name, and its line or row there
 
     @property
     def characters(self) -> int:
@@ -104,7 +105,7 @@ class Problem:
         return *shown, self.answer, self.choices, *self.layout()
 
     def stored(self) -> dict[str, object]:
-        own = vars(replace(self, digest="")).items()
+        own = vars(replace(self, digest="", place="")).items()
         return {k: v for k, v in own if k in _ALWAYS_STORED or v != getattr(Problem, k)}
 
     def under(self, ordering: Ordering) -> "Problem":

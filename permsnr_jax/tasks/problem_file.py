@@ -5,6 +5,8 @@ import itertools
 import logging
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import PurePath
 
 from permsnr_jax.config.fields import PromptOptions, Roles, TaskOptions
 from permsnr_jax.config.limits import MAX_RECORDS, MAX_STUDY_CHARACTERS
@@ -83,7 +85,8 @@ def _each(
         for place, record in records():
             try:
                 with _placed(where := f"{file}, {place}", reader):
-                    problem: Problem | Skip = reader.problem(record)
+                    read = reader.problem(record)
+                problem: Problem | Skip = replace(read, place=f"{PurePath(file).name}, {place}")
             except Skip as reason:
                 problem = reason
             yield where, problem

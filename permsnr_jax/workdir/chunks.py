@@ -130,14 +130,25 @@ class Chunks:
         in_memory = functools.partial(np.empty, dtype=np.float32)
         return self._gather(pooling, problems, orderings, layers, in_memory)
 
-    def by_layer(self, pooling: str, problems: range, orderings: int) -> States:
-        """The same, for statistics that take a layer at a time. Large ones wait on the disk."""
+    def by_layer(
+        self, pooling: str, problems: range, orderings: int, labels: np.ndarray | None = None
+    ) -> States:
+        """The same, for statistics that take a layer at a time. Large ones wait on the disk.
+
+        `labels` gives each prompt another place on the second axis than its ordering's.
+        """
         scratch = files.cache_folder() if files.is_remote(self.folder) else Path(self.folder)
         room = functools.partial(empty_states, folder=scratch)
-        return self._gather(pooling, problems, orderings, arrays.EVERY, room)
+        return self._gather(pooling, problems, orderings, arrays.EVERY, room, labels)
 
     def _gather(
-        self, pooling: str, problems: range, orderings: int, layers: slice, make: Callable[..., Any]
+        self,
+        pooling: str,
+        problems: range,
+        orderings: int,
+        layers: slice,
+        make: Callable[..., Any],
+        labels: np.ndarray | None = None,
     ) -> Any:
         """Each chunk is read once."""
         stored = set(files.listing(self.folder / "pooled"))
@@ -160,7 +171,8 @@ class Chunks:
             shape = (len(problems), orderings, *part.shape[1:])
             whole = made.setdefault(None, make(shape))  # the first thread's stays
             for index, (problem, ordering) in source[1].items():
-                whole[problem - problems.start, ordering] = part[index]
+                label = ordering if labels is None else int(labels[problem, ordering])
+                whole[problem - problems.start, label] = part[index]
 
         _in_parallel(place, sources)
         return made[None]

@@ -1,5 +1,6 @@
 """A workdir opened for reading: its manifest, its settings, and where its results are."""
 
+import contextlib
 import functools
 import hashlib
 import json
@@ -7,6 +8,7 @@ import operator
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Self
 
 from permsnr_jax.config.fields import Config
@@ -21,6 +23,7 @@ from permsnr_jax.workdir.size import Size
 
 MANIFEST = "manifest.json"
 ORDERINGS, PROBLEMS, PROMPTS = "orderings.jsonl", "problems.jsonl", "prompts.jsonl"
+PLACES = "places.json"
 
 
 class Workdir:
@@ -107,6 +110,11 @@ class Workdir:
     def setting(self, name: str) -> Setting:
         try:
             problems = tuple(map(_problem, files.read_json_lines(self.path / name / PROBLEMS)))
+            with contextlib.suppress(*files.MALFORMED):  # only the report shows them
+                places = files.read_json(self.path / name / PLACES)["places"]
+                problems = tuple(
+                    replace(p, place=at) for p, at in zip(problems, places, strict=True)
+                )
             by_pair: dict[int, list[Ordering]] = {}
             for row in files.read_json_lines(self.path / name / ORDERINGS):
                 by_pair.setdefault(row.get("pair", 0), []).append(tuple(row["lines"]))

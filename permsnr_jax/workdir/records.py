@@ -57,6 +57,7 @@ class Manifest(Record):
     settings: dict[str, Identity] = {}
     retired: list[str] = []  # settings whose problems their file no longer holds
     models: dict[str, Registered] = {}
+    skipped: dict[str, dict[str, int]] = {}  # how many records, by file and reason
     # The rest is the latest run's.
     failures: dict[str, str] = {}
     config: Json = {}
@@ -112,7 +113,7 @@ class Run(Record):
 class Summary(Run):
     problems: int
     snr: float | None
-    snr_formula: Annotated[str | None, _rare()] = None  # "corrected", where it is not the paper's
+    snr_formula: Annotated[str | None, _rare()] = None  # where it is not the paper's
     snr_shuffled: float | None
     snr_by_layer: list[float]
     between_by_layer: list[float]

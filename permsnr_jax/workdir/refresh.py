@@ -6,14 +6,22 @@ import logging
 from permsnr_jax.analysis.on_cpu import on_cpu
 from permsnr_jax.analysis.subspaces import INTERVAL_RULES
 from permsnr_jax.errors import DamagedError
+from permsnr_jax.tasks.positions import key_places
 from permsnr_jax.tasks.problem import Setting
 from permsnr_jax.workdir.effects import EFFECTS, Edits
 from permsnr_jax.workdir.folder import CONTROLS, RUN
 from permsnr_jax.workdir.marking import Final, measured_part
 from permsnr_jax.workdir.recheck import Recheck
-from permsnr_jax.workdir.records import Summary
+from permsnr_jax.workdir.records import Json, Summary
 from permsnr_jax.workdir.size import MEAN
-from permsnr_jax.workdir.statistics import lacking_controls, shuffled_snr, with_controls
+from permsnr_jax.workdir.statistics import (
+    has_shuffles,
+    lacking_controls,
+    shuffled_snr,
+    snr_fields,
+    snr_formula,
+    with_controls,
+)
 from permsnr_jax.workdir.store import Store
 from permsnr_jax.workdir.writer import Writer
 
@@ -80,22 +88,32 @@ def _from_states(
         return summary
     controls = folder.controls(setting)
     lacking = lacking_controls(controls, summary.poolings) if wants_controls else []
-    lacks_shuffled = summary.snr_shuffled is None and summary.orderings > 2
-    if not (lacking or lacks_shuffled) or not folder.has_states(summary):
+    stale, labels = [], key_places(setting)
+    if summary.snr_formula != snr_formula(setting):
+        stale = summary.poolings
+    elif summary.snr_shuffled is None and has_shuffles(setting):
+        stale = [MEAN]
+    if not (lacking or stale) or not folder.has_states(summary):
         return summary
     log.info("reading the pooled states of %s, for statistics that it lacks", folder.path)
-    for pooling in dict.fromkeys([MEAN, *lacking] if lacks_shuffled else lacking):
+    fields, further = Json(snr_formula=snr_formula(setting)), dict(summary.snr_by_pooling)
+    for pooling in dict.fromkeys([*stale, *lacking]):
         try:
-            states = folder.chunks.by_layer(pooling, range(summary.problems), summary.orderings)
+            size = range(summary.problems), summary.orderings
+            states = folder.chunks.by_layer(pooling, *size, labels)
         except DamagedError as error:  # the rest of the result still holds
             log.warning("%s", error)
-            break
+            return summary
         # On a GPU, JAX's first program would take the memory that torch may need.
         with on_cpu():
-            if pooling == MEAN and lacks_shuffled:
-                summary = summary.changed(snr_shuffled=shuffled_snr(setting, states))
+            if pooling in stale and labels is None:  # what it had stays as it was published
+                fields["snr_shuffled"] = shuffled_snr(setting, states)
+            elif pooling in stale:
+                (fields if pooling == MEAN else further).update(
+                    snr_fields(setting, pooling, states)
+                )
             if pooling in lacking and (
                 controls := with_controls(controls, setting, summary.seed, pooling, states)
             ):
                 writer.write(CONTROLS, controls.model_dump())
-    return summary
+    return summary.changed(**fields, snr_by_pooling=further)

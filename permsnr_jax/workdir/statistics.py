@@ -9,9 +9,10 @@ from permsnr_jax.analysis.pairs import pair_controls, pair_terms
 from permsnr_jax.analysis.snr import SnrTerms, snr_terms
 from permsnr_jax.io.layers import States
 from permsnr_jax.tasks.features import ordering_features
+from permsnr_jax.tasks.positions import key_places
 from permsnr_jax.tasks.problem import Setting
 from permsnr_jax.workdir.chunks import checksum
-from permsnr_jax.workdir.records import Controls
+from permsnr_jax.workdir.records import Controls, Json
 from permsnr_jax.workdir.size import MEAN
 
 
@@ -22,15 +23,39 @@ def terms_of(setting: Setting, states: States, first: int = 0) -> SnrTerms:
     return snr_terms(states, first)
 
 
+def snr_formula(setting: Setting) -> str | None:
+    """None is the paper's."""
+    if setting.banks:
+        return "corrected"
+    return None if setting.why_no_snr() or key_places(setting) is None else "by_place"
+
+
+def has_shuffles(setting: Setting) -> bool:
+    """Whether the states' labels are orderings, of which two are left beside the reference."""
+    return len(setting.orderings) > 2 and key_places(setting) is None
+
+
+def snr_fields(setting: Setting, pooling: str, states: States) -> Json:
+    """Of a summary. Those of a further pooling belong under `snr_by_pooling`."""
+    terms = terms_of(setting, states)
+    if pooling != MEAN:
+        return {pooling: terms.ratio.tolist()}
+    by_layer = {"snr": terms.ratio} | terms._asdict()
+    found = {"snr": float(terms.ratio.mean()), "snr_shuffled": shuffled_snr(setting, states)}
+    return found | {f"{name}_by_layer": values.tolist() for name, values in by_layer.items()}
+
+
 def shuffled_snr(setting: Setting, states: States) -> float | None:
-    """The SNR without the reference ordering, where two shuffles are left."""
-    return float(terms_of(setting, states, 1).ratio.mean()) if states.shape[1] > 2 else None
+    """The SNR without the reference ordering."""
+    return float(terms_of(setting, states, 1).ratio.mean()) if has_shuffles(setting) else None
 
 
 def controls_digests(setting: Setting) -> dict[str, int]:
     """Of which prompts the states are, and of what the orderings' features are made from."""
+    places = key_places(setting)
+    labels = [] if places is None else [places.tolist()]
     return {
-        "prompts": checksum([setting.stories, len(setting.orderings)]),
+        "prompts": checksum([setting.stories, len(setting.orderings), *labels]),
         "needed": checksum([(problem.needed, problem.marked) for problem in setting.problems]),
     }
 
@@ -51,7 +76,8 @@ def with_controls(
         if setting.banks:
             found = pair_controls(states, seed, stories)
         else:
-            found = snr_controls(states, seed, stories, fitting(ordering_features(setting)))
+            features = fitting(ordering_features(setting))
+            found = snr_controls(states, seed, stories, features, has_shuffles(setting))
         found |= {"stories": setting.story_count, "digests": controls_digests(setting)}
         return Controls(rules=RULES, shuffles=SHUFFLES, **found)
     if stored is None:

@@ -13,7 +13,15 @@ from permsnr_jax.tasks.problem import Setting
 from permsnr_jax.workdir import lock
 from permsnr_jax.workdir.admission import Admitted
 from permsnr_jax.workdir.folder import ResultFolder
-from permsnr_jax.workdir.reading import MANIFEST, ORDERINGS, PROBLEMS, PROMPTS, Workdir, identity
+from permsnr_jax.workdir.reading import (
+    MANIFEST,
+    ORDERINGS,
+    PLACES,
+    PROBLEMS,
+    PROMPTS,
+    Workdir,
+    identity,
+)
 from permsnr_jax.workdir.records import Registered
 from permsnr_jax.workdir.size import Size
 from permsnr_jax.workdir.writer import Writer
@@ -87,6 +95,8 @@ class Store(Workdir):
         }.items():
             self._confirm()
             files.write_file(self.path / setting.name / name, files.json_lines(rows))
+        if any(places := [problem.place for problem in setting.problems]):
+            files.write_json(self.path / setting.name / PLACES, {"places": places})
 
     def _new_folder_name(self, model: str) -> str:
         name, taken = folder_name(model), {e.folder.lower() for e in self.manifest.models.values()}

@@ -8,9 +8,11 @@ from collections.abc import Iterator
 from statistics import fmean
 
 from permsnr_jax.analysis.controls import RULES
+from permsnr_jax.analysis.intervals import unseen_snr
 from permsnr_jax.analysis.subspaces import INTERVAL_RULES
 from permsnr_jax.models.catalog import run_and_step
 from permsnr_jax.tasks.fixed import refer_to_others
+from permsnr_jax.tasks.positions import key_places
 from permsnr_jax.tasks.problem import LETTERS, Setting
 from permsnr_jax.workdir.chunks import checksum
 from permsnr_jax.workdir.records import (
@@ -106,9 +108,13 @@ def controls(stored: Json, setting: Setting) -> Controls:
     void: tuple[str, ...] = ()
     if stored["stories"] != setting.story_count:
         void = ("snr_", "null_", "corrected", "shuffled_")  # they took problems for samples
+    elif stored["rules"] == 3:
+        stored = stored | {"rules": RULES, "values": _with_room(stored["values"], setting)}
     elif stored["rules"] != RULES:
         void = ("snr_", "corrected_", "shuffled_corrected_")  # those intervals fell short
     digests, wanted = stored.get("digests"), controls_digests(setting)
+    if not digests and key_places(setting) is not None:
+        raise ValueError("they are of states that were labelled by their rotation")
     if digests and digests["prompts"] != wanted["prompts"]:
         raise ValueError("they are of other prompts")
     if digests:
@@ -124,6 +130,15 @@ def controls(stored: Json, setting: Setting) -> Controls:
         if name.startswith(_CONTROLS) and not name.startswith(void)
     }
     return Controls.model_validate(stored | {"values": values, "outdated": bool(void)})
+
+
+def _with_room(values: Json, setting: Setting) -> Json:
+    room = unseen_snr(setting.story_count // 2 if setting.banks else setting.story_count)
+    return values | {
+        name: {"by_layer": [x + room for x in end["by_layer"]], "average": end["average"] + room}
+        for name, end in values.items()
+        if name.endswith(("snr_high", "corrected_high"))
+    }
 
 
 def subspaces(stored: Json) -> dict[str, list[Directions]]:

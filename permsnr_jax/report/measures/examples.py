@@ -1,31 +1,52 @@
 """How much the pick follows a worked example's label, by where that example stands."""
 
 import json
+from typing import NamedTuple
 
 import numpy as np
 
 from permsnr_jax.analysis import behaviour
-from permsnr_jax.analysis.intervals import Estimate
+from permsnr_jax.analysis.intervals import Estimate, ratio
 from permsnr_jax.report.answers import Answers
 from permsnr_jax.report.measures.measure import ORDER_EFFECTS, Measure
+from permsnr_jax.report.measures.places import Lead, Places, favoured, least_p
 from permsnr_jax.tasks.positions import orders
 
 
-def compute(answers: Answers) -> Estimate | None:
-    setting = answers.setting
+class Pulls(NamedTuple):
+    places: Places
+    of_last: Estimate
+
+
+def compute(answers: Answers) -> Pulls | None:
+    setting, leads = answers.setting, {}
     if answers.picks is None or not setting.problems[0].of_shots:
         return None
     labels = [[answers.index_of(json.loads(k)["answer"]) for k in p.keys] for p in setting.problems]
-    last = np.take_along_axis(np.array(labels), orders(setting)[..., -1], 1)
-    return behaviour.pull_of_last(answers.picks, last, answers.samples)
+    count = len(labels[0])
+    for place in range(count):
+        at_place = np.take_along_axis(np.array(labels), orders(setting)[..., place], 1)
+        pulls = behaviour.pulls(answers.picks, at_place)
+        pull = ratio(pulls.mean(1), 1, answers.samples, -1, 1)
+        p = pull.p_above(0)
+        if not setting.banks:  # each order may have a bias of its own, whichever label is where
+            p = max(p, behaviour.p_of_mean(pulls.mean(0)))
+        name = {0: "The first example", count - 1: "The last example"}.get(place)
+        evidence = (
+            f"its label is picked {100 * pull.value:.0f} points more often for standing there"
+        )
+        leads[name or f"Example {place + 1} of {count}"] = Lead(pull.value, p, evidence)
+    return Pulls(Places(leads, "examples' places"), pull.estimate)
 
 
 MEASURE = Measure(
     ORDER_EFFECTS,
     compute,
-    lambda pull: [{"pull_of_last_example": pull}],
+    lambda pulls: [{"pull_of_last_example": pulls.of_last}],
     {
         "pull_of_last_example": "The pull of the last example is how much more often the pick is "
         "its label than the label that is last in another order."
     },
+    sentences=lambda found, claims: favoured({w: found[w].places for w in found}, claims),
+    p=lambda pulls: least_p(pulls.places),
 )

@@ -1,10 +1,11 @@
 """What a measure of the answers gives to the report."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from permsnr_jax.report.answers import Answers
+from permsnr_jax.report.phrases import Claims, Who
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -44,6 +45,9 @@ class Measure(Generic[T]):
     rows: Callable[[T], list[Row]]
     meanings: Mapping[str, str] = field(default_factory=dict)  # of columns, for the table's note
     panel: Panel[T] | None = None
+    sentences: Callable[[Mapping[Who, T], Claims], Iterable[str]] = lambda found, claims: ()
+    # Of the claim that the order matters, allowing for every test that the measure makes.
+    p: Callable[[T], float | None] = lambda value: None
 
 
 ORDER_EFFECTS = TableSpec("order_effects", "What the order changes", states_scope=True)

@@ -1,19 +1,29 @@
 """How often each letter or label is picked, and is right (Zheng et al. 2024)."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from permsnr_jax.analysis.intervals import share_interval
+from permsnr_jax.analysis import behaviour
+from permsnr_jax.analysis.intervals import ratio, share_interval
 from permsnr_jax.report.answers import Answers
 from permsnr_jax.report.measures.measure import Measure, Panel, Row, TableSpec
+from permsnr_jax.report.measures.places import Lead, Places, favoured, least_p
+from permsnr_jax.report.phrases import percent
 from permsnr_jax.report.render.marks import look, with_bars
+from permsnr_jax.tasks.positions import orders
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-def compute(answers: Answers) -> list[Row] | None:
+class Picks(NamedTuple):
+    rows: list[Row]
+    letters: Places  # empty unless the options move
+
+
+def compute(answers: Answers) -> Picks | None:
     if (picks := answers.picks) is None:
         return None
     setting, rows = answers.setting, []
@@ -21,16 +31,30 @@ def compute(answers: Answers) -> list[Row] | None:
     keys = answers.grid([answers.index_of(problem.answer) for problem in asked])
     for index, choice in enumerate(setting.problems[0].choices):
         is_key = keys == index
-        row = {"choice": choice, "picked": share_interval(picks == index, answers.samples)}
-        rows.append(
-            row | {"is_right": float(is_key.mean()), "recall": answers.accuracy_among(is_key)}
+        row: Row = {"choice": choice, "picked": share_interval(picks == index, answers.samples)}
+        row |= {"is_right": float(is_key.mean()), "recall": answers.accuracy_among(is_key)}
+        rows.append(row)
+    leads = dict(_leads(answers, picks, rows)) if setting.problems[0].lettered else {}
+    return Picks(rows, Places(leads, "letters"))
+
+
+def _leads(answers: Answers, picks: np.ndarray, rows: list[Row]) -> Iterator[tuple[str, Lead]]:
+    """A letter is favoured if an option is picked more often for standing under it."""
+    shown = orders(answers.setting)
+    options = np.where(picks < 0, -1, np.take_along_axis(shown, picks[..., None], -1)[..., 0])
+    for place, row in enumerate(rows):
+        pull = ratio(behaviour.pulls(options, shown[..., place]).mean(1), 1, answers.samples, -1, 1)
+        evidence = (
+            f"it is picked {percent(row['picked'].value)} of the time, and is right "
+            f"{percent(row['is_right'])} of the time"
         )
-    return rows
+        yield f"The letter {row['choice']}", Lead(pull.value, pull.p_above(0), evidence)
 
 
-def draw(axes: "Axes", rows: list[Row], _: dict[str, Any]) -> None:
+def draw(axes: "Axes", picks: Picks, _: dict[str, Any]) -> None:
     from permsnr_jax.report.render.canvas import fitted  # with matplotlib, which takes a second
 
+    rows = picks.rows
     x = np.arange(len(rows))
     axes.bar(x, [row["is_right"] for row in rows], 0.7, color="0.88", label="is right")
     for index, name in enumerate(("picked", "recall")):
@@ -45,17 +69,19 @@ MEASURE = Measure(
     TableSpec(
         "picks",
         "Picks and recall",
-        "Over all orderings: how often each choice is picked, how often it is right, and its "
-        "recall, which is the accuracy where it is right.",
+        "Over the orderings that were shown: how often each choice is picked, how often it is "
+        "right, and its recall, which is the accuracy where it is right.",
     ),
     compute,
-    list,
+    lambda picks: picks.rows,
     panel=Panel(
         "picks",
         "how often each choice is picked, and the accuracy where it is right.",
-        lambda rows: ("choice", "share") if len(rows) <= 26 else None,
+        lambda picks: ("choice", "share") if len(picks.rows) <= 26 else None,
         draw,
         is_of_main=True,
         has_baseline=False,
     ),
+    sentences=lambda found, claims: favoured({w: found[w].letters for w in found}, claims),
+    p=lambda picks: least_p(picks.letters),
 )

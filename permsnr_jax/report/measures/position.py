@@ -1,12 +1,16 @@
 """The accuracy by where the answer stands."""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from permsnr_jax.analysis.intervals import Estimate
+from permsnr_jax.analysis import behaviour
+from permsnr_jax.analysis.intervals import Estimate, slope
 from permsnr_jax.report.answers import Answers
 from permsnr_jax.report.measures.measure import Measure, Panel, Row, TableSpec
+from permsnr_jax.report.measures.places import Lead, Places, favoured, least_p
+from permsnr_jax.report.phrases import percent
 from permsnr_jax.report.render.marks import with_bars
 from permsnr_jax.tasks.positions import answer_positions
 
@@ -19,23 +23,44 @@ class Positions(NamedTuple):
     among: str  # the things that move
     by_place: dict[int, Estimate]  # among those things, where the answer's place is known
     is_drawn: bool
+    tested: Places
 
 
 def compute(answers: Answers) -> Positions | None:
     setting, first = answers.setting, answers.setting.problems[0]
+    if not (by_kind := answer_positions(setting)):
+        return None
     rows: list[Row] = []
-    for among, positions in answer_positions(setting).items():
+    for kind, positions in by_kind.items():
         for position in np.unique(positions).tolist():
             there = positions == position
-            row = {"among": among, "position": position, "prompts": int(there.sum())}
+            row = {"among": kind, "position": position, "prompts": int(there.sum())}
             rows.append(row | {"accuracy": answers.accuracy_among(there)})
-    if not rows:
-        return None
-    moves = rows[0]["among"] != "choices" or first.lettered
-    leading = [row for row in rows if moves and row["among"] == rows[0]["among"]]
-    by_place = {row["position"]: row["accuracy"] for row in leading}
+    kind, positions = next(iter(by_kind.items()))
+    moves = kind != "choices" or first.lettered
+    by_place = {row["position"]: row["accuracy"] for row in rows if moves and row["among"] == kind}
     among = "final rules" if first.is_generated else f"{first.noun}s"
-    return Positions(rows, among, by_place, moves and setting.design != "tau")
+    # Where options move, the letters that are picked say more.
+    leads = {} if kind == "choices" else dict(_leads(answers, positions, among))
+    tested = Places(leads, f"positions that the answer took among the {among}")
+    return Positions(rows, among, by_place, moves and setting.design != "tau", tested)
+
+
+def _leads(answers: Answers, positions: np.ndarray, among: str) -> Iterator[tuple[str, Lead]]:
+    setting, hits = answers.setting, answers.hits
+    are_drawn = setting.design in ("random", "tau") and not setting.stands_for_all_orderings
+    for position in np.unique(positions).tolist():
+        there = positions == position
+        if (lead := slope(hits, there, answers.samples)) is None:
+            continue
+        p = lead.p_above(0)
+        if are_drawn and (there == there[0]).all():  # a few orderings may be easy for other reasons
+            p = max(p, behaviour.p_of_lead(hits.mean(0), there[0], True, False))
+        evidence = (
+            f"the accuracy is {percent(hits[there].mean())} with the answer there, and "
+            f"{percent(hits[~there].mean())} with it elsewhere"
+        )
+        yield f"Position {position} among the {among}", Lead(lead.value, p, evidence)
 
 
 def labels(found: Positions) -> tuple[str, str] | None:
@@ -60,4 +85,6 @@ MEASURE = Measure(
         labels,
         draw,
     ),
+    sentences=lambda found, claims: favoured({w: found[w].tested for w in found}, claims),
+    p=lambda found: least_p(found.tested),
 )

@@ -5,15 +5,16 @@ from typing import NamedTuple
 import numpy as np
 
 from permsnr_jax.analysis import behaviour
-from permsnr_jax.analysis.intervals import Estimate
+from permsnr_jax.analysis.intervals import Estimate, Ratio
 from permsnr_jax.report.answers import Answers
-from permsnr_jax.report.measures.measure import Measure, TableSpec
+from permsnr_jax.report.measures.measure import Measure, Row, TableSpec
 
 
 class Gains(NamedTuple):
     means: dict[str, float]
-    effects: dict[str, Estimate | None]
+    effects: dict[str, Ratio | None]
     agreement: Estimate | None
+    stands_in: bool  # for the spread, which needs orderings that the problems share
 
 
 def compute(answers: Answers) -> Gains:
@@ -26,13 +27,24 @@ def compute(answers: Answers) -> Gains:
         {"reference": float(hits[:, 0].mean()), "shuffled": float(hits[:, 1:].mean())},
         behaviour.order_effects(hits, distances, in_order, answers.samples),
         None if answers.is_sampled else answers.agreement,
+        answers.is_sampled and bool(setting.banks),
     )
+
+
+def rows(gains: Gains) -> list[Row]:
+    effects = {name: effect and effect.estimate for name, effect in gains.effects.items()}
+    return [{**gains.means, **effects, "agreement": gains.agreement}]
+
+
+def p_value(gains: Gains) -> float | None:
+    tests = [effect.p for effect in gains.effects.values() if effect]
+    return len(tests) * min(tests) if gains.stands_in else None
 
 
 MEASURE = Measure(
     TableSpec("invariance", "The reference against the other orderings"),
     compute,
-    lambda gains: [{**gains.means, **gains.effects, "agreement": gains.agreement}],
+    rows,
     {
         "slope_on_distance": "The slope is the change in accuracy from an ordering like the "
         "reference to its reverse.",
@@ -40,4 +52,5 @@ MEASURE = Measure(
         "order with the rest.",
         "agreement": "Agreement is how often two orderings of a problem get the same answer.",
     },
+    p=p_value,
 )

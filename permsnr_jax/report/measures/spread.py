@@ -1,5 +1,6 @@
 """How far the accuracy differs between orderings that all problems share (Lu et al. 2022)."""
 
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from permsnr_jax.analysis import behaviour
 from permsnr_jax.report.answers import Answers
 from permsnr_jax.report.measures.measure import ORDER_EFFECTS, Measure, Panel
+from permsnr_jax.report.phrases import Claims, Who, per_file
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -16,13 +18,32 @@ class Ranked(NamedTuple):
     accuracies: np.ndarray  # from the worst ordering to the best
     spread: behaviour.Spread
     of_examples: bool
+    is_sampled: bool
 
 
 def compute(answers: Answers) -> Ranked | None:
     if answers.setting.banks or len(answers.hits) < 2:
         return None
     spread = behaviour.spread(answers.hits, answers.samples)
-    return Ranked(np.sort(answers.hits.mean(0)), spread, answers.setting.problems[0].of_shots)
+    of_examples = answers.setting.problems[0].of_shots
+    return Ranked(np.sort(answers.hits.mean(0)), spread, of_examples, answers.is_sampled)
+
+
+def p_value(ranked: Ranked) -> float | None:
+    """Where answers are not sampled, any change in them says more."""
+    return ranked.spread.spread_p if ranked.of_examples or ranked.is_sampled else None
+
+
+def sentences(found: Mapping[Who, Ranked], claims: Claims) -> Iterator[str]:
+    clear = [w for w in found if (p := p_value(found[w])) is not None and p <= claims.risk]
+    if not (clear or any(ranked.of_examples for ranked in found.values())):
+        return
+    values = {w._replace(file=w.setting): found[w].accuracies[[0, -1]].tolist() for w in found}
+    text = f"The accuracy is {per_file(values, '{} in the worst ordering and {} in the best')}."
+    if clear:
+        yield f"{text} The orderings differ by more than chance would give{claims.which(clear)}."
+    else:
+        yield f"{text} The orderings are not shown to differ by more than chance would give."
 
 
 def draw(axes: "Axes", ranked: Ranked, style: dict[str, Any]) -> None:
@@ -49,4 +70,6 @@ MEASURE = Measure(
         draw,
         has_baseline=False,
     ),
+    sentences,
+    p_value,
 )

@@ -1,13 +1,23 @@
 """The accuracy from the forward order of the needed items to the backward (Chen et al. 2024)."""
 
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
 import numpy as np
 
-from permsnr_jax.analysis.intervals import difference_interval, share_interval
+from permsnr_jax.analysis import behaviour
+from permsnr_jax.analysis.intervals import difference, share_interval
 from permsnr_jax.report.answers import Answers
 from permsnr_jax.report.measures.measure import Measure, Row, TableSpec
+from permsnr_jax.report.phrases import Claims, Who, per_file
 
 
-def compute(answers: Answers) -> list[Row] | None:
+class Taus(NamedTuple):
+    rows: list[Row]  # from forward to backward
+    p: float | None  # of the difference between those two, where both were shown
+
+
+def compute(answers: Answers) -> Taus | None:
     setting, hits, samples = answers.setting, answers.hits, answers.samples
     if setting.design != "tau":
         return None
@@ -19,10 +29,30 @@ def compute(answers: Answers) -> list[Row] | None:
     rows = []
     for tau in np.unique(taus)[::-1].tolist():
         there = hits[:, taus == tau]
-        lead = difference_interval(there, hits[:, taus == 1], samples) if tau < 1 else None
+        lead = difference(there, hits[:, taus == 1], samples)
         row = {"tau": tau, "orderings": there.shape[1], "accuracy": share_interval(there, samples)}
-        rows.append(size | row | {"less_forward": lead})
-    return rows
+        rows.append(size | row | {"less_forward": lead.estimate if tau < 1 else None})
+    if taus.min() > -1:
+        return Taus(rows, None)
+    if len(first.needed) in (0, len(first.lines)):  # forward and backward are one ordering each
+        return Taus(rows, lead.p)
+    high = 1 if lead.value < 0 else -1
+    return Taus(rows, max(lead.p, 2 * behaviour.p_of_lead(hits.mean(0), taus, high, -high)))
+
+
+def sentences(found: Mapping[Who, Taus], claims: Claims) -> Iterator[str]:
+    values, leads = {}, {}
+    for who, (rows, p) in found.items():
+        if p is not None:
+            counted = who._replace(orderings=rows[0]["orderings"] + rows[-1]["orderings"])
+            counted = counted._replace(has_all_orderings=False)
+            values[counted] = rows[-1]["accuracy"].value, rows[0]["accuracy"].value
+            leads[who] = rows[-1]["less_forward"].value, p
+    if values:
+        yield (
+            f"With the needed {next(iter(found)).noun}s backward and forward, the accuracy is "
+            f"{per_file(values, '{} against {}')}. The former is {claims.clearly(leads)}."
+        )
 
 
 MEASURE = Measure(
@@ -34,6 +64,8 @@ MEASURE = Measure(
         is_long=True,
     ),
     compute,
-    list,
+    lambda taus: taus.rows,
     {"depth": "Chen et al. 2024 grade each proof. We grade only the final answer."},
+    sentences=sentences,
+    p=lambda taus: taus.p,
 )

@@ -20,7 +20,8 @@ _EARLIER_FORMS = {
     "report.html": rb"<!doctype html>.*<title>Permutation SNR report</title>.*",
     ".csv": rb"(id,)?(model|run|setting),.*",
     ".md": rb"\| [^\n]*\n(\| --- )+\|\n.*\|\n",
-    ".tex": rb"\\begin\{tabular\}\{l+\}\n\\hline\n.*\\hline\n\\end\{tabular\}\n",
+    ".tex": rb"\\begin\{tabular\}\{l+\}\n\\hline\n.*\\hline\n\\end\{tabular\}\n"
+    rb"|\\begin\{table\}\n\\centering\n.*\\ifdim\\width>.*\\end\{table\}\n",
     ".png": rb".*Matplotlib.*",
     ".pdf": rb".*Matplotlib.*",
 }

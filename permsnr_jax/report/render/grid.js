@@ -2,74 +2,147 @@
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 const ROWS = 100;
-let first = 0;
+const STEPS = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] };
+
+// The address holds all that is shown, so Back, a reload and a link all give the same view.
+let view, drawn;
 
 // Only textContent is ever set, so a response cannot become markup.
 function add(parent, tag, text = "", className = "") {
   return parent.appendChild(Object.assign(document.createElement(tag), { textContent: text, className }));
 }
 
-const chosen = () => data.results[byId("result").selectedIndex];
 const isCut = (letter) => letter < "a";
 const look = (letter) => `cell ${letter.toLowerCase()}${isCut(letter) ? " cut" : ""}`;
-const outcome = (setting, letter) =>
-  setting.outcomes[letter.toLowerCase().charCodeAt(0) - 97] + (isCut(letter) ? ", cut off" : "");
+const outcome = (letter) =>
+  view.setting.outcomes[letter.toLowerCase().charCodeAt(0) - 97] + (isCut(letter) ? ", cut off" : "");
+const within = (value, count) => Math.max(Math.min(parseInt(value) || 0, count - 1), 0);
 
-function open(cell, problem, ordering) {
-  const result = chosen(), setting = data.settings[result.setting], panel = byId("opened");
-  const index = problem * setting.orderings + ordering;
-  const asked = setting.problems[problem], given = result.texts[index];
-  document.querySelector(".chosen")?.classList.remove("chosen");
-  cell.classList.add("chosen");
-  panel.replaceChildren();
-  add(panel, "b", `Problem ${setting.ids[problem]}, ordering ${ordering}: ${outcome(setting, result.outcomes[index])}`);
-  if (!asked || !given) {
-    add(panel, "p", "The page has no room for its text, which is in the workdir.", "note");
-    return;
-  }
-  const [head, separator, tail] = asked.around, [text, answer] = given;
-  add(panel, "p", `The right answer is ${asked.keys[ordering]}. The model's was ${answer ?? "not found"}.`, "note");
-  const message = head + asked.orders[ordering].map((item) => asked.items[item]).join(separator) + tail;
-  add(panel, "pre", [asked.system, message].filter(Boolean).join("\n\n"), "prompt");
-  const isText = typeof text === "string";
-  add(panel, "span", isText ? "The response" : "The log-likelihood of each choice", "note");
-  add(panel, "pre", isText ? text : text.map((score, i) => `${asked.choices[i]}: ${score}`).join("\n"), "response");
+// For each ordering, the number of its answer among the problem's. 0 is no answer.
+function numbers(result, problem) {
+  const count = data.settings[result.setting].orderings;
+  return [...result.answers.slice(problem * count, (problem + 1) * count)].map((c) => c.charCodeAt(0) - 48);
 }
 
-function show(start) {
-  const result = chosen(), setting = data.settings[result.setting], grid = byId("grid");
-  const problems = setting.ids.length, end = Math.min(start + ROWS, problems);
-  first = start;
-  byId("previous").disabled = start === 0;
-  byId("next").disabled = end === problems;
-  byId("previous").hidden = byId("next").hidden = problems <= ROWS;
-  byId("count").textContent = problems > ROWS ? `Problems ${start + 1} to ${end} of ${problems}` : "";
+function readAddress() {
+  const address = new URLSearchParams(location.hash.slice(1));
+  const result = data.results.find((r) => r.name === address.get("result")) ?? data.results[0];
+  const setting = data.settings[result.setting], changing = address.get("changing") === "1";
+  const problem = within(address.get("problem"), setting.ids.length);
+  const listed = [...setting.ids.keys()].filter((p) => !changing || numbers(result, p).some((n) => n > 1));
+  const ordering = within(address.get("ordering"), setting.orderings), row = listed.indexOf(problem);
+  return { result, setting, changing, problem, ordering, listed, row, first: Math.max(row - (row % ROWS), 0) };
+}
+
+// A move between cells is no step for Back.
+function go(changes, isStep = false) {
+  const { result, problem, ordering, changing } = view;
+  const address = new URLSearchParams({ result: result.name, problem, ordering, changing: +changing, ...changes });
+  if (isStep) location.hash = address;
+  else location.replace(`#${address}`);
+  show();
+}
+
+function distinctAnswers(problem) {
+  const { result, setting } = view, found = numbers(result, problem), names = [];
+  for (let number = 1; found.includes(number); number++) {
+    const name = result.texts[problem * setting.orderings + found.indexOf(number)]?.[1] ?? "?";
+    names.push(`${number}: ${result.lettered ? name.replace(/^[A-Z]\) /, "") : name}`);
+  }
+  return names.join("; ");
+}
+
+function drawGrid() {
+  const { result, setting, listed, first } = view, grid = byId("grid");
+  const end = Math.min(first + ROWS, listed.length);
+  byId("previous").disabled = first === 0;
+  byId("next").disabled = end === listed.length;
+  byId("previous").hidden = byId("next").hidden = listed.length <= ROWS;
+  byId("count").textContent = listed.length ? `Problems ${first + 1} to ${end} of ${listed.length}` : "No problem";
   byId("key").replaceChildren();
   for (const letter of [...new Set(result.outcomes)].sort((a, b) => a.localeCompare(b))) {
     const entry = add(byId("key"), "span");
     add(entry, "span", "", look(letter));
-    entry.append(outcome(setting, letter));
+    entry.append(outcome(letter));
     byId("key").append(" ");
   }
   grid.replaceChildren();
   const heading = add(add(grid, "thead"), "tr"), body = add(grid, "tbody");
   add(heading, "th");
   for (let ordering = 0; ordering < setting.orderings; ordering++) add(heading, "th", ordering % 5 ? "" : ordering);
-  for (let problem = start; problem < end; problem++) {
+  for (const problem of listed.slice(first, end)) {
     const row = add(body, "tr");
     add(row, "th", setting.ids[problem]);
-    for (let ordering = 0; ordering < setting.orderings; ordering++) {
+    numbers(result, problem).forEach((number, ordering) => {
       const letter = result.outcomes[problem * setting.orderings + ordering];
-      const cell = add(add(row, "td"), "button", "", look(letter));
-      cell.title = `${setting.ids[problem]}, ordering ${ordering}: ${outcome(setting, letter)}`;
-      cell.onclick = () => open(cell, problem, ordering);
-    }
+      const cell = add(add(row, "td"), "button", number || "", look(letter));
+      cell.id = `cell-${problem}-${ordering}`;
+      cell.tabIndex = -1;
+      cell.title = `${setting.ids[problem]}, ordering ${ordering}: ${outcome(letter)}`;
+      cell.onclick = () => go({ problem, ordering });
+    });
+    add(row, "td", distinctAnswers(problem), "answers");
   }
-  body.querySelector("button").click();
+}
+
+function drawDetail() {
+  const { result, setting, problem, ordering } = view, panel = byId("opened");
+  const index = problem * setting.orderings + ordering;
+  const asked = setting.problems[problem], given = result.texts[index];
+  panel.replaceChildren();
+  add(panel, "b", `Problem ${setting.ids[problem]}, ordering ${ordering}: ${outcome(result.outcomes[index])}`);
+  if (!asked || !given) {
+    add(panel, "p", "The page has no room for its text, which is in the workdir.", "note");
+    return;
+  }
+  const [head, separator, tail] = asked.around, [text, answer] = given, isText = typeof text === "string";
+  for (const line of [
+    asked.place && `From ${asked.place}`,
+    `The right answer: ${asked.keys[ordering]}`,
+    `The model's answer: ${answer ?? "none was found"}`,
+    `Its answers to this problem: ${distinctAnswers(problem) || "none"}`,
+  ]) if (line) add(panel, "div", line, "note");
+  const message = head + asked.orders[ordering].map((item) => asked.items[item]).join(separator) + tail;
+  add(panel, "pre", [asked.system, message].filter(Boolean).join("\n\n"), "prompt");
+  add(panel, "span", isText ? "The response" : "The log-likelihood of each choice", "note");
+  add(panel, "pre", isText ? text : text.map((score, i) => `${asked.choices[i]}: ${score}`).join("\n"), "response");
+}
+
+function show() {
+  const hadFocus = byId("grid").contains(document.activeElement);
+  view = readAddress();
+  byId("result").selectedIndex = data.results.indexOf(view.result);
+  byId("changing").checked = view.changing;
+  const rows = JSON.stringify([view.result.name, view.changing, view.first]);
+  if (rows !== drawn) drawGrid();
+  drawn = rows;
+  // The grid is one stop for Tab.
+  for (const cell of byId("grid").querySelectorAll("[tabindex='0']")) {
+    cell.tabIndex = -1;
+    cell.classList.remove("chosen");
+  }
+  const chosen = byId(`cell-${view.problem}-${view.ordering}`), stop = chosen ?? byId("grid").querySelector("button");
+  chosen?.classList.add("chosen");
+  if (stop) stop.tabIndex = 0;
+  if (hadFocus) stop?.focus();
+  drawDetail();
 }
 
 for (const result of data.results) add(byId("result"), "option", result.name);
-byId("result").addEventListener("input", () => show(0));
-byId("previous").addEventListener("click", () => show(first - ROWS));
-byId("next").addEventListener("click", () => show(first + ROWS));
-show(0);
+byId("result").onchange = () => go({ result: data.results[byId("result").selectedIndex].name }, true);
+byId("changing").onchange = () => {
+  go({ changing: +byId("changing").checked }, true);
+  if (view.row < 0 && view.listed.length) go({ problem: view.listed[0] });
+};
+byId("previous").onclick = () => go({ problem: view.listed[view.first - ROWS] }, true);
+byId("next").onclick = () => go({ problem: view.listed[view.first + ROWS] }, true);
+byId("grid").onkeydown = (event) => {
+  if (!STEPS[event.key] || event.altKey || event.metaKey) return;
+  event.preventDefault();
+  const [down, right] = STEPS[event.key], { listed, row, ordering, setting } = view;
+  go({ problem: listed[within(row + down, listed.length)], ordering: within(ordering + right, setting.orderings) });
+};
+addEventListener("hashchange", show);
+addEventListener("pageshow", show); // a browser puts back the menu's last choice after the script has run
+show();
+if (location.hash.includes("result=")) document.querySelector(".chosen")?.focus();

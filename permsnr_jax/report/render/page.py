@@ -30,10 +30,15 @@ class Section:
     pictures: Sequence[Picture]
 
 
+def _base64(data: str | bytes) -> str:
+    raw = data.encode(errors="backslashreplace") if isinstance(data, str) else data
+    return base64.b64encode(raw).decode()
+
+
 def render_page(**parts: Any) -> str:
     """The parts are those that page.html names."""
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
+    environment.filters["base64"] = _base64
     template, script = (
         resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
         for name in ("page.html", "grid.js")

@@ -4,7 +4,7 @@ import csv
 import io
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -59,11 +59,13 @@ class Table:
 
     def cells(self) -> list[list[str]]:
         """The heading and the rows, rounded for reading."""
-        shown = {
-            name: own for name in self.columns if (own := self.headings.get(name, heading(name)))
-        }
+        shown = self._shown()
         rows = ([_cell(name, row.get(name)) for name in shown] for row in self.rows)
         return [list(shown.values()), *rows]
+
+    def _shown(self) -> dict[str, str]:
+        headings = {name: self.headings.get(name, heading(name)) for name in self.columns}
+        return {name: text for name, text in headings.items() if text}
 
     def defined(self) -> "Table":
         """Without the rows that hold only reasons why there is no value."""
@@ -105,15 +107,62 @@ class Table:
         head, *rows = ([escaped(cell) for cell in row] for row in self.cells())
         return "".join(f"| {' | '.join(row)} |\n" for row in [head, ["---"] * len(head), *rows])
 
-    def latex(self) -> str:
-        head, *rows = (
-            " & ".join("".join(_LATEX.get(char, char) for char in cell) for cell in row) + r" \\"
-            for row in self.cells()
+    def latex(self, names: Mapping[str, str] | None = None) -> str:
+        """It needs the packages booktabs and graphicx. `names` has short ones for long cells."""
+        heads, columns, kinds = [], [], ""
+        for name, (head, *cells) in zip(
+            self._shown(), zip(*self.cells(), strict=True), strict=True
+        ):
+            values, head = [row.get(name) for row in self.rows], _as_latex(head)
+            if not any(isinstance(value, int | float | Estimate) for value in values):
+                parts, kind = [[_as_latex((names or {}).get(c, c)) for c in cells]], "l"
+            elif any(isinstance(value, Estimate) for value in values):
+                numbers, _, ends = zip(*(c.partition(" [") for c in cells), strict=True)
+                intervals = [_signed(f"[{end}") if end else "" for end in ends]
+                parts, kind = [_aligned(numbers), intervals], "r@{ }l"
+                head = rf"\multicolumn{{2}}{{c}}{{{head}}}"
+            else:
+                parts, kind = [_aligned(cells)], "r"
+            heads.append(head)
+            columns += parts
+            kinds += kind
+        caption = _as_latex(
+            f"{self.title}{'' if self.title.endswith('?') else '.'} {self.note}".strip()
         )
-        begin = rf"\begin{{tabular}}{{{'l' * len(self.cells()[0])}}}"
-        return "\n".join(
-            [begin, r"\hline", head, r"\hline", *rows, r"\hline", r"\end{tabular}", ""]
-        )
+        lines = [
+            r"\begin{table}",
+            r"\centering",
+            rf"\caption{{{caption}}}",
+            rf"\label{{tab:{self.name}}}",
+            r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+            rf"\begin{{tabular}}{{{kinds}}}",
+            r"\toprule",
+            " & ".join(heads) + r" \\",
+            r"\midrule",
+            *(" & ".join(row) + r" \\" for row in zip(*columns, strict=True)),
+            r"\bottomrule",
+            r"\end{tabular}}",
+            r"\end{table}",
+        ]
+        return "\n".join([*lines, ""])
+
+
+def _as_latex(text: str) -> str:
+    return "".join(_LATEX.get(char, char) for char in text)
+
+
+def _signed(text: str) -> str:
+    return re.sub(r"-(?=\d)", "$-$", _as_latex(text))
+
+
+def _aligned(cells: Sequence[str]) -> list[str]:
+    """Padded on the right, so that their decimal points line up."""
+    decimals = [len(found[0]) if (found := re.search(r"(?<=\.)\d+$", c)) else 0 for c in cells]
+    return [
+        _signed(cell) + (rf"\phantom{{{'0' * lacking}}}" if count and lacking else "")
+        for cell, count in zip(cells, decimals, strict=True)
+        for lacking in [max(decimals) - count]
+    ]
 
 
 def heading(name: str) -> str:

@@ -1,0 +1,80 @@
+"""The sentences on the hidden states: how much the order moves them, and what the SNR tests."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from permsnr_jax.analysis.columns import SHUFFLES
+from permsnr_jax.report.entries import Entry
+from permsnr_jax.report.phrases import ALPHA, Claims, Who, per_file
+from permsnr_jax.report.render.table import display
+
+
+class States(NamedTuple):
+    snr: float
+    shuffled: float | None = None  # without the reference ordering
+    formula: str | None = None
+    order_share: float | None = None  # of their variance, which lies within a problem
+    p: float | None = None  # these two leave out the reference, where that is possible
+    corrected_low: float | None = None
+
+    @classmethod
+    def of(cls, entry: Entry) -> "States":
+        summary = entry.summary
+        prefix = "" if summary.snr_shuffled is None else "shuffled_"
+        within = entry.control("interaction_share")
+        return cls(
+            summary.snr or 0,
+            summary.snr_shuffled,
+            summary.snr_formula,
+            None if within is None else within + (entry.control("ordering_share") or 0),
+            entry.control(f"{prefix}null_p"),
+            entry.control(f"{prefix}corrected_low"),
+        )
+
+    @property
+    def are_moved(self) -> bool:
+        return (self.order_share or 0) > 1e-9
+
+
+def on_states(results: Mapping[Who, States]) -> Iterator[str]:
+    if not results:
+        return
+    found = {who._replace(file=who.setting): states for who, states in results.items()}
+    shares = {w: [s.order_share] for w, s in found.items() if s.order_share is not None}
+    texts = []
+    if shares:
+        share = per_file(shares, spelt=_fine_percent)
+        texts.append(f"The order's share of the variance of the hidden states is {share}.")
+    formulas = {states.formula for states in found.values()}
+    tells = "where the right option stands" if formulas == {"by_place"} else "the orderings apart"
+    name = "corrected SNR" if "corrected" in formulas else "SNR"
+    values, form = {who: [states.snr] for who, states in found.items()}, "{}"
+    if all(states.shuffled is not None for states in found.values()):
+        values = {who: [states.snr, states.shuffled or 0] for who, states in found.items()}
+        form = "{} ({} without the reference ordering)"
+    texts.append(
+        f"The {name} tests for a shift of the states that problems share, and that tells {tells}. "
+        f"It is {per_file(values, form, display, with_scope=not shares)}."
+    )
+    yield " ".join([*texts, _tested(found)])
+
+
+def _fine_percent(share: float) -> str:
+    """With two digits, as the share is often far below 1%."""
+    return np.format_float_positional(round(100 * share, 7), 2, fractional=False, trim="-") + "%"
+
+
+def _tested(found: Mapping[Who, States]) -> str:
+    """The null and the corrected SNR's interval must agree."""
+    tests = {
+        w: (s.p, s.corrected_low) for w, s in found.items() if s.p and s.corrected_low is not None
+    }
+    if not tests:
+        return "Telling such a shift from noise takes controls.snr and more problems."
+    level = max(ALPHA / len(tests), 1 / (1 + SHUFFLES))
+    if shown := [who for who, (p, low) in tests.items() if p <= level and low > 1e-9]:
+        which = Claims(found).which(shown)
+        return f"Such a shift is found{which}. That does not show that a model uses it."
+    return "No such shift is shown."
