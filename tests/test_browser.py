@@ -133,6 +133,8 @@ def test_the_grid_is_printed_in_colour_and_whole(page, options):
     style = "(selector) => getComputedStyle(document.querySelector(selector))"
     assert page.evaluate(f"({style})('#grid .cell').printColorAdjust") == "exact"
     assert page.evaluate(f"({style})('.browse .scroll').maxHeight") == "none"
+    page.pdf()
+    assert page.locator("details:not([open])").count() == 0
 
 
 def test_a_response_that_was_cut_off_is_marked_and_is_no_change(page, tmp_path, monkeypatch):

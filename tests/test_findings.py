@@ -111,7 +111,7 @@ def assert_true(text, truths):
         if truth.first.lettered:
             original = int(re.search(r"original order, it is (\d+)%", text)[1])
             assert original == pytest.approx(100 * hits[:, 0].mean(), abs=0.51)
-    elif text.startswith("The scored choices hold only"):
+    elif text.startswith("The scored choices hold"):
         assert truth.model == "mute"
     elif text.startswith("The order's share of the variance"):
         assert ("states is 0%" in text) != is_copier, text
@@ -134,7 +134,7 @@ def test_every_sentence_is_true_of_planted_models(name, tmp_path, monkeypatch):
     for model in models:
         found = findings(collect(workdirs, ReportOptions(), [model]))
         if model == "mute" and is_scored:  # its scores are all alike, so it picks the first choice
-            assert any(text.startswith("The scored choices hold only under 1%") for text in found)
+            assert any(text.startswith("The scored choices hold under 1%") for text in found)
             continue
         truths = [Truth(model, setting) for setting in settings]
         assert re.match("The order of|Sampling hides|Most responses", found[0])
@@ -143,7 +143,7 @@ def test_every_sentence_is_true_of_planted_models(name, tmp_path, monkeypatch):
             assert_true(text, truths)
 
     text = " ".join(findings(collect(workdirs, ReportOptions())))
-    assert re.search(r"It is not found to change the answers of blind[ ,.]", text)
+    assert re.search(r"(not found to change the answers of|all models but) blind[ ,.]", text)
     assert "get different answers is 0% to " in text
     assert is_scored or re.search(r"could be read for mute\b", text)
 
@@ -163,6 +163,26 @@ def test_two_files_get_a_figure_each_and_skipped_records_are_named(cli, tmp_path
     assert f"The accuracy is 100% in easy {scope}; 0% in hard {scope}." in text
     assert "No figure counts the skipped part of hard: 6 records whose" in text
     assert "skipped part of easy" not in text
+
+
+def test_rotated_options_take_no_intervention(cli, llama, tmp_path):
+    file = planted.small_config("mmlu", tmp_path).task.file
+    flags = "--config=mmlu", f"--config.task.file={file}", f"--config.models={llama}"
+    status, _, log = cli("--mode=intervene", *flags, f"--workdir={tmp_path / 'run'}")
+    assert status == 2
+    assert "rotates options" in log
+
+
+def test_strict_accuracy_is_judged_by_its_own_marks(cli, tmp_path, monkeypatch):
+    def answer(model, number, problem, ordering):
+        return problem.answer if ordering[0] == 0 else f"{problem.answer}, I think"
+
+    monkeypatch.setattr(planted, "answer", answer)
+    planted.run(planted.small_config("quick", tmp_path), ["m"], tmp_path, monkeypatch)
+    command = "--mode=report", "--workdir", tmp_path / "run"
+    assert "is not found to change the answers" in cli(*command)[1]
+    output = cli(*command, "--config.report.accuracy=strict_accuracy")[1]
+    assert output.startswith("The order of the rules changes the answers.\nBy the strict marks,")
 
 
 @pytest.mark.parametrize("kept", [True, False])

@@ -11,7 +11,7 @@ from permsnr_jax.analysis.intervals import Samples, ratio
 from permsnr_jax.report.accuracy_findings import on_accuracy
 from permsnr_jax.report.answers import Answers
 from permsnr_jax.report.measures import changes
-from permsnr_jax.report.order_findings import judge, on_unread
+from permsnr_jax.report.order_findings import judge, on_unread, verdict
 from permsnr_jax.report.phrases import Claims, Who
 from permsnr_jax.report.side_findings import Fit, on_fits
 from permsnr_jax.report.state_findings import States, on_states
@@ -70,7 +70,33 @@ def test_responses_without_any_answer_give_no_share_of_changes():
         {"answer_changes": None, "no_answer": 1}
     ]
     (text,) = on_unread({Who.of("m", answers.setting): answers}, has_forced_choice=False)
-    assert text.startswith("Most responses (67%) were cut off, so this study cannot say")
+    assert text.startswith(
+        "Most responses (67%) were cut off before they gave an answer, so this study cannot say"
+    )
+
+
+def test_an_order_that_takes_the_answer_away_is_a_finding():
+    answers = responses("auto", "Answer: Paris", "I cannot tell.", "Answer: Paris")
+    results = {Who.of("m", answers.setting): answers}
+    text = verdict(judge(results, results), [], Claims(results))
+    assert text == "The order of the items changes whether an answer comes, but not which one."
+
+
+def test_a_split_file_has_one_baseline():
+    results = {}
+    for lines, key in (("ab", "yes"), ("abc", "no")):
+        problems = [Problem("", "", (*lines, f"{n}"), "", key, ("yes", "no")) for n in range(9)]
+        setting = Setting(
+            f"f-{len(lines) + 1}lines", tuple(problems), (tuple(range(len(lines) + 1)),)
+        )
+        results[Who.of("m", setting)] = answers_of(setting, np.full((9, 1), key == "yes"), False)
+    assert "Always giving one answer would score 50%." in next(on_accuracy(results))
+
+
+def test_a_letter_is_found_in_a_small_sample():
+    setting, rng = setting_of("mmlu", problems=21), np.random.default_rng(0)
+    said = rng.choice(list("ABCD"), (21, 4), p=[0.55, 0.3, 0.1, 0.05])
+    assert "The letter A is favoured" in sentences(answers_of(setting, said == "?", False, said))
 
 
 def test_the_leading_figure_does_not_grow_with_the_orderings():

@@ -65,11 +65,15 @@ def spread(hits: np.ndarray, samples: Samples) -> Spread:
     return Spread(float(found), float(np.sqrt(null.mean())), p)
 
 
-def pulls(picks: np.ndarray, at_place: np.ndarray) -> np.ndarray:
-    """Whether each pick is what stands at a place, less how often that stands there at all."""
+def pull(picks: np.ndarray, at_place: np.ndarray, samples: Samples) -> tuple[Ratio, np.ndarray]:
+    """How much more often the pick is what stands at a place than what stands there at other times.
+
+    Returns it over the problems, and for each ordering.
+    """
     things = np.unique(at_place)[:, None, None]
-    by_chance = ((picks == things) * (at_place == things).mean(-1, keepdims=True)).sum(0)
-    return (picks == at_place) - by_chance
+    shares = (at_place == things).mean(-1, keepdims=True)
+    pulls = (picks == at_place) - ((picks == things) * shares).sum(0)
+    return ratio(pulls.mean(1), 1, samples, -float(shares.max()), 1), pulls.mean(0)
 
 
 def p_of_mean(by_ordering: np.ndarray) -> float:

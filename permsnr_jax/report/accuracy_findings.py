@@ -1,14 +1,14 @@
 """The sentences on the accuracy, and on whether a model does better than a rule of position."""
 
 from collections.abc import Iterator, Mapping
-from statistics import fmean
 
 import numpy as np
 
 from permsnr_jax.report.answers import Answers
 from permsnr_jax.report.file_tables import joined
-from permsnr_jax.report.phrases import ALPHA, Claims, Who, per_file, percent, span
-from permsnr_jax.tasks.positions import position_baseline
+from permsnr_jax.report.phrases import ALPHA, Claims, Who, listed, per_file, percent, span
+from permsnr_jax.tasks.positions import best_position_rule
+from permsnr_jax.tasks.problem import Problem
 
 _LITTLE = 0.25  # of a model's probability
 
@@ -25,41 +25,45 @@ def on_accuracy(results: Mapping[Who, Answers], name: str = "accuracy") -> Itera
         texts.append(f"The {name} is {per_file({w: [moved[w].hits.mean()] for w in moved})}.")
     if paired := {w: original[key] for w in moved if (key := w._replace(orderings=1)) in original}:
         texts.append(f"In their original order, it is {per_file(paired, with_scope=False)}.")
-    if len(original) > len(paired):
-        texts.append(f"With the fixed problems too, in that order, it is {per_file(original)}.")
+    with_fixed = {who.file for who in results if who not in moved}
+    if original := {who: value for who, value in original.items() if who.file in with_fixed}:
+        has_others = any(who.file not in with_fixed for who in results)
+        where = f" of {listed(sorted(with_fixed))}" if has_others else ""
+        texts.append(
+            f"With the fixed problems{where} too, in that order, it is {per_file(original)}."
+        )
     if texts:
         yield " ".join([*texts, *_against_baseline(moved)])
 
 
 def _against_baseline(results: Mapping[Who, Answers]) -> Iterator[str]:
-    rules = {who: results[who].measured(_baseline) for who in results}
-    baselines = {who: rule for who, rule in rules.items() if rule is not None}
     by_file: dict[tuple[str, str], list[Who]] = {}
-    for who in baselines:
+    for who in results:
         by_file.setdefault((who.model, who.file), []).append(who)
-    files, better = [], []
+    baselines, p_values, rules = {}, {}, set()
     for settings in by_file.values():
         parts = [(results[who], np.arange(who.problems)) for who in settings]
         accuracy = joined(parts, [answers.hits.mean(1) for answers, _ in parts])
-        level = fmean([baselines[who] for who in settings], [who.problems for who in settings])
-        files.append(settings[0]._replace(setting=settings[0].file))
-        if accuracy and accuracy.p_above(level) <= ALPHA / len(by_file):
-            better.append(files[-1])
-    if not files:
+        if accuracy and (best := best_position_rule(*(answers.setting for answers, _ in parts))):
+            file = settings[0]._replace(setting=settings[0].file)
+            baselines[file], p_values[file] = [best[0]], accuracy.p_above(best[0])
+            rules.add(_rule(best[1], parts[0][0].setting.problems[0]))
+    if not baselines:
         return
-    first = results[next(iter(baselines))].setting.problems[0]
-    rule = "taking the answer from one position" if first.needed else "giving one answer"
-    rule = "picking one letter" if first.lettered else rule
-    scores = per_file({who: [baseline] for who, baseline in baselines.items()}, with_scope=False)
-    yield f"Always {rule} would score {scores}."
-    if better:
-        yield f"The accuracy is clearly higher than that{Claims(files).which(better)}."
+    scores = per_file(baselines, with_scope=False)
+    yield f"Always {' or '.join(sorted(rules))} would score {scores}."
+    if better := [file for file, p in p_values.items() if p <= ALPHA / len(p_values)]:
+        yield f"The accuracy is clearly higher than that{Claims(baselines).which(better)}."
     else:
         yield "The accuracy is not shown to be higher than that."
 
 
-def _baseline(answers: Answers) -> float | None:
-    return position_baseline(answers.setting)
+def _rule(among: str, problem: Problem) -> str:
+    if among != "choices":
+        return "taking the answer from one position"
+    if problem.is_generated:
+        return "picking one place in the question's list"
+    return "picking one letter" if problem.lettered else "giving one answer"
 
 
 def on_probability(results: Mapping[Who, Answers]) -> Iterator[str]:
@@ -68,6 +72,6 @@ def on_probability(results: Mapping[Who, Answers]) -> Iterator[str]:
     shares = {who: float(masses[who]) / len(results[who].scores) for who in results}
     if little := {who: share for who, share in shares.items() if share < _LITTLE}:
         yield (
-            f"The scored choices hold only {span([*little.values()], percent)} of the probability"
+            f"The scored choices hold {span([*little.values()], percent)} of the probability"
             f"{Claims(results).which(little)}, so a pick may not be what the model would write."
         )

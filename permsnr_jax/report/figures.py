@@ -108,7 +108,7 @@ def _of_states(name: str, entries: list[Entry], opens: bool) -> Planned:
     if any(entry.control("snr_low") is not None for entry in entries):
         caption += " The band is its 95% interval."
     if any(entry.controls for entry in entries):
-        caption += " If the order left no trace, it would seldom pass the dotted line."
+        caption += " Without a shift that problems share, it would seldom pass the dotted line."
     figures = panels.panels(entries, panels.by_layer, "layer", snr)
     yield "opening" if opens else "snr", f"{name}_snr_by_layer", caption, figures
     caption = (

@@ -23,7 +23,7 @@ def findings(collection: Collection) -> list[str]:
     if not (entries := [entry for entry in entries if not entry.is_retired] or entries):
         return []
     measure, moved = collection.measure, [entry for entry in entries if entry.extent[1] > 1]
-    generated = {} if measure == _FORCED else _of_kind(moved, "accuracy")
+    generated = {} if measure == _FORCED else _of_kind(moved, measure)
     forced = _of_kind(moved, _FORCED)
     is_forced = not generated or _says_more(forced, generated)
     results, left_out = (forced, {}) if is_forced else (generated, unread(generated))
@@ -38,8 +38,9 @@ def findings(collection: Collection) -> list[str]:
     warnings = list(on_unread(generated, is_forced))
     has_responses = any(entry.responses for entry in entries)
     sentences = judged.sentences
-    if is_forced and has_responses:
-        sentences = [f"By forced choice, {text[0].lower()}{text[1:]}" for text in sentences]
+    if has_responses and (is_forced or measure == "strict_accuracy"):
+        how = "forced choice" if is_forced else "the strict marks"
+        sentences = [f"By {how}, {text[0].lower()}{text[1:]}" for text in sentences]
     found = [
         *(warnings + first if len(left_out) == len(results) else first + warnings),
         *_skipped(collection),

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from permsnr_jax.report.entries import Collection, Entry
+from permsnr_jax.tasks.positions import key_places
 from permsnr_jax.workdir.effects import is_no_match
 
 # A folder's name may hold spaces, so a path runs to the last slash in its clause.
@@ -50,6 +51,11 @@ def _on_result(entry: Entry) -> Iterator[str]:
         yield (
             f"{entry.model} in {name}: an earlier release's intervention did not keep stories "
             "apart, and is left out; use --mode=intervene."
+        )
+    if entry.interventions and key_places(entry.setting) is not None:
+        yield (
+            f"{entry.model} in {name}: an earlier release's intervention found its directions and "
+            "its SNR by the number of a rotation, which means nothing across questions."
         )
     for _, effects in entry.interventions:
         if any(is_no_match(condition, effects) for condition in effects.conditions):

@@ -12,17 +12,18 @@ from permsnr_jax.report.phrases import ALPHA, Claims, Who, percent, span
 Results = Mapping[Who, Answers]
 
 _REASONS = {
-    "cut off": ("were cut off", "Raise sampling.max_new_tokens."),
+    "cut off": ("were cut off before they gave an answer", "Raise sampling.max_new_tokens."),
     "unread": ("gave no answer that could be read", "Read a few of them, and check the prompt."),
     "either": ("were cut off or gave no answer that could be read", "Read a few of them."),
 }
 
 
 class Judged(NamedTuple):
-    """A model stands in one of the first three at most."""
+    """A model stands in one of the first four at most."""
 
     changing: list[Who]
     hidden: list[Who]  # by sampling
+    faltering: list[Who]  # the order only decides whether there is an answer
     steady: list[Who]
     sentences: list[str]
 
@@ -49,8 +50,14 @@ def judge(results: Results, everyone: Results) -> Judged:
     changing = [who for who in differing if not results[who].is_sampled]
     changing += [who for who, p in tests if p <= claims.risk]
     hidden = [who for who in differing if who.model not in {w.model for w in changing}]
-    steady = [who for who in results if who.model not in {w.model for w in changing + hidden}]
-    return Judged([who for who in results if who in changing], hidden, steady, sentences)
+    rest = [who for who in results if who.model not in {w.model for w in changing + hidden}]
+    faltering = [who for who in rest if _falters(results[who])]
+    steady = [who for who in rest if who.model not in {w.model for w in faltering}]
+    return Judged([who for who in results if who in changing], hidden, faltering, steady, sentences)
+
+
+def _falters(answers: Answers) -> bool:
+    return not answers.is_sampled and any(0 < row.count(None) < len(row) for row in answers.given)
 
 
 def unread(results: Results) -> dict[Who, tuple[str, float]]:
@@ -95,7 +102,12 @@ def verdict(judged: Judged, moved_states: list[Who], claims: Claims) -> str:
     else:
         parts += [f"{{It}} changes the answers{answers}."] if judged.changing else []
         parts += [f"{{It}} changes the hidden states{states}."] if moved_states else []
-    if judged.steady:
+    if judged.faltering:
+        whom = claims.whom("from", judged.faltering)
+        parts.append(f"{{It}} changes whether an answer comes{whom}, but not which one.")
+    is_said = " all models but " in answers
+    others = {who.model for who in claims.results} - {who.model for who in judged.changing}
+    if judged.steady and not (is_said and others == {who.model for who in judged.steady}):
         parts.append(
             f"{{It}} is not found to change the answers{claims.whom('of', judged.steady)}."
         )

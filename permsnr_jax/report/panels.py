@@ -56,6 +56,9 @@ def by_layer(axes: Axes, entry: Entry) -> None:
         if null := values.get(f"{prefix}null_high"):
             own = {"label": "top of the null"} if not index else {}
             axes.plot(layers, null.by_layer, ":", color=colour, linewidth=1, **own)  # type: ignore[arg-type]
+    tops = [*curves.values(), *(values[n].by_layer for n in values if n.endswith("null_high"))]
+    if 0 < (top := 3 * np.max(tops)) < axes.get_ylim()[1]:  # or the band would flatten the curve
+        axes.set_ylim(-0.05 * top, top)
     if further:  # they can differ twentyfold
         axes.set_yscale("symlog", linthresh=0.01, linscale=0.4)
         axes.yaxis.set_major_formatter("{x:g}")

@@ -10,6 +10,7 @@ from permsnr_jax.config.paper import paper_models
 from permsnr_jax.models.catalog import public_names
 from permsnr_jax.report.entries import Collection, Entry, by_model_and_file
 from permsnr_jax.report.render.table import Table, Undefined
+from permsnr_jax.tasks.positions import best_position_rule
 
 RESULT_COLUMNS = [
     *("model", "setting", "accuracy", "snr", "snr_shuffled", "position_baseline"),
@@ -62,6 +63,8 @@ def overall(collection: Collection) -> Table:
 
     def mean(entries: Sequence[Entry], name: str) -> float | None:
         own = [entry for entry in entries if getattr(entry.summary, name) is not None]
+        if name == "position_baseline" and own:  # one rule for the whole file
+            return (best_position_rule(*(entry.setting for entry in own)) or (None,))[0]
         return (
             fmean([getattr(e.summary, name) for e in own], [e.extent[0] for e in own])
             if own

@@ -15,6 +15,7 @@ from permsnr_jax.models.architecture import Architecture
 from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.study.target import Target
 from permsnr_jax.tasks.draws import drawn_stories
+from permsnr_jax.tasks.positions import key_places
 from permsnr_jax.tasks.problem import Setting
 from permsnr_jax.workdir import upgrade
 from permsnr_jax.workdir.effects import (
@@ -47,6 +48,11 @@ class Intervention:
         if not options.scales:
             raise UsageError("intervene.scales is empty; give scales such as 0,2")
         for setting in settings:
+            if key_places(setting) is not None:
+                raise UsageError(
+                    f"{setting.name} rotates options, and a rotation means something else in each "
+                    "question; use --mode=intervene on a study that reorders lines"
+                )
             if setting.story_count < _FEWEST_STORIES:
                 raise UsageError(
                     f"{setting.name} has {setting.story_count} problems with premises of their "

@@ -93,8 +93,7 @@ def summarise(job: Job, study: Study, store: Store) -> None:
     known = {MEAN, *earlier.snr_by_pooling} if earlier else set()
     measured = earlier.model_dump(include=_TERMS) if earlier else Json(snr_by_pooling={})
     controls, formula = stored, snr_formula(target.setting)
-    # An edit is made for the orderings, and an earlier SNR keeps its labels until it is refreshed.
-    if formula == "by_place" and (target.edit or (earlier and not earlier.snr_formula)):
+    if formula == "by_place" and earlier and not earlier.snr_formula:  # until it is refreshed
         formula, lacking = None, []
     labels = key_places(target.setting) if formula else None
     for pooling in size.poolings if has_snr else [MEAN]:

@@ -1,6 +1,8 @@
 """Where the answer stands in each prompt, and how far a rule that knows only that would get."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from fractions import Fraction
 
 import numpy as np
 
@@ -63,13 +65,18 @@ def _choice_index(problem: Problem) -> int:
     return [*map(comparable, problem.choices)].index(comparable(problem.answer))
 
 
-def best_position_rule(setting: Setting) -> tuple[float, str, int] | None:
-    """Its accuracy, what it counts among, and the position that it copies."""
-    rules = []
-    for among, positions in answer_positions(setting, unlisted=True).items():
-        counts = np.bincount(positions.ravel())
-        rules.append((float(counts.max() / positions.size), among, int(counts.argmax())))
-    return max(rules, key=lambda rule: rule[0], default=None)
+def best_position_rule(*settings: Setting) -> tuple[float, str, int] | None:
+    """Its accuracy, what it counts among, and the position that it copies in all these settings."""
+    scores, problems = (
+        defaultdict[tuple[str, int], Fraction](Fraction),
+        sum(len(s.problems) for s in settings),
+    )
+    for setting in settings:
+        for among, positions in answer_positions(setting, unlisted=True).items():
+            for position, count in enumerate(np.bincount(positions.ravel()).tolist()):
+                scores[among, position] += Fraction(count, len(setting.orderings))
+    best = max(scores, key=scores.__getitem__, default=None)
+    return (float(scores[best] / problems), *best) if best else None
 
 
 def position_baseline(setting: Setting) -> float | None:

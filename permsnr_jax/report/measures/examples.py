@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from permsnr_jax.analysis import behaviour
-from permsnr_jax.analysis.intervals import Estimate, ratio
+from permsnr_jax.analysis.intervals import Estimate
 from permsnr_jax.report.answers import Answers
 from permsnr_jax.report.measures.measure import ORDER_EFFECTS, Measure
 from permsnr_jax.report.measures.places import Lead, Places, favoured, least_p
@@ -26,11 +26,10 @@ def compute(answers: Answers) -> Pulls | None:
     count = len(labels[0])
     for place in range(count):
         at_place = np.take_along_axis(np.array(labels), orders(setting)[..., place], 1)
-        pulls = behaviour.pulls(answers.picks, at_place)
-        pull = ratio(pulls.mean(1), 1, answers.samples, -1, 1)
+        pull, by_ordering = behaviour.pull(answers.picks, at_place, answers.samples)
         p = pull.p_above(0)
         if not setting.banks:  # each order may have a bias of its own, whichever label is where
-            p = max(p, behaviour.p_of_mean(pulls.mean(0)))
+            p = max(p, behaviour.p_of_mean(by_ordering))
         name = {0: "The first example", count - 1: "The last example"}.get(place)
         evidence = (
             f"its label is picked {100 * pull.value:.0f} points more often for standing there"

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from permsnr_jax.analysis import behaviour
-from permsnr_jax.analysis.intervals import ratio, share_interval
+from permsnr_jax.analysis.intervals import share_interval
 from permsnr_jax.report.answers import Answers
 from permsnr_jax.report.measures.measure import Measure, Panel, Row, TableSpec
 from permsnr_jax.report.measures.places import Lead, Places, favoured, least_p
@@ -43,7 +43,7 @@ def _leads(answers: Answers, picks: np.ndarray, rows: list[Row]) -> Iterator[tup
     shown = orders(answers.setting)
     options = np.where(picks < 0, -1, np.take_along_axis(shown, picks[..., None], -1)[..., 0])
     for place, row in enumerate(rows):
-        pull = ratio(behaviour.pulls(options, shown[..., place]).mean(1), 1, answers.samples, -1, 1)
+        pull, _ = behaviour.pull(options, shown[..., place], answers.samples)
         evidence = (
             f"it is picked {percent(row['picked'].value)} of the time, and is right "
             f"{percent(row['is_right'])} of the time"
