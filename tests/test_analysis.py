@@ -151,6 +151,15 @@ def test_intervals_cover_and_tests_keep_their_level(design, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("design", ["20 x 8", "100 x 8, independent"])
+def test_an_snrs_interval_covers_a_signal_that_few_stories_carry(design):
+    trials = calibration.rare_trials(np.random.default_rng(0), *calibration.DESIGNS[design], 200)
+    found = calibration.rates(trials)
+    assert found
+    assert calibration.misses(found) == {}
+
+
+@pytest.mark.slow
 def test_correlations_keep_their_level(monkeypatch):
     monkeypatch.setattr(correlation, "_PERMUTATIONS", 199)
     found = calibration.rates(calibration.correlation_trials(np.random.default_rng(0), 400))

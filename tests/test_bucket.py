@@ -15,6 +15,7 @@ from permsnr_jax.workdir import lock
 RUN = "gs://bucket/run"
 
 
+@pytest.mark.slow
 def test_a_bucket_holds_workdirs_and_converted_checkpoints(cli, llama, bucket, tmp_path):
     for _ in range(2):
         status, output, _ = cli(

@@ -121,6 +121,7 @@ def test_the_mode_checks_what_is_on_disk_and_asks_no_hub(cli, llama, tmp_path, m
     assert "as a set: beyond rounding in logits" in output
 
 
+@pytest.mark.slow
 def test_a_run_on_an_accelerator_commits_nothing_that_fails(cli, llama, tmp_path, monkeypatch):
     fields = {"controls__snr": False}
     assert cli(*tiny.flags(llama, tmp_path / "cpu", **fields))[0] == 0

@@ -13,6 +13,7 @@ from permsnr_jax.report.paper_tables import RESULT_COLUMNS
 ROOT = Path(__file__).parents[1]
 
 
+@pytest.mark.slow
 def test_the_walk_through_runs(llama, tmp_path, monkeypatch):
     blocks = re.findall(
         r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(encoding="utf-8"), re.S

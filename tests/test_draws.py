@@ -173,7 +173,7 @@ def test_an_earlier_workdir_is_reported_unless_it_was_wrong(
     status, output, _ = cli("--mode=report", f"--workdir={name}")
     assert status == 0
     assert note in output
-    assert ("0.1.0" in output or "left out" in output) == bool(note)
+    assert ("0.1.0" in output or "left out of" in output) == bool(note)
     rows = [(row["snr"], row["forced_choice_accuracy"]) for row in ps.open_workdir(name).table()]
     assert rows == ([(before["snr"], before["forced_choice_accuracy"])] if is_kept else [])
     status, _, log = cli(f"--workdir={name}", "--config.controls.poolings=last_token")

@@ -174,6 +174,7 @@ def test_the_next_round_starts_before_the_last_is_read(windowed, monkeypatch):
     assert events[:5] == ["start", "start", "read", "start", "read"]
 
 
+@pytest.mark.slow
 def test_when_memory_runs_out_the_rest_runs_in_a_smaller_pool(windowed, monkeypatch):
     pools, sample = [], Driver.sample
 

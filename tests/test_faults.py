@@ -229,6 +229,7 @@ def test_the_bar_of_a_model_in_the_papers_study_fits_80_columns(monkeypatch):
         assert str(bar).endswith("12000/15000 prompts, 17,500 tokens/s [00:00<01:00, study 80%]")
 
 
+@pytest.mark.slow
 def test_a_run_outlives_the_reader_of_its_output(llama, tmp_path):
     fields = SMALL | {"sampling__max_new_tokens": 0, "controls__snr": False}
     process = tiny.start(tiny.flags(llama, tmp_path, **fields))

@@ -247,7 +247,7 @@ def test_other_tokens_are_not_mixed_in(stand_in, cli, terse, tmp_path):
     assert "its token ids differ" in log
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.slow
 @pytest.mark.newest
 @pytest.mark.parametrize("state", ["finished", "half finished", "dropped"])
 def test_format_version_1_grows_through_kills(state, cli, tmp_path, monkeypatch, computed):
@@ -310,6 +310,7 @@ def test_interventions_of_two_sizes_are_kept_apart(cli, llama, tmp_path):
     assert len(list(tmp_path.glob("run/*/*/interventions/*/effects.json"))) == 2
 
 
+@pytest.mark.slow
 def test_a_models_settings_are_one_stream_that_changes_no_result(cli, terse, tmp_path, monkeypatch):
     streams, run, commit, log = [], JaxModel.run, Writer.commit, []
 

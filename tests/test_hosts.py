@@ -93,7 +93,7 @@ def test_one_problem_and_a_model_that_fails_on_one_host(start_host, llama, tmp_p
     assert len(ps.open_workdir(tmp_path / "run").responses()) == 4
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(("victim", "how"), [(0, "SIGKILL"), (0, "SIGSTOP"), (1, "SIGKILL")])
 def test_a_dead_host_ends_the_other_and_the_run_resumes(
     cli, start_host, llama, tmp_path, victim, how

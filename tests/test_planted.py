@@ -124,6 +124,7 @@ def test_a_bias_for_the_first_document(biased, cli, tmp_path):
     assert column("order_effects", "ends_less_middle") == [0.25 * biased]
     assert (column("order_effects", "ends_less_middle_low")[0] > 0) == biased
     sides = "75% with the needed document first or last, and 50% with it in between"
-    assert (f"The accuracy is {sides}. The former is clearly higher." in text) == biased
+    said = f"The accuracy is {sides}, over 40 problems in 5 orderings. The former is clearly higher"
+    assert (said in text) == biased
     assert ("Position 1 among the documents is favoured" in text) == biased
     assert json.loads(next(tmp_path.glob("run/*/*/summary.json")).read_text())["cut_off"] == 0

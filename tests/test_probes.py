@@ -68,6 +68,7 @@ def test_forced_choice_and_poolings_match_transformers(cli, tmp_path):
     assert [row["forced_choice_correct"] for row in results.measurements()] == hits
 
 
+@pytest.mark.slow
 def test_an_intervention_matches_a_forward_hook(cli, llama, tmp_path):
     fields = {"intervene__layers": "1,2", "intervene__rank": 2, "intervene__scales": "0,1"}
     arguments = [

@@ -37,6 +37,7 @@ def loaded(folder):
     return worker
 
 
+@pytest.mark.slow
 def test_a_mixture_of_experts_runs_a_whole_study(cli, moe, llama, tmp_path):
     fields = {"sampling__temperature": 0, "task__problems": 3}
     fields |= {"controls__forced_choice": True, "controls__poolings": "last_token"}

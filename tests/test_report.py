@@ -256,6 +256,7 @@ def test_a_report_rescores_and_joins_workdirs_finished_or_not(cli, tmp_path):
     assert "differ in task.problems" in log
 
 
+@pytest.mark.slow
 def test_a_report_shows_the_spread_between_seeds(cli, tmp_path):
     models = ["a/b-1B", "a/c-2B", "a/d-3B", "a/e-4B"]
     workdirs = [write_workdir(tmp_path / str(seed), models, seed=seed) for seed in range(3)]

@@ -87,6 +87,7 @@ def test_a_loaded_model_is_checked_too(llama, monkeypatch):
         assert len(call(model)) == 2
 
 
+@pytest.mark.slow
 def test_a_model_is_checked_once_and_like_models_share_programs(cli, llama, tmp_path, monkeypatch):
     other = tiny.write(tmp_path / "other", "llama", 1, rope_theta=77.0, max_position_embeddings=999)
     checked, compiled, compute = [], [], compare.compute

@@ -61,6 +61,7 @@ def study(cli, llama, workdir, count, questions, *flags, figures=False):
     return cli(*tiny.flags(llama, workdir, **fields), *flags, figures=figures)
 
 
+@pytest.mark.slow
 def test_more_questions_on_the_same_stories_add_no_evidence(
     deaf_to_questions, cli, llama, tmp_path
 ):

@@ -79,6 +79,7 @@ def test_it_resumes_and_reports_in_its_own_folder(cli):
     assert "the two are not compared" in output
 
 
+@pytest.mark.slow
 def test_it_grows_once_its_file_is_named_for_what_it_holds(cli):
     status, _, log = cli("--workdir=workdir", "--config.task.orderings=5")
     assert (status, "rename it to mine.jsonl" in log) == (2, True)
