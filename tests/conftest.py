@@ -22,6 +22,7 @@ _SHAPED = ["models.decoder", "analysis.snr", "analysis.controls"]
 _SHAPED += [
     f"engine.{m}" for m in ("attention", "decode", "packing", "pages", "prefill", "sampler")
 ]
+_SHAPED += ["engine.fused", "engine.tree_attention"]
 install_import_hook([f"permsnr_jax.{name}" for name in _SHAPED], "beartype.beartype")
 
 import hypothesis

@@ -151,9 +151,13 @@ def test_p_values_match_scipy():
     found = ratio(np.arange(30) < 21, 1, Samples(range(30)))
     assert 1 <= found.p_above(0.4) / stats.binom.sf(20, 30, 0.4) < 1.5, "a little cautious"
     assert found.p_above(found.estimate.low) == pytest.approx(0.025)
-    values, groups = np.random.default_rng(0).random(9), np.arange(9) < 4
+    hits, groups = (
+        np.random.default_rng(0).random((30, 9)) < np.linspace(0.8, 0.6, 9),
+        np.arange(9) < 4,
+    )
+    values = np.log((hits.sum(0) + 0.5) / ((~hits).sum(0) + 0.5))
     expected = stats.ttest_ind(values[groups], values[~groups], alternative="greater").pvalue
-    assert behaviour.p_of_lead(values, groups, True, False) == pytest.approx(expected)
+    assert behaviour.p_of_lead(hits, groups, True, False) == pytest.approx(min(2 * expected, 1))
 
 
 @pytest.mark.slow

@@ -82,8 +82,10 @@ def p_of_mean(by_ordering: np.ndarray) -> float:
     return _t_test(by_ordering.mean(), by_ordering - by_ordering.mean(), count - 2, 1 / count)
 
 
-def p_of_lead(by_ordering: np.ndarray, groups: np.ndarray, high: float, low: float) -> float:
+def p_of_lead(hits: np.ndarray, groups: np.ndarray, high: float, low: float) -> float:
     """Of the claim that one group of orderings does better than another, with those as samples."""
+    # In log-odds: near 0 or 1, accuracies are too skewed for a t-test on a few orderings.
+    by_ordering = scipy.special.logit((hits.sum(0) + 0.5) / (len(hits) + 1))
     means = {group: by_ordering[groups == group].mean() for group in np.unique(groups)}
     residuals = by_ordering - [means[group] for group in groups]
     weight = 1 / np.sum(groups == high) + 1 / np.sum(groups == low)
@@ -91,7 +93,8 @@ def p_of_lead(by_ordering: np.ndarray, groups: np.ndarray, high: float, low: flo
 
 
 def _t_test(value: float, residuals: np.ndarray, freedom: int, weight: float) -> float:
+    """Doubled: in simulation, a few orderings give a small p twice as often as they should."""
     if freedom < 1:
         return 1
     error = np.sqrt(weight * np.square(residuals).sum() / freedom)
-    return float(scipy.special.stdtr(freedom, -value / max(error, 1e-12)))
+    return min(2 * float(scipy.special.stdtr(freedom, -value / max(error, 1e-12))), 1)

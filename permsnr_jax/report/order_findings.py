@@ -105,9 +105,7 @@ def verdict(judged: Judged, moved_states: list[Who], claims: Claims) -> str:
     if judged.faltering:
         whom = claims.whom("from", judged.faltering)
         parts.append(f"{{It}} changes whether an answer comes{whom}, but not which one.")
-    is_said = " all models but " in answers
-    others = {who.model for who in claims.results} - {who.model for who in judged.changing}
-    if judged.steady and not (is_said and others == {who.model for who in judged.steady}):
+    if judged.steady and claims.exceptions(judged.changing) != {w.model for w in judged.steady}:
         parts.append(
             f"{{It}} is not found to change the answers{claims.whom('of', judged.steady)}."
         )

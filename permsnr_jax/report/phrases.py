@@ -37,7 +37,7 @@ class Claims:
     results: Collection[Who]
     risk: float = ALPHA  # that one result may take, so that all together take ALPHA
 
-    def whom(self, word: str, some: Iterable[Who]) -> str:
+    def whom(self, word: str, some: Collection[Who]) -> str:
         """Such as " of all models but X". It is empty where the study has one model."""
         everyone, named = _models(self.results), _models(some)
         others = [model for model in everyone if model not in named]
@@ -45,9 +45,15 @@ class Claims:
             return ""
         if not others:
             return f" {word} {'both' if len(everyone) == 2 else f'all {len(everyone)}'} models"
-        if len(others) < len(named) > 2 and len(others) <= _MOST_NAMES:
+        if self.exceptions(some):
             return f" {word} all models but {listed(others)}"
         return f" {word} {_first_of(named)}"
+
+    def exceptions(self, some: Collection[Who]) -> set[str]:
+        """The other models, where it is shorter to name those."""
+        named = _models(some)
+        others = set(_models(self.results)) - set(named)
+        return others if len(named) > max(len(others), 2) and len(others) <= _MOST_NAMES else set()
 
     def which(self, some: Collection[Who]) -> str:
         """Such as " for X in d2m4". It names only what tells the study's results apart."""

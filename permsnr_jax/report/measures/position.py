@@ -55,7 +55,7 @@ def _leads(answers: Answers, positions: np.ndarray, among: str) -> Iterator[tupl
             continue
         p = lead.p_above(0)
         if are_drawn and (there == there[0]).all():  # a few orderings may be easy for other reasons
-            p = max(p, behaviour.p_of_lead(hits.mean(0), there[0], True, False))
+            p = max(p, behaviour.p_of_lead(hits, there[0], True, False))
         evidence = (
             f"the accuracy is {percent(hits[there].mean())} with the answer there, and "
             f"{percent(hits[~there].mean())} with it elsewhere"

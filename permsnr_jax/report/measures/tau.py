@@ -37,7 +37,7 @@ def compute(answers: Answers) -> Taus | None:
     if len(first.needed) in (0, len(first.lines)):  # forward and backward are one ordering each
         return Taus(rows, lead.p)
     high = 1 if lead.value < 0 else -1
-    return Taus(rows, max(lead.p, 2 * behaviour.p_of_lead(hits.mean(0), taus, high, -high)))
+    return Taus(rows, max(lead.p, 2 * behaviour.p_of_lead(hits, taus, high, -high)))
 
 
 def sentences(found: Mapping[Who, Taus], claims: Claims) -> Iterator[str]:
