@@ -79,7 +79,7 @@ def test_a_bias_for_the_letter_a(biased, cli, tmp_path):
     assert column("options", "answer_changes") == [0.5 * biased]
     assert column("options", "original_order") == [0.625 if biased else 1]
     assert ("The letter A is favoured: it is picked 62%" in text) == biased
-    assert ("No position is shown to be favoured" in text) != biased
+    assert ("None of the letters is shown to be favoured" in text) != biased
 
 
 @CASES
