@@ -108,8 +108,9 @@ def _noise(rng, setting, count):
     effects = np.zeros((1, len(setting.orderings), 1, calibration.WIDTH))
     states = calibration.draw_states(rng, stories, effects, count)
     values = (pairs.pair_controls if setting.banks else controls.snr_controls)(states, 0, stories)
-    p, low = (values["values"][f"shuffled_{n}"]["by_layer"] for n in ("null_p", "corrected_low"))
-    return [States(0, p=p[index], corrected_low=low[index]) for index in range(count)]
+    names = "null_p", "corrected_low", "corrected"
+    columns = (values["values"][f"shuffled_{name}"]["by_layer"] for name in names)
+    return [States(0, None, None, None, *row) for row in zip(*columns, strict=True)]
 
 
 SHARED, INDEPENDENT = {"orderings": 8}, {"orderings": 8, "design": "independent"}

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 
 from permsnr_jax.analysis.columns import SHUFFLES
 from permsnr_jax.report.entries import Entry
@@ -16,8 +17,9 @@ class States(NamedTuple):
     shuffled: float | None = None  # without the reference ordering
     formula: str | None = None
     order_share: float | None = None  # of their variance, which lies within a problem
-    p: float | None = None  # these two leave out the reference, where that is possible
+    p: float | None = None  # these three leave out the reference, where that is possible
     corrected_low: float | None = None
+    corrected: float = 0
 
     @classmethod
     def of(cls, entry: Entry) -> "States":
@@ -31,6 +33,7 @@ class States(NamedTuple):
             None if within is None else within + (entry.control("ordering_share") or 0),
             entry.control(f"{prefix}null_p"),
             entry.control(f"{prefix}corrected_low"),
+            entry.control(f"{prefix}corrected") or 0,
         )
 
     @property
@@ -69,12 +72,20 @@ def _fine_percent(share: float) -> str:
 def _tested(found: Mapping[Who, States]) -> str:
     """The null and the corrected SNR's interval must agree."""
     tests = {
-        w: (s.p, s.corrected_low) for w, s in found.items() if s.p and s.corrected_low is not None
+        who: (states.p, states.corrected, states.corrected - states.corrected_low)
+        for who, states in found.items()
+        if states.p and states.corrected_low is not None
     }
     if not tests:
         return "Telling such a shift from noise takes controls.snr and more problems."
-    level = max(ALPHA / len(tests), 1 / (1 + SHUFFLES))
-    if shown := [who for who, (p, low) in tests.items() if p <= level and low > 1e-9]:
+    # The shuffles give no p-value below their least, so among many results the margin grows too.
+    risk = ALPHA / len(tests)
+    level = max(risk, 1 / (1 + SHUFFLES))
+    factor = max(scipy.special.ndtri(risk) / scipy.special.ndtri(0.025), 1)
+    shown = [
+        w for w, (p, snr, margin) in tests.items() if p <= level and snr - factor * margin > 1e-9
+    ]
+    if shown:
         which = Claims(found).which(shown)
         return f"Such a shift is found{which}. That does not show that a model uses it."
     return "No such shift is shown."
