@@ -163,5 +163,5 @@ def test_p_values_match_scipy():
 @pytest.mark.slow
 @pytest.mark.parametrize("case", null_studies.CASES)
 def test_a_claim_is_seldom_false(case):
-    """The script's rates come from more results, and are held to 6%."""
-    assert max(null_studies.rates(case, results=600).values()) < 0.1
+    """With fewer results, one false claim among them would move the rate at 16 models by points."""
+    assert max(null_studies.rates(case, results=3000).values()) <= null_studies.MOST_FALSE
