@@ -124,13 +124,13 @@ def test_a_dead_host_ends_the_other_and_the_run_resumes(
 
 
 _FAILING_READ = """
-import errno, itertools
+import errno, itertools, jax
 from permsnr_jax import main
 from permsnr_jax.io import files
 read, reads = files.read_bytes, itertools.count()
 def failing(path):
     with files.reading(path):
-        if path.name == "manifest.json" and next(reads) == 1:
+        if path.name == "manifest.json" and jax.distributed.is_initialized() and not next(reads):
             raise OSError(errno.EIO, "planted")
     return read(path)
 files.read_bytes = failing
