@@ -145,6 +145,7 @@ def test_every_sentence_is_true_of_planted_models(name, tmp_path, monkeypatch):
     text = " ".join(findings(collect(workdirs, ReportOptions())))
     assert re.search(r"(not found to change the answers of|all models but) blind[ ,.]", text)
     assert "get different answers is 0% to " in text
+    assert is_scored or "That counts only the answers of all models but mute." in text
     assert is_scored or re.search(r"could be read for mute\b", text)
 
 

@@ -42,6 +42,8 @@ def sentences(found: Mapping[Who, Changes], claims: Claims) -> Iterator[str]:
     if not values:
         return
     text = f"The share of pairs of orderings that get different answers is {per_file(values)}."
+    if {who.model for who in values} != {who.model for who in claims.results}:
+        text += f" That counts only the answers{claims.whom('of', values)}."
     if any(changes.joins_wrong for changes in found.values()):
         text += " Wrong texts that are not among a problem's choices count as one answer."
     if any(changes.unanswered for changes in found.values()):
