@@ -14,7 +14,7 @@ from permsnr_jax.backend import Outcome
 from permsnr_jax.config.reading import validated
 from permsnr_jax.models.sources import locate
 from permsnr_jax.study.study import Study
-from permsnr_jax.tasks.problem import LETTERS
+from permsnr_jax.tasks.items import LETTERS
 
 PROBLEMS = 32
 SAMPLED = ("noisy", "half")
@@ -60,16 +60,20 @@ def small_config(name, folder):
 
 def places(problem):
     """How many things there are to copy from."""
-    return len(problem.lines) // len(problem.needed) if problem.is_generated else len(problem.lines)
+    return (
+        len(problem.lines) // len(problem.needed)
+        if problem.items.are_generated
+        else len(problem.lines)
+    )
 
 
 def copied(place, problem, ordering):
     """What the option, example, final rule, document or line at that place says."""
-    if problem.lettered:
+    if problem.items.are_lettered:
         return LETTERS[place]
-    if problem.of_shots:
+    if problem.items.are_examples:
         return json.loads(problem.keys[ordering[place]])["answer"]
-    if problem.is_generated:
+    if problem.items.are_generated:
         depth = len(problem.needed)
         line = problem.lines[[line for line in ordering if line % depth == depth - 1][place]]
         return next(c for c in problem.choices if line.endswith((f"= {c}", f" {c} is lit.")))
@@ -83,7 +87,7 @@ def _blind(number, problem, ordering):
     """Right in three problems of four, and else always gives the same wrong answer."""
     if number % 8 < 6:
         return problem.under(ordering).answer
-    if problem.lettered:
+    if problem.items.are_lettered:
         return LETTERS[ordering.index(LETTERS.index(problem.answer) - 1 & 3)]
     wrong = (choice for choice in problem.choices if choice != problem.answer)
     return next(wrong, "Nowhere" if problem.accepted else 999)
@@ -129,7 +133,11 @@ def run(config, models, folder, monkeypatch):
                 said = answer(self.model, number, problem, ordering)
                 states = _normal(number, zlib.crc32(self.model.encode()))
                 if self.model.startswith("copier"):
-                    key = [ord(problem.under(ordering).answer)] if problem.lettered else ordering
+                    key = (
+                        [ord(problem.under(ordering).answer)]
+                        if problem.items.are_lettered
+                        else ordering
+                    )
                     states += 0.5 * _normal(*key, 0, 0)
                 scores = [-9.0 * (choice != said) for choice in problem.choices]
                 text = "..." if said is None else said if problem.accepted else f"Answer: {said}"

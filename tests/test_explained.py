@@ -36,7 +36,7 @@ def averages(setting, states):
 )
 def test_planted_states_give_back_their_share(group, share):
     (setting,), rng = make_settings(TaskOptions(((2, 4),), 20, 301), 0), np.random.default_rng(0)
-    shown = [setting.problems[0].items(ordering) for ordering in setting.orderings]
+    shown = [setting.problems[0].shown_lines(ordering) for ordering in setting.orderings]
     names = np.array([[line[0] == "G" for line in lines] for lines in shown])
     places = np.array([[o.index(0), o.index(1)] for o in setting.orderings])
     feature = {

@@ -34,28 +34,34 @@ class Truth:
         self.hits, differing = [], []
         for number, problem in enumerate(setting.problems):
             said = [planted.answer(model, number, problem, order) for order in setting.orderings]
-            if problem.lettered and model != "mute":
+            if problem.items.are_lettered and model != "mute":
                 said = [o["ABCD".index(x)] for x, o in zip(said, setting.orderings, strict=True)]
-            key = "ABCD".index(problem.answer) if problem.lettered else problem.answer
+            key = "ABCD".index(problem.answer) if problem.items.are_lettered else problem.answer
             self.hits.append([answer == key for answer in said])
             meant = self.hits[-1] if setting.score == "contains" else said
             differing += [a != b for a, b in itertools.combinations(meant, 2)]
         self.hits, self.disagreement = np.array(self.hits), np.mean(differing)
-        every = "all " if self.first.of_shots or len(self.first.lines) == 3 else ""
+        every = "all " if self.first.items.are_examples or len(self.first.lines) == 3 else ""
         self.scope = f"32 problems in {every}{len(setting.orderings)} orderings"
         copiers = [f"copier-{place}" for place in range(planted.places(self.first))]
         self.place = copiers.index(model) if model in copiers else None
 
     def favourite(self):
         """What a true sentence may call favoured."""
-        place = {"half": 0, "lover": 1 if self.first.lettered else None}.get(self.model, self.place)
+        place = {"half": 0, "lover": 1 if self.first.items.are_lettered else None}.get(
+            self.model, self.place
+        )
         if place is None:
             return None
-        if self.first.of_shots:
+        if self.first.items.are_examples:
             return ["The first example", "Example 2 of 4", "Example 3 of 4", "The last example"][
                 place
             ]
-        return f"The letter {'ABCD'[place]}" if self.first.lettered else f"Position {place + 1} "
+        return (
+            f"The letter {'ABCD'[place]}"
+            if self.first.items.are_lettered
+            else f"Position {place + 1} "
+        )
 
 
 def assert_figures(text, truths, value):
@@ -78,7 +84,7 @@ def assert_true(text, truths):
         else:
             assert ("changes the answers" in text) == depends, text
             assert ("not found to change" in text) != depends, text
-        assert ("hidden states" in text) == (is_copier and not truth.first.of_shots), text
+        assert ("hidden states" in text) == (is_copier and not truth.first.items.are_examples), text
     elif text.startswith("Most responses (100%) gave no answer"):
         assert truth.model == "mute"
     elif text.startswith("The share of pairs"):
@@ -108,7 +114,7 @@ def assert_true(text, truths):
         assert_figures(text, truths, lambda truth: truth.hits.mean())
         if "clearly higher" in text:
             assert truth.model in ("blind", *planted.SAMPLED), text
-        if truth.first.lettered:
+        if truth.first.items.are_lettered:
             original = int(re.search(r"original order, it is (\d+)%", text)[1])
             assert original == pytest.approx(100 * hits[:, 0].mean(), abs=0.51)
     elif text.startswith("The scored choices hold"):
@@ -116,9 +122,9 @@ def assert_true(text, truths):
     elif text.startswith("The order's share of the variance"):
         assert ("states is 0%" in text) != is_copier, text
         assert ("Such a shift is found" in text) == is_copier, text
-        assert ("where the right option stands" in text) == truth.first.lettered
+        assert ("where the right option stands" in text) == truth.first.items.are_lettered
     elif "has no SNR" in text:
-        assert truth.first.of_shots
+        assert truth.first.items.are_examples
     else:  # the states are drawn at random for each ordering
         assert text.startswith(("There are too few orderings", "None of our features")), text
 

@@ -15,6 +15,7 @@ from permsnr_jax.report.order_findings import judge, on_unread, verdict
 from permsnr_jax.report.phrases import Claims, Who
 from permsnr_jax.report.side_findings import Fit, on_fits
 from permsnr_jax.report.state_findings import States, on_states
+from permsnr_jax.tasks.items import FixedOptions
 from permsnr_jax.tasks.problem import Problem, Setting
 from permsnr_jax.tasks.scoring import mark, mark_contained
 
@@ -118,7 +119,7 @@ def test_the_backward_order_is_compared_with_the_orderings_as_the_sample(orderin
 
 def test_the_fixed_problems_have_a_figure_of_their_own():
     moved = setting_of("mmlu")
-    pinned = Problem("", "", tuple("wxyz"), "", "A", tuple("ABCD"), lettered=True, pinned=True)
+    pinned = Problem("", "", tuple("wxyz"), "", "A", tuple("ABCD"), items=FixedOptions())
     fixed = Setting("test-fixed-4lines", (pinned,) * 40, moved.orderings[:1])
     parts = (
         answers_of(moved, np.ones((40, 4), bool), False),

@@ -105,8 +105,6 @@ class TaskOptions:
                 raise UsageError(f"task.{name} does not compile ({error}); correct it") from None
             if name == "pattern" and self.pattern is not None and not expression.groups:
                 raise UsageError("task.pattern has no group; put ( and ) around the answer")
-        if self.kind == "fixed_functions" and self.design not in ("random", "independent"):
-            raise UsageError("task.kind=fixed_functions has its own orderings; drop task.design")
         for name in ("problems", "orderings"):
             if (count := getattr(self, name)) is not None and count < 1:
                 raise UsageError(f"task.{name} is {count}; use 1 or more")

@@ -14,11 +14,11 @@ _LITTLE = 0.25  # of a model's probability
 
 
 def on_accuracy(results: Mapping[Who, Answers], name: str = "accuracy") -> Iterator[str]:
-    moved = {who: results[who] for who in results if not results[who].setting.problems[0].pinned}
+    moved = {who: results[who] for who in results if not results[who].setting.items.are_fixed}
     original = {
         who._replace(orderings=1): [float(answers.hits[:, 0].mean())]
         for who, answers in results.items()
-        if answers.setting.problems[0].lettered
+        if answers.setting.items.are_lettered
     }
     texts = []
     if moved:
@@ -61,9 +61,9 @@ def _against_baseline(results: Mapping[Who, Answers]) -> Iterator[str]:
 def _rule(among: str, problem: Problem) -> str:
     if among != "choices":
         return "taking the answer from one position"
-    if problem.is_generated:
+    if problem.items.are_generated:
         return "picking one place in the question's list"
-    return "picking one letter" if problem.lettered else "giving one answer"
+    return "picking one letter" if problem.items.are_lettered else "giving one answer"
 
 
 def on_probability(results: Mapping[Who, Answers]) -> Iterator[str]:

@@ -21,7 +21,7 @@ from permsnr_jax.tasks.scoring import OUTCOMES
 
 
 def outcome_words(problem: Problem) -> dict[str, str]:
-    rival = "another chain's answer" if problem.is_generated else "a wrong option"
+    rival = "another chain's answer" if problem.items.are_generated else "a wrong option"
     words = {"correct": "right", "other_chain": rival, "intermediate": "a value on the way"}
     return words | {
         "other": "wrong" + " otherwise" * bool(problem.choices),
@@ -97,7 +97,7 @@ def _good_orders(collection: Collection) -> Iterator[dict[str, Any]]:
     found = [
         (entry, own.hits.mean(0))
         for entry in collection.counted()
-        if entry.setting.problems[0].of_shots and not entry.setting.banks
+        if entry.setting.items.are_examples and not entry.setting.banks
         if (own := entry.main_answers(collection.measure))
     ]
     for (first, own), (second, theirs) in itertools.combinations(found, 2):

@@ -74,9 +74,8 @@ class Answers:
             return WRONG if "\n" in row["text"].strip() else None
         if row.get("outcome") == "other" and isinstance(row["extracted"], str):
             return WRONG
-        if self.setting.problems[0].lettered:
-            return self.setting.bank(problem)[ordering][self.index_of(row["extracted"])]
-        return comparable(row["extracted"])
+        shown = self.setting.problems[problem], self.setting.bank(problem)[ordering]
+        return self.setting.items.meaning(*shown, comparable(row["extracted"]))
 
     @cached_property
     def changed(self) -> np.ndarray:
@@ -91,7 +90,7 @@ class Answers:
     @cached_property
     def averaged_hits(self) -> np.ndarray | None:
         """For each problem, whether its options' mean probabilities pick the right one."""
-        if not (self.scores and self.setting.problems[0].lettered):
+        if not (self.scores and self.setting.items.are_lettered):
             return None
         bank = orders(self.setting)
         shown = scipy.special.softmax(np.reshape(self.scores, bank.shape), axis=-1)
@@ -102,7 +101,7 @@ class Answers:
     def picks(self) -> np.ndarray | None:
         """Indices into the choices, or -1. Only where all problems have the same few choices."""
         first = self.setting.problems[0]
-        if first.is_generated or {p.choices for p in self.setting.problems} != {
+        if first.items.are_generated or {p.choices for p in self.setting.problems} != {
             first.choices or None
         }:
             return None

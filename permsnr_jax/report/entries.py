@@ -118,7 +118,7 @@ class Entry:
     @property
     def is_fixed(self) -> bool:
         """Its problems are asked in their original order only."""
-        return self.setting.problems[0].pinned
+        return self.setting.items.are_fixed
 
     @property
     def file(self) -> str:
@@ -197,7 +197,7 @@ class Collection:
         text = "Brackets are 95% intervals. They allow for the draw of problems, and hold for "
         if all(setting.stands_for_all_orderings for setting in settings):
             return text + "all orderings."
-        if any(setting.design != "random" for setting in settings):
+        if any(not setting.design.shuffles_freely for setting in settings):
             return text + "the orderings of this design."
         return (
             text + "the orderings that were shown. For all orderings, use task.design=independent."

@@ -54,7 +54,7 @@ def _figures(collection: Collection, tables: Mapping[str, Table]) -> Planned:
             settings.setdefault(entry.setting.name, []).append(entry)
     by_tau: dict[str, list[Entry]] = {}
     for entry in (entry for entries in settings.values() for entry in entries):
-        if entry.answers and entry.setting.design == "tau":
+        if entry.answers and entry.setting.design.varies_tau:
             by_tau.setdefault(entry.model, []).append(entry)
     figures = (charts.by_tau(own, measure) for own in pages(list(by_tau.values()), 16))
     caption = "Accuracy from the forward to the backward order, with 95% intervals."

@@ -28,7 +28,7 @@ def file_tables(collection: Collection) -> list[Table]:
     whole, grouped = [], []
     for (model, file, measure), results in by_file(collection).items():
         who: dict[str, Any] = {"model": model, "file": file, "measure": Term(measure)}
-        if results[0].setting.problems[0].lettered:
+        if results[0].setting.items.are_lettered:
             whole.append(who | _row([(own, np.arange(len(own.hits))) for own in results]))
         if column := collection.by:
             names = [
@@ -52,7 +52,7 @@ def file_tables(collection: Collection) -> list[Table]:
 
 
 def _row(parts: Sequence[Part]) -> dict[str, Any]:
-    moved = [(own, chosen) for own, chosen in parts if not own.setting.problems[0].pinned]
+    moved = [(own, chosen) for own, chosen in parts if not own.setting.items.are_fixed]
     problems = sum(len(chosen) for _, chosen in parts)
     return {
         "problems": problems,

@@ -51,7 +51,9 @@ def _prompts(setting: Setting, budget: int) -> dict[str, Any]:
         bank = setting.bank(index)
         head, _, tail = problem.around(GAP).partition(GAP)
         own = {
-            "orders": [[items.setdefault(t, len(items)) for t in problem.items(o)] for o in bank],
+            "orders": [
+                [items.setdefault(t, len(items)) for t in problem.shown_lines(o)] for o in bank
+            ],
             "keys": [
                 " or ".join(_named(asked, key) for key in (asked.answer, *asked.accepted))
                 for asked in map(problem.under, bank)
@@ -95,7 +97,7 @@ def _result(entry: Entry, measure: str, answers: Answers, budget: int) -> dict[s
         "outcomes": "".join(letters),
         "answers": "".join(map(_numbered, answers.given)),
         "texts": texts,
-        "lettered": entry.setting.problems[0].lettered,
+        "lettered": entry.setting.items.are_lettered,
     }
 
 

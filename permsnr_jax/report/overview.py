@@ -26,13 +26,6 @@ _HEADINGS = {
     "training": "What changes during training?",
     "seeds": "How much does the seed matter?",
 }
-_ORDERINGS = {
-    "random": "the same {}",
-    "cyclic": "{} that rotate the {}s",
-    "positions": "{} that move the needed {} from first to last",
-    "tau": "{} that take the needed {}s from forward to backward",
-    "independent": "{}, which are drawn afresh for each pair of problems",
-}
 _PROVENANCE = ("fixed", "sizes", "versions", "devices")
 _EXAMPLE_CHARACTERS = 3000
 
@@ -114,10 +107,10 @@ def _study(collection: Collection) -> dict[str, Any] | None:
 
 def _described(entry: Entry) -> str:
     (problems, orderings, _), first = entry.extent, entry.setting.problems[0]
-    shown = _ORDERINGS[entry.setting.design].format(counted(orderings, "ordering"), first.noun)
+    shown = entry.setting.design.phrase.format(counted(orderings, "ordering"), first.noun)
     text = f"{counted(problems, 'problem')} with {counted(len(first.lines), first.noun)}, each in "
     text += "its original order only." if orderings == 1 else f"{shown}."
-    if first.is_generated and (named := re.match(r"d(\d+)m(\d+)", entry.setting.name)):
+    if first.items.are_generated and (named := re.match(r"d(\d+)m(\d+)", entry.setting.name)):
         depth, distractors = map(int, named.groups())
         text += (
             f" The answer takes a chain of {counted(depth, 'rule')} (the depth, d), hidden among "

@@ -70,7 +70,7 @@ def _explained(collection: Collection) -> Iterator[str]:
         name: count
         for entry in entries
         for name, count in too_few_shuffles(entry).items()
-        if entry.setting.design == "random"
+        if entry.setting.design.shuffles_freely
         and count < count_orderings(len(entry.setting.orderings[0]))
     }
     if lacking:

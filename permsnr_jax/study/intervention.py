@@ -43,7 +43,7 @@ class Intervention:
             raise UsageError("--mode=intervene reads pooled states; set keep_pooled=True")
         if config.backend == "transformers":
             raise UsageError("--mode=intervene is for the JAX back end; drop backend")
-        if config.task.design == "independent":
+        if settings[0].design.is_paired:
             raise UsageError("--mode=intervene needs orderings that all share; drop task.design")
         if not options.scales:
             raise UsageError("intervene.scales is empty; give scales such as 0,2")

@@ -90,7 +90,9 @@ def encode(chat: Chat, setting: Setting, poolings: Sequence[str], as_sets: bool)
     if as_sets:
         # In sorted order, so that orderings of the same items give the very same request.
         once = functools.cache(functools.partial(_as_set, chat, tuple(poolings)))
-        return [once(own, tuple(sorted(own.items(order)))) for own, order in setting.prompts()]
+        return [
+            once(own, tuple(sorted(own.shown_lines(order)))) for own, order in setting.prompts()
+        ]
     conversations = setting.conversations()
     prompts, parts = chat.encode(conversations), []
     if names := [name for name in poolings if name in ("rules", "question")]:

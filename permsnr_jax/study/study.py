@@ -9,7 +9,7 @@ from importlib import resources
 from pathlib import Path
 
 from permsnr_jax import __version__
-from permsnr_jax.config.fields import UNMEASURED, Config, PromptOptions, Sampling
+from permsnr_jax.config.fields import UNMEASURED, Config, PromptOptions, Sampling, TaskOptions
 from permsnr_jax.config.limits import check_counts
 from permsnr_jax.config.reading import by_field
 from permsnr_jax.errors import UsageError
@@ -99,14 +99,14 @@ class Study:
         fixed |= {f"sampling.{k}": v for k, v in self.sampling.values().items()}
         del fixed["sampling.max_new_tokens"]
         for name in ("design", "score", "pattern"):
-            if (value := getattr(self.settings[0], name)) != getattr(Setting, name):
+            if (value := self.recorded["task"][name]) != getattr(TaskOptions, name):
                 fixed[f"task.{name}"] = value
         own = vars(self.prompt) | {"template_kwargs": dict(self.prompt.template_kwargs) or ()}
         return fixed | {f"prompt.{k}": v for k, v in own.items() if v != getattr(PromptOptions, k)}
 
     def determinants(self, dtype: str) -> Json:
         """What all hosts must agree on before any work, the models' files and tokens aside."""
-        problems = [checksum(dataclasses.asdict(setting)) for setting in self.settings]
+        problems = [checksum(repr(setting)) for setting in self.settings]
         found = {"the version of permsnr_jax": _version()} | self.shared
         return found | {"dtype": dtype, "the problems (task.file)": problems}
 

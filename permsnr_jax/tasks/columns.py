@@ -7,7 +7,7 @@ from typing import Any
 from permsnr_jax.config.fields import ROLES, Roles
 from permsnr_jax.errors import one_line
 from permsnr_jax.tasks.cells import Fault, Keyless, Pairs, plain, unpacked
-from permsnr_jax.tasks.problem import LETTERS
+from permsnr_jax.tasks.items import LETTERS
 
 KEYS = ("answer", "answer_index", "answer_number", "answer_text")  # roles that can give the key
 

@@ -37,7 +37,7 @@ def drawn_examples(candidates: Sequence[Problem], count: int, seed: int) -> list
 
 def drawn_stories(setting: Setting, seed: int) -> tuple[int, ...]:
     """The setting's stories, numbered as they are drawn. Generated ones are random already."""
-    if setting.problems[0].is_generated:
+    if setting.items.are_generated:
         return setting.stories
     lots = (_lot(seed, problem.premises()) for problem in setting.problems)
     stories = [story for _, story in sorted(zip(lots, setting.stories, strict=True))]

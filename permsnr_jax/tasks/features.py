@@ -16,7 +16,7 @@ def ordering_features(setting: Setting) -> dict[str, np.ndarray]:
     own = places[:, list(first.needed)] if is_known else places
     shapes = np.hstack([own, np.square(own - last / 2), own == 0, own == last])
     found = {"needed_positions" if is_known else "item_positions": shapes}
-    if first.is_generated and (depth := len(first.needed)) > 1:
+    if first.items.are_generated and (depth := len(first.needed)) > 1:
         if not isinstance(first.answer, str):  # deduction's rules have no names
             names = bank % depth
             ends = [names[:, end, None] == np.arange(1, depth) for end in (0, -1)]

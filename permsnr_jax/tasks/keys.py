@@ -7,7 +7,7 @@ from typing import Any
 
 from permsnr_jax.tasks.cells import Fault, Label, Skip, items_of, text_of, unpacked
 from permsnr_jax.tasks.columns import KEYS, Columns
-from permsnr_jax.tasks.problem import LETTERS
+from permsnr_jax.tasks.items import LETTERS
 from permsnr_jax.tasks.text_answers import UNDECIDED, comparable
 
 _LABELLED = re.compile(r"[(\[]?([A-Za-z]|\d\d?(?!\.\d|:))[)\].:]\s*(\S.*)", re.S)

@@ -6,7 +6,9 @@ import itertools
 import math
 
 from permsnr_jax.errors import UsageError
-from permsnr_jax.tasks.problem import Bank, Ordering
+
+Ordering = tuple[int, ...]
+Bank = tuple[Ordering, ...]
 
 _TAUS = (1, 0.5, 0, -0.5, -1)
 _MOST_FOR_TAU = 100  # items
@@ -58,7 +60,7 @@ def positions_bank(lines: int, size: int, needed: int) -> Bank:
     return tuple((*others[:place], *range(needed), *others[place:]) for place in places)
 
 
-def tau_bank(lines: int, size: int, seed: int, needed: int, chains: int = 1) -> Bank:
+def tau_bank(lines: int, size: int, seed: int | str, needed: int, chains: int = 1) -> Bank:
     """The first `needed` lines take each Kendall tau in turn, and the others fall at random.
 
     Where the lines are several `chains`, all of them take that tau. In each round of the taus, the

@@ -33,18 +33,18 @@ def answer_positions(setting: Setting, unlisted: bool = False) -> dict[str, np.n
     problems, first, found = setting.problems, setting.problems[0], {}
     if all(problem.needed for problem in problems):
         own = places_of(setting, [problem.needed[-1] for problem in problems])
-        if first.is_generated:
+        if first.items.are_generated:
             rivals = range(first.needed[-1], len(first.lines), len(first.needed))
             ahead = [places_of(setting, [line] * len(problems)) < own for line in rivals]
             found["final rules"] = np.sum(ahead, 0)
         found["lines"] = own
     # The paper's task shows no list of its choices, and has its own rules of position.
     has_choices = all(
-        p.choices and (isinstance(p.answer, str) or not p.is_generated) for p in problems
+        p.choices and (isinstance(p.answer, str) or not p.items.are_generated) for p in problems
     )
-    if has_choices and (unlisted or first.is_generated or all(p.options for p in problems)):
+    if has_choices and (unlisted or first.items.are_generated or all(p.options for p in problems)):
         listed = list(map(_choice_index, problems))
-        found["choices"] = places_of(setting, listed) if first.lettered else np.c_[listed]
+        found["choices"] = places_of(setting, listed) if first.items.are_lettered else np.c_[listed]
     shape = len(problems), len(setting.orderings)
     return {among: np.broadcast_to(position + 1, shape) for among, position in found.items()}
 
@@ -55,7 +55,7 @@ def key_places(setting: Setting) -> np.ndarray | None:
     Those places then label the states. The number of a rotation means nothing across questions.
     """
     first = setting.problems[0]
-    if not first.lettered or setting.banks or len(setting.orderings) != len(first.lines):
+    if not first.items.are_lettered or setting.banks or len(setting.orderings) != len(first.lines):
         return None
     places = places_of(setting, list(map(_choice_index, setting.problems)))
     return places if (np.sort(places) == np.arange(len(first.lines))).all() else None

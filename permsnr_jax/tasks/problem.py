@@ -2,24 +2,26 @@
 
 import json
 import math
-import operator
 import re
-import string
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
+from permsnr_jax.tasks.designs import RANDOM, Design
+from permsnr_jax.tasks.items import LETTERS, Items, Messages, stored_items
+from permsnr_jax.tasks.orderings import Bank, Ordering
 from permsnr_jax.tasks.templates import render
 
-Ordering = tuple[int, ...]
-Bank = tuple[Ordering, ...]
 Answer = int | float | str
-
-LETTERS = string.ascii_uppercase
 
 _ALWAYS_STORED = (
     *("system", "before", "lines", "after", "answer"),
     *("choices", "intermediates", "needed", "question"),
+)
+_STORED_IF_SET = (
+    *("separator", "options", "lettered", "accepted", "item", "keys", "verbatim", "of_shots"),
+    *("pinned", "marked", "heading", "story", "working", "other_columns"),
 )
 
 
@@ -49,14 +51,11 @@ class Problem:
     question: str = ""  # where that is not `after`
     separator: str = "\n"
     options: tuple[str, ...] = ()  # what the choices stand for, where those are letters
-    lettered: bool = False  # the lines are the options, and get their letters where they stand
+    items: Items = field(default_factory=Items)  # what the lines are
     accepted: tuple[Answer, ...] = ()  # further answers that are right
     item: str = ""  # the template that shows each line
     keys: tuple[str, ...] = ()  # for each line, as JSON: its other values, or an example's answer
     verbatim: bool = False  # a template has put all the spacing into `before` and `after`
-    of_shots: bool = False  # the lines are worked examples
-    pinned: bool = False  # its options make sense in the reference ordering only
-    marked: bool = field(default=False, compare=False)  # `needed` comes from a file
     heading: str = field(default="", compare=False)  # goes above the examples, until it has them
     story: str = field(default="", compare=False)  # a digest of premises that are not the lines
     working: str = field(default="", compare=False)  # for its use as a worked example
@@ -70,30 +69,23 @@ class Problem:
         return sum(map(len, own)) + (len(self.separator) + len(self.item) - 1) * len(self.lines)
 
     @property
-    def is_generated(self) -> bool:
-        """Then its lines are chains of equal length, of which the first is the needed one."""
-        return bool(self.needed) and not self.marked
+    def names_needed(self) -> bool:
+        """Whether its file says which lines are needed."""
+        return bool(self.needed) and not self.items.are_generated
 
     @property
     def noun(self) -> str:
         """What one of its lines is."""
-        if self.of_shots or self.lettered:
-            return "example" if self.of_shots else "option"
-        if self.is_generated:
-            return "rule"
-        if '"title":' in "".join(self.keys):
-            return "document"
-        return "sentence" if self.separator == " " else "item"
+        return self.items.noun(self)
 
     def premises(self) -> object:
-        """Equal within a story. Options are not premises: unrelated questions share them."""
-        lines = tuple(sorted(map(operator.add, self.lines, self.keys) if self.keys else self.lines))
-        return self.story or ((self.before, lines, self.after) if self.lettered else lines)
+        """Equal within a story."""
+        return self.story or self.items.premises(self)
 
     def layout(self) -> tuple[object, ...]:
         """What the prompt and the key depend on besides. It is empty for the plainest problems."""
-        own = (self.separator, self.options, self.lettered)
-        if any(templated := (self.item, self.keys, self.verbatim, self.of_shots)):
+        own = (self.separator, self.options, self.items.are_lettered)
+        if any(templated := (self.item, self.keys, self.verbatim, self.items.are_examples)):
             return *own, self.accepted, *templated
         if self.accepted:
             return *own, self.accepted
@@ -105,30 +97,36 @@ class Problem:
         return *shown, self.answer, self.choices, *self.layout()
 
     def stored(self) -> dict[str, object]:
-        own = vars(replace(self, digest="", place="")).items()
-        return {k: v for k, v in own if k in _ALWAYS_STORED or v != getattr(Problem, k)}
+        """Its row of problems.jsonl."""
+        values = vars(self) | self.items.stored(self)
+        rare = (name for name in _STORED_IF_SET if name in values)
+        changed = (name for name in rare if values[name] != getattr(Problem, name, None))
+        return {name: values[name] for name in (*_ALWAYS_STORED, *changed)}
+
+    @classmethod
+    def from_stored(cls, row: Mapping[str, Any]) -> "Problem":
+        fields: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in row.items()}
+        items = stored_items(fields)
+        return cls(**fields, items=items)
 
     def under(self, ordering: Ordering) -> "Problem":
         """With the answer that is right in this ordering."""
-        if not self.lettered:
-            return self
-        letter = LETTERS[ordering.index(LETTERS.index(str(self.answer)))]
-        return replace(self, answer=letter, options=tuple(self.lines[i] for i in ordering))
+        return self.items.under(self, ordering)
 
     def shown(self, index: int, place: int) -> str:
         """A line as it reads at a place, from 0."""
         line, letter = self.lines[index], LETTERS[place : place + 1] or None
         if not self.item:
-            return f"{letter}) {line}" if self.lettered else line
+            return f"{letter}) {line}" if self.items.are_lettered else line
         own = {"text": line, "letter": letter, "number": place + 1}
         keys = json.loads(self.keys[index]) if self.keys else {}
         return render(self.item, keys | own, "prompt.item")
 
-    def items(self, ordering: Ordering) -> list[str]:
+    def shown_lines(self, ordering: Ordering) -> list[str]:
         return [self.shown(index, place) for place, index in enumerate(ordering)]
 
     def lines_text(self, ordering: Ordering) -> str:
-        return self.separator.join(self.items(ordering))
+        return self.separator.join(self.shown_lines(ordering))
 
     def around(self, middle: str) -> str:
         """The user's message, with this text where the lines go."""
@@ -138,10 +136,10 @@ class Problem:
     def user_text(self, ordering: Ordering) -> str:
         return self.around(self.lines_text(ordering))
 
-    def messages(self, ordering: Ordering) -> list[dict[str, str]]:
-        return self.saying(self.user_text(ordering))
+    def messages(self, ordering: Ordering) -> Messages:
+        return self.items.messages(self, ordering)
 
-    def saying(self, text: str) -> list[dict[str, str]]:
+    def saying(self, text: str) -> Messages:
         user = {"role": "user", "content": text}
         return [{"role": "system", "content": self.system}, user] if self.system else [user]
 
@@ -157,10 +155,14 @@ class Setting:
     name: str
     problems: tuple[Problem, ...]
     orderings: Bank  # in the independent design, those of the first pair
-    design: str = "random"
+    design: Design = RANDOM
     score: str = "auto"
     banks: tuple[Bank, ...] = ()  # in the independent design, one for each pair of stories
     pattern: str | None = None  # that reads the answer from a response
+
+    @property
+    def items(self) -> Items:
+        return self.problems[0].items
 
     def first(self, problems: int, orderings: int) -> "Setting":
         pairs = max(self.samples[:problems], default=0) + 1 if self.banks else 0
@@ -184,13 +186,15 @@ class Setting:
     @cached_property
     def stories(self) -> tuple[int, ...]:
         """Numbers the problems for the SNR. Those that share premises or examples are one."""
-        return numbered(frozenset(p.lines) if p.of_shots else p.premises() for p in self.problems)
+        return numbered(
+            frozenset(p.lines) if p.items.are_examples else p.premises() for p in self.problems
+        )
 
     @cached_property
     def samples(self) -> tuple[int, ...]:
         """Numbers the problems for intervals on answers: by their premises, or by their bank."""
         own = numbered(problem.premises() for problem in self.problems)
-        return tuple(n // 2 for n in own) if self.design == "independent" else own
+        return tuple(n // 2 for n in own) if self.design.is_paired else own
 
     @property
     def stands_for_all_orderings(self) -> bool:
@@ -207,7 +211,7 @@ class Setting:
             return "it has one ordering"
         if len(self.problems) < 2:
             return "it has one problem"
-        if self.problems[0].of_shots and (self.story_count < 2 or self.banks):
+        if self.items.are_examples and (self.story_count < 2 or self.banks):
             return "its problems share their examples, so their states are one sample"
         if self.story_count < 2:
             return "all its problems share their premises, so they are one story"
@@ -215,7 +219,7 @@ class Setting:
 
     def remark(self) -> str | None:
         """Where it has fewer samples than it seems to."""
-        if self.problems[0].pinned:
+        if self.items.are_fixed:
             return (
                 f"{self.name} holds the problems whose options repeat or refer to each other "
                 f"({len(self.problems):,} in all), which are asked in their original order only"
@@ -229,7 +233,7 @@ class Setting:
             )
         return None
 
-    def conversations(self) -> list[list[dict[str, str]]]:
+    def conversations(self) -> list[Messages]:
         return [problem.messages(ordering) for problem, ordering in self.prompts()]
 
     def ordering_records(self) -> list[dict[str, object]]:

@@ -25,9 +25,11 @@ from permsnr_jax.tasks.cells import (
     unpacked,
 )
 from permsnr_jax.tasks.columns import KEYS, Columns
+from permsnr_jax.tasks.designs import DESIGNS
 from permsnr_jax.tasks.fixed import refer_to_others
+from permsnr_jax.tasks.items import LETTERS, FixedOptions, Items, MovingOptions
 from permsnr_jax.tasks.keys import COUNTS, KeyReader, Options
-from permsnr_jax.tasks.problem import LETTERS, Answer, Problem, paragraphs, with_letters
+from permsnr_jax.tasks.problem import Answer, Problem, paragraphs, with_letters
 from permsnr_jax.tasks.scoring import normalised
 from permsnr_jax.tasks.sentences import question_start, sentences
 from permsnr_jax.tasks.text_answers import comparable
@@ -48,6 +50,7 @@ class Reader:
         """All the files of a pattern share `labels`."""
         self._task, self._wording, self._labels = task, wording, labels
         self.columns = Columns(roles, task.reorder, wording.names)
+        self._design = DESIGNS[task.design]
         self._keys = KeyReader(self.columns)
         self._classes = functools.cache(self._spelt_classes)
         self._has_keys = self._has_numbers = self._has_words = False
@@ -106,16 +109,17 @@ class Reader:
         keys = self._present(keys, role, listed)
         by_letter = lettered if lettered or stands_alone else None
         options, (answer, *accepted), choices = self._keyed(listed, role, keys, by_letter)
-        story, pinned = "", False
+        story, kind = "", Items()
         if lettered:
-            pinned = task.reorder == "choices" and self._is_pinned(listed)
+            is_pinned = task.reorder == "choices" and self._is_pinned(listed)
+            kind = FixedOptions() if is_pinned else MovingOptions()
             story = hashlib.sha256(json.dumps(sorted(lines)).encode()).hexdigest() if lines else ""
             before = paragraphs(before, task.separator.join(lines), after)
             lines, after, needed = [*options], "", ()
             items = lines if is_labelled else listed.untouched
         elif options:
             values["after"] = after = "\n".join(filter(None, [after, *with_letters(options)]))
-        if needed and task.design in ("positions", "tau"):  # so that one bank suits every problem
+        if needed and self._design.arranges_needed:  # so that one bank suits every problem
             order = [*needed, *(index for index in range(len(lines)) if index not in needed)]
             lines, items = [lines[i] for i in order], [items[i] for i in order]
             needed = tuple(range(len(needed)))
@@ -128,14 +132,12 @@ class Reader:
             raise Skip("with nothing to reorder")
         if len(lines) > MAX_LINES:
             raise Fault(f"<lines> has {len(lines)} entries; give from 2 to {MAX_LINES}")
-        if task.design == "positions" and "needed" in fields and len(needed) != 1:
+        if self._design.places_needed and "needed" in fields and len(needed) != 1:
             raise Skip("with no needed item, or several")
         problem = replace(
             problem,
-            lettered=lettered,
-            pinned=pinned,
+            items=kind,
             needed=needed,
-            marked=bool(needed),
             accepted=tuple(accepted),
             story=story,
             working=working,

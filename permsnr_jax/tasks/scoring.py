@@ -81,7 +81,7 @@ def _captured(pattern: str, text: str) -> str:
 def _number_answer(problem: Problem, text: str, finished: bool) -> Answer | None:
     """Among a file's choices, a number that nothing marks must be the only one affirmed."""
     found = answers.extract_answer(text, finished)
-    if problem.is_generated or found not in problem.choices or not finished:
+    if problem.items.are_generated or found not in problem.choices or not finished:
         return found
     if answers.extract_answer(text, finished=False) is not None:
         return found

@@ -10,6 +10,7 @@ from permsnr_jax.config.fields import PromptOptions, TaskOptions
 from permsnr_jax.config.limits import MAX_LINES, MAX_PROBLEMS, check_characters, check_counts
 from permsnr_jax.errors import UsageError
 from permsnr_jax.tasks import composition, deduction, orderings
+from permsnr_jax.tasks.designs import DESIGNS, Layout
 from permsnr_jax.tasks.draws import drawn_examples, drawn_order
 from permsnr_jax.tasks.problem import Problem, Setting
 from permsnr_jax.tasks.problem_file import Skipped, read_problems
@@ -39,6 +40,8 @@ def make_settings(
     prompt = prompt or PromptOptions()
     if task.kind not in _MAKERS:
         raise UsageError(f"task.kind is {task.kind!r}; use one of {', '.join(_MAKERS)}")
+    if task.kind == "fixed_functions" and not DESIGNS[task.design].shuffles_freely:
+        raise UsageError("task.kind=fixed_functions has its own orderings; drop task.design")
     if task.file:
         return _from_file(task, task.file, seed, prompt, skipped)
     pairs, count, characters = dict.fromkeys(task.settings), task.problems or _GENERATED, 0
@@ -86,31 +89,24 @@ def _setting(
     name: str, problems: Sequence[Problem], task: TaskOptions, size: int, seed: int, kinds: int = 1
 ) -> Setting:
     """With the design's bank of at most `size` orderings."""
-    lines, design = len(problems[0].lines), task.design
+    first, design = problems[0], DESIGNS[task.design]
     needed = {len(problem.needed) for problem in problems}
-    if design in ("positions", "tau") and (
-        len(needed) > 1 or (design, needed) == ("positions", {0})
-    ):
+    if (design.arranges_needed and len(needed) > 1) or (design.places_needed and needed == {0}):
         raise UsageError(
-            f"task.design={design} needs equally many needed items in each problem of {name}; "
+            f"task.design={design.name} needs equally many needed items in each problem of {name}; "
             "name them with the role needed in task.columns, or use another design"
         )
+    chains = len(first.lines) // len(first.needed) if first.items.are_generated else 1
+    layout = Layout(len(first.lines), len(first.needed), chains, kinds)
     setting = Setting(name, tuple(problems), (), design, task.score, pattern=task.pattern)
-    if design == "cyclic":
-        return replace(setting, orderings=orderings.cyclic_bank(lines, size))
-    if design == "positions":
-        return replace(setting, orderings=orderings.positions_bank(lines, size, *needed))
-    if design == "tau":
-        chains = lines // max(needed) if problems[0].is_generated else 1
-        bank = orderings.tau_bank(lines, size, seed, max(needed) or lines, chains)
-        if len(bank) < size:
-            log.info("%s has %d orderings, to keep the taus in balance", name, len(bank))
-        return replace(setting, orderings=bank)
-    if design == "random":
-        return replace(setting, orderings=orderings.ordering_bank(lines, size, seed, kinds))
-    pairs = range(max(setting.samples) + 1)
-    banks = tuple(orderings.ordering_bank(lines, size, f"{seed}/{n}", kinds) for n in pairs)
-    return replace(setting, orderings=banks[0], banks=banks)
+    if design.is_paired:
+        pairs = range(max(setting.samples) + 1)
+        banks = tuple(design.bank(layout, size, f"{seed}/{pair}") for pair in pairs)
+        return replace(setting, orderings=banks[0], banks=banks)
+    bank = design.bank(layout, size, seed)
+    if design.varies_tau and len(bank) < size:
+        log.info("%s has %d orderings, to keep the taus in balance", name, len(bank))
+    return replace(setting, orderings=bank)
 
 
 def _file_problems(
@@ -130,7 +126,7 @@ def _file_problems(
     wanted = task.problems or len(problems)
     if wanted > len(problems):
         log.info("%s holds only %d problems: all are used", file, len(problems))
-    if wanted < len(problems) or task.design == "independent":
+    if wanted < len(problems) or DESIGNS[task.design].is_paired:
         problems = [problems[index] for index in drawn_order(problems, seed)[:wanted]]
     if len(problems) > MAX_PROBLEMS:
         raise UsageError(
@@ -145,13 +141,14 @@ def _from_file(
 ) -> list[Setting]:
     groups: dict[tuple[bool, int], list[Problem]] = {}
     for problem in _file_problems(task, file, seed, prompt, skipped):
-        groups.setdefault((problem.pinned, len(problem.lines)), []).append(problem)
+        groups.setdefault((problem.items.are_fixed, len(problem.lines)), []).append(problem)
     stem = re.sub(r'[\\/:*?"<>|\x00-\x1f]', "_", stem_of(file)).lstrip(".") or "problems"
     if stem.lower() in _RESERVED or stem.lower().endswith((".json", ".csv", ".html")):
         stem += "-problems"
     counts = {}
+    design = DESIGNS[task.design]
     for (pinned, lines), group in groups.items():
-        most = lines if task.design in ("cyclic", "positions") else orderings.count_orderings(lines)
+        most = orderings.count_orderings(lines) if design.is_drawn else lines
         counts[pinned, lines] = 1 if pinned else min(task.orderings, most)
         check_counts(file, len(group), counts[pinned, lines])
     check_characters(sum(p.characters * counts[key] for key, own in groups.items() for p in own))
@@ -159,7 +156,7 @@ def _from_file(
     for (pinned, lines), group in sorted(groups.items()):
         name = f"{stem}-{lines}lines" if has_several else stem
         name, size = f"{stem}-fixed-{lines}lines" if pinned else name, counts[pinned, lines]
-        if size < task.orderings and not pinned and task.design != "cyclic":
+        if size < task.orderings and not pinned and (design.is_drawn or design.places_needed):
             log.info("%s: %d lines have only %d orderings: all are used", name, lines, size)
         settings.append(_setting(name, group, task, size, seed))
     if has_several:

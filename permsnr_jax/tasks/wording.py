@@ -9,6 +9,7 @@ from typing import Any
 from permsnr_jax.config.fields import PromptOptions, TaskOptions
 from permsnr_jax.config.limits import MAX_PROMPT_CHARACTERS, check_characters
 from permsnr_jax.errors import UsageError, one_line
+from permsnr_jax.tasks.items import Examples
 from permsnr_jax.tasks.problem import Problem, gap_after, paragraphs
 from permsnr_jax.tasks.templates import TemplateError, render, variables
 
@@ -76,7 +77,7 @@ class Wording:
             )
         if len({*shown}) < min(len({*problem.lines}), 2):
             raise TemplateError("prompt.item drops the item; add {{ text }}")
-        if problem.lettered and "letter" not in self._item_names:
+        if problem.items.are_lettered and "letter" not in self._item_names:
             raise TemplateError("prompt.item drops an option's letter; add {{ letter }}")
         return problem
 
@@ -123,7 +124,7 @@ class Wording:
         text = self._asked(example).user_text(tuple(range(len(example.lines))))
         if example.verbatim or self._task.score == "loglik":
             return f"{text}{gap_after(text)}{example.answer}"
-        steps = [example.lines[index] for index in example.needed if example.is_generated]
+        steps = [example.lines[index] for index in example.needed if example.items.are_generated]
         solution = [*(steps or [example.working]), f"Answer: {example.answer}"]
         return paragraphs(text, "\n".join(filter(None, solution)))
 
@@ -141,9 +142,7 @@ def _moving(problem: Problem, shown: list[str], examples: list[Problem]) -> Prob
         keys=tuple(json.dumps({"answer": example.answer}) for example in examples[: len(shown)]),
         story=hashlib.sha256(json.dumps(premises).encode()).hexdigest(),
         question=problem.question or text,
-        of_shots=True,
-        lettered=False,
-        marked=False,
+        items=Examples(),
         needed=(),
         item="",
         heading="",

@@ -139,7 +139,7 @@ def _joined(workdir: Workdir, held: Setting, asked: Setting) -> Setting:
     if identity(as_far_as(asked, identity(held))) != identity(as_far_as(held, identity(asked))):
         pairs = enumerate(zip(held.problems, asked.problems, strict=False))
         index = next((i for i, (old, new) in pairs if unspelt(old) != unspelt(new)), None)
-        if index is None and asked.design == "positions":
+        if index is None and asked.design.places_needed:
             raise UsageError(
                 f"task.orderings spaces the positions, and {workdir.path} holds results for "
                 "others; change it back, or use another --workdir"

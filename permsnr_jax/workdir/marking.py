@@ -107,7 +107,7 @@ def rows_checksum(responses: list[Json], measurements: list[Json]) -> int:
 
 def _marks_digest(setting: Setting) -> int:
     """Of all that marks depend on, and that may change beside the same prompts."""
-    problems = [(_id(p), p.needed, p.marked, p.intermediates) for p in setting.problems]
+    problems = [(_id(p), p.needed, p.names_needed, p.intermediates) for p in setting.problems]
     return checksum([RULES, setting.pattern, setting.stories, problems])
 
 

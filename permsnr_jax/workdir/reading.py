@@ -15,7 +15,9 @@ from permsnr_jax.config.fields import Config
 from permsnr_jax.config.reading import build
 from permsnr_jax.errors import UsageError, one_line
 from permsnr_jax.io import files
-from permsnr_jax.tasks.problem import Ordering, Problem, Setting
+from permsnr_jax.tasks.designs import DESIGNS
+from permsnr_jax.tasks.orderings import Ordering
+from permsnr_jax.tasks.problem import Problem, Setting
 from permsnr_jax.workdir import upgrade
 from permsnr_jax.workdir.folder import SUMMARY, ResultFolder
 from permsnr_jax.workdir.records import FORMAT_VERSION, Identity, Json, Manifest
@@ -109,7 +111,9 @@ class Workdir:
 
     def setting(self, name: str) -> Setting:
         try:
-            problems = tuple(map(_problem, files.read_json_lines(self.path / name / PROBLEMS)))
+            problems = tuple(
+                map(Problem.from_stored, files.read_json_lines(self.path / name / PROBLEMS))
+            )
             with contextlib.suppress(*files.MALFORMED):  # only the report shows them
                 places = files.read_json(self.path / name / PLACES)["places"]
                 problems = tuple(
@@ -119,9 +123,12 @@ class Workdir:
             for row in files.read_json_lines(self.path / name / ORDERINGS):
                 by_pair.setdefault(row.get("pair", 0), []).append(tuple(row["lines"]))
             banks, fixed = tuple(map(tuple, by_pair.values())), self.manifest.fixed
-            design, score = fixed.get("task.design", "random"), fixed.get("task.score", "auto")
+            design, score = (
+                DESIGNS[fixed.get("task.design", "random")],
+                fixed.get("task.score", "auto"),
+            )
             pattern = fixed.get("task.pattern")
-            own = banks if design == "independent" else ()
+            own = banks if design.is_paired else ()
             setting = Setting(name, problems, tuple(by_pair[0]), design, score, own, pattern)
             setting = as_far_as(setting, self.manifest.settings[name])
             if identity(setting) != self.manifest.settings[name]:
@@ -157,8 +164,3 @@ def identity(setting: Setting) -> Identity:
         json.dumps([content, setting.banks or setting.orderings]).encode()
     ).hexdigest()
     return Identity(problems=len(content), orderings=len(setting.orderings), digest=digest)
-
-
-def _problem(row: Json) -> Problem:
-    fields: Json = {k: tuple(v) if isinstance(v, list) else v for k, v in row.items()}
-    return Problem(**fields)

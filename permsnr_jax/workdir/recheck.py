@@ -96,7 +96,7 @@ class Recheck:
             return error
 
     def _file_faults(self, setting: Setting) -> Iterator[str]:
-        if setting.problems[0].is_generated or setting.name in self._admitted:
+        if setting.items.are_generated or setting.name in self._admitted:
             return
         file = self._config.task.file or ""
         is_its_file = file and setting.name.startswith(stem_of(file))

@@ -56,7 +56,9 @@ def controls_digests(setting: Setting) -> dict[str, int]:
     labels = [] if places is None else [places.tolist()]
     return {
         "prompts": checksum([setting.stories, len(setting.orderings), *labels]),
-        "needed": checksum([(problem.needed, problem.marked) for problem in setting.problems]),
+        "needed": checksum(
+            [(problem.needed, problem.names_needed) for problem in setting.problems]
+        ),
     }
 
 

@@ -12,8 +12,9 @@ from permsnr_jax.analysis.intervals import unseen_snr
 from permsnr_jax.analysis.subspaces import INTERVAL_RULES
 from permsnr_jax.models.catalog import run_and_step
 from permsnr_jax.tasks.fixed import refer_to_others
+from permsnr_jax.tasks.items import LETTERS
 from permsnr_jax.tasks.positions import key_places
-from permsnr_jax.tasks.problem import LETTERS, Setting
+from permsnr_jax.tasks.problem import Setting
 from permsnr_jax.workdir.chunks import checksum
 from permsnr_jax.workdir.records import (
     FORMAT_VERSION,
@@ -59,8 +60,8 @@ def earlier_draws(manifest: Manifest, setting: Setting) -> Iterator[str]:
     if not is_of_first_version(manifest):
         return
     task, first = manifest.config["task"], setting.problems[0]
-    if first.is_generated:
-        if setting.design == "tau" and len(first.lines) > len(first.needed):
+    if first.items.are_generated:
+        if setting.design.varies_tau and len(first.lines) > len(first.needed):
             yield "its orderings move the answer's last rule along with tau"
         return
     used = sum(known.problems for known in manifest.settings.values())
@@ -70,7 +71,7 @@ def earlier_draws(manifest: Manifest, setting: Setting) -> Iterator[str]:
         yield "its worked examples are the first of their file, whatever their labels"
     if setting.banks:
         yield "its SNR pairs each problem with its neighbour in the file"
-    moved = (p.lines for p in setting.problems if p.lettered and not p.pinned)
+    moved = (p.lines for p in setting.problems if p.items.are_lettered and not p.items.are_fixed)
     if count := sum(refer_to_others(lines, LETTERS[: len(lines)], None) for lines in moved):
         yield f"{count} of its problems had options that refer to the others moved"
 
@@ -120,8 +121,8 @@ def controls(stored: Json, setting: Setting) -> Controls:
     if digests:
         is_stale = digests["needed"] != wanted["needed"]
     else:  # a file's needed items may have been corrected since
-        used = any("needed" in name for name in stored["values"]) or setting.problems[0].marked
-        is_stale = used and not setting.problems[0].is_generated
+        used = any("needed" in name for name in stored["values"]) or setting.problems[0].needed
+        is_stale = used and not setting.items.are_generated
     if is_stale and (digests or any(name.startswith(_EXPLAINED) for name in stored["values"])):
         void += _EXPLAINED
     values = {

@@ -16,7 +16,7 @@ class Ends(NamedTuple):
 
 def compute(answers: Answers) -> Ends | None:
     hits = answers.hits
-    if answers.setting.design != "positions" or hits.shape[1] < 3:
+    if not answers.setting.design.places_needed or hits.shape[1] < 3:
         return None
     ends = hits[:, [0, -1]]
     return Ends(float(ends.mean()), difference(ends, hits[:, 1:-1], answers.samples))

@@ -20,7 +20,7 @@ class Pulls(NamedTuple):
 
 def compute(answers: Answers) -> Pulls | None:
     setting, leads = answers.setting, {}
-    if answers.picks is None or not setting.problems[0].of_shots:
+    if answers.picks is None or not setting.items.are_examples:
         return None
     labels = [[answers.index_of(json.loads(k)["answer"]) for k in p.keys] for p in setting.problems]
     count = len(labels[0])

@@ -34,7 +34,7 @@ def compute(answers: Answers) -> Picks | None:
         row: Row = {"choice": choice, "picked": share_interval(picks == index, answers.samples)}
         row |= {"is_right": float(is_key.mean()), "recall": answers.accuracy_among(is_key)}
         rows.append(row)
-    leads = dict(_leads(answers, picks, rows)) if setting.problems[0].lettered else {}
+    leads = dict(_leads(answers, picks, rows)) if setting.items.are_lettered else {}
     return Picks(rows, Places(leads, "letters"))
 
 

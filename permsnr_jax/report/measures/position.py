@@ -37,18 +37,18 @@ def compute(answers: Answers) -> Positions | None:
             row = {"among": kind, "position": position, "prompts": int(there.sum())}
             rows.append(row | {"accuracy": answers.accuracy_among(there)})
     kind, positions = next(iter(by_kind.items()))
-    moves = kind != "choices" or first.lettered
+    moves = kind != "choices" or first.items.are_lettered
     by_place = {row["position"]: row["accuracy"] for row in rows if moves and row["among"] == kind}
-    among = "final rules" if first.is_generated else f"{first.noun}s"
+    among = "final rules" if first.items.are_generated else f"{first.noun}s"
     # Where options move, the letters that are picked say more.
     leads = {} if kind == "choices" else dict(_leads(answers, positions, among))
     tested = Places(leads, f"positions that the answer took among the {among}")
-    return Positions(rows, among, by_place, moves and setting.design != "tau", tested)
+    return Positions(rows, among, by_place, moves and not setting.design.varies_tau, tested)
 
 
 def _leads(answers: Answers, positions: np.ndarray, among: str) -> Iterator[tuple[str, Lead]]:
     setting, hits = answers.setting, answers.hits
-    are_drawn = setting.design in ("random", "tau") and not setting.stands_for_all_orderings
+    are_drawn = setting.design.is_drawn and not setting.stands_for_all_orderings
     for position in np.unique(positions).tolist():
         there = positions == position
         if (lead := slope(hits, there, answers.samples)) is None:

@@ -20,7 +20,7 @@ class Gains(NamedTuple):
 def compute(answers: Answers) -> Gains:
     setting, hits, flat = answers.setting, answers.hits, np.zeros(answers.hits.shape)
     # A distance from the reference means nothing where the reference is arbitrary.
-    is_graded = setting.design not in ("cyclic", "positions") and not setting.problems[0].of_shots
+    is_graded = setting.design.is_drawn and not setting.items.are_examples
     in_order = flat if answers.needed_distances is None else answers.needed_distances == 0
     distances = answers.distances if is_graded else flat
     return Gains(

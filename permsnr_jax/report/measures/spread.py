@@ -25,7 +25,7 @@ def compute(answers: Answers) -> Ranked | None:
     if answers.setting.banks or len(answers.hits) < 2:
         return None
     spread = behaviour.spread(answers.hits, answers.samples)
-    of_examples = answers.setting.problems[0].of_shots
+    of_examples = answers.setting.items.are_examples
     return Ranked(np.sort(answers.hits.mean(0)), spread, of_examples, answers.is_sampled)
 
 

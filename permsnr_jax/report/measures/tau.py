@@ -19,11 +19,11 @@ class Taus(NamedTuple):
 
 def compute(answers: Answers) -> Taus | None:
     setting, hits, samples = answers.setting, answers.hits, answers.samples
-    if setting.design != "tau":
+    if not setting.design.varies_tau:
         return None
     distances = answers.distances if answers.needed_distances is None else answers.needed_distances
     taus, first, size = (1 - 2 * distances[0]).round(9), setting.problems[0], {}
-    if first.is_generated:
+    if first.items.are_generated:
         depth = len(first.needed)
         size = {"depth": depth, "distractors": len(first.lines) // depth - 1}
     rows = []
