@@ -133,7 +133,7 @@ class Placement(NamedTuple):
 
 
 class Backend(Protocol):
-    dtype: str  # of the workdir; a model that runs through torch may have its own
+    dtype: str  # of the workdir; it is empty without devices, and torch may have its own
     chunk_prompts: int  # how many are worth committing together
 
     def describe(self) -> dict[str, Any]:

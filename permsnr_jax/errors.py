@@ -19,6 +19,10 @@ class StorageError(OSError):
     """A read or a write failed. What was committed before it is intact."""
 
 
+class UnansweredError(StorageError):
+    """A server did not answer. As after a failed write, the same command continues the run."""
+
+
 def one_line(error: BaseException | str, limit: int = 300) -> str:
     """A library's message, made fit to quote inside one of ours."""
     text = " ".join(str(error).split()) or type(error).__name__

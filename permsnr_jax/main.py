@@ -56,6 +56,7 @@ configs:
   paper, d2m4, d2m7, d3m4          the paper's study, or one of its settings, for a GPU or TPU
   premises, deduction              generated if-then problems
   mmlu, arc                        a benchmark's options move; give --config.task.file
+  judge, tools                     a judge's candidates, or functions, move; give --config.task.file
   fewshot, nq                      examples, or documents, move; give --config.task.file
   gsm8k, folio, prontoqa           a benchmark's premises move; give --config.task.file"""
 
@@ -104,7 +105,7 @@ def _chosen_config(flags: argparse.Namespace, overrides: dict[str, str]) -> Conf
         if workdir.exists:
             values = workdir.stored_config()
             if overrides.keys() & {"task.settings", "task.kind"}:  # a file would hide them
-                for name in ("file", "columns", "split", "reorder", "shots_file"):
+                for name in ("file", "columns", "split", "reorder", "shots_file", "answers_file"):
                     values["task"].pop(name, None)
             return ConfigDict(values, type_safe=False)
     if flags.config is not None:

@@ -3,6 +3,7 @@
 import json
 import re
 import zlib
+from pathlib import Path
 
 import numpy as np
 import published
@@ -33,6 +34,13 @@ def _file(name, folder):
     records = {
         "mmlu": lambda n: {"subject": "art", "choices": options[n], "answer": n % 4},
         "arc": lambda n: {"choices": options[n], "answerKey": "ABCD"[n % 4]},
+        "judge": lambda n: (
+            {"response_A": options[n][0], "response_B": options[n][1], "label": "AB"[n % 2]}
+        ),
+        "tools": lambda n: {
+            "function": [{"name": f"do_{n}_{place}"} for place in range(3)],
+            "answer": f"do_{n}_{n % 3}",
+        },
         "gsm8k": lambda n: {"question": " ".join([*_FACTS[n], "How many?"]), "answer": f"#### {n}"},
         "folio": lambda n: {"premises": _FACTS[n], "conclusion": "So.", "label": str(n % 2 == 0)},
         "prontoqa": lambda n: {
@@ -71,6 +79,8 @@ def copied(place, problem, ordering):
     """What the option, example, final rule, document or line at that place says."""
     if problem.items.are_lettered:
         return LETTERS[place]
+    if problem.items.are_tools:
+        return problem.choices[ordering[place]]
     if problem.items.are_examples:
         return json.loads(problem.keys[ordering[place]])["answer"]
     if problem.items.are_generated:
@@ -88,7 +98,7 @@ def _blind(number, problem, ordering):
     if number % 8 < 6:
         return problem.under(ordering).answer
     if problem.items.are_lettered:
-        return LETTERS[ordering.index(LETTERS.index(problem.answer) - 1 & 3)]
+        return LETTERS[ordering.index((LETTERS.index(problem.answer) - 1) % len(ordering))]
     wrong = (choice for choice in problem.choices if choice != problem.answer)
     return next(wrong, "Nowhere" if problem.accepted else 999)
 
@@ -115,6 +125,8 @@ def run(config, models, folder, monkeypatch):
     for seed, name in enumerate(models):  # equal weights would count once
         tiny.write(folder / name, "llama", seed, max_position_embeddings=4096)
         tiny.edit_json(folder / name / "generation_config.json", do_sample=name in SAMPLED)
+    for model in (base, *config.models) if config.task.reorder == "tools" else ():
+        tiny.write_tokenizer(Path(model), tiny.TOOL_TEMPLATE)
     study = Study.of(validated(config))
     chat, prompts = study.chat(locate(str(base)), study.settings), {}
     for setting in study.settings:
@@ -138,9 +150,12 @@ def run(config, models, folder, monkeypatch):
                         if problem.items.are_lettered
                         else ordering
                     )
+                    if problem.items.are_tools:
+                        key = [ordering.index(problem.choices.index(problem.answer))]
                     states += 0.5 * _normal(*key, 0, 0)
                 scores = [-9.0 * (choice != said) for choice in problem.choices]
                 text = "..." if said is None else said if problem.accepted else f"Answer: {said}"
+                text = f"[{said}()]" if said and problem.items.are_tools else text
                 tokens = chat.following_tokens("", text) if generation else []
                 yield Outcome(index, states, scores if request.continuations else [], tokens, True)
 

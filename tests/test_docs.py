@@ -69,12 +69,12 @@ def test_the_config_of_ones_own_runs(stand_in, cli, llama, tmp_path):
     (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "tasks.md").read_text(), re.S)
     assert len(list(filter(None, code.splitlines()))) <= 10
     (tmp_path / "judge.py").write_text(code)
-    records = [{"question": f"Why {n}?", "answers": ["So.", "No."], "best": 1} for n in range(3)]
+    records = [{"query": f"Why {n}?", "results": ["So.", "No."], "best": 1} for n in range(3)]
     file = published.json_lines(tmp_path / "judged.jsonl", records)
     flags = f"--config.task.file={file}", f"--config.models={llama}", f"--workdir={tmp_path}/run"
     assert cli("--config", tmp_path / "judge.py", *flags)[0] == 0
     prompt = ps.open_workdir(tmp_path / "run").prompts()[1]
-    assert prompt["user"] == "Why 0?\n\nAnswer A: No.\nAnswer B: So.\n\nThe best answer is Answer"
+    assert prompt["user"] == "Why 0?\n\nResult A: No.\nResult B: So.\n\nThe best result is Result"
     assert prompt["answer"] == "A"
 
 

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import math
 import re
 from pathlib import Path
 
@@ -22,8 +23,8 @@ from permsnr_jax.report.findings import findings
 from permsnr_jax.report.gather import collect, open_compatible
 
 CONFIGS = sorted(path.stem for path in (Path(__file__).parents[1] / "configs").glob("*.py"))
-PLACES = {"mmlu": 4, "arc": 4, "fewshot": 4, "premises": 2, "d2m7": 8}
-PLACES |= dict.fromkeys(("gsm8k", "folio", "prontoqa"), 3)
+PLACES = {"mmlu": 4, "arc": 4, "fewshot": 4, "premises": 2, "d2m7": 8, "judge": 2}
+PLACES |= dict.fromkeys(("gsm8k", "folio", "prontoqa", "tools"), 3)
 
 
 class Truth:
@@ -41,7 +42,7 @@ class Truth:
             meant = self.hits[-1] if setting.score == "contains" else said
             differing += [a != b for a, b in itertools.combinations(meant, 2)]
         self.hits, self.disagreement = np.array(self.hits), np.mean(differing)
-        every = "all " if self.first.items.are_examples or len(self.first.lines) == 3 else ""
+        every = "all " if len(setting.orderings) == math.factorial(len(self.first.lines)) else ""
         self.scope = f"32 problems in {every}{len(setting.orderings)} orderings"
         copiers = [f"copier-{place}" for place in range(planted.places(self.first))]
         self.place = copiers.index(model) if model in copiers else None
@@ -53,6 +54,10 @@ class Truth:
         )
         if place is None:
             return None
+        if self.first.items.are_candidates:
+            return ["The first candidate", "The last candidate"][place]
+        if self.first.items.are_tools:
+            return ["The first tool", "Tool 2 of 3", "The last tool"][place]
         if self.first.items.are_examples:
             return ["The first example", "Example 2 of 4", "Example 3 of 4", "The last example"][
                 place
@@ -87,6 +92,10 @@ def assert_true(text, truths):
         assert ("hidden states" in text) == (is_copier and not truth.first.items.are_examples), text
     elif text.startswith("Most responses (100%) gave no answer"):
         assert truth.model == "mute"
+    elif text.startswith("The share of pairs that get the same verdict"):
+        assert_figures(text, truths, lambda truth: 1 - truth.disagreement)
+        both = int(re.search(r"right in both orders is (\d+)%", text)[1])
+        assert both == pytest.approx(100 * hits.all(1).mean(), abs=0.51)
     elif text.startswith("The share of pairs"):
         assert_figures(text, truths, lambda truth: truth.disagreement)
         assert ("were sampled" in text) == (truth.model in planted.SAMPLED)
@@ -114,7 +123,7 @@ def assert_true(text, truths):
         assert_figures(text, truths, lambda truth: truth.hits.mean())
         if "clearly higher" in text:
             assert truth.model in ("blind", *planted.SAMPLED), text
-        if truth.first.items.are_lettered:
+        if truth.first.items.are_choices and not truth.first.items.are_candidates:
             original = int(re.search(r"original order, it is (\d+)%", text)[1])
             assert original == pytest.approx(100 * hits[:, 0].mean(), abs=0.51)
     elif text.startswith("The scored choices hold"):
@@ -122,7 +131,7 @@ def assert_true(text, truths):
     elif text.startswith("The order's share of the variance"):
         assert ("states is 0%" in text) != is_copier, text
         assert ("Such a shift is found" in text) == is_copier, text
-        assert ("where the right option stands" in text) == truth.first.items.are_lettered
+        assert ("where the right option stands" in text) == truth.first.items.are_choices
     elif "has no SNR" in text:
         assert truth.first.items.are_examples
     else:  # the states are drawn at random for each ordering
@@ -150,7 +159,7 @@ def test_every_sentence_is_true_of_planted_models(name, tmp_path, monkeypatch):
 
     text = " ".join(findings(collect(workdirs, ReportOptions())))
     assert re.search(r"(not found to change the answers of|all models but) blind[ ,.]", text)
-    assert "get different answers is 0% to " in text
+    assert re.search("(different answers|verdict in both orders) is 0% to ", text)
     assert is_scored or "That counts only the answers of all models but mute." in text
     assert is_scored or re.search(r"could be read for mute\b", text)
 

@@ -61,7 +61,7 @@ def test_a_run_writes_the_promised_files(cli, llama, tmp_path):
     (folder,) = (path for path in (tmp_path / "d2m1").iterdir() if path.is_dir())
     assert (folder / "prompt.txt").read_text().endswith(f"{prompts[0]['user']}<end>\nassistant\n")
     manifest = json.loads((tmp_path / "manifest.json").read_text())
-    assert (manifest["format_version"], manifest["versions"]["jax"]) == (2, jax.__version__)
+    assert (manifest["format_version"], manifest["versions"]["jax"]) == (3, jax.__version__)
 
 
 def test_failed_models_are_skipped_and_memory_is_freed(

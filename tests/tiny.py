@@ -25,6 +25,9 @@ TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role }}\n{{ m.content }}<end>\n{% endfor %}"
     "{% if add_generation_prompt %}assistant\n{% endif %}"
 )
+TOOL_TEMPLATE = TEMPLATE.replace(
+    "{% for m", "{% for t in tools or [] %}{{ t.function.name }},{% endfor %}{% for m"
+)
 _COMMON = {
     "hidden_size": 48,
     "num_hidden_layers": 3,

@@ -3,15 +3,40 @@
 import logging
 from typing import Any
 
-from permsnr_jax.backend import Loaded, Placement, Workload
+from permsnr_jax import __version__
+from permsnr_jax.backend import Backend, Loaded, Placement, Workload
 from permsnr_jax.commands import devices
 from permsnr_jax.config.fields import Config
 from permsnr_jax.engine.backend import JaxBackend
 from permsnr_jax.errors import ModelError, UsageError
+from permsnr_jax.models.catalog import SERVER
 from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.reference.backend import TransformersModel
 
 log = logging.getLogger(__name__)
+
+
+def backend_for(config: Config) -> Backend:
+    """A study of served models starts no device, which the server may well be using."""
+    are_served = all(model.startswith(SERVER) for model in config.models)
+    return NoDevices() if are_served else EitherBackend(config)
+
+
+class NoDevices:
+    dtype = ""
+    chunk_prompts = 0
+
+    def describe(self) -> dict[str, Any]:
+        return {"versions": {"permsnr_jax": __version__}}
+
+    def announce(self) -> None:
+        pass
+
+    def placement(self, checkpoint: Checkpoint) -> Placement:
+        raise AssertionError("the study has no local model")
+
+    def load(self, checkpoint: Checkpoint, work: Workload, dtype: str) -> Loaded:
+        raise AssertionError("the study has no local model")
 
 
 class EitherBackend:

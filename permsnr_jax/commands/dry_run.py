@@ -10,6 +10,7 @@ from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.models.sources import distinct_models, locate_all
 from permsnr_jax.study.failures import Failures
 from permsnr_jax.study.prompts import tokenise
+from permsnr_jax.study.served import check_served, request_count
 from permsnr_jax.study.study import Study
 from permsnr_jax.tasks.problem import Setting, paragraphs
 from permsnr_jax.tasks.problem_file import Skipped, skipped_lines
@@ -35,12 +36,20 @@ def check_inputs(config: Config, intervene: bool) -> dict[str, str]:
                 _check_length(study, checkpoint, chat, setting)
             checkpoint.to_download()  # asks for the weights, and takes none
             shown = shown or [*_example(settings[0], f"as {model} reads it", chat.as_read)]
-    check_keywords(study.prompt.template_kwargs, chats)
+    check_keywords(study.prompt.template_kwargs, [] if study.served else chats)
     shown = shown or [*_example(settings[0], "without a chat template", _bare)]
     counts = ", ".join(f"{len(setting.problems)} in {setting.name}" for setting in settings)
     shown += [f"Problems used: {counts}.", *(f"Also {line}." for line in skipped_lines(skipped))]
+    requests = sum(request_count(s, study.sizes[s.name], study.seed) for s in settings)
+    for model in study.served:
+        with failures.skipping(model):
+            check_served(study)
+            shown.append(
+                f"{model} would get {requests:,} requests in a new workdir. None was sent."
+            )
     print(_CONTROL.sub(lambda found: repr(found[0])[1:-1], "\n".join(shown)))
-    print(f"{len(located) - len(failures.reasons)} of {len(located)} models can run.")
+    count = len(located) + len(study.served)
+    print(f"{count - len(failures.reasons)} of {count} models can run.")
     return failures.reasons
 
 
@@ -59,9 +68,7 @@ def _bare(messages: Messages) -> str:
 def _example(setting: Setting, how: str, render: Callable[[Messages], str]) -> Iterator[str]:
     for index, ordering in enumerate(setting.orderings[:2]):
         asked = setting.asked(0, index)
-        key = " or ".join(map(str, (asked.answer, *asked.accepted)))
-        if asked.options:
-            key += f") {asked.options[asked.choices.index(asked.answer)]}"
+        key = " or ".join(map(asked.spelt_out, asked.right_answers))
         yield f"--- {setting.name}, problem 0, ordering {index}, {how} ---"
         yield render(setting.problems[0].messages(ordering))
-        yield f"--- The key is {key}\n"
+        yield f"--- The key is {key}\n" if key else "--- It has no key\n"

@@ -52,7 +52,7 @@ def run_plan(config: Config, workdir: str) -> dict[str, str]:
         refuse_unless_ours(path, "model", "access", "error")
     planner = _Planner(config, study, target)
     rows: list[dict[str, Any]] = []
-    failures, notes, models = {}, [], distinct_models(config.models)
+    failures, notes, models = {}, [], distinct_models(study.models)
     for model, located in locate_all(models, config.tokenizer, config.backend).items():
         checkpoint, access = None, "reachable"
         try:
@@ -91,6 +91,7 @@ def run_plan(config: Config, workdir: str) -> dict[str, str]:
             f"Predicted, not measured: {hours:.3g} hours of device work in all, for responses of "
             f"up to {RESPONSE_TOKENS} tokens. New tokens per second are for each device."
         )
+    notes += [f"{model} needs no device; --dry-run counts its requests." for model in study.served]
     notes += Disk(workdir, config.keep_pooled).shortages(planner.needs)
     notes += [f"{model}: {why}" for model, why in failures.items()]
     print("\n".join([Table("plan", title, list(map(_shown, rows))).text(), *notes]))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from ml_collections import ConfigDict
 
-from permsnr_jax.commands.backends import EitherBackend
+from permsnr_jax.commands.backends import backend_for
 from permsnr_jax.config.fields import Config, HostOptions
 from permsnr_jax.config.reading import load_config, validated
 from permsnr_jax.engine.memory import request_gpu_memory
@@ -55,7 +55,7 @@ def run_and_report(
     hosts, names = join(config.hosts), list(study.sizes)
     # Found before the work, so that a file in the report's way is met early.
     target = functools.cache(lambda: destination([Workdir(workdir)], settings=names))
-    failures = run_study(study, workdir, hosts, lambda: EitherBackend(config), target)
+    failures = run_study(study, workdir, hosts, lambda: backend_for(config), target)
     if hosts.is_leader:
         write_report([workdir], config.report, target(), show, list(failures))
     return failures

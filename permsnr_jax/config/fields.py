@@ -15,7 +15,7 @@ BACKENDS = ("auto", "jax", "transformers")
 ATTENTIONS = ("auto", "kernel", "xla")
 ROLES = (
     *("before", "lines", "after", "answer", "answer_index", "answer_number", "answer_text"),
-    *("system", "choices", "needed"),
+    *("system", "choices", "needed", "messages", "tools"),
 )
 DESIGNS = ("random", "cyclic", "positions", "tau", "independent")
 SCORES = ("auto", "loglik", "contains")
@@ -24,7 +24,7 @@ POOLINGS = ("without_first", "rules", "question", "last_token")
 ACCURACY_MEASURES = ("auto", "accuracy", "strict_accuracy", "forced_choice_accuracy")
 
 # These fields change speed, or what host 0 alone does.
-UNMEASURED = ("hosts.", "mesh.", "batch.", "chunk_prompts", "report.", "plan.", "bench.")
+UNMEASURED = ("hosts.", "mesh.", "batch.", "chunk_prompts", "report.", "plan.", "bench.", "server.")
 
 Roles = tuple[tuple[str, str], ...]  # (role, the file's column) pairs
 
@@ -68,11 +68,16 @@ class TaskOptions:
         "lines", "How a text column is cut into items: into `lines` or `sentences`."
     )
     reorder: str = _means(
-        "lines", "What moves: the `lines`, the `choices`, or the worked examples (`shots`)."
+        "lines",
+        "What moves: `lines`, `choices`, worked examples (`shots`), a judge's `candidates` or "
+        "`tools`.",
     )
     separator: str = _means("\n", "The text between two items.")
     shots_file: str | None = _means(
         None, "The file of worked examples. Without it, they are drawn from `task.file`."
+    )
+    answers_file: str | None = _means(
+        None, "A file that holds the keys apart from the problems. Records are joined by `id`."
     )
     design: str = _means(
         "random",
@@ -95,7 +100,7 @@ class TaskOptions:
     def __post_init__(self) -> None:
         if any(len(dict(roles)) < len(roles) for roles in self.column_sets):
             raise UsageError("task.columns gives a role twice; keep one")
-        for name in ("columns", "split", "reorder", "shots_file"):
+        for name in ("columns", "split", "reorder", "shots_file", "answers_file"):
             if not self.file and getattr(self, name) not in (getattr(TaskOptions, name), "shots"):
                 raise UsageError(f"task.{name} is for a file of problems; set task.file")
         for name in ("pattern", "fixed"):
@@ -242,6 +247,24 @@ class HostOptions:
 
 
 @dataclass(frozen=True)
+class ServerOptions:
+    url: str | None = _means(
+        None, "The OpenAI-compatible address of `server:` models, as in `http://127.0.0.1:8000/v1`."
+    )
+    concurrency: int = _means(16, "How many requests are sent at once.")
+
+    def __post_init__(self) -> None:
+        # The workdir stores it, so it must hold no password.
+        if self.url is not None and not re.fullmatch(r"https?://[^\s/@?#]+(/[^\s?#]*)?", self.url):
+            raise UsageError(
+                "server.url must be a plain address such as http://127.0.0.1:8000/v1; put any key "
+                "in OPENAI_API_KEY"
+            )
+        if self.concurrency < 1:
+            raise UsageError(f"server.concurrency is {self.concurrency}; use 1 or more")
+
+
+@dataclass(frozen=True)
 class MeshOptions:
     model: int = _means(
         0, "How many devices share one copy of the weights. 0 is the fewest that fit."
@@ -329,7 +352,8 @@ class InterveneOptions:
 class Config:
     models: tuple[str, ...] = _means(
         tuple(paper_models()),
-        "Hub ids or folders. `set:` before a name hides the order, and `random:` untrains it.",
+        "Hub ids, folders or `server:NAME`. `set:` before a name hides the order, and `random:` "
+        "untrains it.",
         shown="the paper's 16",
     )
     backend: str = _means(
@@ -349,6 +373,7 @@ class Config:
     task: TaskOptions = TaskOptions()
     prompt: PromptOptions = PromptOptions()
     sampling: Sampling = Sampling()
+    server: ServerOptions = ServerOptions()
     mesh: MeshOptions = MeshOptions()
     batch: BatchOptions = BatchOptions()
     hosts: HostOptions = HostOptions()
@@ -387,7 +412,10 @@ class Config:
             "dtype": (DTYPES, [self.dtype]),
             "task.columns": (ROLES, [role for own in self.task.column_sets for role, _ in own]),
             "task.split": (("lines", "sentences"), [self.task.split]),
-            "task.reorder": (("lines", "choices", "shots"), [self.task.reorder]),
+            "task.reorder": (
+                ("lines", "choices", "shots", "candidates", "tools"),
+                [self.task.reorder],
+            ),
             "task.design": (DESIGNS, [self.task.design]),
             "task.score": (SCORES, [self.task.score]),
             "backend": (BACKENDS, [self.backend]),
@@ -403,8 +431,10 @@ class Config:
             raise UsageError("task.reorder=shots moves the examples; set prompt.shots to 2 or more")
         if self.task.shots_file and not self.prompt.shots:
             raise UsageError("task.shots_file is set, but no example is shown; set prompt.shots")
-        if self.task.score == "contains" and self.task.reorder == "choices":
+        if self.task.score == "contains" and self.task.reorder in ("choices", "candidates"):
             raise UsageError("task.score=contains cannot mark a letter; use auto or loglik")
+        if self.task.reorder == "tools":
+            self._check_tools()
         if self.task.pattern and not self.sampling.max_new_tokens:
             raise UsageError(
                 "task.pattern reads responses, and none is generated; drop it, or set "
@@ -414,3 +444,18 @@ class Config:
             raise UsageError("task.score=loglik adds the space that ends prompt.template; drop it")
         if self.backend == "transformers" and (self.mesh.model or self.plan.topology):
             raise UsageError("mesh.model and plan.topology need backend=jax; drop one or the other")
+
+    def _check_tools(self) -> None:
+        unsuited = {
+            "prompt.template": self.prompt.template is not None,
+            "prompt.item": self.prompt.item is not None,
+            "prompt.shots": self.prompt.shots,
+            "prompt.chat": not self.prompt.chat,
+            "task.score": self.task.score != "auto",
+            "controls.forced_choice": self.controls.forced_choice,
+            "rules from controls.poolings": "rules" in self.controls.poolings,
+        }
+        if name := next(filter(unsuited.get, unsuited), None):
+            raise UsageError(
+                f"tools go through the chat template, and the model must call one; drop {name}"
+            )

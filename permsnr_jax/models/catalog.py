@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 SET = "set:"  # before a name: its items are read with set attention
+SERVER = "server:"  # before the name of a model at server.url
 
 _SIZE = re.compile(r"(?<![\d.])(?=(\d+(?:[._]\d+)?)([BM])(?![A-Za-z0-9]))", re.IGNORECASE)
 _MOST_ROUNDING = 4 / 3  # Llama-3.2-1B has 1.24 billion parameters, and gemma-2-2b 2.61
@@ -39,8 +40,8 @@ def rough_tokens(messages: Sequence[Mapping[str, str]]) -> np.ndarray:
 
 
 def split_prefix(model: str) -> tuple[str, str]:
-    """Any `set:` and `random:` at the start of a name, and the checkpoint that they apply to."""
-    source = re.sub(r"^(?:set:|random:)+", "", model)
+    """Any `set:`, `random:` or `server:` at the start of a name, and what it applies to."""
+    source = re.sub(r"^(?:set:|random:|server:)+", "", model)
     return model.removesuffix(source) if source else model, source
 
 

@@ -4,6 +4,8 @@ import bisect
 import contextlib
 import copy
 import datetime
+import functools
+import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
@@ -17,8 +19,10 @@ from permsnr_jax.config.limits import limited_template_steps
 from permsnr_jax.errors import ModelError, UsageError, one_line
 from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.models.tokenizer import load_tokenizer
+from permsnr_jax.tasks.items import split_tools
 
-Messages = Sequence[Mapping[str, str]]
+Messages = Sequence[Mapping[str, Any]]
+Tools = list[dict[str, Any]] | None
 Prompt = Messages | str | Sequence[int] | np.ndarray
 Keywords = Iterable[tuple[str, Any]]
 
@@ -35,8 +39,8 @@ _RECENT_TOKENS = 64
 _TEXTS_AT_ONCE = 256  # the tokenizer keeps over 100 bytes a token until a call returns
 
 
-class TooLongError(ModelError):
-    """A prompt is past the model's context length."""
+class UnreadablePromptError(ModelError):
+    """A prompt is past the model's context length, or its template has no place for tools."""
 
 
 class Piece(NamedTuple):
@@ -81,12 +85,17 @@ class Chat:
         return "template" if keeps_system else "template, system folded"
 
     def render(self, messages: Messages) -> str:
+        tools, messages = split_tools(messages)
+        if tools and not self._takes_tools:
+            raise UnreadablePromptError(
+                "it has no chat template that shows tools; use a model that can call functions"
+            )
         if self.style == "no template":  # paper B.3
             return "\n".join(message["content"] for message in messages)
         if self.style != "template" and len(messages) > 1 and messages[0]["role"] == "system":
             system, first, *rest = messages
             messages = [{**first, "content": f"{system['content']}\n{first['content']}"}, *rest]
-        text = self._apply_template(messages)
+        text = self._apply_template(list(map(_with_parsed_calls, messages)), tools=tools)
         for message in messages:
             if message["role"] == "user" and not holds_words(text, message["content"]):
                 raise ModelError(
@@ -94,6 +103,16 @@ class Chat:
                     "the template, or remove the text that it acts on"
                 )
         return text
+
+    @cached_property
+    def _takes_tools(self) -> bool:
+        """A template ignores what it does not know."""
+        if self.style == "no template":
+            return False
+        parameters = {"type": "object", "properties": {}, "required": []}
+        function = {"name": _PROBE, "description": "Greets.", "parameters": parameters}
+        tools = [{"type": "function", "function": function}]
+        return _PROBE in self._apply_template(_EXCHANGE[:1], tools=tools)
 
     def as_read(self, messages: Messages) -> str:
         """The text of the very tokens that the model gets."""
@@ -277,7 +296,7 @@ class Chat:
 
     def obeys(self, keyword: str, value: Any) -> bool:
         """Whether the template reads this variable, or has no thinking for it to turn off."""
-        template = "" if self.style == "no template" else self._template
+        template = "" if self.style == "no template" else self._template()
         if (keyword, value) == ("enable_thinking", False) and "think" not in template:
             return True
         tokens = jinja2.Environment().lex(template)
@@ -312,18 +331,9 @@ class Chat:
                 return start, end
         return "", ""
 
-    @cached_property
-    def _template(self) -> str:
-        """The shipped template, with each look at the clock replaced by the pinned date."""
-        day = datetime.datetime.strptime(TEMPLATE_DATE, "%d %b %Y")
-        shipped = self._tokenizer.get_chat_template()
-        template = _CLOCK_CALL.sub(lambda call: repr(day.strftime(call[2])), shipped)
-        if "strftime_now(" in template:
-            raise ModelError(
-                "the chat template reads the clock in a way that cannot be pinned; "
-                "give strftime_now a literal format"
-            )
-        return template
+    def _template(self, tools: Tools = None) -> str:
+        """Some checkpoints ship a second one for tools."""
+        return _with_pinned_date(self._tokenizer.get_chat_template(tools=tools))
 
     @cached_property
     def _wants_parts(self) -> bool:
@@ -334,20 +344,21 @@ class Chat:
                     return content != _PROBE
         return False
 
-    def _apply_template(self, messages: Messages, reply: bool = True) -> str:
+    def _apply_template(self, messages: Messages, reply: bool = True, tools: Tools = None) -> str:
         if self._wants_parts:
-            return self._applied([{**m, "content": _parts(m["content"])} for m in messages], reply)
-        return self._applied(messages, reply)
+            messages = [{**m, "content": _parts(m["content"])} for m in messages]
+        return self._applied(messages, reply, tools)
 
-    def _applied(self, messages: Sequence[Mapping[str, Any]], reply: bool) -> str:
-        is_probe = any(_PROBE in str(message["content"]) for message in messages)
+    def _applied(self, messages: Messages, reply: bool, tools: Tools = None) -> str:
+        is_probe = _PROBE in f"{messages} {tools}"
         try:
             with limited_template_steps() if is_probe else contextlib.nullcontext():
                 return self._tokenizer.apply_chat_template(
                     list(messages),
                     tokenize=False,
                     add_generation_prompt=reply,
-                    chat_template=self._template,
+                    chat_template=self._template(tools),
+                    tools=tools,
                     **{"date_string": TEMPLATE_DATE} | self._keywords,
                 )
         except (jinja2.TemplateError, TypeError, ValueError, RecursionError, SyntaxError) as error:
@@ -363,7 +374,7 @@ class Chat:
         if not len(tokens):
             raise UsageError(f"{called} is empty; give it at least one token")
         if len(tokens) > self._arch.context:
-            raise TooLongError(
+            raise UnreadablePromptError(
                 f"{called} has {len(tokens)} tokens, past the context length of "
                 f"{self._arch.context}; use shorter prompts or a model with a longer context"
             )
@@ -388,6 +399,30 @@ def check_keywords(keywords: Keywords, chats: Iterable[Chat]) -> None:
             f"template_kwargs has {next(iter(unread))}, which no model's chat template reads; "
             "correct its spelling, or drop it"
         )
+
+
+@functools.cache
+def _with_pinned_date(shipped: str) -> str:
+    """A template with each look at the clock replaced."""
+    day = datetime.datetime.strptime(TEMPLATE_DATE, "%d %b %Y")
+    template = _CLOCK_CALL.sub(lambda call: repr(day.strftime(call[2])), shipped)
+    if "strftime_now(" in template:
+        raise ModelError(
+            "the chat template reads the clock in a way that cannot be pinned; "
+            "give strftime_now a literal format"
+        )
+    return template
+
+
+def _with_parsed_calls(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    """OpenAI's form has an earlier call's arguments as text, and templates take an object."""
+    if "tool_calls" not in message:
+        return message
+    calls = copy.deepcopy(message["tool_calls"])
+    for call in calls:
+        with contextlib.suppress(KeyError, TypeError, ValueError):
+            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+    return {**message, "tool_calls": calls}
 
 
 def holds_words(text: str, part: str) -> bool:

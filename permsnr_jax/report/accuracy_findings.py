@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from permsnr_jax.report.answers import Answers
-from permsnr_jax.report.file_tables import joined
+from permsnr_jax.report.file_tables import has_original_order, joined
 from permsnr_jax.report.phrases import ALPHA, Claims, Who, listed, per_file, percent, span
 from permsnr_jax.tasks.positions import best_position_rule
 from permsnr_jax.tasks.problem import Problem
@@ -14,11 +14,14 @@ _LITTLE = 0.25  # of a model's probability
 
 
 def on_accuracy(results: Mapping[Who, Answers], name: str = "accuracy") -> Iterator[str]:
+    if keyless := sorted({who.file for who in results if not results[who].setting.has_keys}):
+        yield f"No keys were read for {listed(keyless)}, so there is no accuracy."
+    results = {who: answers for who, answers in results.items() if answers.setting.has_keys}
     moved = {who: results[who] for who in results if not results[who].setting.items.are_fixed}
     original = {
         who._replace(orderings=1): [float(answers.hits[:, 0].mean())]
         for who, answers in results.items()
-        if answers.setting.items.are_lettered
+        if has_original_order(answers.setting)
     }
     texts = []
     if moved:
@@ -63,6 +66,8 @@ def _rule(among: str, problem: Problem) -> str:
         return "taking the answer from one position"
     if problem.items.are_generated:
         return "picking one place in the question's list"
+    if problem.items.are_candidates or problem.items.are_tools:
+        return f"picking the {problem.noun} in one place"
     return "picking one letter" if problem.items.are_lettered else "giving one answer"
 
 

@@ -21,6 +21,8 @@ from permsnr_jax.tasks.scoring import OUTCOMES
 
 
 def outcome_words(problem: Problem) -> dict[str, str]:
+    if problem.answer is None:
+        return dict.fromkeys(OUTCOMES, "answered") | {"unparsed": "no answer"}
     rival = "another chain's answer" if problem.items.are_generated else "a wrong option"
     words = {"correct": "right", "other_chain": rival, "intermediate": "a value on the way"}
     return words | {
@@ -31,7 +33,9 @@ def outcome_words(problem: Problem) -> dict[str, str]:
 
 def accuracy_tables(collection: Collection) -> list[Table]:
     intervals, errors, words = [], [], {}
-    for entry in (entry for entry in collection.entries if entry.answers):
+    for entry in (
+        entry for entry in collection.entries if entry.answers and entry.setting.has_keys
+    ):
         row = entry.who | {name: entry.accuracy(name) for name in ACCURACIES}
         if rule := best_position_rule(entry.setting):
             row |= {"position_baseline": rule[0], "which_copies": f"no. {rule[2]} of the {rule[1]}"}
@@ -64,13 +68,17 @@ def accuracy_tables(collection: Collection) -> list[Table]:
     ]
 
 
-def order_tables(collection: Collection) -> list[Table]:
+def measure_tables(collection: Collection, main: bool) -> list[Table]:
     specs = dict.fromkeys(measure.table for measure in MEASURES)
+    return [_of_measures(spec, collection) for spec in specs if spec.is_main == main]
+
+
+def order_tables(collection: Collection) -> list[Table]:
     note = "This is the rank correlation of two models' accuracies over the orders."
     good = Table(
         "good_orders", "Do the models agree on the good orders?", [*_good_orders(collection)], note
     )
-    return [*(_of_measures(spec, collection) for spec in specs), good]
+    return [*measure_tables(collection, main=False), good]
 
 
 def _of_measures(spec: TableSpec, collection: Collection) -> Table:
@@ -79,7 +87,7 @@ def _of_measures(spec: TableSpec, collection: Collection) -> Table:
     columns = {name: None for m in measures for name in m.meanings if len(measures) > 1}
     for entry in collection.entries:
         for kind, answers in entry.answers.items() if entry.extent[1] > 1 else ():
-            values = ((measure, answers.measured(measure.compute)) for measure in measures)
+            values = ((measure, measure.of(answers)) for measure in measures)
             found = [measure.rows(value) for measure, value in values if value is not None]
             who = entry.who | {"measure": Term(kind)} | columns
             rows += [

@@ -1,6 +1,6 @@
 """One result's answers by one measure, and how they depend on the order."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
@@ -15,9 +15,10 @@ from permsnr_jax.analysis.intervals import (
     ratio,
     share_interval,
 )
-from permsnr_jax.tasks.positions import orders, places_of
+from permsnr_jax.tasks.positions import choice_orders, places_of
 from permsnr_jax.tasks.problem import Answer, Setting
 from permsnr_jax.tasks.text_answers import comparable
+from permsnr_jax.workdir.chunks import key_of
 from permsnr_jax.workdir.records import Json
 
 T = TypeVar("T")
@@ -37,6 +38,7 @@ class Answers:
     rows: list[Json]  # for each prompt: what was `extracted`, and whether it is `correct`
     is_sampled: bool  # then two answers also differ by chance
     scores: list[list[float]]  # for each prompt, of its choices; empty for generated answers
+    repeats: list[Json] | None = None  # as `rows`, for the prompts that a server was asked twice
     _measured: dict[object, Any] = field(default_factory=dict, init=False)
 
     def measured(self, compute: Callable[["Answers"], T]) -> T:
@@ -64,6 +66,20 @@ class Answers:
         found = [self._meaning(row, *divmod(index, count)) for index, row in enumerate(self.rows)]
         return [found[start : start + count] for start in range(0, len(found), count)]
 
+    @property
+    def is_noisy(self) -> bool:
+        """Whether the same prompt may get another answer. A server's may, even if it is greedy."""
+        return self.is_sampled or self.repeats is not None
+
+    @cached_property
+    def repeated(self) -> dict[int, dict[int, Hashable]]:
+        """What each repeat means, by problem and ordering."""
+        found: dict[int, dict[int, Hashable]] = {}
+        for row in self.repeats or ():
+            problem, ordering = key_of(row)
+            found.setdefault(problem, {})[ordering] = self._meaning(row, problem, ordering)
+        return found
+
     def _meaning(self, row: Json, problem: int, ordering: int) -> Hashable:
         """An option is one answer under any letter. Wrong texts may be one in other words."""
         if row["correct"]:
@@ -73,7 +89,9 @@ class Answers:
         if self.setting.score == "contains" and not row["finished"]:
             return WRONG if "\n" in row["text"].strip() else None
         if row.get("outcome") == "other" and isinstance(row["extracted"], str):
-            return WRONG
+            is_open = not (self.setting.has_keys or self.setting.problems[problem].choices)
+            if not (is_open or self.setting.items.are_tools):
+                return WRONG
         shown = self.setting.problems[problem], self.setting.bank(problem)[ordering]
         return self.setting.items.meaning(*shown, comparable(row["extracted"]))
 
@@ -90,22 +108,32 @@ class Answers:
     @cached_property
     def averaged_hits(self) -> np.ndarray | None:
         """For each problem, whether its options' mean probabilities pick the right one."""
-        if not (self.scores and self.setting.items.are_lettered):
+        if not (self.scores and self.setting.items.are_lettered and self.setting.has_keys):
             return None
-        bank = orders(self.setting)
-        shown = scipy.special.softmax(np.reshape(self.scores, bank.shape), axis=-1)
+        bank = choice_orders(self.setting)
+        shown = scipy.special.softmax(np.reshape(self.scores, bank.shape).clip(-1e4), axis=-1)
         mean = np.take_along_axis(shown, np.argsort(bank, axis=-1), -1).mean(1)
         return mean.argmax(1) == [p.choices.index(p.answer) for p in self.setting.problems]
 
     @cached_property
     def picks(self) -> np.ndarray | None:
-        """Indices into the choices, or -1. Only where all problems have the same few choices."""
-        first = self.setting.problems[0]
-        if first.items.are_generated or {p.choices for p in self.setting.problems} != {
-            first.choices or None
-        }:
+        """Indices into the choices, or -1. Only where all problems have the same few choices.
+
+        Tools differ between problems, so theirs are the places of those that are called.
+        """
+        setting = self.setting
+        are_shared = {p.choices for p in setting.problems} == {setting.problems[0].choices or None}
+        if setting.items.are_generated or not (are_shared or setting.items.are_tools):
             return None
-        return self.grid([self.index_of(row["extracted"]) for row in self.rows])
+        return self.as_picks([row["extracted"] for row in self.rows])
+
+    def as_picks(self, answers: Sequence[Answer | None]) -> np.ndarray:
+        """From an answer for each prompt."""
+        if not self.setting.items.are_tools:
+            return self.grid(list(map(self.index_of, answers)))
+        offered = ([p.choices[line] for line in order] for p, order in self.setting.prompts())
+        pairs = zip(offered, answers, strict=True)
+        return self.grid([names.index(name) if name in names else -1 for names, name in pairs])
 
     @cached_property
     def distances(self) -> np.ndarray:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from permsnr_jax.config.fields import ReportOptions
 from permsnr_jax.io import files
 from permsnr_jax.report import paper_tables
-from permsnr_jax.report.answer_tables import accuracy_tables, order_tables
+from permsnr_jax.report.answer_tables import accuracy_tables, measure_tables, order_tables
 from permsnr_jax.report.correlation_tables import correlation_tables
 from permsnr_jax.report.entries import Collection
 from permsnr_jax.report.file_tables import file_tables
@@ -73,7 +73,7 @@ def write_report(
 def _main_tables(collection: Collection) -> dict[str, list[Table]]:
     """Those for the terminal, by section."""
     return {
-        "order": file_tables(collection),
+        "order": [*measure_tables(collection, main=True), *file_tables(collection)],
         "paper": [
             paper_tables.overall(collection),
             paper_tables.headline(collection),
@@ -86,9 +86,9 @@ def _main_tables(collection: Collection) -> dict[str, list[Table]]:
 
 
 def _all_tables(collection: Collection, main: dict[str, list[Table]]) -> dict[str, list[Table]]:
-    options, by_group = main["order"]
+    *first, by_group = main["order"]
     return main | {
-        "order": [options, *order_tables(collection), by_group],
+        "order": [*first, *order_tables(collection), by_group],
         "training": [paper_tables.trajectory(collection)],
         "accuracy": accuracy_tables(collection),
         "snr": snr_tables(collection),

@@ -16,8 +16,8 @@ from permsnr_jax.tasks.problem import Setting
 from permsnr_jax.tasks.settings import without_line_count
 from permsnr_jax.workdir.effects import Edits
 from permsnr_jax.workdir.folder import ResultFolder
-from permsnr_jax.workdir.marking import Final, forced_choices
-from permsnr_jax.workdir.records import Control, Controls, Effects, Json, Manifest, Summary
+from permsnr_jax.workdir.marking import Final, forced_choices, log_likelihoods, with_marks
+from permsnr_jax.workdir.records import SERVED, Control, Controls, Effects, Json, Manifest, Summary
 
 ACCURACIES = ("accuracy", "strict_accuracy", "forced_choice_accuracy")
 
@@ -30,7 +30,7 @@ class Entry:
 
     model: str  # as it is published: without the folders above it
     number: int  # identifies the model in every panel and table
-    size: float  # in parameters
+    size: float | None  # in parameters, which a server does not say
     family: str
     setting: Setting  # as far as it was measured; among several seeds, its name has the seed
     final: Final  # read once, so a run that goes on beside the report changes none of it
@@ -70,8 +70,13 @@ class Entry:
 
     @property
     def short_name(self) -> str:
-        kind = " (random)" if self.summary.twin else " (set)" if self.summary.as_set else ""
-        return self.label + kind
+        kinds = {"random": self.summary.twin, "set": self.summary.as_set, "server": self.is_served}
+        kind = next(filter(kinds.get, kinds), None)
+        return f"{self.label} ({kind})" if kind else self.label
+
+    @property
+    def is_served(self) -> bool:
+        return self.summary.backend == SERVED
 
     def has_weights_of(self, other: "Entry") -> bool:
         """The digest may be unknown, and a conversion may have a fingerprint in its place."""
@@ -98,12 +103,15 @@ class Entry:
     def answers(self) -> dict[str, Answers]:
         """By measure."""
         setting, sampling, found = self.setting, self.summary.sampling, {}
+        again = [row | row["repeat"] for row in self.final.measurements if "repeat" in row]
         if self.responses:
             is_sampled = bool(sampling.temperature) and sampling.top_k != 1
-            found["accuracy"] = Answers(setting, self.responses, is_sampled, [])
+            repeats = with_marks(setting, again) if self.is_served else None
+            found["accuracy"] = Answers(setting, self.responses, is_sampled, [], repeats)
         if chosen := forced_choices(setting, self.final.measurements):
-            scores = [row["choice_scores"] for row in self.final.measurements]
-            found["forced_choice_accuracy"] = Answers(setting, chosen, False, scores)
+            scores = list(map(log_likelihoods, self.final.measurements))
+            repeats = forced_choices(setting, again) if self.is_served else None
+            found["forced_choice_accuracy"] = Answers(setting, chosen, False, scores, repeats)
         return found
 
     def main_answers(self, measure: str) -> Answers | None:
@@ -146,12 +154,13 @@ class Entry:
     def marked_as(self, measure: str) -> Answers | None:
         answers = self.answers.get(measure.removeprefix("strict_"))
         if answers and measure == "strict_accuracy":
-            rows = [row | {"correct": row["strict_correct"]} for row in answers.rows]
-            return replace(answers, rows=rows)
+            repeats = answers.repeats and _strictly(answers.repeats)
+            return replace(answers, rows=_strictly(answers.rows), repeats=repeats)
         return answers
 
     def accuracy(self, measure: str) -> Estimate | None:
-        return answers.accuracy if (answers := self.marked_as(measure)) else None
+        answers = self.marked_as(measure)
+        return answers.accuracy if answers and self.setting.has_keys else None
 
     def grid(self, rows: list[Json], key: str) -> np.ndarray:
         return np.reshape([row[key] for row in rows], (-1, len(self.setting.orderings)))
@@ -171,6 +180,10 @@ class Entry:
             f"pooled_{name}": np.mean(snr) for name, snr in self.summary.snr_by_pooling.items()
         }
         return {name: float(value) for name, value in found.items() if value is not None}
+
+
+def _strictly(rows: list[Json]) -> list[Json]:
+    return [row | {"correct": row["strict_correct"]} for row in rows]
 
 
 def by_model_and_file(values: Iterable[tuple[Entry, T]]) -> dict[tuple[str, str], list[T]]:

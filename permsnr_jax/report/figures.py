@@ -54,7 +54,7 @@ def _figures(collection: Collection, tables: Mapping[str, Table]) -> Planned:
             settings.setdefault(entry.setting.name, []).append(entry)
     by_tau: dict[str, list[Entry]] = {}
     for entry in (entry for entries in settings.values() for entry in entries):
-        if entry.answers and entry.setting.design.varies_tau:
+        if entry.answers and entry.setting.design.varies_tau and entry.setting.has_keys:
             by_tau.setdefault(entry.model, []).append(entry)
     figures = (charts.by_tau(own, measure) for own in pages(list(by_tau.values()), 16))
     caption = "Accuracy from the forward to the backward order, with 95% intervals."
@@ -94,7 +94,7 @@ def _of_answers(name: str, entries: list[Entry], main: str, opens: bool) -> Plan
         return
     sections = iter(["opening"] if opens else [])
     for measure in MEASURES:
-        value = answers.measured(measure.compute)
+        value = measure.of(answers)
         if (panel := measure.panel) and value is not None and (axes := panel.labels(value)):
             draw = functools.partial(panels.of_measure, measure=measure, main=main)
             section = "order" if panel.is_of_main else next(sections, "order")

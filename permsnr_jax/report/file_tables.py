@@ -10,6 +10,7 @@ from permsnr_jax.report.answers import Answers
 from permsnr_jax.report.entries import Collection
 from permsnr_jax.report.render.table import Table, Term
 from permsnr_jax.tasks.groups import group_of
+from permsnr_jax.tasks.problem import Setting
 
 Part = tuple[Answers, np.ndarray]  # with the problems that count
 
@@ -24,12 +25,17 @@ def by_file(collection: Collection) -> dict[tuple[str, str, str], list[Answers]]
     return found
 
 
+def has_original_order(setting: Setting) -> bool:
+    """One that benchmarks report on. A judge's file may always have the better candidate first."""
+    return setting.items.are_choices and not setting.items.are_candidates
+
+
 def file_tables(collection: Collection) -> list[Table]:
     whole, grouped = [], []
     for (model, file, measure), results in by_file(collection).items():
         who: dict[str, Any] = {"model": model, "file": file, "measure": Term(measure)}
-        if results[0].setting.items.are_lettered:
-            whole.append(who | _row([(own, np.arange(len(own.hits))) for own in results]))
+        if has_original_order(results[0].setting):
+            whole.append(who | _row([(own, np.arange(len(own.given))) for own in results]))
         if column := collection.by:
             names = [
                 np.array([group_of(p, column) or "" for p in own.setting.problems])
@@ -45,8 +51,10 @@ def file_tables(collection: Collection) -> list[Table]:
         "to each other, and count nowhere else. Averaged takes the option whose probability is "
         "highest on average over the orderings."
     )
+    nouns = {entry.setting.problems[0].noun for entry in collection.entries}
+    noun, note = ("tool", "") if nouns == {"tool"} else ("option", note)
     return [
-        Table("options", "The options in their original order, and moved", whole, note),
+        Table("options", f"The {noun}s in their original order, and moved", whole, note),
         Table("accuracy_by_group", f"Accuracy by {collection.by}", grouped, is_long=True),
     ]
 
@@ -54,13 +62,16 @@ def file_tables(collection: Collection) -> list[Table]:
 def _row(parts: Sequence[Part]) -> dict[str, Any]:
     moved = [(own, chosen) for own, chosen in parts if not own.setting.items.are_fixed]
     problems = sum(len(chosen) for _, chosen in parts)
+    keyed = parts if all(answers.setting.has_keys for answers, _ in parts) else []
     return {
         "problems": problems,
         "fixed": problems - sum(len(chosen) for _, chosen in moved)
         if len(moved) < len(parts)
         else None,
-        "original_order": joined_share(parts, [own.hits[:, 0] for own, _ in parts]),
-        "all_orderings": joined_share(moved, [own.hits.mean(1) for own, _ in moved]),
+        "original_order": joined_share(keyed, [answers.hits[:, 0] for answers, _ in keyed]),
+        "all_orderings": joined_share(
+            moved, [answers.hits.mean(1) if keyed else None for answers, _ in moved]
+        ),
         "answer_changes": joined_share(
             moved, [None if own.is_sampled else own.changed for own, _ in moved]
         ),

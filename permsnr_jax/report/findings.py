@@ -26,16 +26,18 @@ def findings(collection: Collection) -> list[str]:
     generated = {} if measure == _FORCED else _of_kind(moved, measure)
     forced = _of_kind(moved, _FORCED)
     is_forced = not generated or _says_more(forced, generated)
-    results, left_out = (forced, {}) if is_forced else (generated, unread(generated))
+    results = forced if is_forced else generated
+    left_out = unread(results)
     judged = judge({who: results[who] for who in results if who not in left_out}, results)
 
     leading = [entry for entry in entries if entry.setting.name in collection.leading]
     states = {entry.subject: States.of(entry) for entry in leading if entry.has_snr}
     moved_states = [who for who in states if states[who].are_moved]
-    first = [verdict(judged, moved_states, Claims([entry.subject for entry in moved]))]
+    has_served = any(entry.is_served for entry in entries)
+    first = [verdict(judged, moved_states, Claims([e.subject for e in moved]), has_served)]
     if not moved:
         first = ["Each problem was shown in one ordering, so this study says nothing about order."]
-    warnings = list(on_unread(generated, is_forced))
+    warnings = [*on_unread(generated, is_forced), *on_unread(forced if is_forced else {}, False)]
     has_responses = any(entry.responses for entry in entries)
     sentences = judged.sentences
     if has_responses and (is_forced or measure == "strict_accuracy"):
@@ -48,6 +50,7 @@ def findings(collection: Collection) -> list[str]:
         *on_probability(forced if is_forced else {}),
         *on_accuracy(_of_kind(entries, measure), heading(measure) if has_responses else "accuracy"),
         *on_states(states),
+        "A server gives no hidden states, so its models have no SNR." if has_served else "",
         *{
             f"{e.setting.name} has no SNR: {why}.": 0
             for e in leading

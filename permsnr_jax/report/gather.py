@@ -30,6 +30,8 @@ def open_compatible(paths: Sequence[str]) -> list[Workdir]:
         manifest = workdir.manifest
         values = dict.fromkeys(optional) | manifest.fixed
         seed = values.pop("seed")
+        if values["dtype"] is None:  # it has only a server's results
+            del values["dtype"]
         for name in manifest.settings:
             if size := workdir.finished_size(name):
                 values |= {f"{field} of {name}": value for field, value in size.fields().items()}
@@ -99,12 +101,11 @@ def collect(
                 )
             named = catalog.run_and_step(summary.source)[0]
             size, family = _given(options.sizes, model), _given(options.families, model)
+            nominal = summary.parameters and catalog.nominal_size(named, summary.parameters)
             entry = Entry(
                 model=public[model],
                 number=models.index(model) + 1,
-                size=catalog.nominal_size(named, summary.parameters)
-                if size is None
-                else size * 1e9,
+                size=nominal if size is None else size * 1e9,
                 family=family or catalog.ancestry(named),
                 setting=replace(measured, name=setting),
                 final=replace(final, summary=summary),

@@ -1,6 +1,7 @@
 """The data behind the page's grid of problems by orderings."""
 
 import json
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -9,9 +10,8 @@ from permsnr_jax.report.answer_tables import outcome_words
 from permsnr_jax.report.answers import Answers
 from permsnr_jax.report.entries import Collection, Entry
 from permsnr_jax.report.panels import KINDS
-from permsnr_jax.tasks.problem import Answer, Problem, Setting
+from permsnr_jax.tasks.problem import Setting
 from permsnr_jax.tasks.scoring import OUTCOMES
-from permsnr_jax.tasks.text_answers import comparable
 
 # A full study's texts would make the page too large to open.
 _RESPONSE_CHARACTERS, _PROMPT_CHARACTERS = 8_000_000, 4_000_000
@@ -55,7 +55,7 @@ def _prompts(setting: Setting, budget: int) -> dict[str, Any]:
                 [items.setdefault(t, len(items)) for t in problem.shown_lines(o)] for o in bank
             ],
             "keys": [
-                " or ".join(_named(asked, key) for key in (asked.answer, *asked.accepted))
+                " or ".join(map(asked.spelt_out, asked.right_answers))
                 for asked in map(problem.under, bank)
             ],
             "items": list(items),
@@ -80,15 +80,16 @@ def _result(entry: Entry, measure: str, answers: Answers, budget: int) -> dict[s
     """An outcome is a letter from a, and a capital where the response was cut off."""
     letters, texts = [], list[Any]()
     for index, row in enumerate(answers.rows):
-        outcome = row.get("outcome", "correct" if row["correct"] else "other_chain")
+        wrong = "unparsed" if row["extracted"] is None else "other_chain"
+        outcome = row.get("outcome", "correct" if row["correct"] else wrong)
         letters.append(
             chr(ord("a" if row.get("finished", True) else "A") + OUTCOMES.index(outcome))
         )
         if len(texts) == index and (budget > 0 or index % entry.extent[1]):
-            text = [round(s, 3) for s in answers.scores[index]] if answers.scores else row["text"]
+            text = _rounded(answers.scores[index]) if answers.scores else row["text"]
             asked = entry.setting.asked(*divmod(index, entry.extent[1]))
             texts.append(
-                [text, None if row["extracted"] is None else _named(asked, row["extracted"])]
+                [text, None if row["extracted"] is None else asked.spelt_out(row["extracted"])]
             )
             budget -= len(json.dumps(texts[-1]))
     return {
@@ -101,15 +102,11 @@ def _result(entry: Entry, measure: str, answers: Answers, budget: int) -> dict[s
     }
 
 
+def _rounded(scores: Sequence[float]) -> list[float | str]:
+    return [round(s, 3) if math.isfinite(s) else "not among the likeliest" for s in scores]
+
+
 def _numbered(meanings: Sequence[Hashable]) -> str:
     """A character for each of a problem's answers: 0 for none, and else from 1 as they appear."""
     numbers: dict[Hashable, int] = {None: 0}
     return "".join(chr(ord("0") + numbers.setdefault(m, len(numbers))) for m in meanings)
-
-
-def _named(asked: Problem, answer: Answer) -> str:
-    """A letter with its option."""
-    for letter, option in zip(asked.choices, asked.options, strict=False):
-        if comparable(letter) == comparable(answer):
-            return f"{letter}) {option}"
-    return str(answer)

@@ -9,7 +9,7 @@ from permsnr_jax.workdir.effects import is_no_match
 
 # A folder's name may hold spaces, so a path runs to the last slash in its clause.
 _PATH = re.compile(
-    r"""(?<![^\s'"(=`])(?:random:|set:)*(?:~\w*|\.\.|gs:/)?/(?:[^;]*/)?[^\s;,'")]*"""
+    r"""(?<![^\s'"(=`])(?:random:|set:|server:)*(?:~\w*|\.\.|gs:/)?/(?:[^;]*/)?[^\s;,'")]*"""
 )
 
 

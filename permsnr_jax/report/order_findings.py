@@ -7,7 +7,7 @@ import numpy as np
 
 from permsnr_jax.report.answers import Answers
 from permsnr_jax.report.measures import MEASURES
-from permsnr_jax.report.phrases import ALPHA, Claims, Who, percent, span
+from permsnr_jax.report.phrases import ALPHA, Claims, Who, names_of, percent, span
 
 Results = Mapping[Who, Answers]
 
@@ -19,10 +19,11 @@ _REASONS = {
 
 
 class Judged(NamedTuple):
-    """A model stands in one of the first four at most."""
+    """A model stands in one of the first five at most."""
 
     changing: list[Who]
     hidden: list[Who]  # by sampling
+    within_noise: list[Who]  # of a server
     faltering: list[Who]  # the order only decides whether there is an answer
     steady: list[Who]
     sentences: list[str]
@@ -31,7 +32,7 @@ class Judged(NamedTuple):
 def judge(results: Results, everyone: Results) -> Judged:
     """`everyone` also has the results with too few answers to be judged."""
     by_measure = [
-        {w: value for w in results if (value := results[w].measured(measure.compute)) is not None}
+        {w: value for w in results if (value := measure.of(results[w])) is not None}
         for measure in MEASURES
     ]
     tests = [
@@ -47,17 +48,20 @@ def judge(results: Results, everyone: Results) -> Judged:
         for sentence in (measure.sentences(found, claims) if found else ())
     ]
     differing = [who for who, answers in results.items() if np.nansum(answers.changed)]
-    changing = [who for who in differing if not results[who].is_sampled]
+    changing = [who for who in differing if not results[who].is_noisy]
     changing += [who for who, p in tests if p <= claims.risk]
     hidden = [who for who in differing if who.model not in {w.model for w in changing}]
     rest = [who for who in results if who.model not in {w.model for w in changing + hidden}]
     faltering = [who for who in rest if _falters(results[who])]
     steady = [who for who in rest if who.model not in {w.model for w in faltering}]
-    return Judged([who for who in results if who in changing], hidden, faltering, steady, sentences)
+    changing = [who for who in results if who in changing]
+    served = [who for who in hidden if not results[who].is_sampled]
+    sampled = [who for who in hidden if who not in served]
+    return Judged(changing, sampled, served, faltering, steady, sentences)
 
 
 def _falters(answers: Answers) -> bool:
-    return not answers.is_sampled and any(0 < row.count(None) < len(row) for row in answers.given)
+    return not answers.is_noisy and any(0 < row.count(None) < len(row) for row in answers.given)
 
 
 def unread(results: Results) -> dict[Who, tuple[str, float]]:
@@ -66,7 +70,7 @@ def unread(results: Results) -> dict[Who, tuple[str, float]]:
     for who, answers in results.items():
         given = (answer for row in answers.given for answer in row)
         by_file.setdefault((who.model, who.file), []).extend(
-            None if answer is not None else "unread" if row["finished"] else "cut off"
+            None if answer is not None else "unread" if row.get("finished", True) else "cut off"
             for answer, row in zip(given, answers.rows, strict=True)
         )
     found = {}
@@ -91,11 +95,15 @@ def on_unread(results: Results, has_forced_choice: bool) -> Iterator[str]:
             yield f"{text}. {fix}"
 
 
-def verdict(judged: Judged, moved_states: list[Who], claims: Claims) -> str:
+def verdict(
+    judged: Judged, moved_states: list[Who], claims: Claims, has_served: bool = False
+) -> str:
     """The sentence that answers the report's question, and the exceptions to it."""
     nouns = {who.noun for who in claims.results}
     order = f"the order of the {nouns.pop() if len(nouns) == 1 else 'item'}s"
     answers, states = (claims.whom("of", some) for some in (judged.changing, moved_states))
+    if has_served:  # "all models but" would say that it leaves their states alone
+        states = f" of {names_of(moved_states)}"
     parts = []
     if judged.changing and moved_states and answers == states:
         parts.append(f"{{It}} changes the answers and the hidden states{states}.")
@@ -109,6 +117,9 @@ def verdict(judged: Judged, moved_states: list[Who], claims: Claims) -> str:
         parts.append(
             f"{{It}} is not found to change the answers{claims.whom('of', judged.steady)}."
         )
+    if judged.within_noise:
+        whom = claims.whom("of", judged.within_noise)
+        parts.append(f"{{It}} is not shown to change the answers{whom} beyond the server's noise.")
     if judged.hidden:
         parts.append(
             f"Sampling hides whether {{it}} changes the answers{claims.whom('of', judged.hidden)}; "

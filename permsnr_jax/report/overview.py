@@ -45,7 +45,9 @@ def page(
         if tables[key]
     ]
     provenance = collection.manifest.model_dump(include=set(_PROVENANCE))
-    dtypes = sorted({entry.summary.dtype for entry in collection.entries})  # torch has its own
+    dtypes = sorted(
+        {entry.summary.dtype or "" for entry in collection.entries} - {""}
+    )  # torch has its own
     provenance["fixed"] = collection.manifest.fixed | {"dtype": ", ".join(dtypes)}
     return render_page(
         study=_study(collection),

@@ -88,7 +88,7 @@ def of_measure(axes: Axes, entry: Entry, measure: Measure[Any], main: str) -> No
     assert measure.panel
     for index, (kind, answers) in enumerate(entry.answers.items()):
         is_wanted = not measure.panel.is_of_main or answers is entry.main_answers(main)
-        if is_wanted and (value := answers.measured(measure.compute)) is not None:
+        if is_wanted and (value := measure.of(answers)) is not None:
             measure.panel.draw(axes, value, look(index) | {"label": KINDS[kind]})
     if measure.panel.has_baseline:
         accuracy_axis(axes, entry)

@@ -47,7 +47,7 @@ class Claims:
             return f" {word} {'both' if len(everyone) == 2 else f'all {len(everyone)}'} models"
         if self.exceptions(some):
             return f" {word} all models but {listed(others)}"
-        return f" {word} {_first_of(named)}"
+        return f" {word} {names_of(some)}"
 
     def exceptions(self, some: Collection[Who]) -> set[str]:
         """The other models, where it is shorter to name those."""
@@ -82,8 +82,8 @@ def _models(results: Iterable[Who]) -> list[str]:
     return list(dict.fromkeys(who.model for who in results))
 
 
-def _first_of(names: Sequence[str]) -> str:
-    if len(names) <= _MOST_NAMES:
+def names_of(results: Iterable[Who]) -> str:
+    if len(names := _models(results)) <= _MOST_NAMES:
         return listed(names)
     return listed([*names[: _MOST_NAMES - 1], f"{len(names) - _MOST_NAMES + 1} others"])
 

@@ -12,7 +12,8 @@ from permsnr_jax.report.render.table import Table, Term
 def set_pairs(collection: Collection) -> Iterator[tuple[Entry, Entry]]:
     entries = {(e.setting.name, e.model): e for e in collection.comparable() if e.extent[1] > 1}
     for (setting, model), entry in entries.items():
-        if entry.summary.as_set and (plain := entries.get((setting, model.replace(SET, "", 1)))):
+        plain = entries.get((setting, model.replace(SET, "", 1)))
+        if entry.summary.as_set and plain and entry.setting.has_keys:
             yield plain, entry
 
 

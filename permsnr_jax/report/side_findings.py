@@ -112,7 +112,10 @@ def _correlations(collection: Collection) -> Iterator[str]:
     for name in groups:
         if isinstance(rho := found[name]["spearman"], Undefined):
             del found[name]
-            if sum(entry.setting.name == name for entry in collection.entries) > 1:
+            if (
+                sum(entry.setting.name == name and entry.has_snr for entry in collection.entries)
+                > 1
+            ):
                 reason = rho.reason.replace("not meas", "accuracy is not meas")
                 undefined.setdefault(reason, []).append(name)
     if found:

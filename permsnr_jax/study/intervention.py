@@ -48,7 +48,8 @@ class Intervention:
         if not options.scales:
             raise UsageError("intervene.scales is empty; give scales such as 0,2")
         for setting in settings:
-            if key_places(setting) is not None:
+            rotates = setting.items.are_choices and not setting.design.is_drawn
+            if rotates or key_places(setting) is not None:
                 raise UsageError(
                     f"{setting.name} rotates options, and a rotation means something else in each "
                     "question; use --mode=intervene on a study that reorders lines"

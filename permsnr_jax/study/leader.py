@@ -11,6 +11,7 @@ from permsnr_jax.study import protocol, survey
 from permsnr_jax.study.failures import Failures
 from permsnr_jax.study.hosts import Hosts
 from permsnr_jax.study.job import Job
+from permsnr_jax.study.served import ServedRun
 from permsnr_jax.study.study import Study
 from permsnr_jax.study.summarise import Summariser
 from permsnr_jax.study.target import Gap, Target
@@ -54,6 +55,7 @@ class _Leader:
         with self._store.listed_once():
             survey.claim(self._study, self._store, self._worker.backend)
             missing = self._survey()
+        self._ask_server()
         # A summary can meet damage, or a device that is full. A second round mends both.
         with contextlib.closing(self._summariser):
             if self._work_through(missing):
@@ -63,6 +65,16 @@ class _Leader:
                         raise error
         self._store.update(failures=self._failures.reasons)
         return self._failures.reasons
+
+    def _ask_server(self) -> None:
+        """Every model is tried before any long work."""
+        study, runs = self._study, {}
+        for model in study.served:
+            with self._failures.skipping(model):
+                runs[model] = ServedRun(study, self._store, model)
+        for model, run in runs.items():
+            with self._failures.skipping(model):
+                run.complete()
 
     def _survey(self) -> list[tuple[protocol.Order, list[Target]]]:
         """Finished hub models need no network. Finished folders are checked for changes."""

@@ -9,10 +9,18 @@ from importlib import resources
 from pathlib import Path
 
 from permsnr_jax import __version__
-from permsnr_jax.config.fields import UNMEASURED, Config, PromptOptions, Sampling, TaskOptions
+from permsnr_jax.config.fields import (
+    UNMEASURED,
+    Config,
+    PromptOptions,
+    Sampling,
+    ServerOptions,
+    TaskOptions,
+)
 from permsnr_jax.config.limits import check_counts
 from permsnr_jax.config.reading import by_field
-from permsnr_jax.errors import UsageError
+from permsnr_jax.errors import ModelError, UsageError
+from permsnr_jax.models.catalog import SERVER
 from permsnr_jax.models.chat import Chat
 from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.models.sampling import resolve_sampling
@@ -30,12 +38,14 @@ from permsnr_jax.workdir.size import Size
 log = logging.getLogger(__name__)
 
 # The problems stand in for these.
-_PATHS = ("task.file", "task.shots_file")
+_PATHS = ("task.file", "task.shots_file", "task.answers_file")
 
 
 @dataclass(frozen=True)
 class Study:
-    models: tuple[str, ...]  # as they were given; patterns are not yet expanded
+    models: tuple[str, ...]  # the local ones, as they were given; patterns are not yet expanded
+    served: tuple[str, ...]
+    server: ServerOptions
     backend: str
     tokenizer: str | None
     dtype: str
@@ -62,6 +72,11 @@ class Study:
         skipped: Skipped | None = None,
     ) -> "Study":
         """Refuses a config that cannot give what it asks for."""
+        served = tuple(dict.fromkeys(m for m in config.models if m.startswith(SERVER)))
+        if served and not config.server.url:
+            raise UsageError(
+                f"{served[0]} needs its address; set server.url, as in http://127.0.0.1:8000/v1"
+            )
         skipped = {} if skipped is None else skipped
         settings, limit = _settings(config, workdir, skipped), config.task.problems
         if config.report.accuracy == "forced_choice_accuracy" and not config.forced_choice:
@@ -74,7 +89,9 @@ class Study:
             k: v for k, v in by_field(config).items() if not k.startswith(UNMEASURED + _PATHS)
         }
         return cls(
-            models=config.models,
+            models=tuple(model for model in config.models if model not in served),
+            served=served,
+            server=config.server,
             backend=config.backend,
             tokenizer=config.tokenizer,
             dtype=config.dtype,
@@ -93,7 +110,7 @@ class Study:
             shared={"--mode": "intervene" if intervene else "run"} | shared,
         )
 
-    def fixed(self, dtype: str) -> Json:
+    def fixed(self, dtype: str | None) -> Json:
         """By config field: what all of a workdir's results share. Unset options are left out."""
         fixed: Json = {"seed": self.seed, "dtype": dtype}
         fixed |= {f"sampling.{k}": v for k, v in self.sampling.values().items()}
@@ -126,6 +143,8 @@ class Study:
         """Tries one prompt of each setting, so that it takes no time to refuse a million."""
         chat = Chat(checkpoint).using(self.prompt.template_kwargs, self.prompt.chat)
         for setting in settings:
+            if checkpoint.reads_sets and setting.items.are_tools:
+                raise ModelError("its chat template lays out the tools; drop set: from its name")
             longest = max(setting.problems, key=lambda problem: problem.characters)
             what = f"the longest prompt of {setting.name}"
             chat.encode([longest.messages(setting.orderings[0])], what)

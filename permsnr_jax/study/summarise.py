@@ -9,7 +9,6 @@ from permsnr_jax.errors import DamagedError, ModelError, StorageError, UsageErro
 from permsnr_jax.study.job import Job
 from permsnr_jax.study.study import Study
 from permsnr_jax.tasks.positions import key_places
-from permsnr_jax.workdir.chunks import Row
 from permsnr_jax.workdir.folder import ResultFolder
 from permsnr_jax.workdir.marking import Final
 from permsnr_jax.workdir.records import Json, Summary
@@ -111,18 +110,10 @@ def summarise(job: Job, study: Study, store: Store) -> None:
         pooled_kept=study.keep_pooled and kept,
         snr_formula=formula,
     )
-    writer, final = store.writer(folder), Final.of(summary, _rows(job)).marked(target.setting)
+    writer, final = (
+        store.writer(folder),
+        Final.of(summary, target.rows(job.checkpoint)).marked(target.setting),
+    )
     writer.finish(final, None if controls is stored else controls)
     if not study.keep_pooled:
         writer.drop_states(final.summary)
-
-
-def _rows(job: Job) -> list[Row]:
-    target, held, rows = job.target, job.target.folder.chunks.held(), []
-    for problem, ordering in target.prompts():
-        own = held[problem, ordering]
-        response = own.response(target.token_limit(job.checkpoint, own.prompt_tokens)) or Row()
-        row = response | Row(problem=problem, ordering=ordering, prompt_tokens=own.prompt_tokens)
-        row["choice_scores"] = own.choice_scores if target.size.forced_choice else []
-        rows.append(row)
-    return rows

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 
 from permsnr_jax.backend import Backend
 from permsnr_jax.errors import ModelError, UsageError
-from permsnr_jax.models.chat import Chat, TooLongError, check_keywords
+from permsnr_jax.models.chat import Chat, UnreadablePromptError, check_keywords
 from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.models.sources import distinct_models, is_on_hub
 from permsnr_jax.study.protocol import Inspect, Order
@@ -35,11 +35,11 @@ def refuse_long_prompts(study: Study, workdir: Workdir, locate: Locate) -> None:
         try:
             study.chat(found.result(), new)
             return
-        except TooLongError as error:
+        except UnreadablePromptError as error:
             refusals.append(f"{model}: {error}")
         except Exception:  # the model is skipped for it in its turn
             log.debug("%s cannot be asked", model, exc_info=True)
-    if refusals:
+    if refusals and not study.served:
         raise UsageError(f"no model can read these prompts. For {refusals[0]}")
 
 
@@ -51,13 +51,14 @@ def refuse_unread_keywords(study: Study, workdir: Workdir, locate: Locate) -> No
             with contextlib.suppress(ModelError, OSError):  # it is skipped for that in its turn
                 yield study.chat(found.result(), [])
 
-    if study.prompt.template_kwargs and not workdir.holds_work():
+    if study.prompt.template_kwargs and not (study.served or workdir.holds_work()):
         check_keywords(study.prompt.template_kwargs, chats())
 
 
 def claim(study: Study, store: Store, backend: Backend) -> None:
     """Stores what was asked for, or more where a finished result is larger."""
-    fixed, sizes, kept = study.fixed(backend.dtype), {}, []
+    fixed = study.fixed(backend.dtype or store.manifest.fixed.get("dtype"))
+    sizes, kept = {}, []
     admitted = admit(store, fixed, study.settings, study.is_whole_file)
     for model in map(store.recorded_name, distinct_models(study.models)):
         for field, asked, word, before in (

@@ -2,15 +2,15 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.tasks.problem import Setting
-from permsnr_jax.workdir.chunks import Chunk, Held, Key
+from permsnr_jax.workdir.chunks import Chunk, Held, Key, Row
 from permsnr_jax.workdir.effects import Edit
 from permsnr_jax.workdir.folder import ResultFolder
 from permsnr_jax.workdir.reading import Workdir
-from permsnr_jax.workdir.records import Summary
+from permsnr_jax.workdir.records import SERVED, Summary
 from permsnr_jax.workdir.size import Size
 
 
@@ -24,6 +24,11 @@ class Gap:
     response: list[int] | None  # the tokens to go on from; None where none is lacking
 
 
+def served_size(size: Size, setting: Setting) -> Size:
+    """A server gives no states, and scores only choices that stand alone."""
+    return replace(size, poolings=(), forced_choice=setting.score == "loglik")
+
+
 @dataclass(frozen=True)
 class Target:
     folder: ResultFolder
@@ -34,9 +39,10 @@ class Target:
 
     @classmethod
     def of(cls, workdir: Workdir, model: str, setting: Setting) -> "Target":
-        return cls(
-            workdir.result(setting.name, model), setting, workdir.manifest.sizes[setting.name]
-        )
+        size = workdir.manifest.sizes[setting.name]
+        if workdir.manifest.models[model].backend == SERVED:
+            size = served_size(size, setting)
+        return cls(workdir.result(setting.name, model), setting, size)
 
     @property
     def label(self) -> str:
@@ -64,10 +70,23 @@ class Target:
         own, extent = self.folder.summary(), ([self.first, self.size.problems], self.size.orderings)
         return own if own and (own.problem_range, own.orderings) == extent else None
 
-    def token_limit(self, checkpoint: Checkpoint, prompt_tokens: int) -> int:
+    def token_limit(self, checkpoint: Checkpoint | None, prompt_tokens: int) -> int:
         """0 where nothing is sampled: a random twin would only babble to the limit."""
+        if checkpoint is None:  # a server keeps its context length to itself
+            return self.size.new_tokens
         room = max(checkpoint.outline.context - prompt_tokens, 1)
         return 0 if checkpoint.is_twin else min(self.size.new_tokens, room)
+
+    def rows(self, checkpoint: Checkpoint | None) -> list[Row]:
+        """One for each prompt, once there are no gaps."""
+        chunks, rows = self.folder.chunks.held(), []
+        for problem, ordering in self.prompts():
+            held = chunks[problem, ordering]
+            row = held.response(self.token_limit(checkpoint, held.prompt_tokens)) or Row()
+            row = row | Row(problem=problem, ordering=ordering, prompt_tokens=held.prompt_tokens)
+            row["choice_scores"] = held.choice_scores if self.size.forced_choice else []
+            rows.append(row)
+        return rows
 
     def gaps(self, checkpoint: Checkpoint) -> list[Gap]:
         held, earlier, wanted = self.folder.chunks.held(), self.same_prompts(), self.size.poolings

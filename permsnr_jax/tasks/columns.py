@@ -4,7 +4,7 @@ import re
 from collections.abc import Container, Sequence
 from typing import Any
 
-from permsnr_jax.config.fields import ROLES, Roles
+from permsnr_jax.config.fields import ROLES, Roles, TaskOptions
 from permsnr_jax.errors import one_line
 from permsnr_jax.tasks.cells import Fault, Keyless, Pairs, plain, unpacked
 from permsnr_jax.tasks.items import LETTERS
@@ -24,22 +24,33 @@ _OUR_EXPORTS = (
 
 
 class Columns:
-    def __init__(self, roles: Roles, reorder: str, shown: Container[str]) -> None:
+    def __init__(self, roles: Roles, task: TaskOptions, shown: Container[str]) -> None:
         """`shown` are the names that the template uses."""
+        reorder = task.reorder
         self._named, self._moves_choices, self._shown = dict(roles), reorder == "choices", shown
         given = {role: column.strip().lower() for role, column in roles}
         taken = {part for column in given.values() for part in (column, *column.split("+"))}
         has_key = given.keys() & KEYS
+        taken |= set() if reorder == "tools" else {"messages", "tools"}
         usual = (r for r in ROLES if r not in taken and not (has_key and r in KEYS))
         self._columns = {role: role for role in usual} | given
-        self._moved = [] if reorder == "shots" else [reorder]
+        self._moved = {"shots": [], "candidates": ["choices"]}.get(reorder, [reorder])
+        self.is_keyless = bool(has_key) and not any(given[role] for role in has_key)
+        # These files often come without keys. A column that the user has named must be there.
+        is_usual = len(task.column_sets) > 1 or not has_key
+        self._needs_key = not (self.is_keyless or (reorder in ("candidates", "tools") and is_usual))
+        self.lists_choices = "|" in given.get("choices", "")
         self.numbered = any(map(str.isdigit, taken)) and all(
             re.fullmatch(r"[\d+]*|.*\|.*", column) for column in given.values()
         )
 
     def fits(self, names: Sequence[str]) -> bool:
-        """Whether these are the names of a record's columns: one of them is the key's."""
-        keys = {self._columns.get(role, "") for role in KEYS} - {""}
+        """Whether these are the names of a record's columns: one of them is the key's.
+
+        Where there need be no key, it is that of the question or of what moves.
+        """
+        roles = KEYS if self._needs_key else ("after", *self._moved)
+        keys = {self._columns.get(role, "").partition("+")[0] for role in roles} - {""}
         own = {name.strip().lower() for name in names}
         return any(key in own or key.partition(".")[0] in own for key in keys)
 
@@ -117,7 +128,7 @@ class Columns:
             letters = LETTERS.lower()
             parts = list(letters[: next((i for i, c in enumerate(letters) if c not in values), 26)])
             key = str(values.get(self._columns.get("answer", ""))).strip("( ).").lower()
-            return parts if self._moves_choices or key in parts else [column]
+            return parts if self._moves_choices or self.is_keyless or key in parts else [column]
         return column.split("+") if "|" not in column else [column]
 
     def _refuse_missing(self, fields: dict[str, Any], record: Pairs) -> None:
@@ -127,13 +138,14 @@ class Columns:
         named = [role for role, column in self._named.items() if column]
         needed = [*self._moved, *(role for role in named if role not in KEYS)]
         key = next((role for role in named if role in KEYS), "answer")
-        for role in needed if keys else [*needed, key]:
+        for role in [*needed, key] if self._needs_key and not keys else needed:
             if role not in fields:
                 names = one_line(", ".join(repr(key) for key, _ in record[:12]) or "none", 150)
+                without = f". For no keys, set {self.setting(role)}" if role in KEYS else ""
                 raise (Keyless if role in KEYS else Fault)(
                     f"<{role}> is missing, and the keys are {names}; add it, or name its column "
                     f"with {self.setting(role, 'NAME')}. In a table with no header, NAME is a "
-                    "number from 0"
+                    f"number from 0{without}"
                 )
 
     def _refuse_unseen(self, fields: dict[str, Any], others: dict[str, Any]) -> None:
@@ -150,7 +162,7 @@ class Columns:
     def _from_export(
         self, fields: dict[str, Any], others: dict[str, Any]
     ) -> tuple[dict[str, Any], dict[str, Any]]:
-        if others.keys() & {"item", "verbatim", "of_shots"}:
+        if others.keys() & {"item", "verbatim", "of_shots", "kind"}:
             raise Fault("a run exported it with its prompts made; give that run's own task.file")
         if others.pop("lettered", False) and self._columns.get("choices") != "lines":
             raise Fault(

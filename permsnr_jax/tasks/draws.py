@@ -1,12 +1,16 @@
 """What the seed draws from a file. The order of the file's records plays no part in it."""
 
 import hashlib
+import itertools
 import json
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+from permsnr_jax.tasks.orderings import shuffled
 from permsnr_jax.tasks.problem import Problem, Setting, numbered
 from permsnr_jax.tasks.text_answers import comparable
+
+_FEWEST_PAIRS = 100  # they show an effect on one problem in twenty, if the server is steady
 
 
 def drawn_order(problems: Sequence[Problem], seed: int) -> list[int]:
@@ -43,6 +47,20 @@ def drawn_stories(setting: Setting, seed: int) -> tuple[int, ...]:
     stories = [story for _, story in sorted(zip(lots, setting.stories, strict=True))]
     numbers = dict(zip(stories, numbered(stories), strict=True))
     return tuple(numbers[story] for story in setting.stories)
+
+
+def repeated_prompts(setting: Setting, seed: int) -> list[tuple[int, int]]:
+    """The problems and orderings that a server is asked twice, in pairs from one problem."""
+    problems, orderings = len(setting.problems), len(setting.orderings)
+    pairs = max(_FEWEST_PAIRS, problems * orderings // 40)
+    drawn = shuffled(problems, f"{seed}/repeats")[:pairs]
+    order = {problem: shuffled(orderings, f"{seed}/repeats/{problem}") for problem in drawn}
+    turns = itertools.product(range(0, orderings - 1, 2), drawn)
+    return [
+        (problem, ordering)
+        for start, problem in itertools.islice(turns, pairs)
+        for ordering in order[problem][start : start + 2]
+    ]
 
 
 def _lot(*parts: object) -> bytes:

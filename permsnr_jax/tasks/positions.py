@@ -30,7 +30,10 @@ def answer_positions(setting: Setting, unlisted: bool = False) -> dict[str, np.n
 
     Choices that the prompt does not list, such as class labels, count only with `unlisted`.
     """
-    problems, first, found = setting.problems, setting.problems[0], {}
+    problems, first = setting.problems, setting.problems[0]
+    found: dict[str, np.ndarray] = {}
+    if not setting.has_keys:
+        return found
     if all(problem.needed for problem in problems):
         own = places_of(setting, [problem.needed[-1] for problem in problems])
         if first.items.are_generated:
@@ -42,9 +45,12 @@ def answer_positions(setting: Setting, unlisted: bool = False) -> dict[str, np.n
     has_choices = all(
         p.choices and (isinstance(p.answer, str) or not p.items.are_generated) for p in problems
     )
-    if has_choices and (unlisted or first.items.are_generated or all(p.options for p in problems)):
-        listed = list(map(_choice_index, problems))
-        found["choices"] = places_of(setting, listed) if first.items.are_lettered else np.c_[listed]
+    if setting.items.are_choices:
+        found["choices"] = _key_places(setting)
+    elif has_choices and (
+        unlisted or first.items.are_generated or all(p.options for p in problems)
+    ):
+        found["choices"] = np.c_[list(map(_choice_index, problems))]
     shape = len(problems), len(setting.orderings)
     return {among: np.broadcast_to(position + 1, shape) for among, position in found.items()}
 
@@ -55,10 +61,25 @@ def key_places(setting: Setting) -> np.ndarray | None:
     Those places then label the states. The number of a rotation means nothing across questions.
     """
     first = setting.problems[0]
-    if not first.items.are_lettered or setting.banks or len(setting.orderings) != len(first.lines):
+    if not (setting.items.are_choices and setting.has_keys):
         return None
-    places = places_of(setting, list(map(_choice_index, setting.problems)))
+    if setting.banks or len(setting.orderings) != len(first.lines):
+        return None
+    places = _key_places(setting)
     return places if (np.sort(places) == np.arange(len(first.lines))).all() else None
+
+
+def choice_orders(setting: Setting) -> np.ndarray:
+    """As `orders`, where the items are the choices. A tie stays in its place after them."""
+    shown, first = orders(setting), setting.problems[0]
+    if len(first.choices) == len(first.lines):
+        return shown
+    return np.pad(shown, [(0, 0), (0, 0), (0, 1)], constant_values=len(first.lines))
+
+
+def _key_places(setting: Setting) -> np.ndarray:
+    keys = np.array(list(map(_choice_index, setting.problems)))
+    return (choice_orders(setting) == keys[:, None, None]).argmax(-1)
 
 
 def _choice_index(problem: Problem) -> int:

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from permsnr_jax.tasks.designs import RANDOM, Design
-from permsnr_jax.tasks.items import LETTERS, Items, Messages, stored_items
+from permsnr_jax.tasks.items import LETTERS, Items, Messages, split_tools, stored_items
 from permsnr_jax.tasks.orderings import Bank, Ordering
 from permsnr_jax.tasks.templates import render
 
@@ -21,7 +21,7 @@ _ALWAYS_STORED = (
 )
 _STORED_IF_SET = (
     *("separator", "options", "lettered", "accepted", "item", "keys", "verbatim", "of_shots"),
-    *("pinned", "marked", "heading", "story", "working", "other_columns"),
+    *("pinned", "marked", "heading", "story", "working", "other_columns", "kind", "conversation"),
 )
 
 
@@ -44,7 +44,7 @@ class Problem:
     before: str
     lines: tuple[str, ...]
     after: str
-    answer: Answer
+    answer: Answer | None  # None where the file has no keys
     choices: tuple[Answer, ...] = ()  # the answer and its rivals, for forced choice
     intermediates: tuple[Answer, ...] = ()  # values on the way to the answer
     needed: tuple[int, ...] = ()  # the lines that lead to the answer, in the order they apply
@@ -56,6 +56,7 @@ class Problem:
     item: str = ""  # the template that shows each line
     keys: tuple[str, ...] = ()  # for each line, as JSON: its other values, or an example's answer
     verbatim: bool = False  # a template has put all the spacing into `before` and `after`
+    conversation: str = ""  # as JSON, where tools move; `before` only shows it
     heading: str = field(default="", compare=False)  # goes above the examples, until it has them
     story: str = field(default="", compare=False)  # a digest of premises that are not the lines
     working: str = field(default="", compare=False)  # for its use as a worked example
@@ -67,6 +68,10 @@ class Problem:
     def characters(self) -> int:
         own = (self.system, self.before, self.after, *self.lines, *self.keys)
         return sum(map(len, own)) + (len(self.separator) + len(self.item) - 1) * len(self.lines)
+
+    @property
+    def right_answers(self) -> tuple[Answer, ...]:
+        return () if self.answer is None else (self.answer, *self.accepted)
 
     @property
     def names_needed(self) -> bool:
@@ -85,6 +90,8 @@ class Problem:
     def layout(self) -> tuple[object, ...]:
         """What the prompt and the key depend on besides. It is empty for the plainest problems."""
         own = (self.separator, self.options, self.items.are_lettered)
+        if self.conversation:
+            return (self.conversation,)
         if any(templated := (self.item, self.keys, self.verbatim, self.items.are_examples)):
             return *own, self.accepted, *templated
         if self.accepted:
@@ -112,6 +119,13 @@ class Problem:
     def under(self, ordering: Ordering) -> "Problem":
         """With the answer that is right in this ordering."""
         return self.items.under(self, ordering)
+
+    def spelt_out(self, answer: Answer) -> str:
+        """A letter with its option."""
+        for letter, option in zip(self.choices, self.options, strict=False):
+            if str(letter).lower() == str(answer).lower():
+                return f"{letter}) {option}"
+        return str(answer)
 
     def shown(self, index: int, place: int) -> str:
         """A line as it reads at a place, from 0."""
@@ -163,6 +177,10 @@ class Setting:
     @property
     def items(self) -> Items:
         return self.problems[0].items
+
+    @property
+    def has_keys(self) -> bool:
+        return self.problems[0].answer is not None
 
     def first(self, problems: int, orderings: int) -> "Setting":
         pairs = max(self.samples[:problems], default=0) + 1 if self.banks else 0
@@ -254,6 +272,14 @@ class Setting:
                 "user": problem.user_text(ordering),
                 "answer": problem.under(ordering).answer,
             }
+            | _with_tools(problem, ordering)
             for problem_index, problem in enumerate(self.problems)
             for ordering_index, ordering in enumerate(self.bank(problem_index))
         ]
+
+
+def _with_tools(problem: Problem, ordering: Ordering) -> dict[str, object]:
+    if not problem.items.are_tools:
+        return {}
+    tools, messages = split_tools(problem.messages(ordering))
+    return {"user": problem.after, "messages": messages, "tools": tools}

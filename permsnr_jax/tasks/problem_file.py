@@ -11,9 +11,10 @@ from pathlib import PurePath
 from permsnr_jax.config.fields import PromptOptions, Roles, TaskOptions
 from permsnr_jax.config.limits import MAX_RECORDS, MAX_STUDY_CHARACTERS
 from permsnr_jax.errors import UsageError, one_line
+from permsnr_jax.tasks.answers_file import joined
 from permsnr_jax.tasks.cells import Fault, Keyless, Pairs, Skip
 from permsnr_jax.tasks.problem import Problem
-from permsnr_jax.tasks.reader import Labels, Reader
+from permsnr_jax.tasks.reader import NO_KEY, Labels, Reader
 from permsnr_jax.tasks.records import MisnamedError, Records, open_records
 from permsnr_jax.tasks.sources import UnreadableError, matching, unzipped_name
 from permsnr_jax.tasks.templates import TemplateError
@@ -45,10 +46,14 @@ def read_problems(
         texts = problem.system, problem.before, *problem.lines, problem.after
         if _INVISIBLE.search("".join(texts)):
             doubts.setdefault("invisible characters reach the model as they are", place)
-        if isinstance(problems[0].answer, str) != isinstance(problem.answer, str):
+        kinds = {
+            isinstance(answer, str) for p in (problems[0], problem) for answer in p.right_answers
+        }
+        if len(kinds) > 1:
             doubts.setdefault("some answers are numbers and some are text", place)
         if characters > MAX_STUDY_CHARACTERS // 4:
             raise UsageError(f"{file} holds too much text; split it")
+    problems = _with_keys_or_without(problems, skipped)
     if not problems:
         fix = "write some"
         if skipped:
@@ -58,6 +63,15 @@ def read_problems(
         log.warning("%s: %s", place, doubt)
     for line in skipped_lines(skipped):
         log.warning("%s: %s", file, line)
+    return problems
+
+
+def _with_keys_or_without(problems: list[Problem], skipped: Skipped) -> list[Problem]:
+    """An accuracy must count the same problems as the other measures."""
+    keyless = [problem.place for problem in problems if problem.answer is None]
+    if 0 < len(keyless) < len(problems):
+        skipped.setdefault(NO_KEY, []).extend(keyless)
+        return [problem for problem in problems if problem.answer is not None]
     return problems
 
 
@@ -75,7 +89,7 @@ def _each(
     opened, counter = [], itertools.count(1)
     for file in matching(pattern):
         reader = Reader(task, _fitting(file, task, wording), wording, labels)
-        opened.append((file, reader, records := _open(file, reader, wording)))
+        opened.append((file, reader, records := _open(file, task, reader, wording)))
         for place, record in records():
             if next(counter) > MAX_RECORDS:
                 raise UsageError(f"{pattern} holds over {MAX_RECORDS:,} records; split it")
@@ -104,8 +118,10 @@ def _placed(where: str, reader: Reader) -> Iterator[None]:
         raise UsageError(f"{where}: {error}") from None
 
 
-def _open(file: str, reader: Reader, wording: Wording) -> Callable[[], Records]:
+def _open(file: str, task: TaskOptions, reader: Reader, wording: Wording) -> Callable[[], Records]:
     records = open_records(file, reader.columns.fits, reader.columns.numbered)
+    if task.answers_file:
+        records = joined(records, task.answers_file)
     if not (reader.columns.numbered and "subject" in wording.names):
         return records
     # A table with no header has no such column, and MMLU's are named after their subjects.
@@ -121,7 +137,7 @@ def _fitting(file: str, task: TaskOptions, wording: Wording) -> Roles:
     for roles in sets:
         reader = Reader(task, roles, wording, {})
         try:
-            _try_first_key(reader, _open(file, reader, wording)())
+            _try_first_key(reader, _open(file, task, reader, wording)())
             fitting.append(roles)
         except (MisnamedError, UnreadableError):
             raise

@@ -13,6 +13,7 @@ from typing import Any
 from permsnr_jax.config.fields import Roles, TaskOptions
 from permsnr_jax.config.limits import MAX_LABELS, MAX_LINES, MAX_PROMPT_CHARACTERS
 from permsnr_jax.tasks import composition, deduction
+from permsnr_jax.tasks.candidates import judged_problem
 from permsnr_jax.tasks.cells import (
     Cell,
     Fault,
@@ -33,14 +34,16 @@ from permsnr_jax.tasks.problem import Answer, Problem, paragraphs, with_letters
 from permsnr_jax.tasks.scoring import normalised
 from permsnr_jax.tasks.sentences import question_start, sentences
 from permsnr_jax.tasks.text_answers import comparable
+from permsnr_jax.tasks.tools import tool_problem
 from permsnr_jax.tasks.wording import Wording
+
+NO_KEY = "whose answer is missing"
 
 Labels = dict[Answer, Counter[Answer]]  # the spellings of each of a file's answers
 
 _MISSING = re.compile(r"(?i:n/a|nan|null|<na>)|NA|\\N|-?")
 _MISSING_NUMBER = re.compile(r"na|none|nil|missing|tbd|-+|\?", re.I)
 _UNLABELLED = re.compile(r"-1(?:\.0)?")  # as data sets on the hub mark a record without a class
-_NO_KEY = "whose answer is missing"
 
 
 class Reader:
@@ -49,8 +52,9 @@ class Reader:
     def __init__(self, task: TaskOptions, roles: Roles, wording: Wording, labels: Labels) -> None:
         """All the files of a pattern share `labels`."""
         self._task, self._wording, self._labels = task, wording, labels
-        self.columns = Columns(roles, task.reorder, wording.names)
+        self.columns = Columns(roles, task, wording.names)
         self._design = DESIGNS[task.design]
+        self._has_options = task.reorder not in ("candidates", "tools")
         self._keys = KeyReader(self.columns)
         self._classes = functools.cache(self._spelt_classes)
         self._has_keys = self._has_numbers = self._has_words = False
@@ -63,13 +67,15 @@ class Reader:
         except Keyless:
             return
         self._has_keys = True
+        if not self._has_options:
+            return
         with contextlib.suppress(Fault, Skip):
             if (options := Options.of(fields, in_labelled_file=True)).texts:
                 self._lead_of_labelled += 1 if options.texts != options.listed else -1
         with contextlib.suppress(Fault, Skip):
             options = Options.of(fields)
             role, keys, _ = self._given(fields, options)
-            if options.texts and role == "answer":
+            if options.texts and keys and role == "answer":
                 self._keys.observe(options, self._present(keys, role, options)[0])
             elif keys and not options.texts:
                 answer = answer_of(keys[0], role)
@@ -81,34 +87,60 @@ class Reader:
         """Raises a Fault unless the record has these columns, and a key that names an option."""
         self.observe(record)
         fields = self.columns.read(record)[0]
-        if (options := Options.of(fields)).texts:
+        if (
+            self._has_options
+            and not self.columns.is_keyless
+            and (options := Options.of(fields)).texts
+        ):
             role, keys, _ = self._given(fields, options)
             self._keys.index(options, role, self._present(keys, role, options)[0])
 
     def problem(self, record: Any) -> Problem:
-        task, wording, is_labelled = self._task, self._wording, self._lead_of_labelled > 0
         try:
             fields, others = self.columns.read(record)
         except Keyless as fault:
-            raise Skip(_NO_KEY) if self._has_keys else fault from None
+            raise Skip(NO_KEY) if self._has_keys else fault from None
+        values = {"before": "", "after": ""} | fields
+        shown = sorted(str(others[name]) for name in others if self._wording.shows(name))
+        items: list[Any] = []
+        if self._has_options:
+            problem, items = self._of_lines(fields, values, shown)
+        else:
+            if self._task.reorder == "tools":
+                problem = tool_problem(fields, others)
+            else:
+                problem, items = judged_problem(fields, self.columns)
+            _check_size(problem, may_lack_lines=False)
+            problem = replace(problem, digest=_digest(problem.premises(), shown))
+        problem = replace(problem, other_columns=json.dumps(others, default=str) if others else "")
+        if self._wording.has_template:
+            columns = {key: plain(value) for key, value in record}
+            defaults = {role: values.pop(role) for role in ("before", "after") if not values[role]}
+            lowered = {key.strip().lower(): value for key, value in columns.items()}
+            values = defaults | lowered | columns | values
+        return self._wording.framed(problem, {k: plain(v) for k, v in values.items()}, items)
+
+    def _of_lines(
+        self, fields: dict[str, Any], values: dict[str, Any], shown: list[str]
+    ) -> tuple[Problem, list[Any]]:
+        """With its lines untouched. It tells `values`, which the template gets, of the question."""
+        task, wording, is_labelled = self._task, self._wording, self._lead_of_labelled > 0
         before, after = (text_of(fields.get(role, ""), role) for role in ("before", "after"))
         lines, items, needed = self._lines(fields)
         if task.split == "sentences" and "after" not in fields and lines:
             start = question_start(lines)
             lines, items, after = lines[:start], items[:start], " ".join(lines[start:])
         listed = Options.of(fields, is_labelled)
-        values = {"before": before, "after": after} | fields
-        shown = [others[name] for name in others if wording.shows(name)]
-        digest = _digest(
-            before, after, sorted(lines), sorted(listed.texts), sorted(map(str, shown))
-        )
+        values["after"] = fields.get("after", after)
+        digest = _digest(before, after, sorted(lines), sorted(listed.texts), shown)
         # Where the examples move, options are the problem's own items, if a template shows them.
         stands_alone = task.reorder == "shots" and wording.has_template and not lines
         lettered = task.reorder == "choices" or (stands_alone and "items" in wording.names)
         role, keys, working = self._given(fields, listed)
-        keys = self._present(keys, role, listed)
+        keys = [] if self.columns.is_keyless else self._present(keys, role, listed)
         by_letter = lettered if lettered or stands_alone else None
-        options, (answer, *accepted), choices = self._keyed(listed, role, keys, by_letter)
+        options, right, choices = self._keyed(listed, role, keys, by_letter)
+        answer = right[0] if right else None
         story, kind = "", Items()
         if lettered:
             is_pinned = task.reorder == "choices" and self._is_pinned(listed)
@@ -123,32 +155,22 @@ class Reader:
             order = [*needed, *(index for index in range(len(lines)) if index not in needed)]
             lines, items = [lines[i] for i in order], [items[i] for i in order]
             needed = tuple(range(len(needed)))
-        usual = deduction.SYSTEM if isinstance(answer, str) else composition.SYSTEM
+        usual = composition.SYSTEM if isinstance(answer, int | float) else deduction.SYSTEM
         system = text_of(fields.get("system", "" if wording.has_template else usual), "system")
         problem = Problem(system, before, tuple(lines), after, answer, choices, options=options)
-        if (length := problem.characters) > MAX_PROMPT_CHARACTERS:
-            raise Fault(f"the prompt has {length} characters; the limit is {MAX_PROMPT_CHARACTERS}")
-        if len(lines) < 2 and task.reorder != "shots":
-            raise Skip("with nothing to reorder")
-        if len(lines) > MAX_LINES:
-            raise Fault(f"<lines> has {len(lines)} entries; give from 2 to {MAX_LINES}")
+        _check_size(problem, may_lack_lines=task.reorder == "shots")
         if self._design.places_needed and "needed" in fields and len(needed) != 1:
             raise Skip("with no needed item, or several")
         problem = replace(
             problem,
             items=kind,
             needed=needed,
-            accepted=tuple(accepted),
+            accepted=tuple(right[1:]),
             story=story,
             working=working,
             digest=digest,
-            other_columns=json.dumps(others, default=str) if others else "",
         )
-        if wording.has_template:
-            own = {key: plain(value) for key, value in record}
-            defaults = {role: values.pop(role) for role in ("before", "after") if not values[role]}
-            values = defaults | {k.strip().lower(): v for k, v in own.items()} | own | values
-        return wording.framed(problem, {k: plain(v) for k, v in values.items()}, items)
+        return problem, items
 
     def _lines(self, fields: dict[str, Any]) -> tuple[list[str], list[Any], tuple[int, ...]]:
         """The items that are not empty: as text, and untouched. Then which of them are needed."""
@@ -188,6 +210,8 @@ class Reader:
 
     def _given(self, fields: dict[str, Any], options: Options) -> tuple[str, list[Any], str]:
         """The key's role, each value that is right, and the working that leads to it."""
+        if self.columns.is_keyless:
+            return "answer", [], ""
         role = next(role for role in KEYS if role in fields)
         given, working = fields[role], ""
         if isinstance(given, str) and re.search(r"^[ \t]*+####", given, re.M):  # as in GSM8K
@@ -208,7 +232,7 @@ class Reader:
         texts = [] if role in COUNTS else options.texts
         if found := [key for key in keys if not self._is_missing(key, role, texts)]:
             return found
-        raise Skip(_NO_KEY)
+        raise Skip(NO_KEY)
 
     def _is_missing(self, key: Any, role: str, options: Sequence[str] = ()) -> bool:
         stated = "" if plain(key) is None else text_of(key, role)
@@ -234,6 +258,13 @@ class Reader:
         Where `by_letter` is None, they go by letter unless the key names one by its text.
         """
         texts = options.texts
+        if not keys and (
+            self._task.score == "contains" or (self._task.score, texts) == ("loglik", [])
+        ):
+            raise Fault(
+                f"task.score={self._task.score} needs the keys, and the file is read without any; "
+                "name their column, or set task.score=auto"
+            )
         if not texts:
             if role in COUNTS:
                 raise Fault(f"<{role}> counts the options, and <choices> has none; add them")
@@ -243,7 +274,7 @@ class Reader:
         found = [self._keys.index(options, role, key) for key in keys]
         if len({index for index, _ in found}) > 1:
             raise Skip("with several right options")
-        index, is_by_text = found[0]
+        is_by_text = found[0][1] if found else self.columns.lists_choices
         # Marking could not tell apart options that differ only in case or in marks.
         look_alike = len(set(map(comparable, texts))) < len(texts)
         if by_letter is None:
@@ -251,11 +282,15 @@ class Reader:
         if by_letter:
             if len(texts) > len(LETTERS):
                 raise Fault(f"<choices> has {len(texts)} options; letters allow {len(LETTERS)}")
-            return tuple(texts), [LETTERS[index]], tuple(LETTERS[: len(texts)])
+            return (
+                tuple(texts),
+                [LETTERS[index] for index, _ in found[:1]],
+                tuple(LETTERS[: len(texts)]),
+            )
         choices = _of_one_kind([answer_of(each, "choices") for each in options.listed])
         if len(set(choices)) < len(choices):
             raise Skip("with two equal options")
-        return (), [choices[index]], tuple(choices)
+        return (), [choices[index] for index, _ in found[:1]], tuple(choices)
 
     def _spelt_classes(self, role: str) -> dict[Answer, Answer]:
         """Each of the file's answers in its commonest spelling."""
@@ -272,7 +307,7 @@ class Reader:
         if self._task.score == "contains":  # an answer with no word would occur in any response
             texts: list[Answer] = [own for key in keys if normalised(own := text_of(key, role))]
             if not texts:
-                raise Skip(_NO_KEY)
+                raise Skip(NO_KEY)
             return texts, ()
         answers = [answer_of(key, role) for key in keys]
         if self._task.score != "loglik":
@@ -288,6 +323,15 @@ class Reader:
         spelt = dict(zip(labels, _of_one_kind(list(labels.values())), strict=True))
         right = [spelt[own] for own in map(comparable, answers) if own in spelt]
         return right, tuple(sorted(spelt.values()))
+
+
+def _check_size(problem: Problem, may_lack_lines: bool) -> None:
+    if (length := problem.characters) > MAX_PROMPT_CHARACTERS:
+        raise Fault(f"the prompt has {length} characters; the limit is {MAX_PROMPT_CHARACTERS}")
+    if len(problem.lines) < 2 and not may_lack_lines:
+        raise Skip("with nothing to reorder")
+    if len(problem.lines) > MAX_LINES:
+        raise Fault(f"<lines> has {len(problem.lines)} entries; give from 2 to {MAX_LINES}")
 
 
 def _digest(*parts: object) -> str:

@@ -7,13 +7,16 @@ from typing import Any
 
 from permsnr_jax.config.limits import MAX_ANSWER_CHARACTERS
 from permsnr_jax.tasks import answers
+from permsnr_jax.tasks.calls import called, offered_name
 from permsnr_jax.tasks.problem import Answer, Problem
 from permsnr_jax.tasks.text_answers import QUOTES, TextReader, comparable, text_answer
 from permsnr_jax.tasks.thinking import without_thinking
+from permsnr_jax.tasks.verdicts import stated_verdict, verdict_of
 
 OUTCOMES = ("correct", "other_chain", "intermediate", "other", "unparsed")
 
 RULES = 4  # goes up whenever a response may get another mark
+_NO_KEY = "\ue000"  # a text that no response gives
 # Chinese, Japanese and Thai put no space between words, and Korean none before a particle.
 _SPACED = r"[^\W\u0e00-\u0eff\u3040-\u9fff\uac00-\ud7af]"
 _WORD_EDGE = rf"(?:(?<!{_SPACED})|(?!{_SPACED}))"
@@ -38,7 +41,7 @@ def mark_contained(problem: Problem, text: str, pattern: str | None = None) -> d
     # Without its punctuation, "Paris-based" or "1990-1995" would be one word.
     spaced = _BETWEEN_WORDS.sub(" ", line.translate(QUOTES))
     words = "\n".join([response, normalised(spaced), normalised(spaced, keep_articles=True)])
-    keys = {normalised(str(key)): key for key in (problem.answer, *problem.accepted)}
+    keys = {normalised(str(key)): key for key in problem.right_answers}
     held = (form for form in keys if form and form in words)
     whole = f"(?<![./]){_WORD_EDGE}{{}}{_WORD_EDGE}(?![./])"
     found = next((keys[f] for f in held if re.search(whole.format(re.escape(f)), words)), None)
@@ -52,24 +55,50 @@ def mark_contained(problem: Problem, text: str, pattern: str | None = None) -> d
 
 def mark(problem: Problem, text: str, finished: bool, pattern: str | None = None) -> dict[str, Any]:
     """The scored fields of a row of responses.jsonl. `pattern` is task.pattern."""
-    extracted: Answer | None
-    strict: Answer | None
-    read = f"Answer: {_captured(pattern, text)}" if pattern else text
-    if isinstance(problem.answer, str):
-        extracted, strict = text_answer(problem, read, finished), _strict_text(text)
-        keys = [str(key).casefold() for key in (problem.answer, *problem.accepted)]
-        keys += [key[1] for key in keys if re.fullmatch(r"\([a-z]\)", key)]
-        strictly_right = strict is not None and strict.casefold() in keys
-    else:
-        extracted, strict = _number_answer(problem, read, finished), answers.strict_answer(text)
-        strictly_right = strict in (problem.answer, *problem.accepted)
+    captured = _captured(pattern, text) if pattern else None
+    extracted = _extracted(problem, text, finished, captured)
     outcome = _outcome(problem, extracted)
+    correct = outcome == "correct"
+    asks_for_line = not (problem.items.are_candidates or problem.items.are_tools)
+    strict = _is_strictly_right(problem, text) if asks_for_line else correct
     return {
         "extracted": extracted,
-        "correct": outcome == "correct",
-        "strict_correct": strictly_right,
+        "correct": correct if problem.right_answers else None,
+        "strict_correct": strict if problem.right_answers else None,
         "outcome": outcome,
     }
+
+
+def _extracted(problem: Problem, text: str, finished: bool, captured: str | None) -> Answer | None:
+    if problem.items.are_candidates:
+        if captured is None:
+            return stated_verdict(text, len(problem.lines), finished)
+        return verdict_of(captured, len(problem.lines))
+    if problem.items.are_tools:
+        if captured is None:
+            return called(text, problem.choices)
+        return offered_name(captured, problem.choices) or captured or None
+    text = text if captured is None else f"Answer: {captured}"
+    if not (known := (*problem.right_answers, *problem.choices)):
+        return _open_answer(problem, text, finished)
+    read = text_answer if isinstance(known[0], str) else _number_answer
+    return read(problem, text, finished)
+
+
+def _open_answer(problem: Problem, text: str, finished: bool) -> Answer | None:
+    """Nothing says whether it is a number or a text, so only a marked one is taken."""
+    stated = text_answer(replace(problem, answer=_NO_KEY), text, finished)
+    is_text = stated is not None and not re.match(r"(?:\w+ ?= ?)?\W*\d", stated)
+    number = None if is_text else answers.extract_answer(text, finished=False)
+    return stated if number is None else number
+
+
+def _is_strictly_right(problem: Problem, text: str) -> bool:
+    if not isinstance(problem.answer, str):
+        return answers.strict_answer(text) in problem.right_answers
+    keys = [str(key).casefold() for key in problem.right_answers]
+    keys += [key[1] for key in keys if re.fullmatch(r"\([a-z]\)", key)]
+    return (stated := _strict_text(text)) is not None and stated.casefold() in keys
 
 
 def _captured(pattern: str, text: str) -> str:
@@ -85,7 +114,7 @@ def _number_answer(problem: Problem, text: str, finished: bool) -> Answer | None
         return found
     if answers.extract_answer(text, finished=False) is not None:
         return found
-    worded = replace(problem, answer=str(problem.answer), choices=tuple(map(str, problem.choices)))
+    worded = replace(problem, answer=str(found), choices=tuple(map(str, problem.choices)))
     reader, part = TextReader(worded), answers.own_part(text, lambda _: True)
     return found if reader.affirmed(part) == [str(found)] or not reader.mentions(part) else None
 
@@ -94,7 +123,7 @@ def _outcome(problem: Problem, extracted: Answer | None) -> str:
     if extracted is None:
         return "unparsed"
     kinds = {
-        "correct": (problem.answer, *problem.accepted),
+        "correct": problem.right_answers,
         "other_chain": problem.choices,
         "intermediate": problem.intermediates,
     }

@@ -115,7 +115,9 @@ def _file_problems(
     """A whole file keeps its order, unless its neighbours would be paired."""
     problems = candidates = read_problems(file, task, skipped, prompt)
     if task.shots_file:
-        candidates = read_problems(task.shots_file, task, prompt=prompt)
+        candidates = read_problems(task.shots_file, replace(task, answers_file=None), prompt=prompt)
+    if prompt.shots and candidates[0].answer is None:
+        raise UsageError("a worked example needs its key, and the file has none; drop prompt.shots")
     examples = drawn_examples(candidates, prompt.shots, seed)
     shown, count = {example.digest for example in examples}, len(problems)
     problems = [problem for problem in problems if problem.digest not in shown]

@@ -4,6 +4,7 @@ import functools
 import re
 import unicodedata
 from dataclasses import replace
+from typing import Any
 
 from permsnr_jax.tasks import answers
 from permsnr_jax.tasks.problem import Answer, Problem
@@ -39,7 +40,7 @@ QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 
 
 @functools.lru_cache(1 << 17, typed=True)
-def comparable(answer: Answer) -> Answer:
+def comparable(answer: Answer | None) -> Any:
     """Text without its case, spacing, markup and enclosing punctuation."""
     if not isinstance(answer, str):
         return answer
@@ -80,7 +81,7 @@ def _without_bracket(option: str) -> str:
 
 class TextReader:
     def __init__(self, problem: Problem) -> None:
-        values = problem.answer, *problem.accepted, *problem.choices
+        values = *problem.right_answers, *problem.choices
         self.known = {str(comparable(value)) for value in values}
         letters = (str(letter).lower() for letter in problem.choices)
         self._options = dict(zip(letters, problem.options, strict=False))

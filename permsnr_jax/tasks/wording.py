@@ -77,7 +77,10 @@ class Wording:
             )
         if len({*shown}) < min(len({*problem.lines}), 2):
             raise TemplateError("prompt.item drops the item; add {{ text }}")
-        if problem.items.are_lettered and "letter" not in self._item_names:
+        # A judge's verdict may be a number, but only letters are scored.
+        may_count = problem.items.are_candidates and self._task.score != "loglik"
+        labels = {"letter", "number"} if may_count else {"letter"}
+        if problem.items.are_lettered and not labels & self._item_names:
             raise TemplateError("prompt.item drops an option's letter; add {{ letter }}")
         return problem
 

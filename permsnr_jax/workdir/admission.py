@@ -37,7 +37,9 @@ def admit(
         return Admitted(asked, {}, [])
     for field in [*fixed, *filter(is_optional, manifest.fixed)]:
         before, value = manifest.fixed.get(field), fixed.get(field)
-        if before != value and field != "task.pattern":  # the responses are only marked again
+        # Responses are only marked again for a pattern. A server's results have no dtype.
+        is_free = field == "task.pattern" or (field, before) == ("dtype", None)
+        if before != value and not is_free:
             raise UsageError(
                 f"{field} is {_shown(value)}, but {workdir.path} holds results for {field} = "
                 f"{_shown(before)}; change it back, or use another --workdir"

@@ -34,11 +34,12 @@ class Row(TypedDict, total=False):
     problem: int
     ordering: int
     prompt_tokens: int
-    choice_scores: list[float]  # empty where they were not asked for
+    choice_scores: Sequence[float | None]  # empty where they were not asked for
     text: str  # this and the rest only where a response was sampled
     finished: bool
     tokens: int
     token_ids: list[int]  # of a response that was cut off, where they were kept
+    repeat: dict[str, Any]  # what a server gave when it was asked again
 
 
 class Chunk(TypedDict):
@@ -55,7 +56,7 @@ class Held:
 
     prompt_tokens: int = 0
     poolings: set[str] = field(default_factory=set)
-    choice_scores: list[float] = field(default_factory=list)
+    choice_scores: Sequence[float | None] = field(default_factory=list)
     responses: list[Row] = field(default_factory=list)
 
     def response(self, limit: int) -> Row | None:

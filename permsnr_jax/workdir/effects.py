@@ -146,7 +146,7 @@ class Edits:
             "accuracy": final.responses,
             "forced_choice_accuracy": forced_choices(self.setting, final.measurements),
         }.items():
-            if rows:
+            if rows and self.setting.has_keys:
                 found[name] = self._held_out(np.reshape([row["correct"] for row in rows], shape))
         return found
 

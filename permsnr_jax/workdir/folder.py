@@ -32,6 +32,11 @@ class ResultFolder:
     def chunks(self) -> Chunks:
         return Chunks(self.path)
 
+    @property
+    def repeats(self) -> "ResultFolder":
+        """It has the chunks of the prompts that a server was asked twice."""
+        return ResultFolder(self.path / "repeats")
+
     def read(self, name: str, form: Callable[[Json], Read]) -> Read | None:
         """None where the file is absent or damaged."""
         with contextlib.suppress(*files.MALFORMED):
@@ -69,6 +74,8 @@ class ResultFolder:
         return summary.pooled_kept and files.exists(self.path / "pooled")
 
     def states(self, summary: Summary, pooling: str = MEAN, layers: slice = EVERY) -> np.ndarray:
+        if not summary.poolings:
+            raise UsageError(f"{summary.model} gives no hidden states; run the model locally")
         if not self.has_states(summary):
             raise UsageError(
                 f"the pooled states of {self.path} were dropped; run with keep_pooled=True "

@@ -1,6 +1,7 @@
 """A final result in memory: its rows, their marks, and the summary that goes with them."""
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -27,26 +28,20 @@ class Final:
     @classmethod
     def of(cls, summary: Summary, rows: Sequence[Row]) -> "Final":
         responses = _picked([row for row in rows if "text" in row], _RESPONSE_FIELDS)
-        return cls(summary, responses, _picked(rows, _MEASUREMENT_FIELDS))
+        measurements = _picked(rows, _MEASUREMENT_FIELDS)
+        for measurement, row in zip(measurements, rows, strict=True):
+            if "repeat" in row:
+                measurement["repeat"] = row["repeat"]
+        return cls(summary, responses, measurements)
 
     def marked(self, setting: Setting) -> "Final":
         """By today's rules, and with the ids that the problems now have."""
-        opening, responses = (
-            "<think>" if self.summary.opens_thinking else "",
-            sampled(self.responses),
-        )
-        for row in responses:
-            problem = setting.asked(*key_of(row))
-            text = opening + row["text"]
-            if setting.score == "contains":
-                row |= mark_contained(problem, text, setting.pattern)
-            else:
-                row |= mark(problem, text, row["finished"], setting.pattern)
-            row |= _id(problem)
+        responses = with_marks(setting, sampled(self.responses), self.summary.opens_thinking)
         chosen = [row["correct"] for row in forced_choices(setting, self.measurements)]
         scores = _response_scores(responses) | {"forced_choice_accuracy": _share(chosen)}
         summary = by_story(setting, self.summary).changed(
             **scores,
+            scored_choices=(bool(chosen) and not setting.has_keys) or None,
             position_baseline=position_baseline(measured_part(setting, self.summary)),
             scoring_rules=RULES,
             marks_digest=_marks_digest(measured_part(setting, self.summary)),
@@ -70,6 +65,19 @@ class Final:
         return adds_up and expected in (None, checksum([scores, self.responses]))
 
 
+def with_marks(setting: Setting, responses: list[Json], opens_thinking: bool = False) -> list[Json]:
+    marked = []
+    for row in responses:
+        problem = setting.asked(*key_of(row))
+        text = f"<think>{row['text']}" if opens_thinking else row["text"]
+        if setting.score == "contains":
+            marks = mark_contained(problem, text, setting.pattern)
+        else:
+            marks = mark(problem, text, row["finished"], setting.pattern)
+        marked.append(row | marks | _id(problem))
+    return marked
+
+
 def measured_part(setting: Setting, summary: Summary) -> Setting:
     first, last = summary.problem_range
     own = setting.first(last, summary.orderings)
@@ -90,10 +98,17 @@ def forced_choices(setting: Setting, measurements: list[Json]) -> list[Json]:
     for row in measurements:
         if row["choice_scores"]:
             problem = setting.asked(*key_of(row))
-            choice = problem.choices[int(np.argmax(row["choice_scores"]))]
-            correct = comparable(choice) in map(comparable, (problem.answer, *problem.accepted))
-            rows.append({"extracted": choice, "correct": correct})
+            scores = log_likelihoods(row)
+            choice = problem.choices[int(np.argmax(scores))] if max(scores) > -math.inf else None
+            correct = comparable(choice) in map(comparable, problem.right_answers)
+            marks = {"extracted": choice, "correct": correct if setting.has_keys else None}
+            rows.append({"problem": row["problem"], "ordering": row["ordering"]} | marks)
     return rows
+
+
+def log_likelihoods(measurement: Json) -> list[float]:
+    """A choice that was not among a server's likeliest tokens ranks last."""
+    return [-math.inf if score is None else score for score in measurement["choice_scores"]]
 
 
 def sampled(responses: Sequence[Json]) -> list[Json]:
@@ -116,8 +131,8 @@ def _id(problem: Problem) -> Json:
     return {"id": others["id"]} if "id" in others else {}
 
 
-def _share(hits: list[bool]) -> float | None:
-    return float(np.mean(hits)) if hits else None
+def _share(hits: list[Any]) -> float | None:
+    return float(np.mean(hits)) if hits and hits[0] is not None else None
 
 
 def _response_scores(responses: list[Json]) -> dict[str, float | None]:

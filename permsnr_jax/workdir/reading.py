@@ -58,7 +58,8 @@ class Workdir:
         values: Json = self.manifest.config | {"hosts": {}}
         models = self.manifest.models.values()
         if all(each.backend != "transformers" for each in models) and self.holds_work():
-            values["dtype"] = self.manifest.fixed["dtype"]  # what auto meant where the work began
+            # This is what auto meant where the work began.
+            values["dtype"] = self.manifest.fixed["dtype"] or values["dtype"]
         return values
 
     def temperature(self) -> float | None:

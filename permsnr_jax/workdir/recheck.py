@@ -119,7 +119,7 @@ class Recheck:
         is_oldest = made.input_rules == 0
         if is_oldest and made.opens_thinking and has_scores:
             yield "its choices were scored inside a thinking block"
-        if is_oldest and _RECURRENT.fullmatch(made.architecture):
+        if is_oldest and _RECURRENT.fullmatch(made.architecture or ""):
             yield "its layers were counted from the first block, not the embedding"
         if not (is_oldest or has_scores or made.prompt_style == "no template"):
             return

@@ -7,7 +7,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSeriali
 from permsnr_jax.analysis.intervals import Estimate
 from permsnr_jax.workdir.size import Size
 
-FORMAT_VERSION = 2  # every workdir of version 1 is also one of version 2
+FORMAT_VERSION = 3  # every workdir of an earlier version is also one of this
+SERVED = "server"  # as a result's back end
 SCORES = ("accuracy", "strict_accuracy", "unparsed", "cut_off", "forced_choice_accuracy")
 
 Json = dict[str, Any]
@@ -78,31 +79,31 @@ class SamplingValues(Record):
 
 
 class Run(Record):
-    """run.json: what a result's chunks are computed with."""
+    """run.json: what a result's chunks are computed with. The defaults are a server's."""
 
     model: str
     setting: str
     problem_range: list[int]
     orderings: int
-    poolings: list[str]
+    poolings: list[str] = []
     source: str  # a converted checkpoint has the size and family of the model it was made from
     revision: str | None
-    step: int | None  # of training
-    twin: bool
-    weights: str | None  # a digest, where it is known
-    architecture: str
-    parameters: int
+    step: int | None = None  # of training
+    twin: bool = False
+    weights: str | None = None  # a digest, where it is known
+    architecture: str | None = None
+    parameters: int | None = None
     backend: str
-    dtype: str
-    device: str | None  # that last measured it, where that is known
-    tokenizer: str
+    dtype: str | None = None
+    device: str | None = None  # that last measured it, where that is known
+    tokenizer: str | None = None
     prompt_style: str
-    template_date: str
-    opens_thinking: bool
-    tokens_digest: str
+    template_date: str | None = None
+    opens_thinking: bool = False
+    tokens_digest: str | None = None
     seed: int
     sampling: SamplingValues
-    stop_tokens: list[int]
+    stop_tokens: list[int] = []
     input_rules: int
     as_set: Annotated[bool | None, _rare()] = None  # it was read with set attention
     fault: Annotated[str | None, _rare()] = None
@@ -112,20 +113,21 @@ class Run(Record):
 
 class Summary(Run):
     problems: int
-    snr: float | None
+    snr: float | None = None
     snr_formula: Annotated[str | None, _rare()] = None  # where it is not the paper's
-    snr_shuffled: float | None
-    snr_by_layer: list[float]
-    between_by_layer: list[float]
-    within_by_layer: list[float]
-    snr_by_pooling: dict[str, list[float]]
-    pooled_kept: bool
+    snr_shuffled: float | None = None
+    snr_by_layer: list[float] = []
+    between_by_layer: list[float] = []
+    within_by_layer: list[float] = []
+    snr_by_pooling: dict[str, list[float]] = {}
+    pooled_kept: bool = False
     # The rest comes with the marking of its rows.
     accuracy: float | None = None
     strict_accuracy: float | None = None
     unparsed: float | None = None
     cut_off: float | None = None
     forced_choice_accuracy: float | None = None
+    scored_choices: Annotated[bool | None, _rare()] = None  # where they give no accuracy
     position_baseline: float | None = None
     stories: int | None = None
     scoring_rules: int | None = None
@@ -136,7 +138,8 @@ class Summary(Run):
     @property
     def size(self) -> Size:
         extent = self.problem_range[1], self.orderings, self.sampling.max_new_tokens
-        return Size(*extent, tuple(self.poolings), self.forced_choice_accuracy is not None)
+        is_forced = self.forced_choice_accuracy is not None or bool(self.scored_choices)
+        return Size(*extent, tuple(self.poolings), is_forced)
 
     @property
     def scores(self) -> dict[str, float | None]:

@@ -80,6 +80,8 @@ class Results:
         measured = measured_part(self._setting(summary.setting), summary)
         if why := measured.why_no_snr():
             raise UsageError(f"{summary.setting} has no SNR, and so no controls: {why}")
+        if not summary.poolings:
+            raise UsageError(f"{summary.model} gives no hidden states; run the model locally")
         if not (stored := folder.controls(measured)):
             raise UsageError(f"{folder.path} has no controls; add them with --mode=report")
         if stored.outdated:
@@ -134,7 +136,7 @@ class Results:
         """
         folder, final = self._finished(model, setting)
         summary = final.summary
-        if layer is None:
+        if layer is None or not summary.poolings:
             return folder.states(summary, pooling)
         count = len(summary.between_by_layer)
         if not isinstance(layer, Integral) or not -count <= layer < count:

@@ -22,7 +22,7 @@ from permsnr_jax.workdir.reading import (
     Workdir,
     identity,
 )
-from permsnr_jax.workdir.records import Registered
+from permsnr_jax.workdir.records import SERVED, Registered
 from permsnr_jax.workdir.size import Size
 from permsnr_jax.workdir.writer import Writer
 
@@ -86,6 +86,23 @@ class Store(Workdir):
             folder=folder, revision=revision, fingerprint=fingerprint, backend=backend
         )
         self.manifest = self.manifest.changed(models=self.manifest.models | {model: entry})
+
+    def register_served(self, model: str, reported: str | None = None) -> None:
+        """`reported` is the name in the server's replies, which often has a date or a version."""
+        entry = self.manifest.models.get(model)
+        known = entry.revision if entry else None
+        if reported and known not in (None, reported) and self.holds_work(model):
+            raise UsageError(
+                f"models: {model} is now {reported}, but {self.path} holds results of {known}; "
+                "serve that again, or use another --workdir"
+            )
+        revision = reported or known
+        folder = entry.folder if entry else self._new_folder_name(model)
+        fingerprint = f"{model} {revision}"
+        entry = Registered(
+            folder=folder, revision=revision, fingerprint=fingerprint, backend=SERVED
+        )
+        self.update(models=self.manifest.models | {model: entry})
 
     def _write_setting(self, setting: Setting, size: Size) -> None:
         for name, rows in {

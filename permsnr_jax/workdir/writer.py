@@ -54,6 +54,14 @@ class Writer:
         )
         self.write(f"chunks/{name}.json", json.dumps({**chunk, "checksum": checksum(chunk)}))
 
+    def join_chunks(self) -> None:
+        """For a result without states. A server's answers come in thousands of small files."""
+        if len(chunks := self.folder.chunks.records()) > 1:
+            rows = {json.dumps(row): row for chunk in chunks for row in chunk["rows"]}
+            self.commit(list(rows.values()), {})
+            for chunk in chunks:
+                self.remove(f"chunks/{chunk['name']}.json")
+
     def sweep(self, trust_stamps: bool = True) -> list[Chunk]:
         """Removes what is damaged or was never committed, and returns the chunks that are left."""
         chunks, damaged, uncommitted = self.folder.chunks.inspect(trust_stamps)

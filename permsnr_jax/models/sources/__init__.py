@@ -8,7 +8,7 @@ from pathlib import Path
 
 from permsnr_jax.errors import ModelError
 from permsnr_jax.io import files
-from permsnr_jax.models.catalog import SET, split_prefix
+from permsnr_jax.models.catalog import SERVER, SET, split_prefix
 from permsnr_jax.models.checkpoint import Checkpoint, Tokenizer, has_tokenizer
 from permsnr_jax.models.sources import adapter, converted, folder, hub, twin
 
@@ -17,6 +17,8 @@ def locate(
     name: str, online: bool = True, tokenizer: str | None = None, backend: str = "jax"
 ) -> Checkpoint:
     """Finds a model and fetches its small files. Takes seconds, and downloads no weights."""
+    if name.startswith(SERVER):
+        raise ModelError("a server gives no weights or hidden states; use a local model for this")
     if name.startswith(SET):
         return replace(locate(name.removeprefix(SET), online, tokenizer, backend), reads_sets=True)
     if name.startswith(twin.PREFIX):
@@ -68,7 +70,7 @@ def distinct_models(models: tuple[str, ...]) -> list[str]:
     found: dict[str, str] = {}
     for name in models:
         prefix, source = split_prefix(name)
-        if is_on_hub(source) or files.is_remote(source):
+        if SERVER in prefix or is_on_hub(source) or files.is_remote(source):
             found.setdefault(name.rstrip("/"), name.rstrip("/"))
             continue
         for path in folder.expanded(source.rstrip("/") or source):

@@ -7,7 +7,9 @@ from permsnr_jax.report.measures.measure import Measure
 
 # In the order of their tables, figures and sentences.
 _FILES = (
+    "verdicts",
     "changes",
+    "noise",
     "ends",
     "examples",
     "spread",

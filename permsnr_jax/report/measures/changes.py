@@ -18,11 +18,13 @@ class Changes(NamedTuple):
     unanswered: float  # the share of the responses
     is_sampled: bool = False
     joins_wrong: bool = False
+    compares_words: bool = False
+    is_of_pair: bool = False  # a judge has a sentence of its own
 
 
 def compute(answers: Answers) -> Changes:
     counts, given = ~np.isnan(answers.changed), [x for row in answers.given for x in row]
-    changing = None
+    first, changing = answers.setting.problems[0], None
     if counts.any() and not answers.is_sampled:
         changing = ratio(np.nan_to_num(answers.changed), counts, answers.samples).estimate
     return Changes(
@@ -32,6 +34,8 @@ def compute(answers: Answers) -> Changes:
         given.count(None) / len(given),
         answers.is_sampled,
         WRONG in given,
+        not (first.right_answers or first.choices) and any(isinstance(x, str) for x in given),
+        first.items.are_candidates and len(first.lines) == 2,
     )
 
 
@@ -39,11 +43,13 @@ def sentences(found: Mapping[Who, Changes], claims: Claims) -> Iterator[str]:
     values = {
         w._replace(problems=c.problems): [c.disagreement] for w, c in found.items() if c.problems
     }
-    if not values:
+    if not values or all(changes.is_of_pair for changes in found.values()):
         return
     text = f"The share of pairs of orderings that get different answers is {per_file(values)}."
     if {who.model for who in values} != {who.model for who in claims.results}:
         text += f" That counts only the answers{claims.whom('of', values)}."
+    if any(changes.compares_words for changes in found.values()):
+        text += " Without keys or choices, an answer in other words counts as another answer."
     if any(changes.joins_wrong for changes in found.values()):
         text += " Wrong texts that are not among a problem's choices count as one answer."
     if any(changes.unanswered for changes in found.values()):
@@ -68,4 +74,5 @@ MEASURE = Measure(
         "no_answer": "No answer is the share of responses without one.",
     },
     sentences=sentences,
+    needs_keys=False,
 )

@@ -9,7 +9,7 @@ from permsnr_jax.analysis import behaviour
 from permsnr_jax.analysis.intervals import Estimate
 from permsnr_jax.report.answers import Answers
 from permsnr_jax.report.measures.measure import ORDER_EFFECTS, Measure
-from permsnr_jax.report.measures.places import Lead, Places, favoured, least_p
+from permsnr_jax.report.measures.places import Lead, Places, favoured, least_p, place_name
 from permsnr_jax.tasks.positions import orders
 
 
@@ -30,11 +30,10 @@ def compute(answers: Answers) -> Pulls | None:
         p = pull.p_above(0)
         if not setting.banks:  # each order may have a bias of its own, whichever label is where
             p = max(p, behaviour.p_of_mean(by_ordering))
-        name = {0: "The first example", count - 1: "The last example"}.get(place)
         evidence = (
             f"its label is picked {100 * pull.value:.0f} points more often for standing there"
         )
-        leads[name or f"Example {place + 1} of {count}"] = Lead(pull.value, p, evidence)
+        leads[place_name(place, count, "example")] = Lead(pull.value, p, evidence)
     return Pulls(Places(leads, "examples' places"), pull.estimate)
 
 

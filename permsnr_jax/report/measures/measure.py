@@ -22,6 +22,7 @@ class TableSpec:
     title: str
     note: str = ""
     is_long: bool = False
+    is_main: bool = False  # the terminal shows it too
     states_scope: bool = False  # its note says what the intervals stand for
 
 
@@ -48,6 +49,11 @@ class Measure(Generic[T]):
     sentences: Callable[[Mapping[Who, T], Claims], Iterable[str]] = lambda found, claims: ()
     # Of the claim that the order matters, allowing for every test that the measure makes.
     p: Callable[[T], float | None] = lambda value: None
+    needs_keys: bool = True
+
+    def of(self, answers: Answers) -> T | None:
+        applies = answers.setting.has_keys or not self.needs_keys
+        return answers.measured(self.compute) if applies else None
 
 
 ORDER_EFFECTS = TableSpec("order_effects", "What the order changes", states_scope=True)

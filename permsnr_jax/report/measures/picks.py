@@ -9,10 +9,10 @@ from permsnr_jax.analysis import behaviour
 from permsnr_jax.analysis.intervals import share_interval
 from permsnr_jax.report.answers import Answers
 from permsnr_jax.report.measures.measure import Measure, Panel, Row, TableSpec
-from permsnr_jax.report.measures.places import Lead, Places, favoured, least_p
+from permsnr_jax.report.measures.places import Lead, Places, favoured, least_p, place_name
 from permsnr_jax.report.phrases import percent
 from permsnr_jax.report.render.marks import look, with_bars
-from permsnr_jax.tasks.positions import orders
+from permsnr_jax.tasks.positions import choice_orders
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -26,29 +26,32 @@ class Picks(NamedTuple):
 def compute(answers: Answers) -> Picks | None:
     if (picks := answers.picks) is None:
         return None
-    setting, rows = answers.setting, []
-    asked = (problem.under(ordering) for problem, ordering in setting.prompts())
-    keys = answers.grid([answers.index_of(problem.answer) for problem in asked])
-    for index, choice in enumerate(setting.problems[0].choices):
-        is_key = keys == index
-        row: Row = {"choice": choice, "picked": share_interval(picks == index, answers.samples)}
-        row |= {"is_right": float(is_key.mean()), "recall": answers.accuracy_among(is_key)}
+    setting, first, rows = answers.setting, answers.setting.problems[0], []
+    keys = answers.as_picks([problem.under(order).answer for problem, order in setting.prompts()])
+    for index, choice in enumerate(first.choices):
+        row: Row = {"choice": f"place {index + 1}" if setting.items.are_tools else choice}
+        row["picked"] = share_interval(picks == index, answers.samples)
+        if setting.has_keys:
+            is_key = keys == index
+            row |= {"is_right": float(is_key.mean()), "recall": answers.accuracy_among(is_key)}
         rows.append(row)
-    leads = dict(_leads(answers, picks, rows)) if setting.items.are_lettered else {}
-    return Picks(rows, Places(leads, "letters"))
+    leads = dict(_leads(answers, picks, rows)) if setting.items.are_choices else {}
+    return Picks(rows, Places(leads, "letters" if first.noun == "option" else "places"))
 
 
 def _leads(answers: Answers, picks: np.ndarray, rows: list[Row]) -> Iterator[tuple[str, Lead]]:
-    """A letter is favoured if an option is picked more often for standing under it."""
-    shown = orders(answers.setting)
+    """A place is favoured if an option is picked more often for standing there."""
+    shown, first = choice_orders(answers.setting), answers.setting.problems[0]
     options = np.where(picks < 0, -1, np.take_along_axis(shown, picks[..., None], -1)[..., 0])
-    for place, row in enumerate(rows):
+    for place, row in enumerate(rows[: len(first.lines)]):
         pull, _ = behaviour.pull(options, shown[..., place], answers.samples)
-        evidence = (
-            f"it is picked {percent(row['picked'].value)} of the time, and is right "
-            f"{percent(row['is_right'])} of the time"
-        )
-        yield f"The letter {row['choice']}", Lead(pull.value, pull.p_above(0), evidence)
+        evidence = f"it is picked {percent(row['picked'].value)} of the time"
+        if "is_right" in row:
+            evidence += f", and is right {percent(row['is_right'])} of the time"
+        name = place_name(place, len(first.lines), first.noun)
+        if first.noun == "option":
+            name = f"The letter {row['choice']}"
+        yield name, Lead(pull.value, pull.p_above(0), evidence)
 
 
 def draw(axes: "Axes", picks: Picks, _: dict[str, Any]) -> None:
@@ -56,8 +59,9 @@ def draw(axes: "Axes", picks: Picks, _: dict[str, Any]) -> None:
 
     rows = picks.rows
     x = np.arange(len(rows))
-    axes.bar(x, [row["is_right"] for row in rows], 0.7, color="0.88", label="is right")
-    for index, name in enumerate(("picked", "recall")):
+    if has_keys := "is_right" in rows[0]:
+        axes.bar(x, [row["is_right"] for row in rows], 0.7, color="0.88", label="is right")
+    for index, name in enumerate(("picked", "recall") if has_keys else ("picked",)):
         estimates = [row[name] for row in rows]
         with_bars(axes, x + 0.2 * index - 0.1, estimates, linestyle="", label=name, **look(index))
     axes.set_xticks(x, [fitted(str(row["choice"]), 10) for row in rows])
@@ -84,4 +88,5 @@ MEASURE = Measure(
     ),
     sentences=lambda found, claims: favoured({w: found[w].letters for w in found}, claims),
     p=lambda picks: least_p(picks.letters),
+    needs_keys=False,
 )

@@ -17,6 +17,12 @@ class Places(NamedTuple):
     kind: str  # what they all are, such as "letters"
 
 
+def place_name(place: int, count: int, noun: str) -> str:
+    """`place` counts from 0."""
+    word = {count - 1: "last", 0: "first"}.get(place)
+    return f"The {word} {noun}" if word else f"{noun.capitalize()} {place + 1} of {count}"
+
+
 def least_p(places: Places) -> float | None:
     leads = places.leads.values()
     return len(leads) * min(lead.p for lead in leads) if leads else None

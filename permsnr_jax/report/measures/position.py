@@ -37,7 +37,7 @@ def compute(answers: Answers) -> Positions | None:
             row = {"among": kind, "position": position, "prompts": int(there.sum())}
             rows.append(row | {"accuracy": answers.accuracy_among(there)})
     kind, positions = next(iter(by_kind.items()))
-    moves = kind != "choices" or first.items.are_lettered
+    moves = kind != "choices" or first.items.are_choices
     by_place = {row["position"]: row["accuracy"] for row in rows if moves and row["among"] == kind}
     among = "final rules" if first.items.are_generated else f"{first.noun}s"
     # Where options move, the letters that are picked say more.

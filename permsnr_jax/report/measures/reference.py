@@ -18,6 +18,9 @@ class Gains(NamedTuple):
 
 
 def compute(answers: Answers) -> Gains:
+    agreement = None if answers.is_sampled else answers.agreement
+    if not answers.setting.has_keys:
+        return Gains({}, {}, agreement, False)
     setting, hits, flat = answers.setting, answers.hits, np.zeros(answers.hits.shape)
     # A distance from the reference means nothing where the reference is arbitrary.
     is_graded = setting.design.is_drawn and not setting.items.are_examples
@@ -26,7 +29,7 @@ def compute(answers: Answers) -> Gains:
     return Gains(
         {"reference": float(hits[:, 0].mean()), "shuffled": float(hits[:, 1:].mean())},
         behaviour.order_effects(hits, distances, in_order, answers.samples),
-        None if answers.is_sampled else answers.agreement,
+        agreement,
         answers.is_sampled and bool(setting.banks),
     )
 
@@ -53,4 +56,5 @@ MEASURE = Measure(
         "agreement": "Agreement is how often two orderings of a problem get the same answer.",
     },
     p=p_value,
+    needs_keys=False,
 )

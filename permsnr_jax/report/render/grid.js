@@ -98,7 +98,7 @@ function drawDetail() {
   const [head, separator, tail] = asked.around, [text, answer] = given, isText = typeof text === "string";
   for (const line of [
     asked.place && `From ${asked.place}`,
-    `The right answer: ${asked.keys[ordering]}`,
+    asked.keys[ordering] && `The right answer: ${asked.keys[ordering]}`,
     `The model's answer: ${answer ?? "none was found"}`,
     `Its answers to this problem: ${distinctAnswers(problem) || "none"}`,
   ]) if (line) add(panel, "div", line, "note");

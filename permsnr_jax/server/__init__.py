@@ -1,0 +1,1 @@
+"""Models behind an OpenAI-compatible address. They give answers, and no hidden states."""

@@ -1,0 +1,76 @@
+"""One request to a server, and what its failure means."""
+
+import json
+import os
+import re
+from typing import Any
+from urllib.parse import urlsplit
+
+import pydantic
+
+from permsnr_jax.errors import ModelError, UnansweredError, one_line
+from permsnr_jax.server.replies import Reply
+
+_RETRIES = 5  # with the client's own pauses, that is about 15 seconds
+_PASSING = (408, 409, 429)  # with those from 500 on, the statuses that the client tries again
+_FIXES = {
+    401: "set OPENAI_API_KEY to its key",
+    403: "set OPENAI_API_KEY to a key that may use this model",
+    404: "check the model's name, and that server.url ends as in /v1",
+}
+_OTHER_FIX = "change the field that it names, or shorten the prompts"
+
+
+class RefusedError(ModelError):
+    """The server would refuse the same request again."""
+
+
+class Client:
+    """Threads may share it. Its errors hold neither the key nor the address."""
+
+    def __init__(self, url: str) -> None:
+        import openai  # it takes a second, and most runs have no server
+
+        key = os.environ.get("OPENAI_API_KEY", "").strip()
+        address = urlsplit(url)
+        secrets = filter(None, (key, url.rstrip("/"), address.netloc, address.hostname))
+        self._secrets = re.compile(rf"(?<![^\W_])(?:{'|'.join(map(re.escape, secrets))})(?![^\W_])")
+        self._client = openai.OpenAI(base_url=url, api_key=key or "none", max_retries=_RETRIES)
+
+    def complete(self, body: dict[str, Any], is_first: bool = False) -> Reply:
+        """The first request waits less, so that a wrong address is soon said."""
+        import openai
+
+        client = self._client.with_options(max_retries=2) if is_first else self._client
+        path = "/chat/completions" if "messages" in body else "/completions"
+        text = ""
+        try:
+            text = client.post(path, body=body, cast_to=bytes).decode(errors="replace")
+            return Reply.model_validate(json.loads(text))
+        except openai.APIStatusError as error:
+            status = error.status_code
+            said = error.body.get("message") if isinstance(error.body, dict) else None
+            cause = f"{status}: {self._public(said or error.body or error.message)}"
+            if status < 500 and status not in _PASSING:
+                fix = _FIXES.get(status, _OTHER_FIX)
+                raise RefusedError(f"the server refuses a request ({cause}); {fix}") from None
+        except openai.APIConnectionError as error:
+            cause = self._public(error.__cause__ or error)
+        except (json.JSONDecodeError, pydantic.ValidationError):
+            cause = f"its reply is no finished completion: {self._public(text)}"
+        raise UnansweredError(
+            f"the server did not answer a request ({cause}); check it and server.url, and run the "
+            "same command to continue"
+        )
+
+    def has_only(self, model: str) -> bool:
+        import openai
+
+        try:
+            return [listed.id for listed in self._client.models.list()] == [model]
+        except (openai.OpenAIError, AttributeError, TypeError):  # not every server has a list
+            return False
+
+    def _public(self, said: object) -> str:
+        # OpenAI quotes both ends of a wrong key.
+        return one_line(re.sub(r"\S*\*{4}\S*", "...", self._secrets.sub("...", str(said))), 200)
