@@ -54,7 +54,9 @@ def write_questions(path: Path, config: str) -> None:
         name.write_text("".join(json.dumps(record) + "\n" for record in records(count)))
 
 
-def ours(name: str, flags: dict[str, str]) -> tuple[float, Asked, list[list[float]], str]:
+def ours(name: str, flags: dict[str, str]) -> tuple[float, float, Asked, np.ndarray, str]:
+    """The seconds of Model.score, and those of a study's own pass, which also warms it up."""
+    import permsnr_jax
     from permsnr_jax.config.reading import load_config, validated
     from permsnr_jax.engine.backend import JaxBackend
     from permsnr_jax.engine.mesh import request_cpu_devices
@@ -72,12 +74,17 @@ def ours(name: str, flags: dict[str, str]) -> tuple[float, Asked, list[list[floa
     start = time.perf_counter()
     requests = tokenise(study, checkpoint, chat, setting).requests
     scores = {outcome.index: outcome.scores for outcome in model.run(requests, None)}
-    seconds = time.perf_counter() - start
+    study_seconds = time.perf_counter() - start
     asked = [
         (problem.user_text(ordering), [f" {c}" for c in problem.choices], len(request.tokens))
         for (problem, ordering), request in zip(setting.prompts(), requests, strict=True)
     ]
-    return seconds, asked, [scores[i] for i in range(len(asked))], str(checkpoint.folder)
+    public = permsnr_jax.load(MODEL, "float32")
+    start = time.perf_counter()
+    found = public.score([text for text, *_ in asked], setting.problems[0].choices)
+    seconds = time.perf_counter() - start
+    np.testing.assert_allclose(found, [scores[i] for i in range(len(asked))], atol=1e-4)
+    return seconds, study_seconds, asked, found, str(checkpoint.folder)
 
 
 def sample(asked: Asked, tokens: int, batch: int) -> list[int]:
@@ -124,11 +131,13 @@ def main() -> None:
             files = {"task.file": str(path)}
             if work != "zero-shot":
                 files["task.shots_file"] = str(path.with_name("examples.jsonl"))
-            seconds, asked, scores, folder = pool.submit(ours, name, flags | files).result()
+            timed = pool.submit(ours, name, flags | files)
+            seconds, study_seconds, asked, scores, folder = timed.result()
             lengths = [length for *_, length in asked]
             print(
                 f"{work}: {len(asked)} prompts of {min(lengths)} to {max(lengths)} tokens, "
-                f"{sum(lengths):,} in all. Ours took {seconds:.1f} s.",
+                f"{sum(lengths):,} in all. Model.score took {seconds:.1f} s, "
+                f"and a study {study_seconds:.1f} s.",
                 flush=True,
             )
             if options.peer_tokens:

@@ -3,28 +3,31 @@
 import functools
 import operator
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from permsnr_jax.backend import Generation, Loaded, Request, Workload
+from permsnr_jax.backend import Generation, Loaded, Request, Workload, check_context
 from permsnr_jax.commands.backends import EitherBackend
 from permsnr_jax.config.fields import Config, Sampling, check_seed
 from permsnr_jax.config.reading import build
 from permsnr_jax.engine.memory import request_gpu_memory
 from permsnr_jax.engine.mesh import request_cpu_devices
-from permsnr_jax.errors import ModelError, UsageError
+from permsnr_jax.errors import ModelError, UsageError, one_line
 from permsnr_jax.models.chat import Chat, Prompt, check_keywords, is_conversation
 from permsnr_jax.models.checkpoint import Checkpoint
+from permsnr_jax.models.choices import lone_choices
 from permsnr_jax.models.sampling import resolve_sampling
 from permsnr_jax.models.sources import locate
+from permsnr_jax.tasks.problem import Answer
 
 # What `load` leaves room for, before it has seen a prompt: about the paper's study.
 _TYPICAL_WORK = Workload(prompts=5000, longest=320, prefix=64, new_tokens=1024)
 
 Spans = Sequence[tuple[int, int]]
+Choices = Collection[Answer] | Sequence[Collection[Answer]]
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,30 @@ class Model:
             pooled[outcome.index] = outcome.pooled
         return pooled[:, 0] if spans is None else pooled[:, 1:]
 
+    def score(self, prompts: Sequence[Prompt], choices: Choices, **wording: Any) -> np.ndarray:
+        """[prompts, choices]: the log-likelihood of each choice, as task.score=loglik gives it.
+
+        `choices` is one list for all prompts, or a list for each. Shorter lists end in -inf.
+        It takes `system`, `suffix` and `template_kwargs` as `generate` does.
+        """
+        chat, prompts = self._worded(prompts, **wording)
+        tokens = chat.encode(prompts)
+        lists = _checked_choices(choices, len(tokens))
+        in_reply, in_text = lone_choices(chat), lone_choices(chat.using((), template=False))
+        requests = []
+        for prompt, ids, offered in zip(prompts, tokens, lists, strict=True):
+            if is_conversation(prompt):
+                continuations = in_reply(chat.render(prompt), offered)  # type: ignore[arg-type]
+            else:
+                text = prompt if isinstance(prompt, str) else chat.decode(ids.tolist())
+                continuations = in_text(_checked_ending(text), offered)
+            requests.append(Request(ids, continuations=continuations))
+        check_context(requests, self._checkpoint.outline.context)
+        scores = np.full((len(lists), max(map(len, lists), default=0)), -np.inf)
+        for outcome in self._loaded.run(requests, None):
+            scores[outcome.index, : len(outcome.scores)] = outcome.scores
+        return scores
+
     def tokens(self, prompt: Prompt, **wording: Any) -> list[str]:
         """The text of each token that the model reads, for choosing `spans`."""
         return [self._chat.decode([token]) for token in self._encode([prompt], **wording)[0]]
@@ -87,7 +114,9 @@ class Model:
         values = temperature, top_k, top_p, repetition_penalty, preset, max_new_tokens
         sampling = Sampling(*values, stops)
         check_seed(seed)
-        tokens = self._encode(prompts, system, suffix, template_kwargs)
+        tokens = self._encode(
+            prompts, system=system, suffix=suffix, template_kwargs=template_kwargs
+        )
         if not max_new_tokens:
             return [Reply("", [], False) for _ in tokens]
         generation = Generation(
@@ -102,13 +131,17 @@ class Model:
         }
         return [replies[index] for index in range(len(tokens))]
 
-    def _encode(
+    def _encode(self, prompts: Sequence[Prompt], **wording: Any) -> list[np.ndarray]:
+        chat, prompts = self._worded(prompts, **wording)
+        return chat.encode(prompts)
+
+    def _worded(
         self,
         prompts: Sequence[Prompt],
         system: str | None = None,
         suffix: str = "",
         template_kwargs: Mapping[str, Any] | None = None,
-    ) -> list[np.ndarray]:
+    ) -> tuple[Chat, Sequence[Prompt]]:
         def worded(messages: Any) -> Prompt:
             if not is_conversation(messages):
                 raise UsageError(
@@ -126,7 +159,34 @@ class Model:
         if system is not None or suffix or template_kwargs:
             prompts = list(map(worded, prompts))
         check_keywords(keywords := (template_kwargs or {}).items(), [self._chat])
-        return self._chat.using(keywords).encode(prompts)
+        return self._chat.using(keywords), prompts
+
+
+def _checked_choices(choices: Any, prompts: int) -> list[tuple[Answer, ...]]:
+    def is_list(values: Any) -> bool:
+        return isinstance(values, Collection) and not isinstance(values, str)
+
+    is_shared = is_list(choices) and not any(map(is_list, choices))
+    lists = [choices] * prompts if is_shared else choices
+    if not (is_list(lists) and len(lists) == prompts and all(map(is_list, lists))):
+        raise UsageError("choices must be one list for all prompts, or a list for each")
+    for number, offered in enumerate(lists := [tuple(map(str, values)) for values in lists]):
+        if (
+            not offered
+            or len(set(offered)) < len(offered)
+            or not all(c[:1].strip() for c in offered)
+        ):
+            raise UsageError(
+                f"prompt {number} has the choices {one_line(repr(offered), 80)}; give distinct "
+                "ones with no space in front, which is added where it belongs"
+            )
+    return lists
+
+
+def _checked_ending(text: str) -> str:
+    if text.endswith(" "):
+        raise UsageError("a prompt ends in a space, which belongs to the choice's token; drop it")
+    return text
 
 
 def _checked_spans(spans: Sequence[Spans], prompts: Sequence[np.ndarray]) -> list[Any]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from permsnr_jax.config.fields import Sampling
+from permsnr_jax.errors import ModelError
 from permsnr_jax.models.checkpoint import Checkpoint
 
 NOT_FINITE_FIX = "check the checkpoint for NaN or infinite weights, or try dtype=float32"
@@ -145,6 +146,13 @@ class Backend(Protocol):
     def placement(self, checkpoint: Checkpoint) -> Placement: ...
 
     def load(self, checkpoint: Checkpoint, work: Workload, dtype: str) -> Loaded: ...
+
+
+def check_context(requests: Sequence[Request], context: int) -> None:
+    if any(len(r.tokens) + len(more) - 1 > context for r in requests for more in r.continuations):
+        raise ModelError(
+            f"a prompt and its choices pass the context length of {context}; use shorter prompts"
+        )
 
 
 def common_prefix(a: np.ndarray, b: np.ndarray) -> int:

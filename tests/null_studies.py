@@ -18,12 +18,14 @@ from scipy import special
 from permsnr_jax.analysis import controls, pairs
 from permsnr_jax.config.reading import load_config, validated
 from permsnr_jax.report.accuracy_findings import on_accuracy
-from permsnr_jax.report.answers import Answers
+from permsnr_jax.report.measures import remedies
 from permsnr_jax.report.order_findings import judge
-from permsnr_jax.report.phrases import Who
+from permsnr_jax.report.phrases import Claims, Who
 from permsnr_jax.report.state_findings import States, on_states
 from permsnr_jax.study.study import Study
 from permsnr_jax.tasks.positions import position_baseline
+from permsnr_jax.workdir.answers import Answers
+from permsnr_jax.workdir.marking import forced_choices
 
 MOST_FALSE, STUDIES = 0.06, 1000
 
@@ -34,7 +36,8 @@ def setting_of(name, problems=40, options=4, **task):
         path = Path(folder, "test.jsonl")
         if name == "mmlu":
             texts = [[f"thing {n}-{place}" for place in range(options)] for n in range(problems)]
-            rows = ({"subject": "art", "question": "?", "choices": t, "answer": 0} for t in texts)
+            asked = {"subject": "art", "question": "?"}
+            rows = (asked | {"choices": t, "answer": n % options} for n, t in enumerate(texts))
             published.json_lines(path, rows)
         elif name in ("fewshot", "nq"):
             {"fewshot": published.labelled, "nq": published.documents}[name](path, problems + 4)
@@ -51,6 +54,17 @@ def answers_of(setting, hits, is_sampled, said=None):
         extracted = (key if is_right else wrong) if said is None else said.flat[index]
         rows.append({"extracted": extracted, "correct": is_right, "finished": True})
     return Answers(setting, rows, is_sampled, [])
+
+
+def scored(setting, scores):
+    """From [problems, orderings, choices]."""
+    scores = np.reshape(scores, (-1, scores.shape[-1])).tolist()
+    prompts = np.ndindex(len(setting.problems), len(setting.orderings))
+    rows = [
+        {"problem": problem, "ordering": ordering, "choice_scores": row}
+        for (problem, ordering), row in zip(prompts, scores, strict=True)
+    ]
+    return Answers(setting, forced_choices(setting, rows), False, scores)
 
 
 def _blind(rng, setting, by_ordering=0.0):
@@ -73,6 +87,11 @@ def _guessing(rng, setting):
     return answers_of(setting, said == keys, False, said)
 
 
+def _scoring_at_random(rng, setting):
+    """Every remedy changes its picks, and none its accuracy."""
+    return scored(setting, rng.normal(size=(len(setting.problems), 4, 4)))
+
+
 def _leaning(rng, setting):
     """Each order of the examples leans to a label of its own."""
     keys = np.array([problem.answer for problem in setting.problems])[:, None]
@@ -92,6 +111,11 @@ def _changing(results):
 
 def _says(words):
     return lambda results: words in " ".join(judge(results, results).sentences)
+
+
+def _advises(results):
+    found = {who: remedies.MEASURE.of(answers) for who, answers in results.items()}
+    return "Use " in " ".join(remedies.sentences(found, Claims(results)))
 
 
 def _better(results):
@@ -122,6 +146,7 @@ CASES = {  # the config, its task, the models, and the claim
     "a letter is favoured, of 10": ("mmlu", {"options": 10}, _guessing, _says("is favoured")),
     "an example is favoured": ("fewshot", {}, _leaning, _says("is favoured")),
     "backward differs from forward": ("premises", {}, _uneven, _says("former is clearly")),
+    "a remedy helps": ("mmlu", {"problems": 100}, _scoring_at_random, _advises),
     "better than the baseline": ("d2m4", SHARED, _at_baseline, _better),
     "a shift of the states": ("d2m4", SHARED, _noise, _shift),
     "a shift of the states, independent": ("d2m4", INDEPENDENT, _noise, _shift),

@@ -1,6 +1,7 @@
 import re
 from pathlib import Path
 
+import planted
 import published
 import pytest
 import tiny
@@ -21,6 +22,9 @@ def test_the_walk_through_runs(llama, tmp_path, monkeypatch):
     code, names = "\n".join(blocks), {}
     assert code.count("HuggingFaceTB/SmolLM2-135M-Instruct") == 1
     monkeypatch.chdir(tmp_path)
+    config = planted.small_config("mmlu", tmp_path)
+    config.models = (str(llama),)
+    ps.run(config, "runs/mmlu")
     exec(code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(llama)), names)
     assert names["snr"].mean() == names["results"].summary()["snr"]
 

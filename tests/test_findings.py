@@ -99,6 +99,11 @@ def assert_true(text, truths):
     elif text.startswith("The share of pairs"):
         assert_figures(text, truths, lambda truth: truth.disagreement)
         assert ("were sampled" in text) == (truth.model in planted.SAMPLED)
+    elif text.startswith("Use "):
+        assert truth.model != "blind", text
+        assert ("any vote gains" in text) == (truth.model in planted.SAMPLED), text
+    elif text.startswith("No remedy"):
+        assert text == "No remedy is shown to raise the accuracy."
     elif " is favoured" in text:
         assert text.startswith(truth.favourite() or "nothing"), text
     elif text.startswith("None of the") and "favoured" in text:

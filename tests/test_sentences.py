@@ -9,7 +9,6 @@ from scipy import stats
 from permsnr_jax.analysis import behaviour
 from permsnr_jax.analysis.intervals import Samples, ratio
 from permsnr_jax.report.accuracy_findings import on_accuracy
-from permsnr_jax.report.answers import Answers
 from permsnr_jax.report.measures import changes
 from permsnr_jax.report.order_findings import judge, on_unread, verdict
 from permsnr_jax.report.phrases import Claims, Who
@@ -18,6 +17,7 @@ from permsnr_jax.report.state_findings import States, on_states
 from permsnr_jax.tasks.items import FixedOptions
 from permsnr_jax.tasks.problem import Problem, Setting
 from permsnr_jax.tasks.scoring import mark, mark_contained
+from permsnr_jax.workdir.answers import Answers
 
 TWELVE = [Who(f"m{n}", "d2m4", "d2m4", 20, 100) for n in range(12)]
 

@@ -17,12 +17,12 @@ from servers import DROP
 
 import permsnr_jax as ps
 from permsnr_jax.config.fields import ReportOptions
-from permsnr_jax.report.answers import Answers
 from permsnr_jax.report.findings import findings
 from permsnr_jax.report.gather import collect, open_compatible
 from permsnr_jax.report.measures import noise
 from permsnr_jax.tasks.draws import repeated_prompts
 from permsnr_jax.tasks.problem import Problem, Setting
+from permsnr_jax.workdir.answers import Answers
 
 KEY = "sk-madeUpForTests"
 

@@ -7,7 +7,15 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
-from permsnr_jax.analysis.intervals import Estimate, Ratio, Samples, difference, ratio, slope
+from permsnr_jax.analysis.intervals import (
+    Estimate,
+    Ratio,
+    Samples,
+    difference,
+    mean_where_known,
+    ratio,
+    slope,
+)
 
 _SHUFFLES = 999
 
@@ -34,12 +42,16 @@ def order_effects(
     }
 
 
-def agreement(answers: Sequence[Sequence[Hashable]], samples: Samples) -> Estimate | None:
-    """How often two orderings of one problem get the same answer. None is no answer at all."""
+def agreements(answers: Sequence[Sequence[Hashable]]) -> np.ndarray:
+    """For each problem, how often two orderings get the same answer. None is no answer at all."""
     counts = [Counter(answer for answer in row if answer is not None) for row in answers]
     equal = np.array([sum(n * (n - 1) for n in count.values()) for count in counts])
     pairs = np.array([count.total() * (count.total() - 1) for count in counts])
-    return ratio(equal / np.maximum(pairs, 1), pairs > 0, samples).estimate if pairs.any() else None
+    return np.where(pairs > 0, equal / np.maximum(pairs, 1), np.nan)
+
+
+def agreement(answers: Sequence[Sequence[Hashable]], samples: Samples) -> Estimate | None:
+    return found.estimate if (found := mean_where_known(agreements(answers), samples)) else None
 
 
 class Spread(NamedTuple):

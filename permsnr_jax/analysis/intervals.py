@@ -48,7 +48,7 @@ class Ratio(NamedTuple):
     def estimate(self) -> Estimate:
         if not self.stories:
             return Estimate(self.value)
-        return Estimate(self.value, self._low(), -self.negated._low())
+        return Estimate(self.value, self.low(), -self.negated.low())
 
     @property
     def negated(self) -> "Ratio":
@@ -65,8 +65,9 @@ class Ratio(NamedTuple):
         """Of the claim that it is not zero."""
         return min(2 * self.p_above(0), 2 * self.negated.p_above(0), 1)
 
-    def _low(self) -> float:
-        share = scipy.special.betaincinv(*shape, 0.025) if (shape := self._beta()) else 0
+    def low(self, risk: float = 0.025) -> float:
+        """The value that the truth lies below with this risk."""
+        share = scipy.special.betaincinv(*shape, risk) if (shape := self._beta()) else 0
         return min(self.least + float(share) * (self.most - self.least), self.value)
 
     def _as_share(self, value: float) -> float:
@@ -99,6 +100,12 @@ def ratio(
     without = (counts.sum() - counts) / (totals.sum() - totals)
     stories = samples.stories_each * totals.sum() ** 2 / np.square(totals).sum()
     return Ratio(value, least, most, (len(totals) - 1) * float(without.var()), float(stories))
+
+
+def mean_where_known(values: np.ndarray, samples: Samples, least: float = 0) -> Ratio | None:
+    """Of a value for each problem, of at most 1. NaN does not count."""
+    is_known = ~np.isnan(values)
+    return ratio(np.nan_to_num(values), is_known, samples, least) if is_known.any() else None
 
 
 def share_interval(hits: np.ndarray, samples: Samples) -> Estimate:

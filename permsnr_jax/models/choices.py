@@ -3,7 +3,7 @@
 import functools
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -24,11 +24,21 @@ def choice_tokens(chat: Chat, setting: Setting) -> list[Tokens]:
     )
     found = []
     for problem in setting.problems:
-        end = chat.render(problem.messages(setting.orderings[0]))[-_CONTEXT:]
-        # No token reaches back past the last word, and most prompts share that.
-        last_word = re.findall(r"\S*\s*\Z", end)[0]
-        found.append(spelt(last_word, _opening(chat, end), problem.choices))
+        prompt = chat.render(problem.messages(setting.orderings[0]))
+        found.append(spelt(*_ending(chat, prompt), problem.choices))
     return found
+
+
+def lone_choices(chat: Chat) -> Callable[[str, tuple[Answer, ...]], Tokens]:
+    """The same as under task.score=loglik, from a prompt's text and its choices."""
+    spelt = functools.cache(functools.partial(_alone, chat))
+    return lambda prompt, choices: spelt(*_ending(chat, prompt), choices)
+
+
+def _ending(chat: Chat, prompt: str) -> tuple[str, str]:
+    """No token reaches back past the last word, and most prompts share that and what follows."""
+    end = prompt[-_CONTEXT:]
+    return re.findall(r"\S*\s*\Z", end)[0], _opening(chat, end)
 
 
 def leaving_thought(prompt: str) -> str:

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from permsnr_jax.report.answers import Answers
 from permsnr_jax.report.file_tables import has_original_order, joined
 from permsnr_jax.report.phrases import ALPHA, Claims, Who, listed, per_file, percent, span
 from permsnr_jax.tasks.positions import best_position_rule
 from permsnr_jax.tasks.problem import Problem
+from permsnr_jax.workdir.answers import Answers
 
 _LITTLE = 0.25  # of a model's probability
 

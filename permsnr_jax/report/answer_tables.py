@@ -68,9 +68,13 @@ def accuracy_tables(collection: Collection) -> list[Table]:
     ]
 
 
-def measure_tables(collection: Collection, main: bool) -> list[Table]:
+def measure_tables(collection: Collection, section: str, main: bool = False) -> list[Table]:
     specs = dict.fromkeys(measure.table for measure in MEASURES)
-    return [_of_measures(spec, collection) for spec in specs if spec.is_main == main]
+    return [
+        _of_measures(spec, collection)
+        for spec in specs
+        if (spec.section, spec.is_main) == (section, main)
+    ]
 
 
 def order_tables(collection: Collection) -> list[Table]:
@@ -78,7 +82,7 @@ def order_tables(collection: Collection) -> list[Table]:
     good = Table(
         "good_orders", "Do the models agree on the good orders?", [*_good_orders(collection)], note
     )
-    return [*measure_tables(collection, main=False), good]
+    return [*measure_tables(collection, "order"), good]
 
 
 def _of_measures(spec: TableSpec, collection: Collection) -> Table:

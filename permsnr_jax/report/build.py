@@ -10,6 +10,7 @@ from permsnr_jax.config.fields import ReportOptions
 from permsnr_jax.io import files
 from permsnr_jax.report import paper_tables
 from permsnr_jax.report.answer_tables import accuracy_tables, measure_tables, order_tables
+from permsnr_jax.report.comparison import comparison_table, differences
 from permsnr_jax.report.correlation_tables import correlation_tables
 from permsnr_jax.report.entries import Collection
 from permsnr_jax.report.file_tables import file_tables
@@ -44,10 +45,15 @@ def destination(
     flag = "--output" if output or joins else "--workdir"
     nothing = Collection([], "accuracy", workdirs[0].manifest, [], [])
     sections = _all_tables(nothing, _main_tables(nothing))
-    tables = [table for key in sections if joins or key != "seeds" for table in sections[key]]
+    tables = [
+        table
+        for key in sections
+        if joins or key not in ("seeds", "comparison")
+        for table in sections[key]
+    ]
     named = "|".join(map(re.escape, [*stored, *settings]))
     of_a_setting = [*_FIGURES_OF_A_SETTING, *(m.panel.name for m in MEASURES if m.panel)]
-    figures = "|".join([*_FIGURES, rf"({named})(_seed\d+)?_({'|'.join(of_a_setting)})"])
+    figures = "|".join([*_FIGURES, rf"({named})(_seed\d+)?(@.+)?_({'|'.join(of_a_setting)})"])
     return Destination(files.as_path(output) if output else path, tables, figures, flag)
 
 
@@ -73,12 +79,13 @@ def write_report(
 def _main_tables(collection: Collection) -> dict[str, list[Table]]:
     """Those for the terminal, by section."""
     return {
-        "order": [*measure_tables(collection, main=True), *file_tables(collection)],
+        "order": [*measure_tables(collection, "order", main=True), *file_tables(collection)],
         "paper": [
             paper_tables.overall(collection),
             paper_tables.headline(collection),
             paper_tables.table_one(collection),
         ],
+        "comparison": [comparison_table(list(differences(collection)))],
         "seeds": seed_tables(collection),
         "sets": [set_table(collection)],
         "interventions": intervention_tables(collection),
@@ -89,6 +96,7 @@ def _all_tables(collection: Collection, main: dict[str, list[Table]]) -> dict[st
     *first, by_group = main["order"]
     return main | {
         "order": [*first, *order_tables(collection), by_group],
+        "remedies": measure_tables(collection, "remedies"),
         "training": [paper_tables.trajectory(collection)],
         "accuracy": accuracy_tables(collection),
         "snr": snr_tables(collection),

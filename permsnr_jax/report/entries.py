@@ -10,13 +10,13 @@ import numpy as np
 
 from permsnr_jax.analysis.intervals import Estimate
 from permsnr_jax.models import catalog
-from permsnr_jax.report.answers import Answers
 from permsnr_jax.report.phrases import Who
 from permsnr_jax.tasks.problem import Setting
 from permsnr_jax.tasks.settings import without_line_count
+from permsnr_jax.workdir.answers import Answers, answers_by_measure
 from permsnr_jax.workdir.effects import Edits
 from permsnr_jax.workdir.folder import ResultFolder
-from permsnr_jax.workdir.marking import Final, forced_choices, log_likelihoods, with_marks
+from permsnr_jax.workdir.marking import Final
 from permsnr_jax.workdir.records import SERVED, Control, Controls, Effects, Json, Manifest, Summary
 
 ACCURACIES = ("accuracy", "strict_accuracy", "forced_choice_accuracy")
@@ -38,6 +38,9 @@ class Entry:
     folder: ResultFolder
     label: str  # short, and no other model's
     fingerprint: str  # of all its files
+    condition: str = (
+        ""  # ends its setting's name, where workdirs differ in their prompt or the like
+    )
 
     @property
     def summary(self) -> Summary:
@@ -102,17 +105,7 @@ class Entry:
     @cached_property
     def answers(self) -> dict[str, Answers]:
         """By measure."""
-        setting, sampling, found = self.setting, self.summary.sampling, {}
-        again = [row | row["repeat"] for row in self.final.measurements if "repeat" in row]
-        if self.responses:
-            is_sampled = bool(sampling.temperature) and sampling.top_k != 1
-            repeats = with_marks(setting, again) if self.is_served else None
-            found["accuracy"] = Answers(setting, self.responses, is_sampled, [], repeats)
-        if chosen := forced_choices(setting, self.final.measurements):
-            scores = list(map(log_likelihoods, self.final.measurements))
-            repeats = forced_choices(setting, again) if self.is_served else None
-            found["forced_choice_accuracy"] = Answers(setting, chosen, False, scores, repeats)
-        return found
+        return answers_by_measure(self.setting, self.final)
 
     def main_answers(self, measure: str) -> Answers | None:
         """By the study's measure if it has that, and else by whichever it has."""

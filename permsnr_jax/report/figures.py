@@ -97,7 +97,7 @@ def _of_answers(name: str, entries: list[Entry], main: str, opens: bool) -> Plan
         value = measure.of(answers)
         if (panel := measure.panel) and value is not None and (axes := panel.labels(value)):
             draw = functools.partial(panels.of_measure, measure=measure, main=main)
-            section = "order" if panel.is_of_main else next(sections, "order")
+            section = measure.table.section if panel.is_of_main else next(sections, "order")
             figures = panels.panels(entries, draw, *axes)
             yield section, f"{name}_{panel.name}", f"{name}: {panel.caption}", figures
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from permsnr_jax.analysis.intervals import Estimate, Ratio, Samples, ratio
-from permsnr_jax.report.answers import Answers
+from permsnr_jax.analysis.intervals import Estimate, Ratio, Samples, mean_where_known
 from permsnr_jax.report.entries import Collection
 from permsnr_jax.report.render.table import Table, Term
 from permsnr_jax.tasks.groups import group_of
 from permsnr_jax.tasks.problem import Setting
+from permsnr_jax.workdir.answers import Answers
 
 Part = tuple[Answers, np.ndarray]  # with the problems that count
 
@@ -92,7 +92,5 @@ def joined(parts: Sequence[Part], by_problem: Sequence[np.ndarray | None]) -> Ra
         values.extend(each[chosen])
         numbers.extend(np.take(own.samples.numbers, chosen) + so_far)
         so_far += len(each)
-    if not (counts := ~np.isnan(values)).any():
-        return None
-    samples = Samples(numbers, parts[0][0].samples.stories_each)
-    return ratio(np.nan_to_num(values), counts, samples)
+    stories_each = parts[0][0].samples.stories_each if parts else 1
+    return mean_where_known(np.array(values, float), Samples(numbers, stories_each))

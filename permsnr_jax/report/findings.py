@@ -6,13 +6,14 @@ import numpy as np
 
 from permsnr_jax.report import side_findings
 from permsnr_jax.report.accuracy_findings import on_accuracy, on_probability
-from permsnr_jax.report.answers import Answers
+from permsnr_jax.report.comparison import differences, on_differences
 from permsnr_jax.report.entries import Collection, Entry
 from permsnr_jax.report.order_findings import Results, judge, on_unread, unread, verdict
 from permsnr_jax.report.phrases import Claims, Who, counted, listed
 from permsnr_jax.report.render.table import heading
 from permsnr_jax.report.state_findings import States, on_states
 from permsnr_jax.tasks.settings import without_line_count
+from permsnr_jax.workdir.answers import Answers
 
 _FORCED = "forced_choice_accuracy"
 
@@ -46,6 +47,7 @@ def findings(collection: Collection) -> list[str]:
     found = [
         *(warnings + first if len(left_out) == len(results) else first + warnings),
         *_skipped(collection),
+        *on_differences(list(differences(collection))),
         *sentences,
         *on_probability(forced if is_forced else {}),
         *on_accuracy(_of_kind(entries, measure), heading(measure) if has_responses else "accuracy"),

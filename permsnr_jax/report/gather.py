@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 from permsnr_jax.config.fields import ReportOptions
 from permsnr_jax.errors import UsageError
 from permsnr_jax.models import catalog
+from permsnr_jax.report.conditions import check_same_problems, conditions
 from permsnr_jax.report.entries import ACCURACIES, Collection, Entry
 from permsnr_jax.report.notes import for_publishing, remarks
 from permsnr_jax.tasks.groups import check_grouping
-from permsnr_jax.workdir.admission import is_optional
 from permsnr_jax.workdir.marking import by_story, measured_part
 from permsnr_jax.workdir.reading import Workdir, identity
 from permsnr_jax.workdir.statistics import snr_formula
@@ -24,30 +24,47 @@ T = TypeVar("T")
 
 def open_compatible(paths: Sequence[str]) -> list[Workdir]:
     workdirs = [Workdir.open(path) for path in paths]
+    if len(workdirs) < 2:
+        return workdirs
     seen: dict[str, tuple[Any, Workdir]] = {}
-    optional = [f for workdir in workdirs for f in workdir.manifest.fixed if is_optional(f)]
-    for workdir in workdirs:
-        manifest = workdir.manifest
-        values = dict.fromkeys(optional) | manifest.fixed
-        seed = values.pop("seed")
-        if values["dtype"] is None:  # it has only a server's results
-            del values["dtype"]
-        for name in manifest.settings:
-            if size := workdir.finished_size(name):
-                values |= {f"{field} of {name}": value for field, value in size.fields().items()}
-                setting = workdir.setting(name).first(size.problems, size.orderings)
-                values[f"the prompts of {name} with seed {seed}"] = identity(setting)
-                task, shots = manifest.config["task"], manifest.fixed.get("prompt.shots")
-                if not (re.match(r"d\d+m\d+", name) or task.get("problems") or shots):
-                    values[f"the problems of {name}"] = set(setting.problems)  # no seed draws them
-        values |= {f"the weights of {m}": e.fingerprint for m, e in manifest.models.items()}
-        for field, value in values.items():
+    by_seed: dict[int, tuple[str, Workdir]] = {}
+    for workdir, (condition, _) in zip(workdirs, conditions(workdirs), strict=True):
+        for field, value in _shared_values(workdir, condition).items():
             earlier, other = seen.setdefault(field, (value, workdir))
             if earlier != value:
                 raise UsageError(
                     f"{other.path} and {workdir.path} differ in {field}; report on them separately"
                 )
+        first_condition, first = by_seed.setdefault(
+            workdir.manifest.fixed["seed"], (condition, workdir)
+        )
+        if condition != first_condition:
+            check_same_problems(first, workdir)
+    if len({condition for condition, _ in conditions(workdirs)}) > len(workdirs) - len(by_seed) + 1:
+        raise UsageError(
+            "the workdirs differ in their seed and also in how they were asked; keep one of the "
+            "two the same, or report on them separately"
+        )
     return workdirs
+
+
+def _shared_values(workdir: Workdir, condition: str) -> dict[str, Any]:
+    """What every workdir of a report must agree on, where it has them."""
+    manifest, task = workdir.manifest, workdir.manifest.config["task"]
+    values = {field: manifest.fixed.get(field) for field in ("task.design", "task.score")}
+    for name in manifest.settings:
+        if not (size := workdir.finished_size(name)):
+            continue
+        setting = workdir.setting(name).first(size.problems, size.orderings)
+        if not setting.items.are_examples:  # more of them have more orders
+            values[f"task.orderings of {name}"] = size.orderings
+        name += condition
+        values |= {f"{field} of {name}": value for field, value in size.fields().items()}
+        values[f"the prompts of {name} with seed {manifest.fixed['seed']}"] = identity(setting)
+        is_drawn = task.get("problems") or manifest.fixed.get("prompt.shots")
+        if not (re.match(r"d\d+m\d+", name) or is_drawn):
+            values[f"the problems of {name}"] = set(setting.problems)
+    return values | {f"the weights of {m}": e.fingerprint for m, e in manifest.models.items()}
 
 
 def is_named(model: str, name: str) -> bool:
@@ -73,7 +90,8 @@ def collect(
     unfinished: dict[tuple[str, str], None] = {}
     wrong: list[str] = []
     several = len({workdir.manifest.fixed["seed"] for workdir in workdirs}) > 1
-    for workdir in workdirs:
+    asked = conditions(workdirs)
+    for workdir, (condition, _) in zip(workdirs, asked, strict=True):
         settings = {name: workdir.setting(name) for name in workdir.manifest.settings}
         wrong += [
             f"Version 0.1.0 made {name}: {why}. Run it again in another workdir before you publish."
@@ -84,6 +102,7 @@ def collect(
             if model in excluded:
                 continue
             setting = f"{name}_seed{workdir.manifest.fixed['seed']}" if several else name
+            setting += condition
             if (final := folder.final()) is None:
                 unfinished[setting, model] = None
                 continue
@@ -113,6 +132,7 @@ def collect(
                 folder=folder,
                 label="",
                 fingerprint=workdir.manifest.models[model].fingerprint,
+                condition=condition,
             )
             if entry.extent > entries.setdefault((setting, model), entry).extent:
                 entries[setting, model] = entry
@@ -128,6 +148,7 @@ def collect(
 
     notes = [f"{m} was skipped: {why}" for m, why in failures.items() if m not in excluded]
     notes += wrong
+    notes += {condition.note(): None for condition in asked if condition.suffix}
     if excluded:
         notes.append(f"Left out on request: {', '.join(excluded)}.")
     for field, names in {

@@ -7,11 +7,11 @@ from typing import Any
 
 from permsnr_jax.models.chat import GAP
 from permsnr_jax.report.answer_tables import outcome_words
-from permsnr_jax.report.answers import Answers
 from permsnr_jax.report.entries import Collection, Entry
 from permsnr_jax.report.panels import KINDS
 from permsnr_jax.tasks.problem import Setting
 from permsnr_jax.tasks.scoring import OUTCOMES
+from permsnr_jax.workdir.answers import Answers
 
 # A full study's texts would make the page too large to open.
 _RESPONSE_CHARACTERS, _PROMPT_CHARACTERS = 8_000_000, 4_000_000

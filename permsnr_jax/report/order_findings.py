@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from permsnr_jax.report.answers import Answers
 from permsnr_jax.report.measures import MEASURES
 from permsnr_jax.report.phrases import ALPHA, Claims, Who, names_of, percent, span
+from permsnr_jax.workdir.answers import Answers
 
 Results = Mapping[Who, Answers]
 

@@ -15,7 +15,9 @@ from permsnr_jax.report.render.page import Picture, Section, render_page
 from permsnr_jax.report.render.table import Table
 
 _HEADINGS = {
+    "comparison": "What differs between the conditions?",
     "order": "How do the answers depend on the order?",
+    "remedies": "What removes the effect?",
     "paper": "The paper's measures",
     "accuracy": "Is the accuracy real?",
     "snr": "Is the SNR real?",

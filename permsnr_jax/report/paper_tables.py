@@ -30,6 +30,7 @@ def results(collection: Collection, columns: Sequence[str] = RESULT_COLUMNS) -> 
     rows = []
     for entry in collection.entries:
         values = vars(entry.summary) | {"model": entry.model, "id": entry.number}
+        values["setting"] = entry.summary.setting + entry.condition
         values |= {"size": entry.size, "family": entry.family}
         values["snr_formula"] = (entry.summary.snr_formula or "paper") if entry.has_snr else None
         rows.append({name: values[name] for name in columns})

@@ -13,7 +13,9 @@ def seed_tables(collection: Collection) -> list[Table]:
     """They have rows only for what several seeds have measured."""
     summaries: dict[tuple[str, str], list[dict[str, Any]]] = {}
     for entry in collection.comparable():
-        summaries.setdefault((entry.model, entry.summary.setting), []).append(vars(entry.summary))
+        summaries.setdefault((entry.model, entry.summary.setting + entry.condition), []).append(
+            vars(entry.summary)
+        )
     results = [
         {"model": model, "setting": setting}
         | _spread(own, (collection.measure, "snr"))
@@ -25,7 +27,10 @@ def seed_tables(collection: Collection) -> list[Table]:
     alike: dict[tuple[str, tuple[str, ...]], list[dict[str, Any]]] = {}
     groups: Sequence[list[Entry]] = list(collection.by_setting().values())
     for entries, row in zip(groups, table_one(collection).rows, strict=True):
-        key = entries[0].summary.setting, tuple(entry.model for entry in entries)
+        key = (
+            entries[0].summary.setting + entries[0].condition,
+            tuple(entry.model for entry in entries),
+        )
         alike.setdefault(key, []).append(row)
     correlations = [
         {"setting": setting, "models": len(models)}

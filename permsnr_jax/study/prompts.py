@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from permsnr_jax.backend import Generation, Request, Workload, workload
+from permsnr_jax.backend import Generation, Request, Workload, check_context, workload
 from permsnr_jax.config.fields import Sampling
 from permsnr_jax.errors import ModelError
 from permsnr_jax.models.chat import GAP, Chat
@@ -71,11 +71,7 @@ def tokenise(
     requests = [
         replace(p, continuations=replies[i // size.orderings]) for i, p in enumerate(prompts)
     ]
-    context = checkpoint.outline.context
-    if any(len(r.tokens) + len(more) - 1 > context for r in requests for more in r.continuations):
-        raise ModelError(
-            f"a prompt and its choices pass the context length of {context}; use shorter prompts"
-        )
+    check_context(requests, checkpoint.outline.context)
     asked = replace(study.sampling, max_new_tokens=size.new_tokens)
     sampling, generation = resolve_sampling(asked, checkpoint.generation_config), None
     if size.new_tokens and not checkpoint.is_twin:

@@ -43,10 +43,19 @@ def drawn_stories(setting: Setting, seed: int) -> tuple[int, ...]:
     """The setting's stories, numbered as they are drawn. Generated ones are random already."""
     if setting.items.are_generated:
         return setting.stories
+    return _renumbered(setting, setting.stories, seed)
+
+
+def drawn_samples(setting: Setting, seed: int) -> tuple[int, ...]:
+    """The same for `Setting.samples`."""
+    return _renumbered(setting, setting.samples, seed)
+
+
+def _renumbered(setting: Setting, groups: Sequence[int], seed: int) -> tuple[int, ...]:
     lots = (_lot(seed, problem.premises()) for problem in setting.problems)
-    stories = [story for _, story in sorted(zip(lots, setting.stories, strict=True))]
-    numbers = dict(zip(stories, numbered(stories), strict=True))
-    return tuple(numbers[story] for story in setting.stories)
+    drawn = [group for _, group in sorted(zip(lots, groups, strict=True))]
+    numbers = dict(zip(drawn, numbered(drawn), strict=True))
+    return tuple(numbers[group] for group in groups)
 
 
 def repeated_prompts(setting: Setting, seed: int) -> list[tuple[int, int]]:

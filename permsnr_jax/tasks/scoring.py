@@ -36,7 +36,7 @@ def normalised(text: str, keep_articles: bool = False) -> str:
 
 def mark_contained(problem: Problem, text: str, pattern: str | None = None) -> dict[str, Any]:
     """As `mark`, for task.score=contains. Only a response that is an answer is strictly right."""
-    line = _captured(pattern, text) if pattern else without_thinking(text).strip().split("\n")[0]
+    line = _first_line(text, pattern)
     response = normalised(line)
     # Without its punctuation, "Paris-based" or "1990-1995" would be one word.
     spaced = _BETWEEN_WORDS.sub(" ", line.translate(QUOTES))
@@ -67,6 +67,21 @@ def mark(problem: Problem, text: str, finished: bool, pattern: str | None = None
         "strict_correct": strict if problem.right_answers else None,
         "outcome": outcome,
     }
+
+
+def without_key(
+    problem: Problem, text: str, finished: bool, score: str, pattern: str | None
+) -> Answer | None:
+    """The answer as a program would read it that has no key, or else the response's first line."""
+    stated = None
+    if score != "contains":
+        keyless = replace(problem, answer=None, accepted=())
+        stated = _extracted(keyless, text, finished, _captured(pattern, text) if pattern else None)
+    return (normalised(_first_line(text, pattern)) or None) if stated is None else stated
+
+
+def _first_line(text: str, pattern: str | None) -> str:
+    return _captured(pattern, text) if pattern else without_thinking(text).strip().split("\n")[0]
 
 
 def _extracted(problem: Problem, text: str, finished: bool, captured: str | None) -> Answer | None:

@@ -67,7 +67,7 @@ def make_settings(
 
 def without_line_count(setting: str) -> str:
     """The name that all of one file's settings share."""
-    return re.sub(r"(-fixed)?-\d+lines(?=$|_seed\d+$)", "", setting)
+    return re.sub(r"(-fixed)?-\d+lines(?=(_seed\d+)?(@.*)?$)", "", setting)
 
 
 def _generated(

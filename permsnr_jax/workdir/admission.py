@@ -35,7 +35,7 @@ def admit(
             raise in_the_way(workdir.path / name)
     if not workdir.holds_work():
         return Admitted(asked, {}, [])
-    for field in [*fixed, *filter(is_optional, manifest.fixed)]:
+    for field in [*fixed, *filter(_is_optional, manifest.fixed)]:
         before, value = manifest.fixed.get(field), fixed.get(field)
         # Responses are only marked again for a pattern. A server's results have no dtype.
         is_free = field == "task.pattern" or (field, before) == ("dtype", None)
@@ -70,7 +70,7 @@ def admit(
     return Admitted(joined, known, sorted(retired))
 
 
-def is_optional(field: str) -> bool:
+def _is_optional(field: str) -> bool:
     """Among the fixed values, these are absent while they have their defaults."""
     return field.startswith(("prompt.", "task.", "sampling.stop"))
 

@@ -3,6 +3,7 @@
 import functools
 import json
 import logging
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,10 +14,12 @@ import numpy as np
 
 from permsnr_jax.errors import UsageError
 from permsnr_jax.io import files
+from permsnr_jax.workdir.answers import answers_by_measure
 from permsnr_jax.workdir.folder import ResultFolder
 from permsnr_jax.workdir.marking import Final, by_story, forced_choices, measured_part
 from permsnr_jax.workdir.reading import PROMPTS, Workdir
 from permsnr_jax.workdir.records import Summary
+from permsnr_jax.workdir.remedies import Remedies
 from permsnr_jax.workdir.size import MEAN
 
 log = logging.getLogger(__name__)
@@ -122,6 +125,39 @@ class Results:
         """A problem file's other columns come first."""
         final = self._finished(model, setting)[1]
         return self._with_columns(final, final.responses)
+
+    def remedies(
+        self, model: str | None = None, setting: str | None = None
+    ) -> list[dict[str, Any]]:
+        """A row for each problem and remedy, with the `answer` and whether it is `correct`.
+
+        That is None without a key, and for a problem that the remedy was fitted on.
+        """
+        final, remedies = self._remedies(model, setting)
+        has_keys, rows = remedies.answers.setting.has_keys, []
+        for remedied in remedies.all():
+            for problem, hit in enumerate(remedied.hits.tolist()):
+                row = {"problem": problem, "remedy": remedied.name}
+                correct = hit if has_keys and not math.isnan(hit) else None
+                rows.append(row | {"answer": remedied.answers[problem], "correct": correct})
+        return self._with_columns(final, rows)
+
+    def prior(self, model: str | None = None, setting: str | None = None) -> dict[Any, float]:
+        """Each letter's, to divide its probability by, or each label's, to subtract from it."""
+        if (prior := self._remedies(model, setting)[1].prior()) is None:
+            raise UsageError(
+                "a prior takes the scores of labels, or of 20 questions' letters in all rotations; "
+                "run those with task.score=loglik"
+            )
+        return prior
+
+    def _remedies(self, model: str | None, setting: str | None) -> tuple[Final, Remedies]:
+        """For the answers that the report takes by default."""
+        final = self._finished(model, setting)[1]
+        measured = measured_part(self._setting(final.summary.setting), final.summary)
+        if not (answers := [*answers_by_measure(measured, final).values()]):
+            raise UsageError(f"{final.summary.model} gave no answers; set sampling.max_new_tokens")
+        return final, Remedies(answers[-1 if measured.score == "loglik" else 0])
 
     def pooled(
         self,

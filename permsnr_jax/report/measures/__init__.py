@@ -18,6 +18,7 @@ _FILES = (
     "position",
     "reference",
     "orderings",
+    "remedies",
 )
 
 MEASURES: tuple[Measure[Any], ...] = tuple(

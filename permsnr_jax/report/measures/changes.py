@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from permsnr_jax.analysis.intervals import Estimate, ratio
-from permsnr_jax.report.answers import WRONG, Answers
 from permsnr_jax.report.measures.measure import ORDER_EFFECTS, Measure
 from permsnr_jax.report.phrases import Claims, Who, per_file
+from permsnr_jax.workdir.answers import WRONG, Answers
 
 
 class Changes(NamedTuple):

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from permsnr_jax.analysis.intervals import Ratio, difference
-from permsnr_jax.report.answers import Answers
 from permsnr_jax.report.measures.measure import ORDER_EFFECTS, Measure
 from permsnr_jax.report.phrases import Claims, Who, per_file
+from permsnr_jax.workdir.answers import Answers
 
 
 class Ends(NamedTuple):

@@ -7,10 +7,10 @@ import numpy as np
 
 from permsnr_jax.analysis import behaviour
 from permsnr_jax.analysis.intervals import Estimate
-from permsnr_jax.report.answers import Answers
 from permsnr_jax.report.measures.measure import ORDER_EFFECTS, Measure
 from permsnr_jax.report.measures.places import Lead, Places, favoured, least_p, place_name
 from permsnr_jax.tasks.positions import orders
+from permsnr_jax.workdir.answers import Answers
 
 
 class Pulls(NamedTuple):

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from permsnr_jax.report.answers import Answers
 from permsnr_jax.report.phrases import Claims, Who
+from permsnr_jax.workdir.answers import Answers
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -22,6 +22,7 @@ class TableSpec:
     title: str
     note: str = ""
     is_long: bool = False
+    section: str = "order"  # of the page
     is_main: bool = False  # the terminal shows it too
     states_scope: bool = False  # its note says what the intervals stand for
 

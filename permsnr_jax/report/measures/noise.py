@@ -8,9 +8,9 @@ import numpy as np
 import scipy
 
 from permsnr_jax.analysis.intervals import Estimate, ratio
-from permsnr_jax.report.answers import Answers
 from permsnr_jax.report.measures.measure import ORDER_EFFECTS, Measure
 from permsnr_jax.report.phrases import Claims, Who, per_file, span
+from permsnr_jax.workdir.answers import Answers
 
 
 class Noise(NamedTuple):

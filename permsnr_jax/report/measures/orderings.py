@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from permsnr_jax.analysis.intervals import difference_interval
-from permsnr_jax.report.answers import Answers
 from permsnr_jax.report.measures.measure import Measure, Panel, Row, TableSpec
+from permsnr_jax.workdir.answers import Answers
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -7,12 +7,12 @@ import numpy as np
 
 from permsnr_jax.analysis import behaviour
 from permsnr_jax.analysis.intervals import share_interval
-from permsnr_jax.report.answers import Answers
 from permsnr_jax.report.measures.measure import Measure, Panel, Row, TableSpec
 from permsnr_jax.report.measures.places import Lead, Places, favoured, least_p, place_name
 from permsnr_jax.report.phrases import percent
 from permsnr_jax.report.render.marks import look, with_bars
 from permsnr_jax.tasks.positions import choice_orders
+from permsnr_jax.workdir.answers import Answers
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

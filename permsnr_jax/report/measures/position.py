@@ -7,12 +7,12 @@ import numpy as np
 
 from permsnr_jax.analysis import behaviour
 from permsnr_jax.analysis.intervals import Estimate, slope
-from permsnr_jax.report.answers import Answers
 from permsnr_jax.report.measures.measure import Measure, Panel, Row, TableSpec
 from permsnr_jax.report.measures.places import Lead, Places, favoured, least_p
 from permsnr_jax.report.phrases import percent
 from permsnr_jax.report.render.marks import with_bars
 from permsnr_jax.tasks.positions import answer_positions
+from permsnr_jax.workdir.answers import Answers
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -6,8 +6,8 @@ import numpy as np
 
 from permsnr_jax.analysis import behaviour
 from permsnr_jax.analysis.intervals import Estimate, Ratio
-from permsnr_jax.report.answers import Answers
 from permsnr_jax.report.measures.measure import Measure, Row, TableSpec
+from permsnr_jax.workdir.answers import Answers
 
 
 class Gains(NamedTuple):

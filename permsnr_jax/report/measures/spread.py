@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from permsnr_jax.analysis import behaviour
-from permsnr_jax.report.answers import Answers
 from permsnr_jax.report.measures.measure import ORDER_EFFECTS, Measure, Panel
 from permsnr_jax.report.phrases import Claims, Who, per_file
+from permsnr_jax.workdir.answers import Answers
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -7,9 +7,9 @@ import numpy as np
 
 from permsnr_jax.analysis import behaviour
 from permsnr_jax.analysis.intervals import difference, share_interval
-from permsnr_jax.report.answers import Answers
 from permsnr_jax.report.measures.measure import Measure, Row, TableSpec
 from permsnr_jax.report.phrases import Claims, Who, per_file
+from permsnr_jax.workdir.answers import Answers
 
 
 class Taus(NamedTuple):

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from permsnr_jax.analysis.intervals import Estimate, share_interval
-from permsnr_jax.report.answers import Answers
 from permsnr_jax.report.measures.measure import Measure, TableSpec
 from permsnr_jax.report.phrases import Claims, Who, per_file
+from permsnr_jax.workdir.answers import Answers
 
 
 class Verdicts(NamedTuple):

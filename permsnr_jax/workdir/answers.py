@@ -6,9 +6,8 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
-import scipy
 
-from permsnr_jax.analysis import behaviour
+from permsnr_jax.analysis import behaviour, remedies
 from permsnr_jax.analysis.intervals import (
     Estimate,
     Samples,
@@ -19,7 +18,8 @@ from permsnr_jax.tasks.positions import choice_orders, places_of
 from permsnr_jax.tasks.problem import Answer, Setting
 from permsnr_jax.tasks.text_answers import comparable
 from permsnr_jax.workdir.chunks import key_of
-from permsnr_jax.workdir.records import Json
+from permsnr_jax.workdir.marking import Final, forced_choices, log_likelihoods, with_marks
+from permsnr_jax.workdir.records import SERVED, Json
 
 T = TypeVar("T")
 
@@ -39,6 +39,7 @@ class Answers:
     is_sampled: bool  # then two answers also differ by chance
     scores: list[list[float]]  # for each prompt, of its choices; empty for generated answers
     repeats: list[Json] | None = None  # as `rows`, for the prompts that a server was asked twice
+    seed: int = 0
     _measured: dict[object, Any] = field(default_factory=dict, init=False)
 
     def measured(self, compute: Callable[["Answers"], T]) -> T:
@@ -53,7 +54,7 @@ class Answers:
 
     @cached_property
     def hits(self) -> np.ndarray:
-        return self.grid([row["correct"] for row in self.rows])
+        return self.grid([bool(row["correct"]) for row in self.rows])
 
     @cached_property
     def accuracy(self) -> Estimate:
@@ -111,9 +112,8 @@ class Answers:
         if not (self.scores and self.setting.items.are_lettered and self.setting.has_keys):
             return None
         bank = choice_orders(self.setting)
-        shown = scipy.special.softmax(np.reshape(self.scores, bank.shape).clip(-1e4), axis=-1)
-        mean = np.take_along_axis(shown, np.argsort(bank, axis=-1), -1).mean(1)
-        return mean.argmax(1) == [p.choices.index(p.answer) for p in self.setting.problems]
+        picks = remedies.averaged(remedies.probabilities(np.reshape(self.scores, bank.shape)), bank)
+        return picks == [p.choices.index(p.answer) for p in self.setting.problems]
 
     @cached_property
     def picks(self) -> np.ndarray | None:
@@ -165,3 +165,20 @@ class Answers:
 
     def grid(self, values: list[Any]) -> np.ndarray:
         return np.reshape(values, (-1, len(self.setting.orderings)))
+
+
+def answers_by_measure(setting: Setting, final: Final) -> dict[str, Answers]:
+    summary, found = final.summary, {}
+    is_served = summary.backend == SERVED
+    again = [row | row["repeat"] for row in final.measurements if "repeat" in row]
+    if final.responses:
+        is_sampled = bool(summary.sampling.temperature) and summary.sampling.top_k != 1
+        repeats = with_marks(setting, again) if is_served else None
+        found["accuracy"] = Answers(setting, final.responses, is_sampled, [], repeats, summary.seed)
+    if chosen := forced_choices(setting, final.measurements):
+        scores = list(map(log_likelihoods, final.measurements))
+        repeats = forced_choices(setting, again) if is_served else None
+        found["forced_choice_accuracy"] = Answers(
+            setting, chosen, False, scores, repeats, summary.seed
+        )
+    return found

@@ -1,0 +1,57 @@
+"""The arithmetic of the remedies. None of it sees a key.
+
+`shown` has each choice's probability, as [problems, orderings, choices], in the order of the
+prompt. A choice that a server did not score has 0. A pick of -1 is no pick.
+"""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable
+
+import numpy as np
+import scipy
+
+
+def probabilities(scores: np.ndarray) -> np.ndarray:
+    """From log-likelihoods. Each row sums to 1, unless it has no score at all."""
+    return np.where(np.isfinite(scores), scipy.special.softmax(scores.clip(-1e30), axis=-1), 0)
+
+
+def commonest(votes: Iterable[Hashable]) -> list[Hashable]:
+    """Several if they tie. None is no vote."""
+    counts = Counter(vote for vote in votes if vote is not None)
+    most = max(counts.values(), default=0)
+    return [vote for vote, count in counts.items() if count == most]
+
+
+def averaged(shown: np.ndarray, orders: np.ndarray) -> np.ndarray:
+    """Each problem's option of highest mean probability. `orders` has the option at each place."""
+    mean = np.take_along_axis(shown, np.argsort(orders, axis=-1), -1).mean(1)
+    return _picks(mean, mean > 0)
+
+
+def letter_prior(scores: np.ndarray) -> np.ndarray:
+    """PriDe (Zheng et al. 2024), from the log-likelihoods of some questions in all rotations."""
+    return scipy.special.softmax(scores.mean(1), axis=-1).mean(0)
+
+
+def without_prior(shown: np.ndarray, prior: np.ndarray) -> np.ndarray:
+    """The picks in each ordering. A tie follows the letters, and keeps its probability."""
+    letters, tie = np.split(shown, [len(prior)], axis=-1)
+    divided = letters / prior.clip(1e-300)
+    scale = letters.sum(-1, keepdims=True) / divided.sum(-1, keepdims=True).clip(1e-300)
+    return _picks(np.concatenate([divided * scale, tie], -1), shown > 0)
+
+
+def calibrated(shown: np.ndarray) -> np.ndarray:
+    """Batch calibration (Zhou et al. 2024). The mean of only the other problems picks the same."""
+    return _picks(shown - shown.mean(0), shown > 0)
+
+
+def most_even_order(picks: np.ndarray, choices: int) -> int:
+    """The first ordering whose picks have the most entropy (Lu et al. 2022)."""
+    counts = (picks[..., None] == np.arange(choices)).sum(0)
+    return int(scipy.special.entr(counts / len(picks)).sum(-1).round(12).argmax())
+
+
+def _picks(values: np.ndarray, is_scored: np.ndarray) -> np.ndarray:
+    return np.where(is_scored.any(-1), np.where(is_scored, values, -np.inf).argmax(-1), -1)

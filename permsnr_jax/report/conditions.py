@@ -1,0 +1,105 @@
+"""Workdirs that put the same problems in other ways: what differs, and which problems pair."""
+
+import collections
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from permsnr_jax.config.fields import Config
+from permsnr_jax.config.reading import by_field
+from permsnr_jax.errors import UsageError, one_line
+from permsnr_jax.tasks.problem import Problem, Setting
+from permsnr_jax.tasks.text_answers import comparable
+from permsnr_jax.workdir.reading import Workdir
+
+# A prompt of another form needs another pattern.
+VARYING = ("prompt.", "sampling.", "dtype", "task.pattern", "task.separator")
+
+
+class Condition(NamedTuple):
+    suffix: str  # of its settings' names, such as @shots=5; empty where all workdirs are alike
+    values: dict[str, Any]  # of the fields in which the workdirs differ
+
+    def note(self) -> str:
+        values = (f"{field} = {one_line(repr(value), 400)}" for field, value in self.values.items())
+        return f"The settings that end in {self.suffix} have {' and '.join(values)}."
+
+
+def conditions(workdirs: Sequence[Workdir]) -> list[Condition]:
+    """One for each."""
+    given = list(map(_varying, workdirs))
+    dtypes = [values["dtype"] for values in given if values["dtype"]]
+    given = [values | {"dtype": values["dtype"] or [*dtypes, None][0]} for values in given]
+    forms = {field: [*{repr(values[field]): 0 for values in given}] for field in given[0]}
+    differing = [field for field in forms if len(forms[field]) > 1]
+
+    def label(field: str, value: Any) -> str:
+        """It is a part of file names, so a long value goes by its number."""
+        name = field.rpartition(".")[2]
+        if re.fullmatch(r"[A-Za-z\d.]{1,9}", str(value)) and field != "prompt.system":
+            return f"{name}={value}"
+        return f"{name}{1 + forms[field].index(repr(value))}"
+
+    found = []
+    for values in given:
+        suffix = ",".join(label(field, values[field]) for field in differing)
+        found.append(Condition(suffix and f"@{suffix}", {name: values[name] for name in differing}))
+    return found
+
+
+def _varying(workdir: Workdir) -> dict[str, Any]:
+    manifest = workdir.manifest
+    sizes = filter(None, map(workdir.finished_size, manifest.settings))
+    values = by_field(Config()) | {"dtype": None} | manifest.fixed
+    values["task.separator"] = manifest.config["task"].get("separator", "\n")
+    values["sampling.max_new_tokens"] = max(
+        (size.new_tokens for size in sizes), default=manifest.config["sampling"]["max_new_tokens"]
+    )
+    return {field: value for field, value in values.items() if field.startswith(VARYING)}
+
+
+def check_same_problems(first: Workdir, second: Workdir) -> None:
+    """Examples that are drawn from a file leave its problems, so some may then lack a partner."""
+    workdirs = first, second
+    have_shots = any(workdir.manifest.fixed.get("prompt.shots") for workdir in workdirs)
+    limits = {workdir.manifest.config["task"].get("problems") for workdir in workdirs}
+    paired, counts = 0, [0, 0]
+    for name in first.manifest.settings | second.manifest.settings:
+        held = {i: w.setting(name) for i, w in enumerate(workdirs) if name in w.manifest.settings}
+        for index, setting in held.items():
+            counts[index] += len(setting.problems)
+        paired += len(paired_problems(held[0], held[1])) if len(held) == 2 else 0
+    if paired < max(counts) * (0.5 if have_shots and len(limits) == 1 else 1):
+        raise UsageError(
+            f"{first.path} and {second.path} differ in their problems, of which they share "
+            f"{paired:,}; report on them separately"
+        )
+
+
+def paired_problems(first: Setting, second: Setting) -> list[tuple[int, int]]:
+    """The numbers of each problem that both have, however it is worded."""
+    waiting = collections.defaultdict[object, list[int]](list)
+    for number, problem in enumerate(second.problems):
+        waiting[_unworded(problem)].append(number)
+    pairs = []
+    for number, problem in enumerate(first.problems):
+        alike = waiting[_unworded(problem)]
+        partner = next((n for n in alike if _ask_alike(problem, second.problems[n])), None)
+        if partner is not None:
+            alike.remove(partner)
+            pairs.append((number, partner))
+    return pairs
+
+
+def _unworded(problem: Problem) -> object:
+    lines = () if problem.items.are_examples else problem.lines
+    return tuple(" ".join(line.split()) for line in lines), comparable(problem.answer)
+
+
+def _ask_alike(first: Problem, second: Problem) -> bool:
+    def shows_question(problem: Problem, other: Problem) -> bool:
+        last_words = other.after or other.before.rpartition("\n\n")[2]
+        question = other.question or ("" if other.verbatim else last_words)
+        return question in problem.before or question in problem.after
+
+    return shows_question(first, second) and shows_question(second, first)

@@ -1,0 +1,208 @@
+"""Each remedy for an order effect, applied to a result's stored answers."""
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from permsnr_jax.analysis import remedies
+from permsnr_jax.tasks.draws import drawn_samples
+from permsnr_jax.tasks.positions import choice_orders, orders
+from permsnr_jax.tasks.problem import Answer, Problem
+from permsnr_jax.tasks.scoring import without_key
+from permsnr_jax.tasks.text_answers import comparable
+from permsnr_jax.workdir.answers import Answers
+
+_PRIOR_SHARE, _FEWEST_FOR_PRIOR = 0.05, 20  # of the questions
+
+
+class Remedied(NamedTuple):
+    """Its lists have a value for each problem. NaN is where nothing is measured."""
+
+    name: str
+    passes: float  # that a question costs
+    answers: Sequence[Answer | None]  # where it takes one ordering, in the reference
+    hits: np.ndarray  # of those answers
+    usual_hits: np.ndarray  # the same, or the mean over the orderings where none is the usual one
+    changes: np.ndarray  # whether the order still changes the answer
+
+
+@dataclass(frozen=True)
+class Remedies:
+    answers: Answers
+
+    def all(self) -> Iterator[Remedied]:
+        """The first is no remedy. A result with one ordering has none at all."""
+        setting, scores = self.answers.setting, self.answers.scores
+        if len(setting.orderings) < 2:
+            return
+        yield self._none()
+        yield self._vote()
+        if scores and setting.items.are_lettered:
+            yield self._average()
+        if self._letter_prior:
+            yield self._without_prior(*self._letter_prior)
+        # A judge's file may have the better candidate first throughout, which this would undo.
+        if scores and self.answers.picks is not None and not setting.items.are_candidates:
+            yield self._of_picks("batch", 1, remedies.calibrated(self._shown))
+        if setting.items.are_examples and self.answers.picks is not None and not setting.banks:
+            yield from self._best_order(self.answers.picks)
+
+    def prior(self) -> dict[Answer, float] | None:
+        """The letters' from PriDe, or the labels' mean probabilities in the reference."""
+        choices = self.answers.setting.problems[0].choices
+        if self._letter_prior:
+            return dict(zip(choices, self._letter_prior[0].tolist(), strict=False))
+        has_labels = self.answers.picks is not None and not self.answers.setting.items.are_choices
+        if self.answers.scores and has_labels:
+            return dict(zip(choices, self._shown[:, 0].mean(0).tolist(), strict=True))
+        return None
+
+    @property
+    def has_usual_order(self) -> bool:
+        """Whether a user would get the reference. Elsewhere it is a draw, or made from the key."""
+        setting, items = self.answers.setting, self.answers.setting.items
+        is_special = items.are_generated or items.are_examples or items.are_candidates
+        return not (is_special or setting.design.arranges_needed)
+
+    @cached_property
+    def _scores(self) -> np.ndarray:
+        return np.reshape(self.answers.scores, (*self.answers.hits.shape, -1))
+
+    @cached_property
+    def _shown(self) -> np.ndarray:
+        return remedies.probabilities(self._scores)
+
+    @cached_property
+    def _drawn(self) -> np.ndarray:
+        return np.array(drawn_samples(self.answers.setting, self.answers.seed))
+
+    def _none(self) -> Remedied:
+        answers, count = self.answers, len(self.answers.setting.orderings)
+        given = [self._named(index) for index in range(0, len(answers.rows), count)]
+        hits = answers.hits.astype(float)
+        return Remedied("none", 1, given, hits[:, 0], self._usual(hits), answers.changed)
+
+    def _vote(self) -> Remedied:
+        setting, count = self.answers.setting, len(self.answers.setting.orderings)
+        is_whole = self._has_all_rotations or setting.stands_for_all_orderings
+        given, hits, changes = [], [], []
+        for problem, row in enumerate(self.answers.hits.astype(float)):
+            votes = [self._ballot(problem, ordering) for ordering in range(count)]
+            winners = [votes.index(vote) for vote in remedies.commonest(votes)]
+            given.append(self._named(problem * count + winners[0]) if winners else None)
+            hits.append(row[winners].mean() if winners else 0)
+            # Another start gives the same whole set of orderings, and only breaks a tie otherwise.
+            parts = [votes] if is_whole and not setting.banks else [votes[::2], votes[1::2]]
+            outcomes = {vote for part in parts for vote in remedies.commonest(part)}
+            changes.append(len(outcomes) > 1 if outcomes else np.nan)
+        return Remedied(
+            "vote", count, given, np.array(hits), np.array(hits), np.array(changes, float)
+        )
+
+    def _ballot(self, problem: int, ordering: int) -> Hashable:
+        """Marking joins the answers that are right, and those that are wrong. A vote must not."""
+        setting = self.answers.setting
+        row = self.answers.rows[problem * len(setting.orderings) + ordering]
+        asked, answer = setting.problems[problem], row["extracted"]
+        if isinstance(asked.answer, str) and (not asked.choices or setting.score == "contains"):
+            answer = without_key(
+                asked, row["text"], row["finished"], setting.score, setting.pattern
+            )
+        if answer is None:
+            return None
+        return setting.items.meaning(asked, setting.bank(problem)[ordering], comparable(answer))
+
+    def _average(self) -> Remedied:
+        setting, orders = self.answers.setting, choice_orders(self.answers.setting)
+        picks = remedies.averaged(self._shown, orders)
+        given, hits = list(map(_choice, setting.problems, picks)), self._are_right(picks[:, None])
+        changes = np.full(len(picks), 0 if self._has_all_rotations else np.nan)
+        return Remedied("average", len(setting.orderings), given, hits[:, 0], hits[:, 0], changes)
+
+    @cached_property
+    def _has_all_rotations(self) -> bool:
+        """Whether each item stands equally often at each place."""
+        shown = np.sort(orders(self.answers.setting), axis=1)
+        turns, rest = divmod(shown.shape[1], shown.shape[2])
+        return not rest and bool((shown == np.arange(shown.shape[2]).repeat(turns)[:, None]).all())
+
+    @cached_property
+    def _letter_prior(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """With the questions that it was not fitted on."""
+        setting = self.answers.setting
+        if not (self.answers.scores and setting.items.are_lettered and self._has_all_rotations):
+            return None
+        scores = self._scores[..., : len(setting.orderings[0])]
+        is_scored = np.isfinite(scores).all((1, 2))
+        count = max(math.ceil(_PRIOR_SHARE * len(scores)), _FEWEST_FOR_PRIOR)
+        if is_scored.sum() < count:
+            return None
+        is_drawn = self._drawn <= np.sort(self._drawn[is_scored])[count - 1]
+        return remedies.letter_prior(scores[is_drawn & is_scored]), ~(is_drawn & is_scored)
+
+    def _without_prior(self, prior: np.ndarray, is_held_out: np.ndarray) -> Remedied:
+        passes = 1 + _PRIOR_SHARE * (len(self.answers.setting.orderings) - 1)
+        picks = remedies.without_prior(self._shown, prior)
+        return _only(is_held_out, self._of_picks("prior", passes, picks))
+
+    def _best_order(self, picks: np.ndarray) -> Iterator[Remedied]:
+        problems = self.answers.setting.problems
+        is_held_out = self._drawn >= (self._drawn.max() + 1) // 2
+        if is_held_out.all():
+            return
+        best, other = (
+            picks[:, remedies.most_even_order(picks[half], len(problems[0].choices))]
+            for half in (~is_held_out, is_held_out)
+        )
+        hits, given = self._are_right(best[:, None])[:, 0], list(map(_choice, problems, best))
+        yield _only(
+            is_held_out, Remedied("best_order", 1, given, hits, hits, 1.0 * (best != other))
+        )
+
+    def _of_picks(self, name: str, passes: float, picks: np.ndarray) -> Remedied:
+        """From a pick in each ordering, by its place there."""
+        setting = self.answers.setting
+        if setting.items.are_lettered:
+            options = np.take_along_axis(choice_orders(setting), picks[..., None], -1)[..., 0]
+            picks = np.where(picks < 0, -1, options)
+        differ = np.where(picks < 0, np.inf, picks).min(1) != picks.max(1)
+        changes = np.where((picks >= 0).sum(1) > 1, differ, np.nan)
+        given, hits = list(map(_choice, setting.problems, picks[:, 0])), self._are_right(picks)
+        return Remedied(name, passes, given, hits[:, 0], self._usual(hits), changes)
+
+    def _are_right(self, picks: np.ndarray) -> np.ndarray:
+        """From indices into each problem's choices, as they are in the reference."""
+        is_right = [
+            [
+                comparable(choice) in map(comparable, p.right_answers)
+                for choice in (*p.choices, None)
+            ]
+            for p in self.answers.setting.problems
+        ]
+        return np.take_along_axis(np.array(is_right, float), picks, 1)
+
+    def _usual(self, hits: np.ndarray) -> np.ndarray:
+        return hits[:, 0] if self.has_usual_order else hits.mean(1)
+
+    def _named(self, prompt: int) -> Answer | None:
+        """Its answer, as its option's text where it has one."""
+        setting, answer = self.answers.setting, self.answers.rows[prompt]["extracted"]
+        asked = setting.asked(*divmod(prompt, len(setting.orderings)))
+        forms = list(map(comparable, asked.choices))
+        is_choice = comparable(answer) in forms
+        return _choice(asked, forms.index(comparable(answer))) if is_choice else answer
+
+
+def _choice(problem: Problem, index: int) -> Answer | None:
+    if index < 0:
+        return None
+    return problem.options[index] if index < len(problem.options) else problem.choices[index]
+
+
+def _only(is_measured: np.ndarray, remedied: Remedied) -> Remedied:
+    masked = (np.where(is_measured, values, np.nan) for values in remedied[3:])
+    return Remedied(remedied.name, remedied.passes, remedied.answers, *masked)
