@@ -3,8 +3,9 @@
 import functools
 import operator
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -68,6 +69,7 @@ class Model:
         `choices` is one list for all prompts, or a list for each. Shorter lists end in -inf.
         It takes `system`, `suffix` and `template_kwargs` as `generate` does.
         """
+        prompts = list(prompts) if isinstance(prompts, Iterator) else prompts
         chat, prompts = self._worded(prompts, **wording)
         tokens = chat.encode(prompts)
         lists = _checked_choices(choices, len(tokens))
@@ -163,24 +165,25 @@ class Model:
 
 
 def _checked_choices(choices: Any, prompts: int) -> list[tuple[Answer, ...]]:
-    def is_list(values: Any) -> bool:
-        return isinstance(values, Collection) and not isinstance(values, str)
+    def is_list(values: Any) -> bool:  # a set has no order to give the scores in
+        return isinstance(values, Collection) and not isinstance(
+            values, str | bytes | set | frozenset
+        )
+
+    def is_choice(value: Any) -> bool:
+        return isinstance(value, Real) or (isinstance(value, str) and value == value.strip() != "")
 
     is_shared = is_list(choices) and not any(map(is_list, choices))
     lists = [choices] * prompts if is_shared else choices
     if not (is_list(lists) and len(lists) == prompts and all(map(is_list, lists))):
         raise UsageError("choices must be one list for all prompts, or a list for each")
-    for number, offered in enumerate(lists := [tuple(map(str, values)) for values in lists]):
-        if (
-            not offered
-            or len(set(offered)) < len(offered)
-            or not all(c[:1].strip() for c in offered)
-        ):
+    for number, offered in enumerate(lists):
+        if not (all(map(is_choice, offered)) and len({*map(str, offered)}) == len(offered) > 0):
             raise UsageError(
                 f"prompt {number} has the choices {one_line(repr(offered), 80)}; give distinct "
-                "ones with no space in front, which is added where it belongs"
+                "texts with no space around them, which is added where it belongs"
             )
-    return lists
+    return [tuple(map(str, offered)) for offered in lists]
 
 
 def _checked_ending(text: str) -> str:

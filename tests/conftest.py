@@ -18,7 +18,7 @@ os.environ |= {"FSSPEC_GCS": '{"token": "anon"}', "STORAGE_EMULATOR_HOST": "127.
 from jaxtyping import install_import_hook
 
 # Shape annotations are checked as each function is traced.
-_SHAPED = ["models.decoder", "analysis.snr", "analysis.controls"]
+_SHAPED = ["models.decoder", "models.parts", "models.experts", "analysis.snr", "analysis.controls"]
 _SHAPED += [
     f"engine.{m}" for m in ("attention", "decode", "packing", "pages", "prefill", "sampler")
 ]

@@ -31,6 +31,9 @@ HEADS = {  # query heads for each key-value head, their width, and what else att
     "gemma2": (2, 256, _WINDOW | _CAPS),
     "smollm3": (4, 128, {"no_rope_layer_interval": 2}),
     "gpt2": (1, 64, {}),
+    # Every token takes both experts, so that rounding changes no route.
+    "qwen3_moe": (8, 128, {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 8}),
+    "gpt_oss": (8, 64, _WINDOW | {"num_local_experts": 2, "num_experts_per_tok": 2}),
 }
 
 _rng = np.random.default_rng(0)

@@ -12,7 +12,7 @@ import transformers  # noqa: E402
 
 
 def _auto(config):
-    is_wrapped = config.model_type == "mistral3"
+    is_wrapped = config.model_type in ("mistral3", "gemma4", "qwen3_5", "llama4")
     return (
         transformers.AutoModelForImageTextToText
         if is_wrapped
@@ -23,11 +23,9 @@ def _auto(config):
 def load(name):
     config = transformers.AutoConfig.from_pretrained(name)
     capped = getattr(config, "attn_logit_softcapping", None)  # only eager attention applies it
-    return (
-        _auto(config)
-        .from_pretrained(name, dtype=torch.float32, attn_implementation="eager" if capped else None)
-        .eval()
-    )
+    options = {"attn_implementation": "eager" if capped else None}
+    options["experts_implementation"] = "eager"  # the others take only some widths
+    return _auto(config).from_pretrained(name, dtype=torch.float32, **options).eval()
 
 
 def write(folder, config, **save_options):

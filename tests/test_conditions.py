@@ -80,6 +80,22 @@ def test_the_snrs_difference_is_paired_by_story(cli, tmp_path, monkeypatch):
     assert "No other difference" in output
 
 
+@pytest.mark.parametrize("column", ["before", "passage"])
+def test_problems_that_differ_only_in_their_passage_are_not_paired(
+    column, stand_in, cli, llama, tmp_path
+):
+    for name in ("oak", "elm"):
+        records = [
+            {column: f"{name}{n}", "lines": ["x", "y"], "after": "So?", "answer": 1}
+            for n in range(4)
+        ]
+        fields = {"task__file": published.json_lines(tmp_path / "f.jsonl", records)}
+        fields["prompt__template"] = f"{name} {{{{ {column} }}}} {{{{ items }}}} {{{{ after }}}}"
+        assert cli(*tiny.flags(llama, tmp_path / name, **fields))[0] == 0
+    log = cli("--mode=report", f"--workdir={tmp_path}/oak", f"--workdir={tmp_path}/elm")[2]
+    assert "differ in their problems" in log
+
+
 def test_a_seed_and_a_prompt_may_not_differ_at_once(stand_in, cli, llama, tmp_path):
     assert cli(*tiny.flags(llama, tmp_path / "a"))[0] == 0
     assert cli(*tiny.flags(llama, tmp_path / "b", seed=1, prompt__shots=1))[0] == 0

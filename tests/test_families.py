@@ -59,6 +59,11 @@ VISION = {
 _USUAL = tiny.CONFIGS["qwen2"] | {"pad_token_id": None, "num_key_value_heads": 2}
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 _LONGROPE = {"type": "longrope", "short_factor": [1.1, 1.5, 2.0], "long_factor": [4.0] * 3}
+_GROWING = {"original_max_position_embeddings": 32, "llama_4_scaling_beta": 0.3}
+_GROWING |= {"rope_theta": 1e4, "mscale": 1.0, "mscale_all_dim": 0.5}
+_EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 3, "intermediate_size": 21}
+_GRANITE = _USUAL | {"model_type": "granite", "attention_multiplier": 0.2, "logits_scaling": 0.5}
+_GRANITE |= {"embedding_multiplier": 12.0, "residual_multiplier": 0.6}
 CASES = distinct_paper_configs() | {
     "pythia": _USUAL | {"model_type": "gpt_neox", "rotary_pct": 0.25, "num_attention_heads": 3},
     "neox-serial": _USUAL
@@ -75,6 +80,25 @@ CASES = distinct_paper_configs() | {
     | {"model_type": "gemma2", "head_dim": 16, "query_pre_attn_scalar": 12, "sliding_window": 20}
     | {"attn_logit_softcapping": 5.0, "final_logit_softcapping": 4.0},
     "smollm3": _USUAL | {"model_type": "smollm3", "no_rope_layer_interval": 2},
+    "qwen3-moe": tiny.CONFIGS["qwen3"]
+    | {"model_type": "qwen3_moe", "moe_intermediate_size": 24, "num_experts": 6}
+    | {"num_experts_per_tok": 2},
+    "qwen3-moe-normalised": tiny.CONFIGS["qwen3"]
+    | {"model_type": "qwen3_moe", "moe_intermediate_size": 24, "num_experts": 6}
+    | {"num_experts_per_tok": 2, "norm_topk_prob": True},
+    "granite": _GRANITE,
+    "granite-moe": _GRANITE | _EXPERTS | {"model_type": "granitemoe"},
+    "gpt-oss": _USUAL
+    | _EXPERTS
+    | {"model_type": "gpt_oss", "head_dim": 16, "sliding_window": 20, "swiglu_limit": 2.0}
+    | {"rope_scaling": _YARN | {"truncate": False}},
+    "ministral-3": {
+        "model_type": "mistral3",
+        "text_config": _USUAL
+        | {"model_type": "ministral3", "head_dim": 8, "max_position_embeddings": 128}
+        | {"rope_parameters": _YARN | _GROWING},
+        "vision_config": VISION | {"model_type": "pixtral", "head_dim": 8, "patch_size": 4},
+    },
     "qwen2-yarn": _USUAL | {"rope_scaling": _YARN},
     "qwen3": tiny.CONFIGS["qwen3"],
     "gpt2": tiny.CONFIGS["gpt2"],
@@ -111,7 +135,9 @@ def pooling_error(folder):
     )
 
 
-ONE_A_FAMILY = {config["model_type"]: name for name, config in reversed(CASES.items())}.values()
+ONE_A_FAMILY = {
+    read_architecture(config).family: name for name, config in reversed(CASES.items())
+}.values()
 
 
 @pytest.mark.slow
@@ -210,6 +236,9 @@ def test_gemma_scale_is_rounded_to_the_weights_dtype(tmp_path):
         ("gemma2", "cap"),
         ("smollm3", "rotary scaling"),
         ("qwen2-yarn", "rotary speeds"),
+        ("ministral-3", "growth"),
+        ("gpt-oss", "clamp"),
+        ("qwen3-moe", "softmax"),
     ],
 )
 def test_the_comparison_notices_an_omission(name, omission, tmp_path, monkeypatch):
@@ -228,6 +257,9 @@ def test_the_comparison_notices_an_omission(name, omission, tmp_path, monkeypatc
             "partial rotation": {"unrotated": 0},
             "norms of queries and keys": {"qk_norm": False, "qk_norm_spans_heads": False},
             "cap": {"score_cap": 0.0},
+            "growth": {"query_growth": None},
+            "clamp": {"clamped_gate": (1.702, 7.0)},
+            "softmax": {"shares_sum_to_one": True},
             "biases": {"qkv_bias": False},
             "window": {"windows": (0,) * arch.layers},
             "final norm": {"context": arch.context - 1},  # only so that it compiles afresh

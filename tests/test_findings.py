@@ -101,9 +101,9 @@ def assert_true(text, truths):
         assert ("were sampled" in text) == (truth.model in planted.SAMPLED)
     elif text.startswith("Use "):
         assert truth.model != "blind", text
-        assert ("any vote gains" in text) == (truth.model in planted.SAMPLED), text
+        assert ("asking again gains" in text) == (truth.model in planted.SAMPLED), text
     elif text.startswith("No remedy"):
-        assert text == "No remedy is shown to raise the accuracy."
+        assert text == "No remedy is shown to help."
     elif " is favoured" in text:
         assert text.startswith(truth.favourite() or "nothing"), text
     elif text.startswith("None of the") and "favoured" in text:

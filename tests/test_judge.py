@@ -47,6 +47,13 @@ def test_each_layout_keeps_its_candidates_and_its_key(layout, tmp_path):
         assert shown["AB".index(row["answer"])] == pair[row["problem"] % 2]
 
 
+def test_worked_examples_teach_no_place(tmp_path):
+    records = [LAYOUTS["rewardbench"](f"good{n}", "bad", 0) for n in range(6)]
+    (row, *_) = read(tmp_path, records, **{"prompt.shots": "4"}).records()
+    shown = re.findall(r"Response A:\n(good|bad).*?nothing else.\n([AB])", row["user"], re.S)
+    assert shown == [("good", "A"), ("bad", "B")] * 2
+
+
 def test_a_tie_stays_and_a_record_without_a_key_is_skipped(tmp_path):
     labels = ["A=B", "B>A", None]
     records = [LAYOUTS["judgebench"]("x", f"y{n}", 0) | {"label": k} for n, k in enumerate(labels)]
@@ -87,6 +94,12 @@ def test_a_key_that_the_user_names_must_be_there(tmp_path):
         "Response B is better than Response A.": "B",
         "The better response is A, because B is short.": "A",
         "<think>Answer: A</think>Answer: B": "B",
+        "A is better": "A",
+        "a": "A",
+        "I prefer Response B.": "B",
+        "Response A\n\nExplanation: Response B fails.": "A",
+        "It's a tie": "tie",
+        "Response A\nGood.\n\nResponse B\nBad.": None,
         "Response A is too vague.": None,
         "Response A:\nGood.\nResponse B:\nBad.": None,
         "A good response is short.": None,

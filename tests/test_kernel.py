@@ -140,7 +140,8 @@ def test_the_saved_outputs_are_transformers(family, tmp_path):
 
 def test_every_familys_head_shape_is_a_case():
     found = {a.family: (a.heads // a.kv_heads, a.head_width) for a in cases.architectures()}
-    assert found == {family: own[:2] for family, own in HEADS.items()}
+    alike = {"granite": "llama", "granitemoe": "llama", "ministral3": "mistral"}
+    assert found == {family: HEADS[alike.get(family, family)][:2] for family in [*HEADS, *alike]}
 
 
 @needs_interpreter

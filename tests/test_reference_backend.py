@@ -19,7 +19,7 @@ from permsnr_jax.models.sources import locate
 from permsnr_jax.reference.worker import Worker, _Draw
 
 MOE = tiny.CONFIGS["qwen3"] | {"model_type": "qwen3_moe", "moe_intermediate_size": 16}
-MOE |= {"num_experts": 4, "num_experts_per_tok": 2}
+MOE |= {"num_experts": 4, "num_experts_per_tok": 2, "mlp_only_layers": [0]}
 HYBRID = tiny.CONFIGS["qwen2"] | {"model_type": "lfm2", "full_attn_idxs": [1], "pad_token_id": None}
 STOPS = (tiny.EOS, tiny.END_OF_TURN)
 
@@ -86,6 +86,44 @@ def test_a_hybrid_loads_from_python_with_prompts_of_any_length(tmp_path):
         model.generate(prompts, max_new_tokens=5, temperature=0.0), prompts, strict=True
     ):
         assert reply.tokens == reference.greedy(expected, prompt, min(5, 512 - len(prompt)), STOPS)
+
+
+_TEXT = tiny.CONFIGS["qwen3"] | {"num_hidden_layers": 4, "pad_token_id": 400}
+_SIZES = {"hidden_size": 16, "intermediate_size": 16}
+_VISION = _SIZES | {"num_hidden_layers": 1, "num_attention_heads": 1}
+RECENT = {  # the text model's config, and that of an image encoder
+    "gemma4": (
+        {"model_type": "gemma4_text", "sliding_window": 6, "global_head_dim": 16}
+        | {"vocab_size_per_layer_input": tiny.VOCABULARY, "hidden_size_per_layer_input": 8},
+        _VISION | {"num_key_value_heads": 1, "head_dim": 16, "position_embedding_size": 4},
+    ),
+    "qwen3_5": (
+        {"model_type": "qwen3_5_text", "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+        | {"linear_num_key_heads": 2, "linear_num_value_heads": 2},
+        _SIZES | {"depth": 1, "num_heads": 1, "out_hidden_size": 48, "num_position_embeddings": 4},
+    ),
+    "llama4": (
+        {"model_type": "llama4_text", "num_local_experts": 2, "intermediate_size_mlp": 32},
+        _VISION
+        | {"image_size": 28, "vision_output_dim": 16}
+        | {"projector_input_dim": 16, "projector_output_dim": 16},
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("multimodal", [False, True])
+@pytest.mark.parametrize("family", RECENT)
+def test_recent_families_run_through_transformers(family, multimodal, tmp_path):
+    text, vision = RECENT[family]
+    config = _TEXT | text
+    if multimodal:
+        config = {"model_type": family, "text_config": config, "vision_config": vision}
+    folder, prompts = reference.write(tmp_path, config), [[*range(5, 16)], [9, 6, 7]]
+    model, expected = ps.load(folder), reference.load(folder)
+    assert tiny.relative_error(model.pool(prompts), reference.pooled(expected, prompts)) < 1e-5
+    replies = model.generate(prompts, max_new_tokens=5, temperature=0.0)
+    assert [r.tokens for r in replies] == [reference.greedy(expected, p, 5, STOPS) for p in prompts]
 
 
 def test_a_sampled_response_depends_on_no_batch_and_no_interruption(moe):
@@ -156,7 +194,7 @@ def test_what_it_cannot_do_is_refused_before_any_work(cli, moe, llama, tmp_path,
     monkeypatch.setattr(
         util, "find_spec", lambda name, *a: None if name == "torch" else find(name, *a)
     )
-    with pytest.raises(ps.ModelError, match=r"qwen3_moe.*pip install \"\.\[transformers\]\""):
+    with pytest.raises(ps.ModelError, match=r"mlp_only_layers.*pip install \"\.\[transformers\]\""):
         ps.load(moe)
 
 

@@ -1,5 +1,6 @@
 import collections
 import csv
+import dataclasses
 import math
 
 import mock_api
@@ -126,7 +127,17 @@ def test_a_planted_prior_is_found_and_removed(questions):
 
     unbiased = null_studies.scored(questions, knowing(questions, 0.25, noise=0.1))
     assert [row["gain"].value for row in rows_of(unbiased).values() if row["gain"]] == [0] * 4
-    assert said(unbiased) == "No remedy is shown to raise the accuracy."
+    assert said(unbiased) == "No remedy is shown to help."
+
+
+def test_a_model_that_only_likes_a_letter_is_not_helped_by_a_file_with_the_key_first(questions):
+    problems = tuple(dataclasses.replace(problem, answer="A") for problem in questions.problems)
+    scores = np.broadcast_to(np.log([0.1, 0.7, 0.1, 0.1]), (500, 4, 4))
+    answers = null_studies.scored(dataclasses.replace(questions, problems=problems), scores)
+    accuracies = [row["accuracy"].value for row in rows_of(answers).values()]
+    assert accuracies == pytest.approx([0, 0.25, 0.25, 0.25, 0.25])
+    assert answers.averaged_hits.mean() == 0.25
+    assert said(answers) == "No remedy is shown to help."
 
 
 @pytest.mark.parametrize("score", ["auto", "contains"])
@@ -152,7 +163,7 @@ def test_a_vote_over_samples_says_so():
     hits = np.random.default_rng(0).random((100, 9)) < 0.7
     text = said(null_studies.answers_of(setting, hits, is_sampled=True))
     assert text.startswith("Use a vote over the orderings: it takes 9 passes")
-    assert text.endswith("so any vote gains, even in one order.")
+    assert text.endswith("so asking again gains even in one order.")
 
 
 @pytest.mark.parametrize("has_keys", [True, False])
@@ -203,6 +214,6 @@ def test_a_models_scores_are_a_studys(backend, chat, llama, tmp_path):
 
     ragged = model.score(prompts[:2], [choices, choices[1::-1]])
     np.testing.assert_allclose(ragged[1], [*expected[1, 1::-1], -np.inf], atol=1e-4)
-    for bad in ("AB", [["A"]], ["A", "A"], [" A", " B"]):
+    for bad in ("AB", [["A"]], ["A", "A"], [" A", " B"], ["A "], {"A", "B"}, ["A", None], [b"A"]):
         with pytest.raises(ps.UsageError, match="choices"):
             model.score(prompts, bad)

@@ -67,16 +67,19 @@ def questions(tmp_path):
 def test_faults_lose_double_and_invent_nothing(cli, tmp_path):
     rng, answered = random.Random(0), collections.Counter()
     faults = [(429, "slow down"), (500, "oops"), mock_api.says("Answer: 1", "error")]
+    statuses = []
     faults += [DROP, mock_api.HALF]
 
     def answer(body):
+        if answered.total() > 50 and not statuses:  # an outage
+            return 503, "down"
         if rng.random() < 0.3:
             return rng.choices(faults, [9, 9, 2, 1, 1])[0]
         answered[mock_api.text_of(body)] += 1
         return echo(body)
 
     with mock_api.api(answer) as server:
-        statuses = [cli(*study(tmp_path, server, task__problems=20))[0]]
+        statuses.append(cli(*study(tmp_path, server, task__problems=20))[0])
         while statuses[-1] == 75 and len(statuses) < 20:
             statuses.append(cli(f"--workdir={tmp_path}/run")[0])
     assert (statuses[0], statuses[-1]) == (75, 0)
@@ -111,7 +114,7 @@ def test_a_kill_costs_only_what_was_in_flight(cli, tmp_path):
         (401, f"Incorrect API key provided: {KEY}", "set OPENAI_API_KEY"),
         (404, "No such model at ADDRESS", "check the model's name"),
         (400, "Unsupported parameter: temperature", "temperature"),
-        (400, "This exceeds the context size", "shorten the prompts"),
+        (400, "This exceeds the context size", "shorten or remove that prompt"),
     ],
 )
 def test_a_refusal_is_one_line_at_once_and_leaks_nothing(status, message, fix, cli, tmp_path):
@@ -120,6 +123,7 @@ def test_a_refusal_is_one_line_at_once_and_leaks_nothing(status, message, fix, c
     assert (code, len(server.requests), server.key) == (1, 1, KEY)
     (line,) = [line for line in log.splitlines() if "server:m" in line]
     assert fix in line
+    assert "of d2m1" in line
     stored = {path: path.read_text() for path in tmp_path.rglob("*") if path.is_file()}
     assert KEY not in "".join([output, log, *stored.values()])
     assert [path.name for path in stored if "127.0.0.1" in stored[path]] == ["manifest.json"]
@@ -194,7 +198,9 @@ def test_letters_are_scored_by_the_likeliest_tokens(legacy, cli, tmp_path):
     def answer(body):
         assert (body["prompt"][-7:], body["max_tokens"]) == ("Answer:", 1)
         scores = {" The": -0.1, "A": -1, "\u0120C": -2, " B": -3}
-        return mock_api.likes({" I": -1, " So": -2} if "Q0" in body["prompt"] else scores, legacy)
+        return mock_api.likes(
+            {" I": -1, " So": -2, " A": -9999} if "Q0" in body["prompt"] else scores, legacy
+        )
 
     with mock_api.api(answer) as server:
         status, _, log = cli(*questions(tmp_path), server.flag, figures=True)
@@ -244,7 +250,7 @@ def test_planted_judges_get_true_sentences(cli, tmp_path):
     assert "right in both orders is 100%" in said("blind")
     assert "is not shown to change the answers beyond the server's noise." in said("noisy")
     assert "None of the places is shown to be favoured" in said("noisy")
-    share = re.search(r"120 prompts twice, and the share .*? is (\d+)%", said("noisy"))[1]
+    share = re.search(r"120 prompts twice. The share .*? is (\d+)%", said("noisy"))[1]
     assert int(share) == pytest.approx(42, abs=12)
 
 

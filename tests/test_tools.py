@@ -49,6 +49,8 @@ def bfcl(folder, count=30):
         "<|tool_call>call:sky.get{}": "sky.get",
         "[sky.get(at=1), add(x=len(y))]": "add + sky.get",
         '<think>{"name": "add", "arguments": {}}</think>```python\nsky.get()\n```': "sky.get",
+        "<|channel|>analysis<|message|>add(1)?<|end|><|start|>assistant<|channel|>commentary "
+        "to=functions.sky.get <|constrain|>json<|message|>{}": "sky.get",
         '{"name": "subtract", "arguments": {}}': "subtract",
         '<tool_call>{"name": "sky.g': None,
         '{"name": "add", "description": "Does."}': None,
@@ -76,6 +78,17 @@ def test_a_server_that_calls_the_first_tool_is_found_out(has_keys, cli, tmp_path
     for prompt, response in zip(results.prompts(), results.responses(), strict=True):
         assert response["extracted"] == prompt["tools"][0]["function"]["name"]
         assert prompt["answer"] == (NAMES[prompt["problem"] % 3] if has_keys else None)
+
+
+def test_calling_nothing_is_an_answer(cli, tmp_path):
+    def answer(body):
+        is_first = "tools" in body and body["tools"][0]["function"]["name"] == "add"
+        return mock_api.says(None, function_call={"name": "add"} if is_first else None)
+
+    with mock_api.api(answer) as server:
+        output = cli(*bfcl(tmp_path), "--config.models=server:m", server.flag)[1]
+    assert output.startswith("The order of the tools changes the answers.")
+    assert "The first tool is favoured: it gets 100% of the picks" in output
 
 
 def test_a_reply_in_openais_form_is_the_key_and_is_never_shown(own_llama, tmp_path):

@@ -1,6 +1,7 @@
 """Tiny checkpoints and studies, made without torch."""
 
 import functools
+import itertools
 import json
 import os
 import subprocess
@@ -99,11 +100,27 @@ def write(folder, family, seed=0, **changes):
             prefix = {"gpt2": "", "gpt_neox": "gpt_neox."}.get(arch.family, "model.")
             prefix *= name != "head"
             tensors[prefix + origin.name] = values.astype(np.float32)
+    tensors = _as_gpt_oss(tensors, arch) if arch.family == "gpt_oss" else tensors
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config))
     write_tokenizer(folder, None if family == "gpt2" else TEMPLATE)
     return folder
+
+
+def _as_gpt_oss(tensors, arch):
+    """One tensor for all experts, with its inputs first, and gate and up in turns."""
+    found = {name.replace("mlp.gate.", "mlp.router."): x for name, x in tensors.items()}
+    for layer, leaf in itertools.product(range(arch.layers), ("weight", "bias")):
+        stem, ending = f"model.layers.{layer}.mlp.experts", {"weight": "", "bias": "_bias"}[leaf]
+        gate, up, down = (
+            np.stack([found.pop(f"{stem}.{e}.{part}_proj.{leaf}").T for e in range(arch.experts)])
+            for part in ("gate", "up", "down")
+        )
+        both = np.stack([gate, up], -1).reshape(*gate.shape[:-1], -1)
+        found[f"{stem}.gate_up_proj{ending}"] = np.ascontiguousarray(both)
+        found[f"{stem}.down_proj{ending}"] = np.ascontiguousarray(down)
+    return found
 
 
 def slow(*values, marks=(), **options):

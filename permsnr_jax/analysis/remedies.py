@@ -1,7 +1,8 @@
 """The arithmetic of the remedies. None of it sees a key.
 
 `shown` has each choice's probability, as [problems, orderings, choices], in the order of the
-prompt. A choice that a server did not score has 0. A pick of -1 is no pick.
+prompt. A choice that a server did not score has 0. A pick is a share for each choice: 1 for the
+best, or equal parts where several tie. The first of them may always be the right one in a file.
 """
 
 from collections import Counter
@@ -9,6 +10,8 @@ from collections.abc import Hashable, Iterable
 
 import numpy as np
 import scipy
+
+_TIE = 1e-12  # what rounding can leave between equal probabilities
 
 
 def probabilities(scores: np.ndarray) -> np.ndarray:
@@ -23,9 +26,14 @@ def commonest(votes: Iterable[Hashable]) -> list[Hashable]:
     return [vote for vote, count in counts.items() if count == most]
 
 
+def by_option(shown: np.ndarray, orders: np.ndarray) -> np.ndarray:
+    """In the reference's order. `orders` has the option at each place."""
+    return np.take_along_axis(shown, np.argsort(orders, axis=-1), -1)
+
+
 def averaged(shown: np.ndarray, orders: np.ndarray) -> np.ndarray:
-    """Each problem's option of highest mean probability. `orders` has the option at each place."""
-    mean = np.take_along_axis(shown, np.argsort(orders, axis=-1), -1).mean(1)
+    """Picks each problem's option of highest mean probability."""
+    mean = by_option(shown, orders).mean(1)
     return _picks(mean, mean > 0)
 
 
@@ -48,10 +56,12 @@ def calibrated(shown: np.ndarray) -> np.ndarray:
 
 
 def most_even_order(picks: np.ndarray, choices: int) -> int:
-    """The first ordering whose picks have the most entropy (Lu et al. 2022)."""
+    """The first ordering whose picks, as indices, have the most entropy (Lu et al. 2022)."""
     counts = (picks[..., None] == np.arange(choices)).sum(0)
     return int(scipy.special.entr(counts / len(picks)).sum(-1).round(12).argmax())
 
 
 def _picks(values: np.ndarray, is_scored: np.ndarray) -> np.ndarray:
-    return np.where(is_scored.any(-1), np.where(is_scored, values, -np.inf).argmax(-1), -1)
+    values = np.where(is_scored, values, -np.inf)
+    is_best = is_scored & (values >= values.max(-1, keepdims=True) - _TIE)
+    return is_best / is_best.sum(-1, keepdims=True).clip(1)

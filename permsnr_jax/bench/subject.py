@@ -41,7 +41,8 @@ def real_subject(model: str, setting: Setting, config: Config, dtype: np.dtype) 
     chat = (study := Study.of(config)).chat(checkpoint, [setting])
     prompts = tokenise(study, checkpoint, chat, setting)
     arch, read = checkpoint.open_weights(config.seed)
-    if not checkpoint.weight_files or checkpoint.lora or checkpoint.borrowed:  # no peer reads these
+    is_special = checkpoint.lora or checkpoint.borrowed or checkpoint.widened_from
+    if is_special or not checkpoint.weight_files:  # no peer reads these
         return Subject(arch, read, prompts.requests, prompts.generation, None, None)
     folder = str(checkpoint.folder)
     paper_job = {

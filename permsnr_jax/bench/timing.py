@@ -17,7 +17,7 @@ from jax.sharding import NamedSharding
 
 from permsnr_jax.engine.mesh import make_mesh
 from permsnr_jax.engine.programs import PER_COPY
-from permsnr_jax.models.decoder import product
+from permsnr_jax.models.parts import product
 
 log = logging.getLogger(__name__)
 

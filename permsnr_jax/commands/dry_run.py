@@ -37,7 +37,7 @@ def check_inputs(config: Config, intervene: bool) -> dict[str, str]:
             checkpoint.to_download()  # asks for the weights, and takes none
             shown = shown or [*_example(settings[0], f"as {model} reads it", chat.as_read)]
     check_keywords(study.prompt.template_kwargs, [] if study.served else chats)
-    shown = shown or [*_example(settings[0], "without a chat template", _bare)]
+    shown = shown or [*_example(settings[0], "before any chat template", _bare)]
     counts = ", ".join(f"{len(setting.problems)} in {setting.name}" for setting in settings)
     shown += [f"Problems used: {counts}.", *(f"Also {line}." for line in skipped_lines(skipped))]
     requests = sum(request_count(s, study.sizes[s.name], study.seed) for s in settings)

@@ -24,8 +24,8 @@ from permsnr_jax.io.ownership import refuse_unless_ours
 from permsnr_jax.models.architecture import Architecture
 from permsnr_jax.models.catalog import rough_tokens
 from permsnr_jax.models.checkpoint import Checkpoint
-from permsnr_jax.models.decoder import MODEL_AXIS
 from permsnr_jax.models.families import read_architecture
+from permsnr_jax.models.parts import MODEL_AXIS
 from permsnr_jax.models.placement import Split, parameter_count
 from permsnr_jax.models.sampling import resolve_sampling
 from permsnr_jax.models.sources import distinct_models, locate_all

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from permsnr_jax.models.decoder import capped, product
+from permsnr_jax.models.parts import capped, product
 
 # Finite, so that a piece in which a query sees nothing yields no NaN.
 HIDDEN = -1e30
@@ -42,6 +42,11 @@ class Attended(NamedTuple):
         else:
             mass = weights.sum(-1, keepdims=True)
         return cls(total / mass, peak[..., 0] + jnp.log(mass[..., 0]))
+
+    def beside_sinks(self, scores: Array) -> "Attended":
+        """`scores` has the axes of `log_mass`."""
+        share = jax.nn.sigmoid(self.log_mass - scores)
+        return Attended(self.mean * share[..., None], jnp.logaddexp(self.log_mass, scores))
 
     def join(self, other: "Attended") -> "Attended":
         # Each share is its own quotient: one minus the other would lose a small one's digits.

@@ -81,8 +81,9 @@ def run_layers(
         window, cap = decoder.window(layer), decoder.arch.score_cap
         if rows.positions is not None and any(decoder.arch.windows):
             window = places + 1 - _keys_up_to(positions - window, rows)
-        attended = pages.attend(queries, pool, index, ownership, places, window, cap, shapes)
-        return block.finish(x, attended), pool
+        sinks = block.sink_scores(len(queries))
+        attended = pages.attend(queries, pool, index, ownership, places, window, cap, shapes, sinks)
+        return block.finish(x, attended, platform.in_steps), pool
 
     x, pool = lax.fori_loop(0, decoder.stack_size, run_layer, (cursor.x, pool))
     return cursor._replace(x=x, layer=cursor.layer + decoder.stack_size), pool

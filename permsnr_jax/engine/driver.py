@@ -18,7 +18,8 @@ from permsnr_jax.engine.shapes import PAGES_IN_TRANSIT, Shapes
 from permsnr_jax.engine.tables import make_fills, make_rows
 from permsnr_jax.engine.tracing import compile_programs
 from permsnr_jax.engine.tree import Tree, empty_tree
-from permsnr_jax.models.decoder import MODEL_AXIS, Decoder
+from permsnr_jax.models.decoder import Decoder
+from permsnr_jax.models.parts import MODEL_AXIS
 
 SavedPage = list[Pool]  # on the host: its contents in each stack of layers
 

@@ -17,7 +17,7 @@ CUDNN, XLA, PLANNED = "cudnn", "xla", "planned"
 def covers(device: Any, arch: Architecture, dtype: np.dtype) -> bool:
     major = int(getattr(device, "compute_capability", "0").partition(".")[0])
     fits = arch.head_width % 8 == 0 and arch.head_width <= (256 if major >= 9 else 128)
-    return major >= 8 and fits and dtype == jnp.bfloat16 and not arch.score_cap
+    return major >= 8 and fits and dtype == jnp.bfloat16 and not (arch.score_cap or arch.sinks)
 
 
 def attend(

@@ -18,7 +18,7 @@ from permsnr_jax.engine.shapes import GIB, Shapes, choose_parts, choose_shapes
 from permsnr_jax.engine.trial_work import Heads
 from permsnr_jax.errors import ModelError, UsageError
 from permsnr_jax.models.architecture import Architecture
-from permsnr_jax.models.decoder import MODEL_AXIS
+from permsnr_jax.models.parts import MODEL_AXIS
 from permsnr_jax.models.placement import Split, parameter_count
 
 log = logging.getLogger(__name__)
@@ -102,6 +102,8 @@ class Hardware:
     ) -> Shapes:
         """`memory` must be what was free before the weights were placed."""
         split, platform = Split(arch, mesh.shape[MODEL_AXIS]), self.platform
+        if arch.experts and platform.serial:  # each expert's weights are copied for each tile
+            platform = replace(platform, tokens=2 * platform.tokens)
         weights = split.parameters_per_part() * dtype.itemsize
         if self.shares_memory:
             budget = (self.memory - weights * split.parts) * platform.usable / len(self.devices)

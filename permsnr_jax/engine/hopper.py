@@ -14,7 +14,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from permsnr_jax.engine.attention import HIDDEN, Attended
-from permsnr_jax.models.decoder import capped
+from permsnr_jax.models.parts import capped
 
 CAPABILITY = "9.0"
 

@@ -16,7 +16,7 @@ from permsnr_jax.analysis.on_cpu import keep_cpu_backend
 from permsnr_jax.config.fields import DTYPES
 from permsnr_jax.engine.platforms import platform_named
 from permsnr_jax.errors import UsageError
-from permsnr_jax.models.decoder import MODEL_AXIS
+from permsnr_jax.models.parts import MODEL_AXIS
 
 DATA_AXIS = "data"
 

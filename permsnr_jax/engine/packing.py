@@ -45,6 +45,10 @@ class Packing:
             spread.reshape(rows, self.bundles, self.together * group, -1), -1, self.width
         )
 
+    def by_member(self, x: Float[Array, "kv_heads group"]) -> Float[Array, "bundles members"]:
+        """A number for each query, in the order that `spread` gives them."""
+        return _padded(x, 0, self.bundles * self.together).reshape(self.bundles, -1)
+
     def pick(
         self, attended: Float[Array, "rows bundles members width"]
     ) -> Float[Array, "rows kv_heads group head_width"]:

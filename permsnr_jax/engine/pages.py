@@ -21,7 +21,7 @@ from permsnr_jax.engine.attention import Attended
 from permsnr_jax.engine.packing import Packing
 from permsnr_jax.engine.platforms import Platform
 from permsnr_jax.engine.shapes import Shapes
-from permsnr_jax.models.decoder import product
+from permsnr_jax.models.parts import product
 
 NO_PAGE = -1  # a write to it is dropped
 UNOWNED = 1 << 30  # as a page's start: no query reaches it
@@ -145,6 +145,7 @@ def attend(
     window: Array,
     cap: float,
     shapes: Shapes,
+    sinks: Float[Array, "kv_heads group"] | None = None,
 ) -> Float[Array, "kv_heads group head_width rows"]:
     """A row sees its last `window` keys: one number for all rows, or one for each."""
     platform = shapes.platform
@@ -167,7 +168,10 @@ def attend(
         cap,
     )
     shared = Attended(*(jnp.moveaxis(x[0], 2, 0) for x in shared))
-    return jnp.moveaxis(packing.pick(own.join(shared).mean), 0, -1)
+    attended = own.join(shared)
+    if sinks is not None:
+        attended = attended.beside_sinks(packing.by_member(sinks)[None])
+    return jnp.moveaxis(packing.pick(attended.mean), 0, -1)
 
 
 def _by_kernel(

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+from permsnr_jax.models.experts import Grouping
+
 
 @dataclass(frozen=True)
 class Platform:
@@ -46,6 +48,14 @@ class Platform:
     def run(self) -> int:
         """Tree nodes that share one list of keys. Fused, a key costs less than gathering it."""
         return math.gcd(4 * self.queries, self.tokens) if self.fused else self.queries
+
+    @property
+    def in_pass(self) -> Grouping:
+        return Grouping.IN_TURN if self.serial else Grouping.IN_BLOCKS
+
+    @property
+    def in_steps(self) -> Grouping:
+        return Grouping.IN_TURN if self.serial else Grouping.NONE
 
     def scratch_dtype(self, dtype: np.dtype) -> np.dtype:
         return dtype if self.writes_bfloat16 else np.dtype(np.float32)

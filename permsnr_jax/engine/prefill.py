@@ -16,7 +16,8 @@ from permsnr_jax.engine.platforms import Platform
 from permsnr_jax.engine.shapes import Shapes
 from permsnr_jax.engine.tree import Tree
 from permsnr_jax.engine.tree_attention import attend, gather
-from permsnr_jax.models.decoder import Decoder, Rotations, product
+from permsnr_jax.models.decoder import Decoder, Rotations
+from permsnr_jax.models.parts import product
 
 
 class Pass(NamedTuple):
@@ -77,8 +78,11 @@ def run_layers(
             rows = new.swapaxes(2, 3).astype(keys_values.dtype)
             keys_values = lax.dynamic_update_slice_in_dim(keys_values, rows, tile * size, 2)
             window, cap = decoder.window(layer), decoder.arch.score_cap
-            attended = attend(queries, keys_values, tree, tile * size, window, cap, platform)
-            states = _put(states, _turned(block.finish(x, attended), platform), tile)
+            sinks = block.sink_scores(len(queries))
+            attended = attend(queries, keys_values, tree, tile * size, window, cap, platform, sinks)
+            states = _put(
+                states, _turned(block.finish(x, attended, platform.in_pass), platform), tile
+            )
             return states, keys_values, sums + _path_sums(x, tree, tile)
 
         def along_paths(requests: Array, places: Array) -> Array:

@@ -13,7 +13,8 @@ from permsnr_jax.engine import decode, pages, prefill
 from permsnr_jax.engine.mesh import DATA_AXIS
 from permsnr_jax.engine.pages import Pool
 from permsnr_jax.engine.shapes import Shapes
-from permsnr_jax.models.decoder import MODEL_AXIS, Decoder
+from permsnr_jax.models.decoder import Decoder
+from permsnr_jax.models.parts import MODEL_AXIS
 from permsnr_jax.models.placement import partition_specs
 
 Arrays = TypeVar("Arrays")

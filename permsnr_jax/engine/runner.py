@@ -18,7 +18,8 @@ from permsnr_jax.engine.shapes import Shapes
 from permsnr_jax.engine.stream import Generating, extract
 from permsnr_jax.errors import ModelError
 from permsnr_jax.models.architecture import Architecture
-from permsnr_jax.models.decoder import MODEL_AXIS, Decoder, Edit
+from permsnr_jax.models.decoder import Decoder, Edit
+from permsnr_jax.models.parts import MODEL_AXIS
 from permsnr_jax.models.placement import Reader, Split, place_stacks
 
 log = logging.getLogger(__name__)

@@ -12,6 +12,7 @@ from permsnr_jax.engine.platforms import Platform
 from permsnr_jax.errors import ModelError
 from permsnr_jax.models.architecture import Architecture
 from permsnr_jax.models.decoder import LOGIT_GROUP
+from permsnr_jax.models.experts import Grouping, blocks_for
 from permsnr_jax.models.placement import Split
 
 GIB = 1 << 30
@@ -143,6 +144,8 @@ class Shapes:
             queries = platform.queries if platform.serial else platform.tokens
             forward = 8 * queries * heads * min(platform.keys, self.length + 2 * platform.queries)
         forward += 4 * platform.tokens * (2 * arch.hidden_width // split.parts + 6 * arch.width)
+        if arch.experts:
+            forward += _expert_bytes(split, dtype, platform.tokens, platform.in_pass)
         if self.choices:
             forward += 12 * arch.vocabulary * platform.queries
         per_node = 4 * arch.width + 8 * kv_heads * arch.head_width
@@ -156,8 +159,22 @@ class Shapes:
             scores, partial = self.slots * self.prefix_pages, 4 * self.slots
         sampling = 4 * heads * (3 * scores * platform.page + partial * arch.head_width)
         sampling += 12 * arch.vocabulary * self.slots
+        if arch.experts:
+            sampling += _expert_bytes(split, dtype, self.slots, platform.in_steps)
         pages = self.pages + 2 * PAGES_IN_TRANSIT
         return total + max(forward, sampling) + pages * self.page_bytes(split, dtype)
+
+
+def _expert_bytes(split: Split, dtype: np.dtype, tokens: int, grouping: Grouping) -> int:
+    arch = split.arch
+    hidden = arch.hidden_width // split.parts
+    size, blocks = blocks_for(tokens, arch)
+    copies, rows = {
+        Grouping.IN_TURN: (1, tokens * arch.active_experts),
+        Grouping.IN_BLOCKS: (blocks, blocks * size),
+        Grouping.NONE: (0, tokens * arch.experts),
+    }[grouping]
+    return 2 * copies * hidden * arch.width * dtype.itemsize + 8 * rows * (arch.width + hidden)
 
 
 def make_shapes(

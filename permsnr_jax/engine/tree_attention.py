@@ -15,7 +15,7 @@ from permsnr_jax.engine.attention import HIDDEN, Attended
 from permsnr_jax.engine.platforms import Platform
 from permsnr_jax.engine.shapes import round_up
 from permsnr_jax.engine.tree import Tree
-from permsnr_jax.models.decoder import product
+from permsnr_jax.models.parts import product
 
 Queries = Float[Array, "kv_heads group head_width tokens"]
 KeysValues = Float[Array, "2 kv_heads nodes head_width"]
@@ -38,12 +38,13 @@ def attend(
     window: Int[Array, ""],
     cap: float,
     platform: Platform,
+    sinks: Float[Array, "kv_heads group"] | None = None,
 ) -> Queries:
     """For the tile of nodes that begins at `start`."""
     if platform.fused:
-        assert not cap, "cuDNN has none"
+        assert not cap and sinks is None, "cuDNN has neither"
         return _by_library(queries, keys_values, tree, start, window, platform)
-    return _by_blocks(queries, keys_values, tree, start, window, cap, platform)
+    return _by_blocks(queries, keys_values, tree, start, window, cap, platform, sinks)
 
 
 def _keys_of_runs(
@@ -100,6 +101,7 @@ def _by_blocks(
     window: Array,
     cap: float,
     platform: Platform,
+    sinks: Array | None,
 ) -> Queries:
     kv_heads, group, head_width, tokens = queries.shape
     run = platform.run
@@ -119,16 +121,22 @@ def _by_blocks(
                 scores, values, visible[None, :, None], cap, platform.sums_by_product
             )
 
+        def finished(attended: Attended) -> Array:
+            return (
+                attended if sinks is None else attended.beside_sinks(sinks[:, None, :, None])
+            ).mean
+
         if most_keys <= size:
-            return attend_block(0).mean
+            return finished(attend_block(0))
         nothing = Attended(jnp.zeros(queries.shape), jnp.full(queries.shape[:-1], HIDDEN))
         with jax.named_scope("key_blocks"):
-            return lax.fori_loop(
+            attended = lax.fori_loop(
                 0,
                 (tree.depths[starts].max() + run + size - 1) // size,
                 lambda block, so_far: so_far.join(attend_block(block)),
                 nothing,
-            ).mean
+            )
+        return finished(attended)
 
     # Kept apart from the rotation, which the CPU backend would run inside a scalar transpose.
     queries = lax.optimization_barrier(queries) if platform.serial else queries

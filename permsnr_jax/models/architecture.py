@@ -53,6 +53,15 @@ class Architecture(Outline):
     output_bias: bool = False
     mlp_bias: bool = False
     embedding_scale: float = 1.0
+    residual_scale: float = 1.0  # of what attention and the MLP add
+    logit_scale: float = 1.0
+    sinks: bool = False
+    # A rate and a stretch: queries are scaled by 1 + rate * log(1 + position // stretch).
+    query_growth: tuple[float, int] | None = None
+    experts: int = 0  # in place of the MLP, each of `hidden_width`
+    active_experts: int = 0  # for each token
+    shares_sum_to_one: bool = True  # otherwise the router's softmax is over all experts
+    clamped_gate: tuple[float, float] | None = None  # gpt-oss's: its sigmoid's slope, and a limit
 
     @property
     def rotary_kinds(self) -> list[Rotary]:

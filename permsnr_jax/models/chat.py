@@ -318,6 +318,8 @@ class Chat:
         if self.style == "no template":
             return None
         ending = self._around_reply[1].strip()
+        if "<|channel|>" in self._around_reply[0]:  # with <|end|>, gpt-oss only ends its thinking
+            ending = ending.replace("<|end|>", "<|return|>")
         tokens = self._tokenizer(ending, add_special_tokens=False)["input_ids"]
         tokens = [token for token in tokens if self.decode([token]).strip()]
         return tokens[0] if tokens and tokens[0] in self._tokenizer.added_tokens_decoder else None

@@ -20,7 +20,8 @@ from permsnr_jax.models.config_keys import UnsupportedError
 from permsnr_jax.models.families import read_architecture, read_outline
 from permsnr_jax.models.lora import Lora
 from permsnr_jax.models.placement import Reader
-from permsnr_jax.models.tensors import is_text_weight, weights_digest
+from permsnr_jax.models.quantised import quantisation
+from permsnr_jax.models.tensors import ORIGINAL_OR_SERVED, is_text_weight, weights_digest
 from permsnr_jax.models.weights import SafetensorsReader
 
 log = logging.getLogger(__name__)
@@ -125,6 +126,11 @@ class Checkpoint:
             log.info("%s names remote code, which is not run: the built-in model is", self.name)
 
     @property
+    def widened_from(self) -> str | None:
+        """The quantised form in which its weights were published."""
+        return None if self.is_twin else quantisation(self.config).get("quant_method")
+
+    @property
     def own_folder(self) -> Path:
         return self.folder
 
@@ -220,7 +226,7 @@ class Checkpoint:
         """The weights have the last word on whether the head is tied."""
         self.fetch()
         paths = [self.folder / name for name in self.weight_files]
-        reader = SafetensorsReader(paths, self.architecture, self.lora)
+        reader = SafetensorsReader(paths, self.architecture, self.lora, quantisation(self.config))
         return reader.arch, reader
 
 
@@ -254,7 +260,7 @@ def weight_files(folder: Path, names: Sequence[str]) -> tuple[str, ...]:
             "it has only pickled weights, which are never opened; save it as safetensors first"
         )
     if any(name.endswith(".gguf") for name in names):
-        raise ModelError("the checkpoint is quantised (GGUF); use the unquantised original")
+        raise ModelError(f"the checkpoint is quantised (GGUF); {ORIGINAL_OR_SERVED}")
     raise ModelError(f"it has neither {SINGLE} nor {INDEX}; download the weights")
 
 

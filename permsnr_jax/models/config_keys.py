@@ -43,24 +43,28 @@ _UNIMPLEMENTED: dict[str, tuple[object, ...]] = {
     "use_bidirectional_attention": (False,),
     "use_mrope": (False,),
 }
+QUERY_GROWTH = "llama_4_scaling_beta"
 _ORIGINAL = "original_max_position_embeddings"
 _ROTARY_KEYS = {
     "default": (),
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", _ORIGINAL),
-    "yarn": ("factor", "attention_factor", "beta_fast", "beta_slow", _ORIGINAL),
+    "yarn": (
+        "factor",
+        "attention_factor",
+        "beta_fast",
+        "beta_slow",
+        "truncate",
+        "mscale",
+        "mscale_all_dim",
+        _ORIGINAL,
+    ),
     "longrope": ("factor", "attention_factor", "short_factor", "long_factor", _ORIGINAL),
 }
 
 
 class UnsupportedError(ModelError):
     """The JAX decoder lacks something that transformers may have."""
-
-
-def refuse_quantised(raw: Mapping[str, Any]) -> None:
-    for section in (raw, raw.get("text_config") or {}):
-        if section.get("quantization_config") or section.get("quantization"):
-            raise ModelError("the checkpoint is quantised; use the unquantised original")
 
 
 def refuse_unsupported(raw: Mapping[str, Any], understood: Collection[str]) -> None:
@@ -101,13 +105,20 @@ def activation(name: str) -> str:
     return _ACTIVATIONS[name]
 
 
-def rotary(parameters: Mapping[str, Any], width: int, context: int) -> Rotary:
-    """`width` is that of the part of a head which is rotated."""
+def rotary(parameters: Mapping[str, Any], width: int, context: int, grows: bool = False) -> Rotary:
+    """`width` is that of the part of a head which is rotated. `grows` allows QUERY_GROWTH."""
     given = {key: value for key, value in parameters.items() if value is not None}
     scaling, base = given.get("rope_type", "default"), float(given["rope_theta"])
     if scaling not in _ROTARY_KEYS:
         raise UnsupportedError(f"the JAX decoder lacks the rotary type {scaling!r}")
-    usual = ("rope_type", "type", "rope_theta", "partial_rotary_factor")
+    usual: tuple[str, ...] = (
+        "rope_type",
+        "type",
+        "rope_theta",
+        "partial_rotary_factor",
+        "max_position_embeddings",
+    )
+    usual += (QUERY_GROWTH,) if grows else ()
     for key in sorted(given.keys() - {*usual, *_ROTARY_KEYS[scaling]}):
         raise unimplemented(f"the rotary parameter {key}", given[key])
     if scaling == "default":
@@ -126,9 +137,15 @@ def rotary(parameters: Mapping[str, Any], width: int, context: int) -> Rotary:
             width / 2 * math.log(given[_ORIGINAL] / (2 * math.pi * turns), base)
             for turns in (given.get("beta_fast") or 32, given.get("beta_slow") or 1)
         )
-        first, last = max(math.floor(fast), 0), min(math.ceil(slow), width - 1)
+        if given.get("truncate", True):
+            fast, slow = math.floor(fast), math.ceil(slow)
+        first, last = max(fast, 0), min(slow, width - 1)
         kept = 1 - np.clip((pairs - first) / (last - first or 0.001), 0, 1)
-        gain = given.get("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
+        rates: Any = given.get("mscale"), given.get("mscale_all_dim")
+        above, below = (
+            1 + 0.1 * r * math.log(max(factor, 1)) for r in (rates if all(rates) else (1, 0))
+        )
+        gain = given.get("attention_factor", above / below)
     return Rotary(base, tuple((kept + (1 - kept) / factor).tolist()), gain)
 
 
@@ -175,7 +192,9 @@ def rotary_decoder(config: Any, partial: bool = False, **own: Any) -> Architectu
         "attention_scale": head_width**-0.5,
         "tied": bool(config.tie_word_embeddings),
         "windows": windows(config),
-        "rotaries": tuple(rotary(each, rotated, context) for each in by_layer),
+        "rotaries": tuple(
+            rotary(each, rotated, context, "query_growth" in own) for each in by_layer
+        ),
         "unrotated": head_width - rotated,
     }
     return Architecture(**usual | own)

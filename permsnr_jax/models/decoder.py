@@ -5,7 +5,6 @@ product, as checkpoints store them, and the CPU backend does not repack them on 
 Attention is left to the engine, which knows where the keys and values are.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,100 +16,29 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from permsnr_jax.models.architecture import Architecture
+from permsnr_jax.models.experts import Experts, Grouping
+from permsnr_jax.models.parts import (
+    ACTIVATIONS,
+    MODEL_AXIS,
+    Columns,
+    Fill,
+    Linear,
+    Norm,
+    capped,
+    column,
+    product,
+    sum_parts,
+)
 
-MODEL_AXIS = "model"
-SPLIT_DIMENSIONS = ("queries", "keys", "hidden", "vocabulary")  # over that axis
 LOGIT_GROUP = 128  # neighbouring tokens that sampling ranks by their best logit
 NO_WINDOW = 1 << 30  # positions
 
-# Supplies a parameter, given its name and the names of its dimensions.
-Fill = Callable[[str, tuple[str, ...]], Any]
-Columns = Float[Array, "features tokens"]
-Rotations = Float[Array, "kinds 2 half_head tokens"] | None
-
-_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "silu": jax.nn.silu,
-    "relu": jax.nn.relu,
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
-    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
-}
-
-
-def product(subscripts: str, left: Array, right: Array, result: Any = jnp.float32) -> Array:
-    """An einsum accumulated in float32. float32 operands stay float32 on GPU and TPU too."""
-    precision = lax.Precision.HIGHEST if left.dtype == jnp.float32 else lax.Precision.DEFAULT
-    return jnp.einsum(subscripts, left, right, precision=precision, preferred_element_type=result)
-
-
-def capped(x: Array, cap: float) -> Array:
-    return cap * jnp.tanh(x / cap) if cap else x
-
-
-def _sum_parts(partial: Array) -> Array:
-    return lax.psum(partial, MODEL_AXIS) if lax.axis_size(MODEL_AXIS) > 1 else partial
+# Cosines and sines. A third row scales the queries, where they grow with the position.
+Rotations = Float[Array, "kinds rows half_head tokens"] | None
 
 
 def _rows(table: nnx.Param, indices: Array) -> Array:
     return jnp.take(table[...], indices, axis=0, mode="clip").astype(jnp.float32)
-
-
-def _column(vector: nnx.Param) -> Array:
-    return vector[...].astype(jnp.float32)[..., None]
-
-
-class Linear(nnx.Module):
-    def __init__(self, fill: Fill, name: str, outputs: str, inputs: str, bias: bool) -> None:
-        self.weight = nnx.Param(fill(f"{name}.weight", (outputs, inputs)))
-        self.bias = nnx.Param(fill(f"{name}.bias", (outputs,))) if bias else None
-        self.inputs_are_split = inputs in SPLIT_DIMENSIONS
-
-    def __call__(
-        self, x: Columns, scale: Float[Array, "tokens"] | None = None, rounded: bool = False
-    ) -> Float[Array, "*outputs tokens"]:
-        """A result `rounded` to the weights' dtype is half as much to write and read back."""
-        weight = self.weight[...]
-        multiply = functools.partial(product, "...i,it->...t", weight, x.astype(weight.dtype))
-        if rounded and weight.dtype != jnp.float32:
-            y = lax.platform_dependent(  # asked for bfloat16, a CPU would widen the weights
-                cpu=lambda: multiply().astype(weight.dtype), default=lambda: multiply(weight.dtype)
-            ).astype(jnp.float32)
-        else:
-            y = multiply()
-        if scale is not None:
-            y = y * jnp.broadcast_to(scale, y.shape)
-        if self.inputs_are_split:
-            y = _sum_parts(y)
-        return y if self.bias is None else y + _column(self.bias)
-
-
-class Norm(nnx.Module):
-    def __init__(self, fill: Fill, name: str, arch: Architecture, over: str = "width") -> None:
-        self.gain = nnx.Param(fill(f"{name}.weight", (over,)))
-        self.bias = nnx.Param(fill(f"{name}.bias", (over,))) if arch.centred_norm else None
-        self.epsilon = arch.norm_epsilon
-        self.gain_offset = arch.gain_offset
-        self.spans_heads = over in SPLIT_DIMENSIONS
-        # Query heads may be padded with zeros, which must not count. Key heads are copied evenly.
-        self.features = arch.heads * arch.head_width if over == "queries" else 0
-
-    def __call__(self, x: Float[Array, "*heads features tokens"]) -> Array:
-        if self.bias is not None:
-            x = x - x.mean(-2, keepdims=True)
-        if self.spans_heads:
-            features = self.features or x[..., 0].size * lax.axis_size(MODEL_AXIS)
-            square = _sum_parts(jnp.square(x).sum((0, 1), keepdims=True)) / features
-        else:
-            square = jnp.square(x).mean(-2, keepdims=True)
-        x = x * lax.rsqrt(square + self.epsilon)
-        x = x * jnp.broadcast_to(self.gain_offset + _column(self.gain), x.shape)
-        return x if self.bias is None else x + _column(self.bias)
-
-    def deferred(self, x: Columns) -> tuple[Columns, Float[Array, "tokens"] | None]:
-        """Leaves each token's scale to the product that follows, which saves a pass over `x`."""
-        if self.bias is not None:
-            return self(x), None
-        scale = lax.rsqrt(jnp.square(x).mean(0) + self.epsilon)
-        return x * (self.gain_offset + _column(self.gain)), scale
 
 
 class Edit(nnx.Module):
@@ -122,7 +50,7 @@ class Edit(nnx.Module):
         self.push = nnx.Param(push)  # [layers, width, rank]
 
     def __call__(self, x: Columns) -> Columns:
-        component = product("rw,wt->rt", self.basis[...], x) - _column(self.centre)
+        component = product("rw,wt->rt", self.basis[...], x) - column(self.centre)
         return x + product("wr,rt->wt", self.push[...], component)
 
 
@@ -133,6 +61,9 @@ class Block(nnx.Module):
         def norm(name: str, present: bool, over: str = "width") -> Norm | None:
             return Norm(fill, name, arch, over) if present else None
 
+        def linear(name: str, outputs: str, inputs: str) -> Any:
+            return None if arch.experts else Linear(fill, name, outputs, inputs, arch.mlp_bias)
+
         self.arch = arch
         self.attention_norm = norm("attention_norm", arch.input_norms)
         self.query = Linear(fill, "query", "queries", "width", arch.qkv_bias)
@@ -141,17 +72,19 @@ class Block(nnx.Module):
         over = ("queries", "keys") if arch.qk_norm_spans_heads else ("head_width",) * 2
         self.query_norm = norm("query_norm", arch.qk_norm, over[0])
         self.key_norm = norm("key_norm", arch.qk_norm, over[1])
+        self.sinks = nnx.Param(fill("sinks", ("heads",))) if arch.sinks else None
         self.output = Linear(fill, "output", "width", "queries", arch.output_bias)
         self.attention_output_norm = norm("attention_output_norm", arch.output_norms)
         self.mlp_norm = norm("mlp_norm", arch.input_norms)
-        self.gate = Linear(fill, "gate", "hidden", "width", arch.mlp_bias) if arch.gated else None
-        self.up = Linear(fill, "up", "hidden", "width", arch.mlp_bias)
-        self.down = Linear(fill, "down", "width", "hidden", arch.mlp_bias)
+        self.experts = Experts(fill, arch) if arch.experts else None
+        self.gate = linear("gate", "hidden", "width") if arch.gated else None
+        self.up = linear("up", "hidden", "width")
+        self.down = linear("down", "width", "hidden")
         self.mlp_output_norm = norm("mlp_output_norm", arch.output_norms)
         self.edit: Edit | None = nnx.data(None)
 
     def project(
-        self, x: Columns, rotation: Float[Array, "2 half_head tokens"] | None
+        self, x: Columns, rotation: Float[Array, "rows half_head tokens"] | None
     ) -> tuple[
         Float[Array, "kv_heads group head_width tokens"],
         Float[Array, "2 kv_heads head_width tokens"],
@@ -163,29 +96,45 @@ class Block(nnx.Module):
             queries, keys = self.query_norm(queries), self.key_norm(keys)
         if rotation is not None:
             queries, keys = _rotate(queries, rotation), _rotate(keys, rotation)
+            if self.arch.query_growth:
+                queries *= rotation[2, 0][None, None]
         queries = queries.reshape(len(keys), -1, *keys.shape[1:]) * self.arch.attention_scale
         dtype = self.key.weight[...].dtype
         return queries.astype(dtype), jnp.stack([keys, values]).astype(dtype)
 
-    def finish(self, x: Columns, attended: Float[Array, "kv_heads group head tokens"]) -> Columns:
+    def sink_scores(self, kv_heads: int) -> Float[Array, "kv_heads group"] | None:
+        """A sink takes part in a head's softmax, like a key whose value is zero."""
+        return None if self.sinks is None else column(self.sinks).reshape(kv_heads, -1)
+
+    def finish(
+        self, x: Columns, attended: Float[Array, "kv_heads group head tokens"], grouping: Grouping
+    ) -> Columns:
         update = self.output(attended.reshape(-1, x.shape[-1]))
-        if self.attention_output_norm is not None:
-            update = self.attention_output_norm(update)
+        update = self._as_added(update, self.attention_output_norm)
         fed = x if self.arch.parallel else x + update
         x = x + update if self.arch.parallel else fed
-        activation, dtype = _ACTIVATIONS[self.arch.activation], self.up.weight[...].dtype
         # Without the barriers, a TPU would work these out again for each tile of the next product.
         normed = fed if self.mlp_norm is None else self.mlp_norm(fed)
-        normed = lax.optimization_barrier(normed.astype(dtype))
+        normed = lax.optimization_barrier(normed.astype(self.key.weight[...].dtype))
+        if self.experts is None:
+            update = self._mlp(normed)
+        else:
+            update = self.experts(normed, self.arch, grouping)
+        x = x + self._as_added(update, self.mlp_output_norm)
+        return x if self.edit is None else self.edit(x)
+
+    def _mlp(self, normed: Columns) -> Columns:
+        activation = ACTIVATIONS[self.arch.activation]
         hidden = self.up(normed, rounded=True)
         if self.gate is None:
             hidden = activation(hidden)
         else:
             hidden = activation(self.gate(normed, rounded=True)) * hidden
-        hidden = lax.optimization_barrier(hidden.astype(dtype))
-        update = self.down(hidden)
-        x = x + (update if self.mlp_output_norm is None else self.mlp_output_norm(update))
-        return x if self.edit is None else self.edit(x)
+        return self.down(lax.optimization_barrier(hidden.astype(normed.dtype)))
+
+    def _as_added(self, update: Columns, norm: Norm | None) -> Columns:
+        update = update if norm is None else norm(update)
+        return update if self.arch.residual_scale == 1 else update * self.arch.residual_scale
 
 
 def _rotate(x: Float[Array, "heads head_width tokens"], rotation: Array) -> Array:
@@ -243,7 +192,7 @@ class Decoder(nnx.Module):
         table = self.embedding[...]
         rows = tokens - lax.axis_index(MODEL_AXIS) * len(table)
         is_here = (rows >= 0) & (rows < len(table))
-        x = _sum_parts(jnp.where(is_here[:, None], _rows(self.embedding, rows), 0))
+        x = sum_parts(jnp.where(is_here[:, None], _rows(self.embedding, rows), 0))
         # transformers rounds Gemma's scale to the weights' dtype.
         x = x * float(np.asarray(self.arch.embedding_scale).astype(self.dtype))
         if self.positions is not None:
@@ -280,6 +229,10 @@ class Decoder(nnx.Module):
         table = jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=1)
         if any(kind.gain != 1 for kind in kinds):
             table *= np.array([kind.gain for kind in kinds], np.float32)[:, None, None, None]
+        if self.arch.query_growth:
+            rate, stretch = self.arch.query_growth
+            scales = 1 + rate * jnp.log1p(positions // stretch)
+            table = jnp.concatenate([table, jnp.broadcast_to(scales, table[:, :1].shape)], 1)
         return table
 
     def rotation(self, rotations: Rotations, layer: Int[Array, ""]) -> Array | None:
@@ -293,6 +246,8 @@ class Decoder(nnx.Module):
         if len(table) % LOGIT_GROUP == 0:  # a TPU then finds each group's maximum as it multiplies
             table = table.reshape(-1, LOGIT_GROUP, len(normed))
         logits = product("...i,it->...t", table, normed.astype(table.dtype))
+        if self.arch.logit_scale != 1:
+            logits *= self.arch.logit_scale
         logits = capped(logits, self.arch.logit_cap).reshape(-1, normed.shape[1])
         if lax.axis_size(MODEL_AXIS) > 1:
             logits = lax.all_gather(logits, MODEL_AXIS, tiled=True)

@@ -7,15 +7,17 @@ from typing import Any
 from permsnr_jax.errors import ModelError
 from permsnr_jax.models.architecture import Architecture, Outline, Rotary
 from permsnr_jax.models.config_keys import (
+    QUERY_GROWTH,
     UnsupportedError,
     activation,
     parsed,
-    refuse_quantised,
     refuse_unsupported,
     rotary_decoder,
     unimplemented,
     windows,
 )
+from permsnr_jax.models.quantised import quantisation
+from permsnr_jax.models.tensors import ORIGINAL_OR_SERVED
 
 _ENDLESS = 1 << 20  # as the context length of a model that states none
 _OLMO3_BASE = 500_000.0
@@ -37,6 +39,13 @@ _LLAMA_NAMES = {
     "up": "layers.{}.mlp.up_proj",
     "down": "layers.{}.mlp.down_proj",
 }
+_EXPERT_NAMES = _LLAMA_NAMES | {
+    "router": "layers.{}.mlp.gate",
+    "sinks": "layers.{}.self_attn.sinks",
+    **{name: f"layers.{{}}.mlp.experts.{{}}.{name}_proj" for name in ("gate", "up", "down")},
+}
+_GRANITE_KEYS = "attention_multiplier", "embedding_multiplier", "residual_multiplier"
+_EXPERT_KEYS = "num_experts", "num_local_experts"
 _GEMMA_NAMES = _LLAMA_NAMES | {
     "attention_output_norm": "layers.{}.post_attention_layernorm",
     "mlp_norm": "layers.{}.pre_feedforward_layernorm",
@@ -78,6 +87,8 @@ class Family:
     transposed: bool = False  # the layers' matrices are stored as [inputs, outputs]
     fused: tuple[tuple[str, ...], ...] = ()  # modules whose outputs are stored side by side
     fused_by_head: bool = False  # they take turns, a head at a time
+    # A tensor of all experts is [experts, inputs, outputs], and gate and up take turns in it.
+    interleaved_experts: bool = False
     understood: tuple[str, ...] = ()  # config keys that are refused in the other families
 
 
@@ -95,7 +106,20 @@ def _mistral(config: Any) -> Architecture:
     return rotary_decoder(config, windows=windows(config, by_layer=False))
 
 
+def _ministral3(config: Any) -> Architecture:
+    given = config.rope_parameters
+    growth = given.get(QUERY_GROWTH) and (
+        given[QUERY_GROWTH],
+        given["original_max_position_embeddings"],
+    )
+    return rotary_decoder(
+        config, windows=windows(config, by_layer=False), query_growth=growth or None
+    )
+
+
 def _mistral3(config: Any) -> Architecture:
+    if config.text_config.model_type == "ministral3":
+        return replace(_ministral3(config.text_config), tied=bool(config.tie_word_embeddings))
     if config.text_config.model_type != "mistral":
         raise unimplemented("text_config.model_type", config.text_config.model_type)
     return _mistral(config.text_config)
@@ -151,6 +175,44 @@ def _smollm3(config: Any) -> Architecture:
     return replace(arch, rotaries=tuple(own if on else Rotary(1.0, (0.0,)) for own, on in pairs))
 
 
+def _granite(config: Any, **fields: Any) -> Architecture:
+    return rotary_decoder(
+        config,
+        windows=(0,) * config.num_hidden_layers,
+        attention_scale=config.attention_multiplier,
+        embedding_scale=config.embedding_multiplier,
+        residual_scale=config.residual_multiplier,
+        logit_scale=1 / config.logits_scaling,
+        **_attention_biases(config) | fields,
+    )
+
+
+def _experts(config: Any) -> dict[str, Any]:
+    return {"experts": config.num_local_experts, "active_experts": config.num_experts_per_tok}
+
+
+def _qwen3_moe(config: Any) -> Architecture:
+    for key, usual in {"mlp_only_layers": [], "decoder_sparse_step": 1}.items():
+        if getattr(config, key) not in (None, usual):  # all layers must be of one kind
+            raise unimplemented(key, getattr(config, key))
+    return rotary_decoder(
+        config,
+        windows=windows(config, by_layer=False),
+        qk_norm=True,
+        hidden_width=config.moe_intermediate_size,
+        experts=config.num_experts,
+        active_experts=config.num_experts_per_tok,
+        shares_sum_to_one=config.norm_topk_prob,
+        **_attention_biases(config),
+    )
+
+
+def _gpt_oss(config: Any) -> Architecture:
+    gate = getattr(config, "swiglu_alpha", 1.702), float(getattr(config, "swiglu_limit", 7))
+    fields = _experts(config) | _attention_biases(config)
+    return rotary_decoder(config, sinks=True, mlp_bias=True, clamped_gate=gate, **fields)
+
+
 def _gpt2(config: Any) -> Architecture:
     head_width = config.n_embd // config.n_head
     return Architecture(
@@ -204,12 +266,19 @@ FAMILIES = {
         _gemma2, _GEMMA_NAMES, understood=("attn_logit_softcapping", "final_logit_softcapping")
     ),
     "smollm3": Family(_smollm3, understood=("no_rope_layers",)),
+    "ministral3": Family(_ministral3),
+    "granite": Family(lambda c: _granite(c, mlp_bias=c.mlp_bias), understood=_GRANITE_KEYS),
+    "granitemoe": Family(
+        lambda c: _granite(c, **_experts(c)), _EXPERT_NAMES, understood=_GRANITE_KEYS + _EXPERT_KEYS
+    ),
+    "qwen3_moe": Family(_qwen3_moe, _EXPERT_NAMES, understood=_EXPERT_KEYS),
+    "gpt_oss": Family(_gpt_oss, _EXPERT_NAMES, understood=_EXPERT_KEYS, interleaved_experts=True),
 }
 
 
 def read_architecture(raw: Mapping[str, Any]) -> Architecture:
     """The architecture that a config.json describes. What we do not implement is refused."""
-    refuse_quantised(raw)
+    quantisation(raw)
     if raw.get("model_type") not in list(FAMILIES):
         raise UnsupportedError(f"the JAX decoder lacks the architecture {raw.get('model_type')!r}")
     family = FAMILIES[raw["model_type"]]
@@ -238,7 +307,11 @@ def read_outline(raw: Mapping[str, Any]) -> Outline:
     from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-    refuse_quantised(raw)
+    if method := quantisation(raw).get("quant_method"):
+        raise ModelError(
+            f"it is quantised ({method}), which only the JAX back end reads, and only for its own "
+            f"families; {ORIGINAL_OR_SERVED}"
+        )
     if raw.get("model_type") not in list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
         kind = raw.get("model_type")
         if kind in list(CONFIG_MAPPING_NAMES):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from permsnr_jax.errors import ModelError, one_line
-from permsnr_jax.models.tensors import Stored, read_headers
+from permsnr_jax.models.tensors import Stored, read_headers, refuse_narrow
 
 MERGE_IT = "merge it with peft's merge_and_unload, and save the whole model"
 
@@ -73,7 +73,8 @@ def read_lora(config: Mapping[str, Any], file: Path) -> Lora:
     refuse_other_kinds(config)
     factors: dict[str, dict[str, Stored]] = {}
     replacements = {}
-    for name, stored in read_headers([file]).items():
+    refuse_narrow((tensors := read_headers([file])).values())
+    for name, stored in tensors.items():
         if found := _FACTOR.fullmatch(name):
             factors.setdefault(f"{found['module']}.weight", {})[found["side"]] = stored
         else:

@@ -10,7 +10,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from permsnr_jax.models.architecture import Architecture
-from permsnr_jax.models.decoder import MODEL_AXIS, SPLIT_DIMENSIONS, Decoder
+from permsnr_jax.models.decoder import Decoder
+from permsnr_jax.models.parts import MODEL_AXIS, SPLIT_DIMENSIONS
 
 # Returns a whole parameter on the host, given its name, shape and dtype.
 Reader = Callable[[str, tuple[int, ...], np.dtype], np.ndarray]
@@ -49,6 +50,8 @@ class Split:
             "width": arch.width,
             "head_width": arch.head_width,
             "context": arch.context,
+            "experts": arch.experts,
+            "heads": self.kv_heads * self.group,
             "keys": self.kv_heads * arch.head_width,
             "queries": self.kv_heads * self.group * arch.head_width,
             "hidden": math.ceil(arch.hidden_width / self.parts) * self.parts,
@@ -68,7 +71,7 @@ class Split:
         for axis, dimension in enumerate(dimensions):
             if whole.shape[axis] == shape[axis]:
                 continue
-            runs = self.arch.kv_heads if dimension in ("keys", "queries") else 1
+            runs = self.arch.kv_heads if dimension in ("keys", "queries", "heads") else 1
             by_run = whole.reshape(*whole.shape[:axis], runs, -1, *whole.shape[axis + 1 :])
             padding = [(0, 0)] * by_run.ndim
             padding[axis + 1] = (0, (shape[axis] - whole.shape[axis]) // runs)
@@ -93,8 +96,10 @@ def parameter_count(arch: Architecture) -> int:
 
 
 def layer_flops(arch: Architecture) -> int:
-    """For one token: its products with the layers' weights."""
-    return 2 * sum(math.prod(s) for s in parameter_shapes(arch).values() if len(s) == 3)
+    """For one token: its products with the layers' weights, and its own experts'."""
+    matrices = [s for name, s in parameter_shapes(arch).items() if name.endswith("weight")]
+    of_experts = sum(math.prod(s) * arch.active_experts // s[1] for s in matrices if len(s) == 4)
+    return 2 * (sum(math.prod(s) for s in matrices if len(s) == 3) + of_experts)
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

@@ -1,14 +1,16 @@
 """The tensors in safetensors files, by their names without any wrapper's prefix."""
 
+import functools
 import hashlib
 import json
 import math
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import ml_dtypes  # also teaches NumPy the bfloat16 that safetensors asks it for
 import numpy as np
@@ -24,11 +26,12 @@ _WRAPPERS = re.compile(
 )
 # Image encoders, and buffers that older versions of transformers saved.
 _NOT_TEXT_WEIGHTS = re.compile(
-    r"^(?:vision_tower|multi_modal_projector)\.|rotary_emb\.inv_freq$"
+    r"^(?:vision_tower|vision_model|multi_modal_projector)\.|rotary_emb\.inv_freq$"
     r"|\.(?:attn|attention)\.(?:masked_)?bias$"
 )
 _ELEMENTS_PER_CHECKSUM = 1 << 22  # stored digests depend on it
 _FLOATS = ("BF16", "F16", "F32", "F64")
+ORIGINAL_OR_SERVED = "use the unquantised original, or serve it and name it as server:NAME"
 
 
 def plain_name(stored_name: str) -> str:
@@ -44,8 +47,13 @@ class Stored:
     file: Path
     name: str
     shape: tuple[int, ...]
+    dtype: str
 
     def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
+        if self.dtype == "F8_E4M3":  # safetensors cannot give that to NumPy
+            place = _data_starts(self.file, self.file.stat().st_mtime_ns)[self.name]
+            whole = np.memmap(self.file, ml_dtypes.float8_e4m3fn, "r", place, self.shape or 1)
+            return np.array(whole[start:stop])
         # Reopened for each piece: the pages of an open file count as resident memory.
         with safe_open(self.file, "numpy") as file:
             if not self.shape:
@@ -65,9 +73,27 @@ class Stored:
         return found
 
 
+class Derived(NamedTuple):
+    """A tensor that is worked out from stored ones, a few rows at a time."""
+
+    shape: tuple[int, ...]
+    read: Callable[[int, int], np.ndarray]
+
+
+Tensor = Stored | Derived
+
+
+@functools.lru_cache(64)
+def _data_starts(path: Path, changed: int) -> dict[str, int]:
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        header.pop("__metadata__", None)
+        return {name: file.tell() + entry["data_offsets"][0] for name, entry in header.items()}
+
+
 def weights_digest(files: Sequence[Path]) -> str:
     """The same for equal weights, however they were sharded, wrapped or tied when saved."""
-    stored = [each for path in files for each, _ in _tensors_in(path)]
+    stored = [each for path in files for each in _tensors_in(path)]
     with ThreadPoolExecutor(4) as pool:
         checksums = list(pool.map(Stored.checksums, stored))
     found: dict[str, list[int]] = {}
@@ -80,12 +106,7 @@ def weights_digest(files: Sequence[Path]) -> str:
 
 def read_headers(files: Sequence[Path]) -> dict[str, Stored]:
     found: dict[str, Stored] = {}
-    for stored, dtype in (each for path in files for each in _tensors_in(path)):
-        if dtype not in _FLOATS:
-            raise ModelError(
-                f"the checkpoint is quantised ({stored.name} is {dtype}); use the unquantised "
-                "original"
-            )
+    for stored in (tensor for path in files for tensor in _tensors_in(path)):
         if (plain := plain_name(stored.name)) in found:
             raise ModelError(
                 f"repeated tensor {stored.name}; keep one copy of it in the checkpoint"
@@ -94,14 +115,20 @@ def read_headers(files: Sequence[Path]) -> dict[str, Stored]:
     return found
 
 
-def _tensors_in(path: Path) -> list[tuple[Stored, str]]:
-    """With their dtypes."""
+def refuse_narrow(tensors: Iterable[Tensor]) -> None:
+    for tensor in tensors:
+        if isinstance(tensor, Stored) and tensor.dtype not in _FLOATS:
+            raise ModelError(
+                f"the checkpoint is quantised ({tensor.name} is {tensor.dtype}) in a way that is "
+                f"not read; {ORIGINAL_OR_SERVED}"
+            )
+
+
+def _tensors_in(path: Path) -> list[Stored]:
     try:
         with safe_open(path, "numpy") as file:
             slices = {name: file.get_slice(name) for name in filter(is_text_weight, file.keys())}
-            return [
-                (Stored(path, n, tuple(s.get_shape())), s.get_dtype()) for n, s in slices.items()
-            ]
+            return [Stored(path, n, tuple(s.get_shape()), s.get_dtype()) for n, s in slices.items()]
     except (SafetensorError, OSError) as error:
         raise ModelError(
             f"{path.name} is truncated or damaged ({one_line(error)}); "

@@ -1,9 +1,10 @@
 """Reading Hugging Face safetensors into the decoder's parameters."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,9 @@ from permsnr_jax.models.architecture import Architecture
 from permsnr_jax.models.families import FAMILIES
 from permsnr_jax.models.lora import Lora
 from permsnr_jax.models.placement import aligned_empty, parameter_shapes
-from permsnr_jax.models.tensors import HEAD, read_headers
+from permsnr_jax.models.quantised import widened
+from permsnr_jax.models.stored_experts import by_expert
+from permsnr_jax.models.tensors import HEAD, read_headers, refuse_narrow
 
 _ELEMENTS_PER_READ = 1 << 22
 _READERS = 4
@@ -28,10 +31,19 @@ class Origin:
     part: tuple[int, int, int] | None = None  # of fused outputs: start, stop, and how they repeat
 
 
+def _is_of_experts(arch: Architecture, name: str) -> bool:
+    return bool(arch.experts) and name.startswith(("blocks.gate.", "blocks.up.", "blocks.down."))
+
+
 def origins(arch: Architecture, name: str, shape: tuple[int, ...]) -> Iterator[Origin]:
     family, in_block = FAMILIES[arch.family], name.startswith("blocks.")
     module, _, leaf = name.removeprefix("blocks.").partition(".")
     pattern = f"{family.names[module]}.{leaf or 'weight'}"
+    if module == "sinks":
+        pattern = family.names[module]
+    if _is_of_experts(arch, name):
+        yield from (Origin(pattern.format(*place), shape[2:]) for place in np.ndindex(shape[:2]))
+        return
     if not in_block:
         yield Origin(pattern, shape)
         return
@@ -50,8 +62,18 @@ def origins(arch: Architecture, name: str, shape: tuple[int, ...]) -> Iterator[O
 class SafetensorsReader:
     """Checks every name, shape and dtype on opening, before a weight is read."""
 
-    def __init__(self, files: Sequence[Path], arch: Architecture, lora: Lora | None = None) -> None:
-        self._stored, self._lora = read_headers(files), lora or Lora({}, {})
+    def __init__(
+        self,
+        files: Sequence[Path],
+        arch: Architecture,
+        lora: Lora | None = None,
+        quantisation: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._lora = lora or Lora({}, {})
+        self._stored = widened(read_headers(files), quantisation or {})
+        refuse_narrow(self._stored.values())
+        if arch.experts:
+            self._stored = by_expert(self._stored, FAMILIES[arch.family].interleaved_experts)
         embedding = f"{FAMILIES[arch.family].names['embedding']}.weight"
         if arch.tied and embedding not in self._stored and HEAD in self._stored:
             self._stored[embedding] = self._stored.pop(HEAD)
@@ -64,12 +86,15 @@ class SafetensorsReader:
 
     def __call__(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         parameter = aligned_empty(shape, dtype)
+        of_experts = _is_of_experts(self.arch, name)
         layers = parameter if name.startswith("blocks.") else parameter[None]
+        layers = parameter.reshape(-1, *shape[2:]) if of_experts else layers
         with ThreadPoolExecutor(_READERS) as pool:
             reads = []
             for origin, target in zip(origins(self.arch, name, shape), layers, strict=True):
                 target = target.T if origin.transposed else target
                 rows = max(1, _ELEMENTS_PER_READ // target[0].size) if target.ndim > 1 else 1 << 30
+                rows = len(target) if of_experts else rows  # any part takes reading it all
                 reads += [
                     pool.submit(self._read_rows, origin, start, rows, target)
                     for start in range(0, len(target), rows)

@@ -3,6 +3,7 @@
 import collections
 import re
 from collections.abc import Sequence
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from permsnr_jax.config.fields import Config
@@ -30,6 +31,10 @@ def conditions(workdirs: Sequence[Workdir]) -> list[Condition]:
     given = list(map(_varying, workdirs))
     dtypes = [values["dtype"] for values in given if values["dtype"]]
     given = [values | {"dtype": values["dtype"] or [*dtypes, None][0]} for values in given]
+    # The file of examples is named only where nothing else tells two workdirs apart.
+    files = [PurePath(w.manifest.config["task"].get("shots_file") or "").name for w in workdirs]
+    if len(set(zip(map(repr, given), files, strict=True))) > len(set(map(repr, given))):
+        given = [values | {"task.shots_file": f} for values, f in zip(given, files, strict=True)]
     forms = {field: [*{repr(values[field]): 0 for values in given}] for field in given[0]}
     differing = [field for field in forms if len(forms[field]) > 1]
 
@@ -81,10 +86,17 @@ def paired_problems(first: Setting, second: Setting) -> list[tuple[int, int]]:
     waiting = collections.defaultdict[object, list[int]](list)
     for number, problem in enumerate(second.problems):
         waiting[_unworded(problem)].append(number)
-    pairs = []
+    pairs, words, other_words = [], _words(first), _words(second)
+
+    def are_alike(number: int, partner: int) -> bool:
+        # One of them may show more, such as worked examples.
+        (shown, particular), (other_shown, other_particular) = words[number], other_words[partner]
+        shows_all = particular <= other_shown or other_particular <= shown
+        return shows_all and _ask_alike(first.problems[number], second.problems[partner])
+
     for number, problem in enumerate(first.problems):
         alike = waiting[_unworded(problem)]
-        partner = next((n for n in alike if _ask_alike(problem, second.problems[n])), None)
+        partner = next((n for n in alike if are_alike(number, n)), None)
         if partner is not None:
             alike.remove(partner)
             pairs.append((number, partner))
@@ -93,7 +105,16 @@ def paired_problems(first: Setting, second: Setting) -> list[tuple[int, int]]:
 
 def _unworded(problem: Problem) -> object:
     lines = () if problem.items.are_examples else problem.lines
-    return tuple(" ".join(line.split()) for line in lines), comparable(problem.answer)
+    texts = tuple(" ".join(line.split()) for line in lines)
+    return texts, comparable(problem.answer), problem.other_columns
+
+
+def _words(setting: Setting) -> list[tuple[set[str], set[str]]]:
+    """Around each problem's items: all its words, and those that not every problem has."""
+    texts = (f"{problem.before} {problem.after}".lower() for problem in setting.problems)
+    shown = [set(re.findall(r"[^\W_]+", text)) for text in texts]
+    common = set.intersection(*shown)
+    return [(words, words - common) for words in shown]
 
 
 def _ask_alike(first: Problem, second: Problem) -> bool:

@@ -1,5 +1,6 @@
 """One request to a server, and what its failure means."""
 
+import contextlib
 import json
 import os
 import re
@@ -12,13 +13,14 @@ from permsnr_jax.errors import ModelError, UnansweredError, one_line
 from permsnr_jax.server.replies import Reply
 
 _RETRIES = 5  # with the client's own pauses, that is about 15 seconds
+_LONGEST_WORD = 15  # a shorter key, such as EMPTY, may well be a part of an answer
 _PASSING = (408, 409, 429)  # with those from 500 on, the statuses that the client tries again
 _FIXES = {
     401: "set OPENAI_API_KEY to its key",
     403: "set OPENAI_API_KEY to a key that may use this model",
     404: "check the model's name, and that server.url ends as in /v1",
 }
-_OTHER_FIX = "change the field that it names, or shorten the prompts"
+_OTHER_FIX = "change the field that it names, or shorten or remove that prompt"
 
 
 class RefusedError(ModelError):
@@ -35,6 +37,7 @@ class Client:
         address = urlsplit(url)
         secrets = filter(None, (key, url.rstrip("/"), address.netloc, address.hostname))
         self._secrets = re.compile(rf"(?<![^\W_])(?:{'|'.join(map(re.escape, secrets))})(?![^\W_])")
+        self._key = re.compile(re.escape(key) if len(key) > _LONGEST_WORD else "(?!)")
         self._client = openai.OpenAI(base_url=url, api_key=key or "none", max_retries=_RETRIES)
 
     def complete(self, body: dict[str, Any], is_first: bool = False) -> Reply:
@@ -43,10 +46,12 @@ class Client:
 
         client = self._client.with_options(max_retries=2) if is_first else self._client
         path = "/chat/completions" if "messages" in body else "/completions"
-        text = ""
         try:
-            text = client.post(path, body=body, cast_to=bytes).decode(errors="replace")
-            return Reply.model_validate(json.loads(text))
+            for _ in range(1 + _RETRIES):  # a gateway may send its error as a success
+                text = client.post(path, body=body, cast_to=bytes).decode(errors="replace")
+                with contextlib.suppress(json.JSONDecodeError, pydantic.ValidationError):
+                    return Reply.model_validate(json.loads(self._key.sub("...", text)))
+            cause = f"its reply is no finished completion: {self._public(text)}"
         except openai.APIStatusError as error:
             status = error.status_code
             said = error.body.get("message") if isinstance(error.body, dict) else None
@@ -56,8 +61,6 @@ class Client:
                 raise RefusedError(f"the server refuses a request ({cause}); {fix}") from None
         except openai.APIConnectionError as error:
             cause = self._public(error.__cause__ or error)
-        except (json.JSONDecodeError, pydantic.ValidationError):
-            cause = f"its reply is no finished completion: {self._public(text)}"
         raise UnansweredError(
             f"the server did not answer a request ({cause}); check it and server.url, and run the "
             "same command to continue"

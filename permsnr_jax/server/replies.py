@@ -1,7 +1,6 @@
 """What we read of a completion. Any other field, such as hidden reasoning, is left out."""
 
 import json
-import math
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
@@ -18,6 +17,9 @@ _ENDINGS = Literal[
 ]
 
 
+_UNKNOWN = -9999  # what OpenAI gives a token that is not among the likeliest
+
+
 class _Function(BaseModel):
     name: str
     arguments: Any = None
@@ -30,6 +32,7 @@ class _Call(BaseModel):
 class _Message(BaseModel):
     content: str | list[dict[str, Any]] | None = None
     tool_calls: list[_Call] | None = None
+    function_call: _Function | None = None  # the older form
 
 
 class _Token(BaseModel):
@@ -80,8 +83,11 @@ class Reply(BaseModel):
         words = choice.message.content or choice.text or ""
         if isinstance(words, list):
             words = "".join(str(part["text"]) for part in words if part.get("type") == "text")
-        functions = (call.function.model_dump() for call in choice.message.tool_calls or ())
-        calls = (f"<tool_call>{json.dumps(function)}</tool_call>" for function in functions)
+        functions: list[_Function | None] = [
+            call.function for call in choice.message.tool_calls or ()
+        ]
+        called = filter(None, functions or [choice.message.function_call])
+        calls = (f"<tool_call>{json.dumps(call.model_dump())}</tool_call>" for call in called)
         return "\n".join(filter(None, [words, *calls]))
 
     @property
@@ -93,5 +99,5 @@ class Reply(BaseModel):
             pairs = [(token.token, token.logprob) for token in found.content[0].top_logprobs or ()]
         # Some servers show a token as its vocabulary does, with a mark for the space.
         spaces = str.maketrans("\u0120\u2581", "  ")
-        known = [(t.translate(spaces), p) for t, p in pairs if p is not None and math.isfinite(p)]
+        known = [(t.translate(spaces), p) for t, p in pairs if p is not None and p > _UNKNOWN]
         return dict(sorted(known, key=lambda pair: pair[1]))  # of two equal texts, the likelier

@@ -44,6 +44,7 @@ class Job:
             poolings=list(size.poolings),
             source=checkpoint.made_from or ready.model,
             as_set=checkpoint.reads_sets or None,
+            widened_from=checkpoint.widened_from,
             revision=checkpoint.commit,
             step=checkpoint.step,
             twin=checkpoint.is_twin,

@@ -1,14 +1,15 @@
 """The results of a model behind a server. Host 0 alone asks for them."""
 
+import contextlib
 import itertools
 import logging
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import NamedTuple
 
 from permsnr_jax.errors import ModelError, UnansweredError
-from permsnr_jax.server.client import Client
+from permsnr_jax.server.client import Client, RefusedError
 from permsnr_jax.server.model import GENERATE_INSTEAD, Question, ServedModel, is_letter
 from permsnr_jax.server.replies import Reply
 from permsnr_jax.study.progress import Bar
@@ -111,7 +112,8 @@ class ServedRun:
 
     def _probe(self, errand: Errand) -> None:
         question = self._question(errand)
-        reply = self._model.probe(question)
+        with _naming(errand):
+            reply = self._model.probe(question)
         self._store.register_served(self._name, reply.model or self._name)
         self._commit([(errand, self._row(errand, question, reply))])
         self._errands = [other for other in self._errands if other is not errand]
@@ -153,7 +155,8 @@ class ServedRun:
 
     def _ask(self, errand: Errand) -> Row:
         question = self._question(errand)
-        return self._row(errand, question, self._model.ask(question))
+        with _naming(errand):
+            return self._row(errand, question, self._model.ask(question))
 
     def _row(self, errand: Errand, question: Question, reply: Reply) -> Row:
         row = Row(problem=errand.key[0], ordering=errand.key[1], prompt_tokens=reply.prompt_tokens)
@@ -203,6 +206,16 @@ class ServedRun:
             index = setting.problems[0].choices.index(word)
             if all(scores[index] is None for scores in scored):
                 raise ModelError(f"the choice {word} never came as one token; {GENERATE_INSTEAD}")
+
+
+@contextlib.contextmanager
+def _naming(errand: Errand) -> Iterator[None]:
+    try:
+        yield
+    except RefusedError as error:
+        setting, problem = errand.target.setting, errand.key[0]
+        place = setting.problems[problem].place or f"problem {problem} of {setting.name}"
+        raise ModelError(f"at {place}, {error}") from None
 
 
 def _worded_choices(setting: Setting) -> list[Answer]:

@@ -19,6 +19,8 @@ def judged_problem(fields: dict[str, Any], columns: Columns) -> tuple[Problem, l
             f"<choices> must list up to {len(LETTERS) - 1} candidates; name their columns, as in "
             f"{columns.setting('choices', 'first+second')}"
         )
+    if any(isinstance(candidate, list | dict) for candidate in untouched):
+        raise Fault("<choices> holds lists or messages; save each candidate as one text")
     if None in untouched:
         raise Skip("with a candidate that is missing")
     texts = tuple(text_of(candidate, "choices") for candidate in untouched)

@@ -25,7 +25,7 @@ def tool_problem(fields: dict[str, Any], others: dict[str, Any]) -> Problem:
     functions = list(map(_function, listed if isinstance(listed, list) else [listed]))
     names = tuple(function["name"] for function in functions)
     if len({comparable(safe_name(name)) for name in names}) < len(names):
-        raise Skip("with two tools of one name")
+        raise Skip("with two tools whose names differ in case or in a dot at most")
     messages, reply = _conversation(fields)
     system = text_of(fields.get("system", ""), "system")
     if messages[0]["role"] == "system" and not system:

@@ -15,9 +15,14 @@ _DECLARED = re.compile(
     rf"|(?i:verdict|answer|winner)(?::| is:?)\s*{_NAME}?{_VERDICT}(?= *(?:[.!]|$)|{_IS_BETTER})",
     re.M,
 )
-_OPENING = re.compile(rf"{_NAME}?{_VERDICT}\W*\Z|{_VERDICT}[.)]? *\n")
+_OPENING = re.compile(
+    rf"{_NAME}?{_VERDICT}\W*\Z|([a-z])\.?\Z|{_NAME}?{_VERDICT}[.)]? *\n"
+    rf"(?!(?s:.*)^{_NAME}?\(?[A-Z]\)?\W*$)",  # unless it is the first of several headings
+    re.M,
+)
 _IN_PASSING = re.compile(
-    rf"(?<!if )(?<!If )(?<!whether ){_NAME}{_VERDICT}{_IS_BETTER}"
+    rf"(?<!if )(?<!If )(?<!whether )(?:{_NAME}|^){_VERDICT}{_IS_BETTER}"
+    rf"|\bI (?:prefer|choose) {_NAME}?{_VERDICT}(?![ ,]+or\b)|\b[Ii]t(?:'s| is) (a tie)\b"
     rf"|(?:better|best) (?:{_NAME}|one )is:? {_NAME}?{_VERDICT}(?![ ,]+or\b)"
 )
 

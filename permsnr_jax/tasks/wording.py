@@ -9,7 +9,7 @@ from typing import Any
 from permsnr_jax.config.fields import PromptOptions, TaskOptions
 from permsnr_jax.config.limits import MAX_PROMPT_CHARACTERS, check_characters
 from permsnr_jax.errors import UsageError, one_line
-from permsnr_jax.tasks.items import Examples
+from permsnr_jax.tasks.items import LETTERS, TIE, Examples
 from permsnr_jax.tasks.problem import Problem, gap_after, paragraphs
 from permsnr_jax.tasks.templates import TemplateError, render, variables
 
@@ -97,7 +97,7 @@ class Wording:
                     f"prompt.shots is {count}, but there are {len(own)} examples{under}; lower "
                     "it, or give more in task.shots_file"
                 )
-            shown[heading] = [self._solved(example) for example in own]
+            shown[heading] = [self._solved(_in_turn(example, n)) for n, example in enumerate(own)]
         added = (sum(map(len, shown[p.heading])) + len(self._prompt.suffix) for p in problems)
         check_characters(sum(added))
         if self._task.reorder != "shots":
@@ -130,6 +130,18 @@ class Wording:
         steps = [example.lines[index] for index in example.needed if example.items.are_generated]
         solution = [*(steps or [example.working]), f"Answer: {example.answer}"]
         return paragraphs(text, "\n".join(filter(None, solution)))
+
+
+def _in_turn(example: Problem, turn: int) -> Problem:
+    """A judge's file may always have the better candidate first, which examples must not teach."""
+    count = len(example.lines)
+    if not example.items.are_candidates or example.answer == TIE:
+        return example
+    shift = LETTERS.index(str(example.answer)) - turn
+    ordering = tuple((place + shift) % count for place in range(count))
+    lines = tuple(example.lines[line] for line in ordering)
+    keys = tuple(example.keys[line] for line in ordering) if example.keys else ()
+    return replace(example.under(ordering), lines=lines, keys=keys)
 
 
 def _moving(problem: Problem, shown: list[str], examples: list[Problem]) -> Problem:

@@ -24,6 +24,7 @@ from permsnr_jax.workdir.records import SERVED, Json
 T = TypeVar("T")
 
 RIGHT, WRONG = ("right",), ("wrong",)  # meanings that no answer is equal to
+NO_CALL = ("no call",)
 
 
 def samples_of(setting: Setting) -> Samples:
@@ -81,12 +82,17 @@ class Answers:
             found.setdefault(problem, {})[ordering] = self._meaning(row, problem, ordering)
         return found
 
+    @cached_property
+    def _can_call(self) -> bool:
+        """Then a response without a call is the model's choice, and not our failure to read it."""
+        return self.setting.items.are_tools and any(row["extracted"] for row in self.rows)
+
     def _meaning(self, row: Json, problem: int, ordering: int) -> Hashable:
         """An option is one answer under any letter. Wrong texts may be one in other words."""
         if row["correct"]:
             return RIGHT
         if row["extracted"] is None:
-            return None
+            return NO_CALL if self._can_call and row["finished"] else None
         if self.setting.score == "contains" and not row["finished"]:
             return WRONG if "\n" in row["text"].strip() else None
         if row.get("outcome") == "other" and isinstance(row["extracted"], str):
@@ -113,7 +119,8 @@ class Answers:
             return None
         bank = choice_orders(self.setting)
         picks = remedies.averaged(remedies.probabilities(np.reshape(self.scores, bank.shape)), bank)
-        return picks == [p.choices.index(p.answer) for p in self.setting.problems]
+        keys = [problem.choices.index(problem.answer) for problem in self.setting.problems]
+        return picks[np.arange(len(keys)), keys]
 
     @cached_property
     def picks(self) -> np.ndarray | None:

@@ -106,6 +106,7 @@ class Run(Record):
     stop_tokens: list[int] = []
     input_rules: int
     as_set: Annotated[bool | None, _rare()] = None  # it was read with set attention
+    widened_from: Annotated[str | None, _rare()] = None  # fp8 or mxfp4
     fault: Annotated[str | None, _rare()] = None
     subspace: Annotated[str | None, _rare()] = None  # these two are an intervention's
     scale: Annotated[float | None, _rare()] = None

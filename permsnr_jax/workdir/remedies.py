@@ -97,7 +97,8 @@ class Remedies:
             hits.append(row[winners].mean() if winners else 0)
             # Another start gives the same whole set of orderings, and only breaks a tie otherwise.
             parts = [votes] if is_whole and not setting.banks else [votes[::2], votes[1::2]]
-            outcomes = {vote for part in parts for vote in remedies.commonest(part)}
+            meanings = dict(zip(votes, self.answers.given[problem], strict=True))
+            outcomes = {meanings[v] for part in parts for v in remedies.commonest(part)} - {None}
             changes.append(len(outcomes) > 1 if outcomes else np.nan)
         return Remedied(
             "vote", count, given, np.array(hits), np.array(hits), np.array(changes, float)
@@ -119,9 +120,10 @@ class Remedies:
     def _average(self) -> Remedied:
         setting, orders = self.answers.setting, choice_orders(self.answers.setting)
         picks = remedies.averaged(self._shown, orders)
-        given, hits = list(map(_choice, setting.problems, picks)), self._are_right(picks[:, None])
-        changes = np.full(len(picks), 0 if self._has_all_rotations else np.nan)
-        return Remedied("average", len(setting.orderings), given, hits[:, 0], hits[:, 0], changes)
+        given, hits = list(map(_picked, setting.problems, picks)), (picks * self._is_right).sum(1)
+        is_known = picks.any(1) & self._has_all_rotations
+        changes = np.where(is_known, np.count_nonzero(picks, 1) > 1, np.nan)
+        return Remedied("average", len(setting.orderings), given, hits, hits, changes)
 
     @cached_property
     def _has_all_rotations(self) -> bool:
@@ -155,35 +157,33 @@ class Remedies:
         if is_held_out.all():
             return
         best, other = (
-            picks[:, remedies.most_even_order(picks[half], len(problems[0].choices))]
+            remedies.most_even_order(picks[half], len(problems[0].choices))
             for half in (~is_held_out, is_held_out)
         )
-        hits, given = self._are_right(best[:, None])[:, 0], list(map(_choice, problems, best))
-        yield _only(
-            is_held_out, Remedied("best_order", 1, given, hits, hits, 1.0 * (best != other))
-        )
+        hits = self.answers.hits[:, best].astype(float)
+        given = list(map(_choice, problems, picks[:, best]))
+        changes = (picks[:, best] != picks[:, other]).astype(float)
+        yield _only(is_held_out, Remedied("best_order", 1, given, hits, hits, changes))
 
     def _of_picks(self, name: str, passes: float, picks: np.ndarray) -> Remedied:
         """From a pick in each ordering, by its place there."""
         setting = self.answers.setting
         if setting.items.are_lettered:
-            options = np.take_along_axis(choice_orders(setting), picks[..., None], -1)[..., 0]
-            picks = np.where(picks < 0, -1, options)
-        differ = np.where(picks < 0, np.inf, picks).min(1) != picks.max(1)
-        changes = np.where((picks >= 0).sum(1) > 1, differ, np.nan)
-        given, hits = list(map(_choice, setting.problems, picks[:, 0])), self._are_right(picks)
+            picks = remedies.by_option(picks, choice_orders(setting))
+        changes = np.where(picks.any(2).sum(1) > 1, picks.any(1).sum(1) > 1, np.nan)
+        given = list(map(_picked, setting.problems, picks[:, 0]))
+        hits = (picks * self._is_right[:, None]).sum(-1)
         return Remedied(name, passes, given, hits[:, 0], self._usual(hits), changes)
 
-    def _are_right(self, picks: np.ndarray) -> np.ndarray:
-        """From indices into each problem's choices, as they are in the reference."""
-        is_right = [
+    @cached_property
+    def _is_right(self) -> np.ndarray:
+        """[problems, choices], as they are in the reference."""
+        return np.array(
             [
-                comparable(choice) in map(comparable, p.right_answers)
-                for choice in (*p.choices, None)
+                [comparable(choice) in map(comparable, p.right_answers) for choice in p.choices]
+                for p in self.answers.setting.problems
             ]
-            for p in self.answers.setting.problems
-        ]
-        return np.take_along_axis(np.array(is_right, float), picks, 1)
+        )
 
     def _usual(self, hits: np.ndarray) -> np.ndarray:
         return hits[:, 0] if self.has_usual_order else hits.mean(1)
@@ -195,6 +195,11 @@ class Remedies:
         forms = list(map(comparable, asked.choices))
         is_choice = comparable(answer) in forms
         return _choice(asked, forms.index(comparable(answer))) if is_choice else answer
+
+
+def _picked(problem: Problem, pick: np.ndarray) -> Answer | None:
+    """The first of those that tie."""
+    return _choice(problem, int(pick.argmax())) if pick.any() else None
 
 
 def _choice(problem: Problem, index: int) -> Answer | None:

@@ -146,8 +146,8 @@ class Results:
         """Each letter's, to divide its probability by, or each label's, to subtract from it."""
         if (prior := self._remedies(model, setting)[1].prior()) is None:
             raise UsageError(
-                "a prior takes the scores of labels, or of 20 questions' letters in all rotations; "
-                "run those with task.score=loglik"
+                "a prior takes the scores of labels, or 20 questions whose every letter was scored "
+                "in all rotations; use task.score=loglik, more problems, or a local model"
             )
         return prior
 

@@ -28,11 +28,20 @@ _OTHERS = {  # heads, key-value heads and their width
     "phi3": (4, 4, 96),
     "gemma2": (8, 4, 256),
     "smollm3": (16, 4, 128),
+    "ministral3": (8, 2, 128),
+    "granite": (8, 2, 64),
+    "granitemoe": (8, 2, 64),
+    "qwen3_moe": (16, 2, 128),
+    "gpt_oss": (16, 2, 64),
 }
 _BINDING: dict[str, dict[str, Any]] = {
     "gpt_neox": {"hidden_size": 256},
     "gemma2": {"attn_logit_softcapping": 5.0, "final_logit_softcapping": 5.0},
     "smollm3": {"no_rope_layer_interval": 2},
+    "granite": {"attention_multiplier": 0.125, "residual_multiplier": 0.5, "logits_scaling": 2.0},
+    "granitemoe": {"attention_multiplier": 0.125, "intermediate_size": 128},
+    "qwen3_moe": {"num_experts": 32, "moe_intermediate_size": 64, "norm_topk_prob": True},
+    "gpt_oss": {"num_local_experts": 16, "intermediate_size": 128, "swiglu_limit": 3.0},
 }
 _GPT2 = {"model_type": "gpt2", "n_layer": 2, "vocab_size": _VOCABULARY - 47}
 

@@ -13,6 +13,7 @@ from permsnr_jax.analysis.snr import EPSILON, layer_terms
 from permsnr_jax.backend import Generation, Outcome, Request
 from permsnr_jax.engine.runner import Runner
 from permsnr_jax.engine.sampler import draw
+from permsnr_jax.engine.verify.experts import expert_outputs
 from permsnr_jax.engine.verify.plain_layer import FLOAT32_BITS
 from permsnr_jax.engine.verify.reference import Reference, compute
 from permsnr_jax.errors import ModelError
@@ -60,6 +61,9 @@ def compare(
     first, *further = zip(*pooled, strict=True)
     verdicts = [_verdict("pooled states", _relative, *first)]
     verdicts += _worst([_verdict("further poolings", _relative, *each) for each in further])
+    if runner.arch.experts:
+        outputs = expert_outputs(runner, _BITS[runner.dtype.name])
+        verdicts.append(_verdict("experts' outputs", _relative, *outputs))
     if orderings:
         verdicts.append(_snr_verdict(*(x.reshape(-1, orderings, *x.shape[1:]) for x in first)))
     verdicts += _worst(

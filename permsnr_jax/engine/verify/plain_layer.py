@@ -8,7 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import scipy
 
-from permsnr_jax.models.decoder import Block, Linear, Norm
+from permsnr_jax.models.architecture import Architecture
+from permsnr_jax.models.decoder import Block
+from permsnr_jax.models.experts import Expert, Experts
+from permsnr_jax.models.parts import Linear, Norm
 
 FLOAT32_BITS = 24
 RUN = 128  # tokens at a time, so that long prompts need little memory
@@ -50,12 +53,10 @@ def run_layer(library: Library, block: Block, x: Array, layout: Layout, bits: Ar
     """On states [tokens, width]. The factors of products keep `bits` bits."""
     xp, arch = library.xp, block.arch
 
-    def linear(own: Linear, x: Array) -> Array:
-        y = rounded(x, bits) @ own.weight.get_value().T
-        return y if own.bias is None else y + own.bias.get_value()
-
     def heads(own: Linear, own_norm: Norm | None, x: Array) -> Array:
-        return norm(own_norm, linear(own, x)).reshape(len(x), -1, arch.head_width).swapaxes(0, 1)
+        return (
+            norm(own_norm, linear(own, x, bits)).reshape(len(x), -1, arch.head_width).swapaxes(0, 1)
+        )
 
     def rotated(x: Array, at: Array) -> Array:
         cos, sin, half = layout.cos[at], layout.sin[at], layout.cos.shape[1]
@@ -68,6 +69,9 @@ def run_layer(library: Library, block: Block, x: Array, layout: Layout, bits: Ar
 
     def attend(at: Array) -> Array:
         queries = rotated(heads(block.query, block.query_norm, normed[at]), at)
+        if arch.query_growth:
+            rate, stretch = arch.query_growth
+            queries *= (1 + rate * xp.log(1 + layout.position[at, None] // stretch)).astype(x.dtype)
         queries = rounded(queries * arch.attention_scale, bits)
         scores = queries.reshape(len(keys), -1, *queries.shape[1:]) @ keys.swapaxes(2, 3)
         visible = (every <= at[:, None]) & (layout.position >= layout.oldest[at, None])
@@ -76,24 +80,76 @@ def run_layer(library: Library, block: Block, x: Array, layout: Layout, bits: Ar
             layout.item * layout.item[at, None] == 0
         )
         scores = xp.where(visible, capped(scores, arch.score_cap), -np.inf)
-        attended = rounded(library.special.softmax(scores, axis=-1), bits) @ values
-        return linear(block.output, attended.transpose(2, 0, 1, 3).reshape(len(at), -1))
+        if block.sinks is not None:
+            sinks = block.sinks.get_value().reshape(len(keys), -1, 1, 1)
+            scores = xp.concatenate([scores, xp.broadcast_to(sinks, (*scores.shape[:3], 1))], -1)
+        attended = rounded(library.special.softmax(scores, axis=-1)[..., : len(x)], bits) @ values
+        return linear(block.output, attended.transpose(2, 0, 1, 3).reshape(len(at), -1), bits)
 
     def finish(at: Array) -> Array:
-        y = x[at] + norm(block.attention_output_norm, attend(at))
+        y = x[at] + arch.residual_scale * norm(block.attention_output_norm, attend(at))
         fed = norm(block.mlp_norm, x[at] if arch.parallel else y)
-        hidden = rounded(linear(block.up, fed), bits)
-        if block.gate is None:
-            hidden = _activated(library, arch.activation, hidden)
+        if block.experts is None:
+            update = _mlp(library, block, arch, fed, bits)
         else:
-            hidden *= _activated(library, arch.activation, rounded(linear(block.gate, fed), bits))
-        y += norm(block.mlp_output_norm, linear(block.down, hidden))
+            shares = routed(library, block.experts, arch, fed, bits)
+            update = mixed(library, block.experts, arch, fed, shares, bits)
+        y += arch.residual_scale * norm(block.mlp_output_norm, update)
         if (edit := block.edit) is not None:
             component = y @ edit.basis.get_value().T - edit.centre.get_value()
             y += component @ edit.push.get_value().T
         return y
 
     return library.map(finish, every.reshape(-1, RUN)).reshape(x.shape)
+
+
+def linear(weights: Linear, x: Array, bits: Array) -> Array:
+    y = rounded(x, bits) @ weights.weight.get_value().T
+    return y if weights.bias is None else y + weights.bias.get_value()
+
+
+def _mlp(library: Library, mlp: Block | Expert, arch: Architecture, x: Array, bits: Array) -> Array:
+    up = rounded(linear(mlp.up, x, bits), bits)
+    if mlp.gate is None:
+        return linear(mlp.down, _activated(library, arch.activation, up), bits)
+    gate = rounded(linear(mlp.gate, x, bits), bits)
+    if not arch.clamped_gate:
+        return linear(mlp.down, up * _activated(library, arch.activation, gate), bits)
+    slope, limit = arch.clamped_gate
+    gate, up = gate.clip(None, limit), up.clip(-limit, limit)
+    return linear(mlp.down, (up + 1) * gate * library.special.expit(slope * gate), bits)
+
+
+def routed(library: Library, experts: Experts, arch: Architecture, x: Array, bits: Array) -> Array:
+    """[tokens, experts]: each one's share.
+
+    Rounding can decide a near tie either way. So with fewer bits, the experts in such a tie each
+    count half, and the result errs wherever the engine's might.
+    """
+    xp, logits = library.xp, linear(experts.router, x, bits)
+    ranked = xp.sort(logits, axis=-1)
+    last_in = ranked[:, -arch.active_experts, None]
+    taken = (logits >= last_in).astype(x.dtype)
+    if arch.active_experts < arch.experts:
+        first_out = ranked[:, -arch.active_experts - 1, None]
+        doubt = (bits < FLOAT32_BITS) * 2.0 ** (3 - bits) * logits.std(-1, keepdims=True)
+        is_near = (logits - first_out < doubt) & (last_in - logits < doubt)
+        taken = xp.where(is_near, np.float32(0.5), taken)
+    shares = library.special.softmax(logits, axis=-1) * taken
+    return shares / shares.sum(-1, keepdims=True) if arch.shares_sum_to_one else shares
+
+
+def mixed(
+    library: Library, experts: Experts, arch: Architecture, x: Array, shares: Array, bits: Array
+) -> Array:
+    def of_expert(index: Array) -> Array:
+        expert = jax.tree.map(lambda stacked: stacked[index], experts.all)
+        # NumPy can leave out the tokens that do not go to it.
+        tokens = shares[:, index] > 0 if library is NUMPY else slice(None)
+        spreading = library.xp.diag(shares[:, index])[:, tokens]
+        return spreading @ _mlp(library, expert, arch, x[tokens], bits)
+
+    return library.map(of_expert, library.xp.arange(arch.experts)).sum(0)
 
 
 def norm(own: Norm | None, x: Array) -> Array:

@@ -110,7 +110,8 @@ def _finish(ends: Decoder, sequences: Sequence[Reference], states: list[np.ndarr
     table, rows = (ends.embedding if ends.head is None else ends.head).get_value(), np.vstack(last)
     starts = range(0, len(table), _HEAD_ROWS)
     logits = np.hstack([rows @ _on_host(table[at : at + _HEAD_ROWS]).T for at in starts])
-    logits = plain.capped(logits[:, : ends.arch.vocabulary], ends.arch.logit_cap)
+    logits = logits[:, : ends.arch.vocabulary] * ends.arch.logit_scale
+    logits = plain.capped(logits, ends.arch.logit_cap)
     by_branch = iter(np.split(logits, np.cumsum(list(map(len, last)))))
     for sequence in sequences:
         sequence.logits, *sequence.choice_logits = (next(by_branch) for _ in sequence.predicting)

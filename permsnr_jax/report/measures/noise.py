@@ -14,7 +14,7 @@ from permsnr_jax.workdir.answers import Answers
 
 
 class Noise(NamedTuple):
-    prompts: int  # that got an answer both times
+    prompts: int  # that were asked twice
     changes: Estimate
     p: float
 
@@ -29,9 +29,8 @@ def compute(answers: Answers) -> Noise | None:
     telling = by_ordering = 0
     for problem, repeats in answers.repeated.items():
         twice = [(answers.given[problem][ordering], again) for ordering, again in repeats.items()]
-        answered = [pair for pair in twice if None not in pair]
-        compared[problem] = len(answered)
-        differing[problem] = sum(first != again for first, again in answered)
+        compared[problem] = len(twice)
+        differing[problem] = sum(first != again for first, again in twice)
         for one, other in zip(twice[::2], twice[1::2], strict=True):
             counts = Counter([*one, *other])
             if None not in counts and max(counts.values()) == 2:
@@ -45,13 +44,13 @@ def compute(answers: Answers) -> Noise | None:
 
 def sentences(found: Mapping[Who, Noise], claims: Claims) -> Iterator[str]:
     shares = {who._replace(problems=n.prompts): [n.changes.value] for who, n in found.items()}
-    totals = Counter[str]()
+    totals = Counter[tuple[str, str]]()
     for who, noise in found.items():
-        totals[who.model] += noise.prompts
+        totals[who.model, who.file] += noise.prompts
     yield (
-        f"The server was asked {span([*totals.values()], '{:,}'.format)} prompts twice, and the "
-        f"share that got another answer is {per_file(shares, with_scope=False)}"
-        f"{claims.whom('for', found)}."
+        f"The server was asked {span([*totals.values()], '{:,}'.format)} prompts twice"
+        f"{claims.whom('for', found)}. The share that got another answer, or lost or gained one, "
+        f"is {per_file(shares, with_scope=False)}."
     )
 
 

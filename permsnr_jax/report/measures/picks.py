@@ -46,6 +46,8 @@ def _leads(answers: Answers, picks: np.ndarray, rows: list[Row]) -> Iterator[tup
     for place, row in enumerate(rows[: len(first.lines)]):
         pull, _ = behaviour.pull(options, shown[..., place], answers.samples)
         evidence = f"it is picked {percent(row['picked'].value)} of the time"
+        if 0 < (answered := float(np.mean(picks >= 0))) < 0.995:
+            evidence = f"it gets {percent(row['picked'].value / answered)} of the picks"
         if "is_right" in row:
             evidence += f", and is right {percent(row['is_right'])} of the time"
         name = place_name(place, len(first.lines), first.noun)

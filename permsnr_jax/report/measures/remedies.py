@@ -10,6 +10,7 @@ from permsnr_jax.report.measures.measure import Measure, Panel, Row, TableSpec
 from permsnr_jax.report.phrases import ALPHA, Claims, Who, span
 from permsnr_jax.report.render.marks import look, with_bars
 from permsnr_jax.report.render.table import Term, heading
+from permsnr_jax.tasks.positions import position_baseline
 from permsnr_jax.workdir.answers import Answers
 from permsnr_jax.workdir.remedies import Remedies
 
@@ -29,6 +30,7 @@ _STYLES = ("none", *_NAMES)
 class Gains(NamedTuple):
     rows: list[Row]
     gains: dict[str, Ratio]  # by remedy; empty without keys
+    copying: set[str]  # remedies that are not shown to beat the position baseline
     baseline: str
     is_noisy: bool
 
@@ -40,16 +42,17 @@ def compute(answers: Answers) -> Gains | None:
     setting, remedies = answers.setting, Remedies(answers)
     if not (found := list(remedies.all())):
         return None
-    rows, gains = [], {}
+    rows, gains, copying = [], {}, set()
+    by_position = position_baseline(setting) or 0
+    repeats = ((p, *pair) for p, row in answers.repeated.items() for pair in row.items())
+    is_noisy = answers.is_sampled or any(answers.given[p][o] != again for p, o, again in repeats)
     for remedied in found:
         accuracy = gain = None
         if setting.has_keys:
             accuracy = mean_where_known(remedied.usual_hits, answers.samples)
             lead = remedied.usual_hits - found[0].usual_hits
             gain = mean_where_known(lead, answers.samples, -1) if remedied is not found[0] else None
-        changes = (
-            None if answers.is_sampled else mean_where_known(remedied.changes, answers.samples)
-        )
+        changes = None if is_noisy else mean_where_known(remedied.changes, answers.samples)
         estimates = {"accuracy": accuracy, "gain": gain, "answer_changes": changes}
         if problems := int(np.isfinite(remedied.hits).sum()):
             row: Row = {"remedy": Term(remedied.name), "problems": problems}
@@ -57,11 +60,10 @@ def compute(answers: Answers) -> Gains | None:
             rows.append(row | {"passes": remedied.passes, "rstd": _rstd(answers, remedied.hits)})
         if gain:
             gains[remedied.name] = gain
+        if accuracy and accuracy.p_above(by_position) > ALPHA:
+            copying.add(remedied.name)
     baseline = "the original order" if remedies.has_usual_order else "an average ordering"
-    has_noise = any(
-        answers.given[p][o] != a for p, r in answers.repeated.items() for o, a in r.items()
-    )
-    return Gains(rows, gains, baseline, answers.is_sampled or has_noise)
+    return Gains(rows, gains, copying, baseline, is_noisy)
 
 
 def _rstd(answers: Answers, hits: np.ndarray) -> float | None:
@@ -82,7 +84,7 @@ def sentences(found: Mapping[Who, Gains], claims: Claims) -> Iterator[str]:
     by_remedy: dict[str, dict[Who, float]] = {}
     for who, result in found.items():
         least = {name: gain.low(ALPHA / tests) for name, gain in result.gains.items()}
-        if clear := [name for name in least if least[name] > 0]:
+        if clear := [name for name in least if least[name] > 0 and name not in result.copying]:
             best = max(clear, key=lambda name: (round(least[name], 9), -result.passes(name)))
             by_remedy.setdefault(best, {})[who] = least[best]
     texts = []
@@ -90,21 +92,23 @@ def sentences(found: Mapping[Who, Gains], claims: Claims) -> Iterator[str]:
         results = [found[who] for who in least_gains]
         gains = span([result.gains[name].value for result in results], _points)
         passes = span([result.passes(name) for result in results], "{:.3g}".format)
-        least_gain = _points(min(least_gains.values()))
+        least_gain = f"at least {_points(min(least_gains.values()))}".replace(
+            "at least 0.0", "over 0"
+        )
         allowing = f" when we allow for the choice among {tests}" if tests > 1 else ""
         texts.append(
             f"Use {_NAMES[name]}{claims.which(least_gains)}: it takes {passes} "
             f"{'pass' if passes == '1' else 'passes'} a question, and gains {gains} points of "
-            f"accuracy over {results[0].baseline}, or at least {least_gain}{allowing}."
+            f"accuracy over {results[0].baseline}, or {least_gain}{allowing}."
         )
-        if name == "vote" and any(result.is_noisy for result in results):
+        if name in ("vote", "average") and any(result.is_noisy for result in results):
             texts.append(
-                "These answers also differ by chance, so any vote gains, even in one order."
+                "These answers also differ by chance, so asking again gains even in one order."
             )
     helped = {who.model for least_gains in by_remedy.values() for who in least_gains}
     if rest := [who for who in found if who.model not in helped]:
-        whom = claims.whom("of", rest) if helped else ""
-        texts.append(f"No remedy is shown to raise the accuracy{whom}.")
+        whom = claims.whom("for", rest) if helped else ""
+        texts.append(f"No remedy is shown to help{whom}.")
     yield " ".join(texts)
 
 
