@@ -64,16 +64,24 @@ def _is_cublas(op: Instruction) -> bool:
     return op.target.startswith("__cublas") and "dot_dimension_numbers" in op.line
 
 
-def _product_seconds(op: Instruction, card: Card) -> float:
+def product_flops(op: Instruction) -> int:
     if op.opcode != "dot" and not _is_cublas(op):
         return 0
     axes = op.field(r'lhs_contracting_dim(?:s=\{|ensions":\[)([\d,"]*)') or ""
     left = op.inputs[0].result
     depth = math.prod(dimensions(left)[0][int(axis)] for axis in re.findall(r"\d+", axes))
+    return 2 * math.prod(dimensions(op.result)[0]) * depth
+
+
+def _product_seconds(op: Instruction, card: Card) -> float:
+    if not (flops := product_flops(op)):
+        return 0
     rate = card.flops
-    if left.startswith("f32"):  # TF32 has half the rate, and true float32 no tensor cores
+    if op.inputs[0].result.startswith(
+        "f32"
+    ):  # TF32 has half the rate, and true float32 no tensor cores
         rate = card.float32_flops if "highest" in op.line.lower() else rate / 2
-    return 2 * math.prod(dimensions(op.result)[0]) * depth / (OF_PEAK_FLOPS * rate)
+    return flops / (OF_PEAK_FLOPS * rate)
 
 
 def _read(module: Module, op: Instruction) -> float:
