@@ -82,7 +82,7 @@ def copied(place, problem, ordering):
     if problem.items.are_tools:
         return problem.choices[ordering[place]]
     if problem.items.are_examples:
-        return json.loads(problem.keys[ordering[place]])["answer"]
+        return json.loads(problem.line_values[ordering[place]])["answer"]
     if problem.items.are_generated:
         depth = len(problem.needed)
         line = problem.lines[[line for line in ordering if line % depth == depth - 1][place]]

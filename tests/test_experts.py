@@ -22,7 +22,7 @@ from permsnr_jax.engine.hardware import Hardware
 from permsnr_jax.engine.runner import Runner
 from permsnr_jax.engine.verify import cases
 from permsnr_jax.engine.verify.plain_layer import FLOAT32_BITS
-from permsnr_jax.engine.verify.reference import Reference, compute
+from permsnr_jax.engine.verify.plain_model import PlainRun, compute
 from permsnr_jax.models import experts
 from permsnr_jax.models.families import read_architecture
 from permsnr_jax.models.placement import layer_flops, parameter_count, parameter_shapes
@@ -61,7 +61,7 @@ def test_each_platform_matches_transformers(name, platform, parts, tmp_path):
         assert tiny.relative_error(found.pooled, reference.pooled(expected, [prompt])) < 1e-4
         greedy = reference.greedy(expected, prompt, 10, [-1], repetition_penalty=1.5)
         assert found.tokens == greedy
-        plain = Reference(requests[found.index], found.tokens[:-1], FLOAT32_BITS)
+        plain = PlainRun(requests[found.index], found.tokens[:-1], FLOAT32_BITS)
         compute(runner.stacks, [plain])
         for logits in (found.logits, plain.logits):
             np.testing.assert_allclose(

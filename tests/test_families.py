@@ -18,7 +18,7 @@ from permsnr_jax.engine import platforms
 from permsnr_jax.engine.hardware import Hardware
 from permsnr_jax.engine.runner import Runner
 from permsnr_jax.engine.verify.plain_layer import FLOAT32_BITS
-from permsnr_jax.engine.verify.reference import Reference, compute
+from permsnr_jax.engine.verify.plain_model import PlainRun, compute
 from permsnr_jax.models import checkpoint, decoder
 from permsnr_jax.models.architecture import Rotary
 from permsnr_jax.models.chat import Chat
@@ -189,7 +189,7 @@ def test_a_split_model_on_a_tpus_layout_gives_transformers_logits(name, tmp_path
     generation = Generation(Sampling(max_new_tokens=4), (), np.zeros((1, 3), np.uint32))
     shapes = dataclasses.replace(runner.shapes_for(requests, generation), logit_group=1)
     (found,) = runner.run(requests, generation, shapes)
-    plain = Reference(requests[0], found.tokens[:-1], FLOAT32_BITS)
+    plain = PlainRun(requests[0], found.tokens[:-1], FLOAT32_BITS)
     compute(runner.stacks, [plain])
     expected = reference.logits(reference.load(folder), PROMPTS[0], found.tokens)
     for logits in (found.logits, plain.logits):

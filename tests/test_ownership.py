@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import tiny
@@ -89,18 +90,12 @@ def test_a_report_that_was_killed_still_owns_its_files(cli, workdir, monkeypatch
     assert "a/c-2B" in (workdir / "results.csv").read_text()
 
 
-def test_a_report_without_its_ledger_is_known_by_its_form(cli, workdir):
-    command = ["--mode=report", "--workdir", workdir]
-    assert cli(*command, figures=True)[0] == 0
-    (workdir / "report_files.json").unlink()
-    plant(workdir, "tables/seeds.tex")
-    shutil.copy(workdir / "figures" / "figure1.png", workdir / "figures" / "loss_trajectory.png")
-    before = set(contents(workdir))
-    assert cli(*command, "--config.models=a/b-1B", figures=True)[0] == 0
-    assert {path.stem for path in before - set(contents(workdir))} == {
-        *("figure1", "table1", "snr_by_pair"),
-        *("correlation_by_depth", "correlation_robustness", "correlation_variants"),
-    }
+def test_a_report_from_before_the_ledger_is_set_aside(cli, tmp_path):
+    shutil.copytree(Path(__file__).parent / "fixtures" / "v2" / "workdir", tmp_path / "run")
+    earlier = (tmp_path / "run" / "results.csv").read_bytes()
+    assert cli("--mode=report", "--workdir", tmp_path / "run")[0] == 0
+    assert (tmp_path / "run" / "earlier_report" / "results.csv").read_bytes() == earlier
+    assert (tmp_path / "run" / "results.csv").read_bytes() != earlier
 
 
 @pytest.mark.parametrize("mode", ["plan", "check", "bench"])

@@ -15,7 +15,7 @@ from permsnr_jax.config.fields import BatchOptions, Sampling
 from permsnr_jax.engine import fused, platforms
 from permsnr_jax.engine.hardware import Hardware
 from permsnr_jax.engine.runner import Runner
-from permsnr_jax.engine.verify import reference as plain
+from permsnr_jax.engine.verify import plain_model as plain
 from permsnr_jax.engine.verify.plain_layer import FLOAT32_BITS
 from permsnr_jax.models.decoder import Edit
 from permsnr_jax.models.sources import locate
@@ -144,7 +144,7 @@ def test_a_platform_matches_transformers(model, name, dtype, pauses):
 @pytest.mark.parametrize("on_device", [False, True])
 def test_the_checks_own_reference_matches_transformers(model, on_device):
     prompt, more, expected = REQUESTS[0].tokens, [7, 8, 9], model[2]("float32")
-    sequence = plain.Reference(REQUESTS[0], more[:-1], FLOAT32_BITS)
+    sequence = plain.PlainRun(REQUESTS[0], more[:-1], FLOAT32_BITS)
     plain.compute(place(model, platforms.GPU, "float32", parts=4).stacks, [sequence], on_device)
     states = reference.states(expected, prompt)
     assert tiny.relative_error(sequence.pooled, [states.mean(1), states[:, 100:170].mean(1)]) < 1e-5

@@ -16,7 +16,7 @@ from permsnr_jax.backend import Generation, Request
 from permsnr_jax.config.fields import Sampling
 from permsnr_jax.models.chat import Chat
 from permsnr_jax.models.sources import locate
-from permsnr_jax.reference.worker import Worker, _Draw
+from permsnr_jax.transformers_backend.worker import Worker, _Draw
 
 MOE = tiny.CONFIGS["qwen3"] | {"model_type": "qwen3_moe", "moe_intermediate_size": 16}
 MOE |= {"num_experts": 4, "num_experts_per_tok": 2, "mlp_only_layers": [0]}

@@ -13,7 +13,7 @@ from permsnr_jax.analysis import controls, on_cpu, snr
 from permsnr_jax.backend import Request, Steering
 from permsnr_jax.engine import driver, platforms, stream
 from permsnr_jax.engine.hardware import Hardware
-from permsnr_jax.engine.verify import compare, reference
+from permsnr_jax.engine.verify import compare, plain_model
 
 FIELDS = {"controls__forced_choice": True, "controls__poolings": "rules,last_token"}
 FIELDS |= {"sampling__repetition_penalty": 1.5, "controls__snr": False, "task__problems": 2}
@@ -112,8 +112,8 @@ def test_a_model_is_checked_once_and_like_models_share_programs(cli, llama, tmp_
 
 
 def test_a_device_that_gets_the_reference_wrong_is_not_its_own_judge(llama, monkeypatch):
-    on_device, confirmed, compute = reference._on_device, [], compare.compute
-    monkeypatch.setattr(reference, "_on_device", lambda *a: on_device(*a) * 1.001)
+    on_device, confirmed, compute = plain_model._on_device, [], compare.compute
+    monkeypatch.setattr(plain_model, "_on_device", lambda *a: on_device(*a) * 1.001)
     monkeypatch.setattr(compare, "compute", lambda *a: [compute(*a), confirmed.append(a[2])])
     ps.load(llama).pool([[5, 6, 7, 8, 9], [5, 9, 10]])
     assert confirmed == [False]

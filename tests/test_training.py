@@ -24,8 +24,8 @@ from permsnr_jax.engine.runner import Runner
 from permsnr_jax.models import catalog
 from permsnr_jax.models.chat import Chat
 from permsnr_jax.models.sources import distinct_models, locate
-from permsnr_jax.reference import loading
 from permsnr_jax.tasks.composition import make_problem
+from permsnr_jax.transformers_backend import loading
 
 peft = pytest.importorskip("peft")
 

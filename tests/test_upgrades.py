@@ -57,7 +57,9 @@ def test_python_withholds_what_the_report_does(cli):
 
 def test_it_resumes_and_reports_in_its_own_folder(cli):
     before = stored(SEPARATE, "interventions/*/effects.json")
-    status, output, log = cli("--workdir=workdir", figures=True)
+    assert "rename it to mine.jsonl" in cli("--workdir=workdir")[2]
+    shutil.move("mine.csv", "mine.jsonl")
+    status, output, log = cli("--workdir=workdir", "--config.task.file=mine.jsonl", figures=True)
     assert (status, "reusing 3 of 3 results" in log) == (0, True), log
     assert f"in {SHARED}: an earlier release's intervention did not keep stories apart" in output
     assert SHARED not in Path("workdir/tables/interventions.csv").read_text()
@@ -102,7 +104,9 @@ def test_edited_runs_are_marked_by_the_plain_runs_rules(cli, monkeypatch, mode, 
         shutil.rmtree(folder)
     monkeypatch.setattr("permsnr_jax.workdir.marking.mark", lambda *a: mark(*a) | {"correct": True})
     monkeypatch.setattr("permsnr_jax.workdir.marking.RULES", 99)
-    assert cli(f"--mode={mode}", "--workdir=workdir")[0] == 0
+    shutil.move("mine.csv", "mine.jsonl")
+    renamed = ["--config.task.file=mine.jsonl"] if mode == "run" else []
+    assert cli(f"--mode={mode}", "--workdir=workdir", *renamed)[0] == 0
     effects = stored(SEPARATE, "interventions/*/effects.json")
     assert effects["baseline"]["accuracy"][0] == 1
     assert [each["change"]["accuracy"][0] for each in effects["conditions"]] == [0, 0, 0]

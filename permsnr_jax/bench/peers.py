@@ -17,8 +17,8 @@ import torch
 import transformers
 from transformers.initialization import no_init_weights
 
-from permsnr_jax.reference import method
-from permsnr_jax.reference.method import DEVICE, Prompts
+from permsnr_jax.transformers_backend import method
+from permsnr_jax.transformers_backend.method import DEVICE, Prompts
 
 
 def load(folder: str, dtype: str) -> Any:

@@ -11,7 +11,7 @@ from permsnr_jax.engine.backend import JaxBackend
 from permsnr_jax.errors import ModelError, UsageError
 from permsnr_jax.models.catalog import SERVER
 from permsnr_jax.models.checkpoint import Checkpoint
-from permsnr_jax.reference.backend import TransformersModel
+from permsnr_jax.transformers_backend.model import TransformersModel
 
 log = logging.getLogger(__name__)
 

@@ -41,7 +41,7 @@ log = logging.getLogger(__name__)
 
 def run_plan(config: Config, workdir: str) -> dict[str, str]:
     """Returns the reason for each model that could not run as planned."""
-    study = Study.of(config, workdir)
+    study = Study.of(config)
     study.remark()
     settings, topology = study.settings, config.plan.topology
     target = find_target(topology) if topology else Topology(Hardware.at_hand())

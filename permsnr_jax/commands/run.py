@@ -51,7 +51,7 @@ def run_and_report(
     config: Config, workdir: str, intervene: bool = False, show: Callable[[str], None] = _show
 ) -> dict[str, str]:
     """Returns the reason for each model that failed."""
-    study = Study.of(config, workdir, intervene)
+    study = Study.of(config, intervene)
     hosts, names = join(config.hosts), list(study.sizes)
     # Found before the work, so that a file in the report's way is met early.
     target = functools.cache(lambda: destination([Workdir(workdir)], settings=names))

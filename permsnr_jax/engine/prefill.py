@@ -24,7 +24,7 @@ class Pass(NamedTuple):
     """How far a forward pass has come."""
 
     states: Array  # [tiles, width, tokens], or [tiles, tokens, width]
-    sums: Float[Array, "levels pooled width"]  # each layer pools its input
+    sums: Float[Array, "layers pooled width"]  # each layer pools its input
     layer: Int[Array, "1"]
     # Made once, as a CPU has a call for each layer. Each device's keys are of its own heads.
     rotations: Rotations
@@ -32,7 +32,7 @@ class Pass(NamedTuple):
 
 
 class Measured(NamedTuple):
-    pooled: Float[Array, "prompts poolings levels width"]
+    pooled: Float[Array, "prompts poolings layers width"]
     scores: Float[Array, "prompts choices"] | None  # each continuation's log-likelihood
 
 

@@ -24,6 +24,7 @@ from permsnr_jax.report.seeds import seed_tables
 from permsnr_jax.report.sets import set_table
 from permsnr_jax.report.snr_tables import explained_table, snr_tables
 from permsnr_jax.workdir.reading import Workdir
+from permsnr_jax.workdir.upgrade import may_lack_ledger
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +55,11 @@ def destination(
     named = "|".join(map(re.escape, [*stored, *settings]))
     of_a_setting = [*_FIGURES_OF_A_SETTING, *(m.panel.name for m in MEASURES if m.panel)]
     figures = "|".join([*_FIGURES, rf"({named})(_seed\d+)?(@.+)?_({'|'.join(of_a_setting)})"])
-    return Destination(files.as_path(output) if output else path, tables, figures, flag)
+    target = Destination(files.as_path(output) if output else path, tables, figures, flag)
+    if not output and may_lack_ledger(workdirs[0].manifest):
+        target.set_unlisted_aside()
+    target.check()
+    return target
 
 
 def write_report(

@@ -11,7 +11,7 @@ from permsnr_jax.errors import ModelError
 from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.study.disk import Disk, Footprint, state_bytes
 from permsnr_jax.study.prompts import Prompts, tokenise
-from permsnr_jax.study.protocol import Order
+from permsnr_jax.study.protocol import Assignment
 from permsnr_jax.study.study import Study
 from permsnr_jax.workdir.reading import Workdir
 
@@ -31,7 +31,7 @@ class Fetcher:
         study: Study,
         workdir: Workdir,
         backend: Backend,
-        models: list[tuple[Order, Checkpoint]],
+        models: list[tuple[Assignment, Checkpoint]],
         digests_weights: bool,
     ) -> None:
         self._study, self._backend, self._models = study, backend, models
@@ -79,7 +79,7 @@ class Fetcher:
                 _ = checkpoint.weights  # so that the devices do not wait for the digest
 
 
-def _footprint(order: Order, checkpoint: Checkpoint) -> Footprint:
+def _footprint(order: Assignment, checkpoint: Checkpoint) -> Footprint:
     weights = 0
     if order.needs_weights:
         with contextlib.suppress(ModelError):  # the model is skipped for it in its turn

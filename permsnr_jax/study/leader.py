@@ -76,7 +76,7 @@ class _Leader:
             with self._failures.skipping(model):
                 run.complete()
 
-    def _survey(self) -> list[tuple[protocol.Order, list[Target]]]:
+    def _survey(self) -> list[tuple[protocol.Assignment, list[Target]]]:
         """Finished hub models need no network. Finished folders are checked for changes."""
         study, store, hosts, failures = self._study, self._store, self._hosts, self._failures
         found = survey.unfinished(study, store, failures.reasons)
@@ -96,12 +96,12 @@ class _Leader:
         return [survey.take_stock(study, store, model, *lacking[model]) for model in in_turn]
 
     def _work_through(
-        self, missing: list[tuple[protocol.Order, list[Target]]]
+        self, missing: list[tuple[protocol.Assignment, list[Target]]]
     ) -> dict[str, Exception]:
         """Returns why summaries failed, by model."""
         if not missing:
             return {}
-        self._hosts.agree(protocol.Queue(orders=[order for order, _ in missing]))
+        self._hosts.agree(protocol.Queue(assignments=[order for order, _ in missing]))
         results, finished = sum(len(targets) for _, targets in missing), 0
         for index, (order, targets) in enumerate(missing):
             self._span = finished / results, (finished + len(targets)) / results

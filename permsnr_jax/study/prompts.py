@@ -19,7 +19,7 @@ from permsnr_jax.study.study import Study
 from permsnr_jax.study.target import Gap
 from permsnr_jax.tasks import thinking
 from permsnr_jax.tasks.problem import Problem, Setting
-from permsnr_jax.workdir.chunks import Key
+from permsnr_jax.workdir.chunks import PromptId
 from permsnr_jax.workdir.size import Size
 
 
@@ -36,7 +36,7 @@ class Prompts:
     def work(self) -> Workload:
         return workload(self.requests, self.sampling.max_new_tokens if self.generation else 0)
 
-    def request(self, key: Key) -> Request:
+    def request(self, key: PromptId) -> Request:
         return self.requests[self._place(key)]
 
     def digest(self, problems: int = 0, orderings: int = 0) -> str:
@@ -56,7 +56,7 @@ class Prompts:
         identities = generation.identities[[self._place(gap.key) for gap in gaps]]
         return requests, replace(generation, identities=identities)
 
-    def _place(self, key: Key) -> int:
+    def _place(self, key: PromptId) -> int:
         return key[0] * self.size.orderings + key[1]
 
 

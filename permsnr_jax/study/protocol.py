@@ -59,7 +59,7 @@ class Inspect(Command):
     is_finished: bool  # then only a change in its files matters
 
 
-class Order(Record):
+class Assignment(Record):
     """A model with work to do."""
 
     model: str
@@ -72,7 +72,7 @@ class Order(Record):
 class Queue(Command):
     """These models are to come, so start to fetch the first."""
 
-    orders: list[Order]
+    assignments: list[Assignment]
 
 
 class Prepare(Command):

@@ -18,7 +18,7 @@ from permsnr_jax.study.target import Target, served_size
 from permsnr_jax.tasks.draws import repeated_prompts
 from permsnr_jax.tasks.items import TIE
 from permsnr_jax.tasks.problem import Answer, Setting
-from permsnr_jax.workdir.chunks import Held, Key, Row, key_of
+from permsnr_jax.workdir.chunks import Held, PromptId, Row, prompt_id
 from permsnr_jax.workdir.folder import ResultFolder
 from permsnr_jax.workdir.marking import Final
 from permsnr_jax.workdir.recheck import INPUT_RULES
@@ -33,7 +33,7 @@ class Errand(NamedTuple):
     """One request that is still to be made."""
 
     target: Target
-    key: Key
+    key: PromptId
     scores_choices: bool  # otherwise it asks for a response
     is_repeat: bool
 
@@ -177,7 +177,7 @@ class ServedRun:
         rows = target.rows(None)
         self._refuse_unseen(setting, rows)
         held = target.folder.repeats.chunks.held()
-        by_key = {key_of(row): row for row in rows}
+        by_key = {prompt_id(row): row for row in rows}
         for key in repeated_prompts(setting, study.seed):
             response = held[key].response(size.new_tokens) if size.new_tokens else None
             repeat = {name: response[name] for name in ("text", "finished")} if response else {}

@@ -28,10 +28,8 @@ from permsnr_jax.study.intervention import Intervention
 from permsnr_jax.tasks.groups import check_grouping
 from permsnr_jax.tasks.problem import Setting
 from permsnr_jax.tasks.problem_file import Skipped
-from permsnr_jax.tasks.records import MisnamedError
 from permsnr_jax.tasks.settings import make_settings
 from permsnr_jax.workdir.chunks import checksum
-from permsnr_jax.workdir.reading import Workdir
 from permsnr_jax.workdir.records import Json
 from permsnr_jax.workdir.size import Size
 
@@ -67,7 +65,6 @@ class Study:
     def of(
         cls,
         config: Config,
-        workdir: str | None = None,
         intervene: bool = False,
         skipped: Skipped | None = None,
     ) -> "Study":
@@ -78,7 +75,10 @@ class Study:
                 f"{served[0]} needs its address; set server.url, as in http://127.0.0.1:8000/v1"
             )
         skipped = {} if skipped is None else skipped
-        settings, limit = _settings(config, workdir, skipped), config.task.problems
+        settings, limit = (
+            make_settings(config.task, config.seed, config.prompt, skipped),
+            config.task.problems,
+        )
         if config.report.accuracy == "forced_choice_accuracy" and not config.forced_choice:
             raise UsageError("report.accuracy is forced choice; set controls.forced_choice=True")
         sizes = {setting.name: Size.asked(config, setting) for setting in settings}
@@ -157,16 +157,6 @@ def check_size(setting: Setting, size: Size) -> None:
         raise UsageError('controls.forced_choice needs "choices" in every problem; add them')
     if "question" in size.poolings and not all(p.question or p.after for p in setting.problems):
         raise UsageError('the question pooling needs an "after" in every problem; add it')
-
-
-def _settings(config: Config, workdir: str | None, skipped: Skipped | None) -> list[Setting]:
-    try:
-        return make_settings(config.task, config.seed, config.prompt, skipped)
-    except MisnamedError:  # a workdir that was made from such a file must still resume
-        if not (settings := Workdir(workdir).settings_made_by(config) if workdir else []):
-            raise
-        log.info("%s is not read again: the workdir's own problems are used", config.task.file)
-        return settings
 
 
 def _version() -> str:

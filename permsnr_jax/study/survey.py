@@ -11,7 +11,7 @@ from permsnr_jax.errors import ModelError, UsageError
 from permsnr_jax.models.chat import Chat, UnreadablePromptError, check_keywords
 from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.models.sources import distinct_models, is_on_hub
-from permsnr_jax.study.protocol import Inspect, Order
+from permsnr_jax.study.protocol import Assignment, Inspect
 from permsnr_jax.study.study import Study, check_size
 from permsnr_jax.study.target import Gap, Target
 from permsnr_jax.tasks.problem import Setting
@@ -126,14 +126,14 @@ def _tidy(study: Study, store: Store, target: Target) -> bool:
 
 def take_stock(
     study: Study, store: Store, model: str, checkpoint: Checkpoint, settings: list[Setting]
-) -> tuple[Order, list[Target]]:
+) -> tuple[Assignment, list[Target]]:
     targets, gaps = [Target.of(store, model, setting) for setting in settings], []
     for target in targets:
         store.writer(target.folder).recover_rows()
         gaps.append(target.gaps(checkpoint))
         if any(target.folder.chunks.records()):
             _say_what_is_reused(model, target, gaps[-1])
-    order = Order(
+    order = Assignment(
         model=model,
         dtype=store.dtype_of(model),
         sizes={target.setting.name: target.size for target in targets},

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.tasks.problem import Setting
-from permsnr_jax.workdir.chunks import Chunk, Held, Key, Row
+from permsnr_jax.workdir.chunks import Chunk, Held, PromptId, Row
 from permsnr_jax.workdir.effects import Edit
 from permsnr_jax.workdir.folder import ResultFolder
 from permsnr_jax.workdir.reading import Workdir
@@ -18,7 +18,7 @@ from permsnr_jax.workdir.size import Size
 class Gap:
     """What one prompt lacks."""
 
-    key: Key
+    key: PromptId
     poolings: tuple[str, ...]
     choices: bool
     response: list[int] | None  # the tokens to go on from; None where none is lacking
@@ -52,7 +52,7 @@ class Target:
     def problems(self) -> range:
         return range(self.first, self.size.problems)
 
-    def prompts(self) -> Iterator[Key]:
+    def prompts(self) -> Iterator[PromptId]:
         return itertools.product(self.problems, range(self.size.orderings))
 
     def is_final(self, chunks: Sequence[Chunk] | None = None) -> bool:

@@ -76,7 +76,7 @@ class Worker:
         return Facts(values={f"the weights, config or tokenizer of {command.model}": fingerprint})
 
     def _queue(self, command: protocol.Queue) -> None:
-        models = [(order, self.checkpoints[order.model]) for order in command.orders]
+        models = [(order, self.checkpoints[order.model]) for order in command.assignments]
         is_leader = self._hosts.is_leader
         self._fetcher = Fetcher(self._study, self._workdir, self.backend, models, is_leader)
 

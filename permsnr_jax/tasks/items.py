@@ -32,7 +32,7 @@ class Items:
     are_tools: ClassVar[bool] = False
 
     def noun(self, problem: "Problem") -> str:
-        if '"title":' in "".join(problem.keys):
+        if '"title":' in "".join(problem.line_values):
             return "document"
         return "sentence" if problem.separator == " " else "item"
 
@@ -49,7 +49,11 @@ class Items:
 
     def premises(self, problem: "Problem") -> object:
         """Equal within a story."""
-        lines = map(operator.add, problem.lines, problem.keys) if problem.keys else problem.lines
+        lines = (
+            map(operator.add, problem.lines, problem.line_values)
+            if problem.line_values
+            else problem.lines
+        )
         return tuple(sorted(lines))
 
     def stored(self, problem: "Problem") -> dict[str, object]:

@@ -54,7 +54,7 @@ class Problem:
     items: Items = field(default_factory=Items)  # what the lines are
     accepted: tuple[Answer, ...] = ()  # further answers that are right
     item: str = ""  # the template that shows each line
-    keys: tuple[str, ...] = ()  # for each line, as JSON: its other values, or an example's answer
+    line_values: tuple[str, ...] = ()  # as JSON: what else `item` shows, or an example's answer
     verbatim: bool = False  # a template has put all the spacing into `before` and `after`
     conversation: str = ""  # as JSON, where tools move; `before` only shows it
     heading: str = field(default="", compare=False)  # goes above the examples, until it has them
@@ -66,7 +66,7 @@ class Problem:
 
     @property
     def characters(self) -> int:
-        own = (self.system, self.before, self.after, *self.lines, *self.keys)
+        own = (self.system, self.before, self.after, *self.lines, *self.line_values)
         return sum(map(len, own)) + (len(self.separator) + len(self.item) - 1) * len(self.lines)
 
     @property
@@ -92,7 +92,7 @@ class Problem:
         own = (self.separator, self.options, self.items.are_lettered)
         if self.conversation:
             return (self.conversation,)
-        if any(templated := (self.item, self.keys, self.verbatim, self.items.are_examples)):
+        if any(templated := (self.item, self.line_values, self.verbatim, self.items.are_examples)):
             return *own, self.accepted, *templated
         if self.accepted:
             return *own, self.accepted
@@ -106,6 +106,7 @@ class Problem:
     def stored(self) -> dict[str, object]:
         """Its row of problems.jsonl."""
         values = vars(self) | self.items.stored(self)
+        values |= {"keys": self.line_values} if self.line_values else {}
         rare = (name for name in _STORED_IF_SET if name in values)
         changed = (name for name in rare if values[name] != getattr(Problem, name, None))
         return {name: values[name] for name in (*_ALWAYS_STORED, *changed)}
@@ -113,6 +114,7 @@ class Problem:
     @classmethod
     def from_stored(cls, row: Mapping[str, Any]) -> "Problem":
         fields: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in row.items()}
+        fields["line_values"] = fields.pop("keys", ())
         items = stored_items(fields)
         return cls(**fields, items=items)
 
@@ -133,7 +135,7 @@ class Problem:
         if not self.item:
             return f"{letter}) {line}" if self.items.are_lettered else line
         own = {"text": line, "letter": letter, "number": place + 1}
-        keys = json.loads(self.keys[index]) if self.keys else {}
+        keys = json.loads(self.line_values[index]) if self.line_values else {}
         return render(self.item, keys | own, "prompt.item")
 
     def shown_lines(self, ordering: Ordering) -> list[str]:

@@ -15,7 +15,7 @@ from permsnr_jax.tasks.answers_file import joined
 from permsnr_jax.tasks.cells import Fault, Keyless, Pairs, Skip
 from permsnr_jax.tasks.problem import Problem
 from permsnr_jax.tasks.reader import NO_KEY, Labels, Reader
-from permsnr_jax.tasks.records import MisnamedError, Records, open_records
+from permsnr_jax.tasks.records import Records, open_records
 from permsnr_jax.tasks.sources import UnreadableError, matching, unzipped_name
 from permsnr_jax.tasks.templates import TemplateError
 from permsnr_jax.tasks.wording import Wording
@@ -139,7 +139,7 @@ def _fitting(file: str, task: TaskOptions, wording: Wording) -> Roles:
         try:
             _try_first_key(reader, _open(file, task, reader, wording)())
             fitting.append(roles)
-        except (MisnamedError, UnreadableError):
+        except UnreadableError:
             raise
         except (Fault, UsageError) as error:
             cause = reader.columns.worded(error) if isinstance(error, Fault) else str(error)

@@ -13,7 +13,7 @@ from typing import Any
 from permsnr_jax.config.limits import MAX_FILE_BYTES, MAX_JSON_VALUES, MAX_RECORDS
 from permsnr_jax.errors import UsageError, one_line
 from permsnr_jax.tasks.cells import Cell, Label, Pairs
-from permsnr_jax.tasks.sources import read_bytes, unzipped_name
+from permsnr_jax.tasks.sources import UnreadableError, read_bytes, unzipped_name
 
 Records = Iterator[tuple[str, Any]]
 Fits = Callable[[Sequence[str]], bool]  # whether these names are those of a record's columns
@@ -25,10 +25,6 @@ _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 _WRITTEN = re.compile(rf'(?:(?:{_QUOTED.pattern}|[^"\t\n]*+)[\t\n])*+')  # by a spreadsheet
 _VALUE_BYTES = 32  # that Python takes for one value, at the least
 _SHORT_LINE = re.compile(r"\{.{0,9999999}\},? *$", re.M)
-
-
-class MisnamedError(UsageError):
-    """A file's content is not what its name says."""
 
 
 def open_records(file: str, fits: Fits, numbered: bool) -> Callable[[], Records]:
@@ -44,7 +40,7 @@ def open_records(file: str, fits: Fits, numbered: bool) -> Callable[[], Records]
     if suffix not in _DELIMITERS or (is_json and suffix == ".txt"):
         return functools.partial(_json_records, file, text, fits)
     if is_json:
-        raise MisnamedError(
+        raise UnreadableError(
             f"{file} holds JSON, and its name says that it is a table; rename it to "
             f"{name.with_suffix('.jsonl').name}"
         )

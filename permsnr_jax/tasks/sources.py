@@ -24,7 +24,7 @@ _ADDRESS = re.compile(
 
 
 class UnreadableError(UsageError):
-    """A file cannot be had."""
+    """A file cannot be had, or does not hold what its name says."""
 
 
 def unzipped_name(file: str) -> PurePath:

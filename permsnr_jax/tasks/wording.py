@@ -67,7 +67,7 @@ class Wording:
             problem,
             item=item,
             lines=tuple(str(own["text"]) for own in values),
-            keys=tuple(json.dumps(own, default=str) for own in keys) if named else (),
+            line_values=tuple(json.dumps(own, default=str) for own in keys) if named else (),
         )
         last = len(items) - 1
         shown = [problem.shown(index, last) for index in range(len(items))]
@@ -140,8 +140,8 @@ def _in_turn(example: Problem, turn: int) -> Problem:
     shift = LETTERS.index(str(example.answer)) - turn
     ordering = tuple((place + shift) % count for place in range(count))
     lines = tuple(example.lines[line] for line in ordering)
-    keys = tuple(example.keys[line] for line in ordering) if example.keys else ()
-    return replace(example.under(ordering), lines=lines, keys=keys)
+    keys = tuple(example.line_values[line] for line in ordering) if example.line_values else ()
+    return replace(example.under(ordering), lines=lines, line_values=keys)
 
 
 def _moving(problem: Problem, shown: list[str], examples: list[Problem]) -> Problem:
@@ -154,7 +154,9 @@ def _moving(problem: Problem, shown: list[str], examples: list[Problem]) -> Prob
         lines=tuple(shown),
         after=_AFTER_SHOT + text if problem.verbatim else text,
         separator=_AFTER_SHOT,
-        keys=tuple(json.dumps({"answer": example.answer}) for example in examples[: len(shown)]),
+        line_values=tuple(
+            json.dumps({"answer": example.answer}) for example in examples[: len(shown)]
+        ),
         story=hashlib.sha256(json.dumps(premises).encode()).hexdigest(),
         question=problem.question or text,
         items=Examples(),

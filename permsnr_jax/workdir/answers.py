@@ -17,7 +17,7 @@ from permsnr_jax.analysis.intervals import (
 from permsnr_jax.tasks.positions import choice_orders, places_of
 from permsnr_jax.tasks.problem import Answer, Setting
 from permsnr_jax.tasks.text_answers import comparable
-from permsnr_jax.workdir.chunks import key_of
+from permsnr_jax.workdir.chunks import prompt_id
 from permsnr_jax.workdir.marking import Final, forced_choices, log_likelihoods, with_marks
 from permsnr_jax.workdir.records import SERVED, Json
 
@@ -78,7 +78,7 @@ class Answers:
         """What each repeat means, by problem and ordering."""
         found: dict[int, dict[int, Hashable]] = {}
         for row in self.repeats or ():
-            problem, ordering = key_of(row)
+            problem, ordering = prompt_id(row)
             found.setdefault(problem, {})[ordering] = self._meaning(row, problem, ordering)
         return found
 

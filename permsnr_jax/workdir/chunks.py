@@ -24,7 +24,7 @@ from permsnr_jax.errors import DamagedError
 from permsnr_jax.io import arrays, files
 from permsnr_jax.io.layers import States, empty_states
 
-Key = tuple[int, int]  # problem and ordering
+PromptId = tuple[int, int]  # problem and ordering
 
 _OURS = re.compile(r"\d{6}")  # how the name of a chunk, or of what a kill left of one, starts
 _READERS = 4
@@ -76,7 +76,7 @@ def checksum(value: Any) -> int:
     return zlib.crc32(json.dumps(value, sort_keys=True).encode())
 
 
-def key_of(row: Mapping[str, Any]) -> Key:
+def prompt_id(row: Mapping[str, Any]) -> PromptId:
     return row["problem"], row["ordering"]
 
 
@@ -88,12 +88,12 @@ class Chunks:
         """The records that are whole, without a look at their states."""
         return list(filter(None, _in_parallel(self._record, self._names())))
 
-    def held(self, records: Sequence[Chunk] | None = None) -> dict[Key, Held]:
-        found: dict[Key, Held] = collections.defaultdict(Held)
+    def held(self, records: Sequence[Chunk] | None = None) -> dict[PromptId, Held]:
+        found: dict[PromptId, Held] = collections.defaultdict(Held)
         with_states = set(files.listing(self.folder / "pooled"))
         for record in self.records() if records is None else records:
             for row in record["rows"]:
-                own = found[key_of(row)]
+                own = found[prompt_id(row)]
                 own.prompt_tokens = row["prompt_tokens"]
                 own.poolings.update(record["checksums"] if record["name"] in with_states else ())
                 own.choice_scores = own.choice_scores or row["choice_scores"]
@@ -154,9 +154,9 @@ class Chunks:
         """Each chunk is read once."""
         stored = set(files.listing(self.folder / "pooled"))
         missing = set(itertools.product(problems, range(orderings)))
-        sources: list[tuple[Chunk, dict[int, Key]]] = []
+        sources: list[tuple[Chunk, dict[int, PromptId]]] = []
         for record in self.records():
-            wanted = {i: k for i, k in enumerate(map(key_of, record["rows"])) if k in missing}
+            wanted = {i: k for i, k in enumerate(map(prompt_id, record["rows"])) if k in missing}
             if wanted and pooling in record["checksums"] and record["name"] in stored:
                 sources.append((record, wanted))
                 missing.difference_update(wanted.values())
@@ -167,7 +167,7 @@ class Chunks:
             )
         made: dict[None, States] = {}
 
-        def place(source: tuple[Chunk, dict[int, Key]]) -> None:
+        def place(source: tuple[Chunk, dict[int, PromptId]]) -> None:
             part = self._read(source[0], pooling, layers)
             shape = (len(problems), orderings, *part.shape[1:])
             whole = made.setdefault(None, make(shape))  # the first thread's stays

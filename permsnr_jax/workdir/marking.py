@@ -12,7 +12,7 @@ from permsnr_jax.tasks.positions import position_baseline
 from permsnr_jax.tasks.problem import Problem, Setting
 from permsnr_jax.tasks.scoring import RULES, mark, mark_contained
 from permsnr_jax.tasks.text_answers import comparable
-from permsnr_jax.workdir.chunks import Row, checksum, key_of
+from permsnr_jax.workdir.chunks import Row, checksum, prompt_id
 from permsnr_jax.workdir.records import Json, Summary
 
 _RESPONSE_FIELDS = ("problem", "ordering", "text", "finished", "tokens")
@@ -68,7 +68,7 @@ class Final:
 def with_marks(setting: Setting, responses: list[Json], opens_thinking: bool = False) -> list[Json]:
     marked = []
     for row in responses:
-        problem = setting.asked(*key_of(row))
+        problem = setting.asked(*prompt_id(row))
         text = f"<think>{row['text']}" if opens_thinking else row["text"]
         if setting.score == "contains":
             marks = mark_contained(problem, text, setting.pattern)
@@ -97,7 +97,7 @@ def forced_choices(setting: Setting, measurements: list[Json]) -> list[Json]:
     rows = []
     for row in measurements:
         if row["choice_scores"]:
-            problem = setting.asked(*key_of(row))
+            problem = setting.asked(*prompt_id(row))
             scores = log_likelihoods(row)
             choice = problem.choices[int(np.argmax(scores))] if max(scores) > -math.inf else None
             correct = comparable(choice) in map(comparable, problem.right_answers)

@@ -11,8 +11,6 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Self
 
-from permsnr_jax.config.fields import Config
-from permsnr_jax.config.reading import build
 from permsnr_jax.errors import UsageError, one_line
 from permsnr_jax.io import files
 from permsnr_jax.tasks.designs import DESIGNS
@@ -66,13 +64,6 @@ class Workdir:
         """That of its results, if it has any."""
         has_results = any(folder.summary() for *_, folder in self.results()) or self.holds_work()
         return self.manifest.fixed["sampling.temperature"] if has_results else None
-
-    def settings_made_by(self, config: Config) -> list[Setting]:
-        """The stored ones, if the latest run asked for the same prompts."""
-        earlier = build(Config, self.stored_config())
-        if all(getattr(earlier, n) == getattr(config, n) for n in ("task", "prompt", "seed")):
-            return list(map(self.setting, self.manifest.sizes))
-        return []
 
     def holds_work(self, model: str | None = None) -> bool:
         return any(

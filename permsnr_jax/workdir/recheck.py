@@ -22,7 +22,6 @@ from permsnr_jax.models.families import olmo3_rotaries
 from permsnr_jax.models.sources import locate
 from permsnr_jax.tasks.problem import Setting
 from permsnr_jax.tasks.problem_file import read_problems
-from permsnr_jax.tasks.records import MisnamedError
 from permsnr_jax.tasks.sources import UnreadableError, stem_of
 from permsnr_jax.tasks.wording import Wording
 from permsnr_jax.workdir.admission import unspelt
@@ -102,7 +101,7 @@ class Recheck:
         is_its_file = file and setting.name.startswith(stem_of(file))
         if not is_its_file or setting.name in self._manifest.retired:
             raise _Unknown("its problem file")
-        if isinstance(fresh := self._fresh(), MisnamedError | UnreadableError):
+        if isinstance(fresh := self._fresh(), UnreadableError):
             raise _Unknown("its problem file")
         if isinstance(fresh, UsageError):
             cause = str(fresh).removeprefix(file).lstrip(", ")

@@ -1,4 +1,8 @@
-"""From a JSON file as any release wrote it to today's record. Nothing else knows of older forms.
+"""From a JSON file as any release wrote it to today's record.
+
+What an earlier release got wrong is dealt with elsewhere: `recheck` finds such results, `refresh`
+and `effects` compute them again, `admission` keeps them from growing, and the report's `gather`
+and `notes` say so.
 
 Each function raises one of `files.MALFORMED` for a file that is damaged or has been edited.
 """
@@ -53,6 +57,11 @@ def manifest(stored: Json) -> Manifest:
 
 def is_of_first_version(manifest: Manifest) -> bool:
     return manifest.versions.get("permsnr_jax") == "0.1.0"
+
+
+def may_lack_ledger(manifest: Manifest) -> bool:
+    """Whether its report may be from before reports listed their files."""
+    return is_of_first_version(manifest)
 
 
 def earlier_draws(manifest: Manifest, setting: Setting) -> Iterator[str]:

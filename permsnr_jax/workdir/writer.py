@@ -13,7 +13,7 @@ import numpy as np
 from etils import epath
 
 from permsnr_jax.io import arrays, files
-from permsnr_jax.workdir.chunks import Chunk, Row, checksum, key_of
+from permsnr_jax.workdir.chunks import Chunk, Row, checksum, prompt_id
 from permsnr_jax.workdir.folder import CONTROLS, MEASUREMENTS, RESPONSES, SUMMARY, ResultFolder
 from permsnr_jax.workdir.marking import Final, rows_checksum, sampled
 from permsnr_jax.workdir.records import Controls, Summary
@@ -78,9 +78,14 @@ class Writer:
             expected = self.folder.read(SUMMARY, lambda stored: stored["rows_checksum"])
             responses, measurements = self.folder.rows()
             if expected == rows_checksum(responses, measurements):
-                held, by_key = self.folder.chunks.held(), {key_of(r): r for r in sampled(responses)}
+                held, by_key = (
+                    self.folder.chunks.held(),
+                    {prompt_id(r): r for r in sampled(responses)},
+                )
                 rows = [
-                    r | by_key.get(key_of(r), {}) for r in measurements if key_of(r) not in held
+                    r | by_key.get(prompt_id(r), {})
+                    for r in measurements
+                    if prompt_id(r) not in held
                 ]
         if rows:
             self.commit(rows, {})
@@ -110,7 +115,7 @@ class Writer:
             return
         problems, orderings, _ = summary.size.extent
         for chunk in self.folder.chunks.records():
-            if all(p < problems and o < orderings for p, o in map(key_of, chunk["rows"])):
+            if all(p < problems and o < orderings for p, o in map(prompt_id, chunk["rows"])):
                 self.remove(f"pooled/{chunk['name']}")
         if not files.listing(self.folder.path / "pooled"):
             self.remove("pooled")

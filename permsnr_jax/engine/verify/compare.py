@@ -15,7 +15,7 @@ from permsnr_jax.engine.runner import Runner
 from permsnr_jax.engine.sampler import draw
 from permsnr_jax.engine.verify.experts import expert_outputs
 from permsnr_jax.engine.verify.plain_layer import FLOAT32_BITS
-from permsnr_jax.engine.verify.reference import Reference, compute
+from permsnr_jax.engine.verify.plain_model import PlainRun, compute
 from permsnr_jax.errors import ModelError
 from permsnr_jax.models.decoder import LOGIT_GROUP
 
@@ -49,10 +49,7 @@ def compare(
     """The reference is fed the engine's tokens. With `orderings`, prompts go problem by problem."""
     pairs = list(zip(requests, outcomes, strict=True))
     exact, coarse = (
-        [
-            Reference(r, o.tokens[len(r.response) :][: max(len(o.logits) - 1, 0)], n)
-            for r, o in pairs
-        ]
+        [PlainRun(r, o.tokens[len(r.response) :][: max(len(o.logits) - 1, 0)], n) for r, o in pairs]
         for n in (FLOAT32_BITS, _BITS[runner.dtype.name])
     )
     compute(runner.stacks, exact + coarse, on_device)

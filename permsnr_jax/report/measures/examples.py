@@ -22,7 +22,9 @@ def compute(answers: Answers) -> Pulls | None:
     setting, leads = answers.setting, {}
     if answers.picks is None or not setting.items.are_examples:
         return None
-    labels = [[answers.index_of(json.loads(k)["answer"]) for k in p.keys] for p in setting.problems]
+    labels = [
+        [answers.index_of(json.loads(k)["answer"]) for k in p.line_values] for p in setting.problems
+    ]
     count = len(labels[0])
     for place in range(count):
         at_place = np.take_along_axis(np.array(labels), orders(setting)[..., place], 1)

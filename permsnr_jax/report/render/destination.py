@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import re
 from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -12,48 +13,48 @@ from permsnr_jax.io import files
 from permsnr_jax.io.ownership import content, in_the_way
 from permsnr_jax.report.render.table import Table
 
+log = logging.getLogger(__name__)
+
 LEDGER = "report_files.json"
 
-# Earlier releases kept no ledger. Their files are known by name, form and company.
-_EARLIER_FORMS = {
-    "results.csv": rb"model,setting,accuracy,snr,[\w,]*forced_choice_accuracy,unparsed,cut_off,.*",
-    "report.html": rb"<!doctype html>.*<title>Permutation SNR report</title>.*",
-    ".csv": rb"(id,)?(model|run|setting),.*",
-    ".md": rb"\| [^\n]*\n(\| --- )+\|\n.*\|\n",
-    ".tex": rb"\\begin\{tabular\}\{l+\}\n\\hline\n.*\\hline\n\\end\{tabular\}\n"
-    rb"|\\begin\{table\}\n\\centering\n.*\\ifdim\\width>.*\\end\{table\}\n",
-    ".png": rb".*Matplotlib.*",
-    ".pdf": rb".*Matplotlib.*",
-}
-_FORMS_OF = {"tables": (".csv", ".md", ".tex"), "figures": (".png", ".pdf")}
+_FOLDERS = "tables", "figures"
 
 
 class Destination:
     """Its ledger has the digests of what we wrote. Nothing else is replaced or deleted."""
 
     def __init__(self, path: epath.Path, tables: Iterable[Table], figures: str, flag: str) -> None:
-        """Refuses a folder in which a file of the user's has a name that the report may need.
-
-        `figures` is a pattern of their names, and `flag` is what chose the folder.
-        """
+        """`figures` is a pattern of their names, and `flag` is what chose the folder."""
         self.path, self._flag = path, flag
-        is_long = {table.name: table.is_long for table in tables}
-        only_csv = {f"tables/{name}.csv" for name in is_long if is_long[name]}
         pattern = re.compile(
-            rf"tables/({'|'.join(is_long)})\.(csv|md|tex)"
+            rf"tables/({'|'.join(table.name for table in tables)})\.(csv|md|tex)"
             rf"|figures/({figures})(_page\d+)?\.(png|pdf)"
         )
-        for folder in (path, *(path / name for name in _FORMS_OF)):
+        for folder in (path, *(path / name for name in _FOLDERS)):
             if not files.is_remote(folder) and folder.exists() and not folder.is_dir():
                 raise in_the_way(folder, flag)
         with files.listed_once([path]):
-            listed = [f"{each}/{n}" for each in _FORMS_OF for n in files.listing(path / each)]
-            found = self._read(["results.csv", "report.html", *filter(pattern.fullmatch, listed)])
+            listed = [f"{folder}/{n}" for folder in _FOLDERS for n in files.listing(path / folder)]
+            names = ["results.csv", "report.html", *filter(pattern.fullmatch, listed)]
+            self._found = self._read(names)
             self._ledger = self._stored_ledger()
-        if not self._ledger:
-            earlier = (name for name in found if _is_earlier(name, found, name in only_csv))
-            self._ledger = {name: [_digest(found[name])] for name in earlier}
-        self._refuse_theirs(found)
+
+    def check(self) -> None:
+        """Refuses a folder in which a file of the user's has a name that the report may need."""
+        self._refuse_theirs(self._found)
+
+    def set_unlisted_aside(self) -> None:
+        """Without a ledger, an earlier report cannot be told from the user's files."""
+        if self._ledger or not self._found:
+            return
+        aside = self.path / "earlier_report"
+        for name, data in self._found.items():
+            if content(aside / name) not in (None, data):
+                raise in_the_way(aside / name, self._flag)
+            files.write_file(aside / name, data)
+            files.remove(self.path / name)
+        log.warning("the files of the earlier report are now in %s", aside)
+        self._found = {}
 
     def write(self, contents: Mapping[str, str | bytes]) -> None:
         """The ledger goes first, and holds the old digest too, so a kill disowns no file."""
@@ -97,14 +98,3 @@ class Destination:
 
 def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
-
-
-def _is_earlier(name: str, found: Mapping[str, bytes], has_one_form: bool) -> bool:
-    """A table or figure was written in all its forms, after results.csv."""
-    stem, dot, suffix = name.rpartition(".")
-    forms = _FORMS_OF.get(name.partition("/")[0])
-    if not re.fullmatch(_EARLIER_FORMS[dot + suffix if forms else name], found[name], re.S):
-        return False
-    if has_one_form:
-        forms = forms and (dot + suffix,)
-    return not forms or all(each in found for each in ("results.csv", *(stem + f for f in forms)))

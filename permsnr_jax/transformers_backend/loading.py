@@ -18,7 +18,7 @@ from permsnr_jax.errors import ModelError
 from permsnr_jax.models.families import olmo3_rotaries
 from permsnr_jax.models.lora import Lora
 from permsnr_jax.models.tensors import TRAINING_WRAPPERS, is_text_weight, plain_name
-from permsnr_jax.reference.method import DEVICE
+from permsnr_jax.transformers_backend.method import DEVICE
 
 _NAME_CODE = ("auto_map", "attn_implementation", "experts_implementation", "transformers_weights")
 

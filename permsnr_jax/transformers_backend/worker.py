@@ -17,7 +17,7 @@ import transformers
 from permsnr_jax.backend import NOT_FINITE_FIX, Generation, Outcome, Request
 from permsnr_jax.config.fields import Sampling
 from permsnr_jax.errors import ModelError, one_line
-from permsnr_jax.reference import loading, method
+from permsnr_jax.transformers_backend import loading, method
 
 _PROBE_TOKENS = 8
 

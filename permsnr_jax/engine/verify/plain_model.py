@@ -17,7 +17,7 @@ from permsnr_jax.models.decoder import Block, Decoder
 _HEAD_ROWS = 1 << 14
 
 
-class Reference:
+class PlainRun:
     """A prompt with the response `fed` to it and each continuation, as branches of one sequence."""
 
     def __init__(self, request: Request, fed: Sequence[int], bits: int) -> None:
@@ -68,7 +68,7 @@ class Reference:
 
 
 def compute(
-    stacks: Sequence[Decoder], sequences: Sequence[Reference], on_device: bool = False
+    stacks: Sequence[Decoder], sequences: Sequence[PlainRun], on_device: bool = False
 ) -> None:
     """The weights are read from the devices a layer at a time, so the host needs little memory.
 
@@ -92,7 +92,7 @@ def compute(
     _finish(ends, sequences, states)
 
 
-def _embed(ends: Decoder, sequence: Reference, length: int) -> np.ndarray:
+def _embed(ends: Decoder, sequence: PlainRun, length: int) -> np.ndarray:
     scale = np.float32(ends.dtype.type(ends.arch.embedding_scale))
     tokens = np.pad(sequence.tokens, (0, length - len(sequence.tokens)))
     x = _on_host(ends.embedding.get_value()[tokens]) * scale
@@ -101,7 +101,7 @@ def _embed(ends: Decoder, sequence: Reference, length: int) -> np.ndarray:
     return x
 
 
-def _finish(ends: Decoder, sequences: Sequence[Reference], states: list[np.ndarray]) -> None:
+def _finish(ends: Decoder, sequences: Sequence[PlainRun], states: list[np.ndarray]) -> None:
     final_norm, last = jax.tree.map(_on_host, ends.final_norm), []
     for sequence, x in zip(sequences, states, strict=True):
         x = plain.norm(final_norm, x)
@@ -138,7 +138,7 @@ def _on_device(*arguments: Any) -> np.ndarray:
 
 
 def _confirm(
-    found: np.ndarray, block: Block, x: np.ndarray, layout: Layout, sequences: Sequence[Reference]
+    found: np.ndarray, block: Block, x: np.ndarray, layout: Layout, sequences: Sequence[PlainRun]
 ) -> None:
     """Every layer goes through the same program. Its errors must be far below those it judges."""
     start = Layout(*(each[:RUN] for each in layout))

@@ -26,7 +26,7 @@ class TransformersModel:
     def __init__(self, checkpoint: Checkpoint, dtype: str, batch: BatchOptions) -> None:
         checkpoint.fetch()
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "permsnr_jax.reference.worker"],
+            [sys.executable, "-P", "-m", "permsnr_jax.transformers_backend.worker"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             # Offline, transformers cannot fetch kernels, which are remote code.

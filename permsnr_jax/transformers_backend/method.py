@@ -24,9 +24,9 @@ def padded(rows: Prompts, side: str) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def sums(hidden_states: Sequence[torch.Tensor], mask: torch.Tensor) -> torch.Tensor:
-    """[prompts, levels, width], over the tokens of the mask."""
-    by_level = [(level.to(DEVICE).float() * mask[:, :, None]).sum(1) for level in hidden_states]
-    return torch.stack(by_level, 1)
+    """[prompts, layers, width], over the tokens of the mask."""
+    by_layer = [(layer.to(DEVICE).float() * mask[:, :, None]).sum(1) for layer in hidden_states]
+    return torch.stack(by_layer, 1)
 
 
 @torch.inference_mode()
@@ -37,7 +37,7 @@ def pool(
     lacks_embedding: bool = False,
     **options: Any,
 ) -> np.ndarray:
-    """[prompts, poolings, levels, width]: the mean over all tokens, then over each span.
+    """[prompts, poolings, layers, width]: the mean over all tokens, then over each span.
 
     A model that `lacks_embedding` lists its last layer twice instead, before and after the norm.
     """
