@@ -24,7 +24,7 @@ from permsnr_jax.models.sampling import resolve_sampling
 from permsnr_jax.models.sources import locate
 from permsnr_jax.tasks.problem import Answer
 
-# What `load` leaves room for, before it has seen a prompt: about the paper's study.
+# `load` has seen no prompt yet, so it reserves memory for about the size of the paper's study.
 _TYPICAL_WORK = Workload(prompts=5000, longest=320, prefix=64, new_tokens=1024)
 
 Spans = Sequence[tuple[int, int]]
@@ -42,7 +42,9 @@ class Model:
     """Made by `load`. A prompt is a list of chat messages, a string, or a list of token ids."""
 
     def __init__(self, checkpoint: Checkpoint, chat: Chat, loaded: Loaded) -> None:
-        self._checkpoint, self._chat, self._loaded = checkpoint, chat, loaded
+        self._checkpoint = checkpoint
+        self._chat = chat
+        self._loaded = loaded
 
     def pool(
         self, prompts: Sequence[Prompt], spans: Sequence[Spans] | None = None, **wording: Any
@@ -53,12 +55,13 @@ class Model:
         out. The result is then [prompts, spans, layers + 1, width].
         It takes `system`, `suffix` and `template_kwargs` as `generate` does.
         """
-        tokens, outline = self._encode(prompts, **wording), self._checkpoint.outline
+        tokens = self._encode(prompts, **wording)
+        outline = self._checkpoint.outline
         ranges = [()] * len(tokens) if spans is None else _checked_spans(spans, tokens)
         count = 1 + len(ranges[0]) if ranges else 1
         pooled = np.empty((0, count, outline.layers + 1, outline.width), np.float32)
         for outcome in self._loaded.run(list(map(Request, tokens, ranges)), None):
-            if not len(pooled):  # transformers has the last word on a model's layers
+            if not len(pooled):  # transformers may return another number of layers than expected
                 pooled = np.empty((len(tokens), *outcome.pooled.shape), np.float32)
             pooled[outcome.index] = outcome.pooled
         return pooled[:, 0] if spans is None else pooled[:, 1:]
@@ -73,7 +76,8 @@ class Model:
         chat, prompts = self._worded(prompts, **wording)
         tokens = chat.encode(prompts)
         lists = _checked_choices(choices, len(tokens))
-        in_reply, in_text = lone_choices(chat), lone_choices(chat.using((), template=False))
+        in_reply = lone_choices(chat)
+        in_text = lone_choices(chat.using((), template=False))
         requests = []
         for prompt, ids, offered in zip(prompts, tokens, lists, strict=True):
             if is_conversation(prompt):
@@ -151,7 +155,7 @@ class Model:
                 )
             *earlier, last = messages
             if system is not None:
-                earlier = [each for each in earlier if each["role"] != "system"]
+                earlier = [message for message in earlier if message["role"] != "system"]
                 earlier[:0] = [{"role": "system", "content": system}] if system else []
             return [
                 *earlier,
@@ -195,15 +199,15 @@ def _checked_ending(text: str) -> str:
 def _checked_spans(spans: Sequence[Spans], prompts: Sequence[np.ndarray]) -> list[Any]:
     try:
         ranges = [
-            tuple((operator.index(start), operator.index(end)) for start, end in own)
-            for own in spans
+            tuple((operator.index(start), operator.index(end)) for start, end in prompt_spans)
+            for prompt_spans in spans
         ]
     except (TypeError, ValueError):
         ranges = [()]
     if len(ranges) != len(prompts) or len(set(map(len, ranges))) > 1 or not all(ranges):
         raise UsageError("spans must hold, for each prompt, equally many (start, end) token ranges")
-    for number, (own, tokens) in enumerate(zip(ranges, prompts, strict=True)):
-        for start, end in own:
+    for number, (prompt_ranges, tokens) in enumerate(zip(ranges, prompts, strict=True)):
+        for start, end in prompt_ranges:
             if not 0 <= start < end <= len(tokens):
                 raise UsageError(
                     f"prompt {number} has {len(tokens)} tokens, and the span ({start}, {end}); "
@@ -239,7 +243,8 @@ def load(
             raise UsageError("set: needs to know a prompt's items; use it in a study's models")
         checkpoint.announce()
         with checkpoint.unchanged():
-            chat, placement = Chat(checkpoint), either.placement(checkpoint)
+            chat = Chat(checkpoint)
+            placement = either.placement(checkpoint)
             either.warn_of_idle_gpu()
             return Model(checkpoint, chat, either.load(checkpoint, _TYPICAL_WORK, placement.dtype))
     except ModelError as error:

@@ -17,7 +17,7 @@ TOKEN_BITS = 21
 NO_ITEM = 0
 
 _UNSHARED = 32  # tokens of common prefix that the average prompt may give up to join a stream
-_SAMPLE = 1024  # prompts that show how much a workload's have in common
+_SAMPLE = 1024  # prompts that are sampled to estimate how many tokens a workload shares
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,8 @@ class Request:
 
         All items start at one position, and the rest starts after the longest.
         """
-        positions, numbers = np.arange(length), np.full(length, NO_ITEM)
+        positions = np.arange(length)
+        numbers = np.full(length, NO_ITEM)
         for number, (start, stop) in enumerate(itertools.pairwise(self.items), NO_ITEM + 1):
             positions[start:stop] -= start - self.items[0]
             numbers[start:stop] = number
@@ -46,7 +47,7 @@ class Request:
         return positions, numbers
 
     def keyed(self, sequence: np.ndarray) -> np.ndarray:
-        """Two sequences have equal states as far as these are equal. Tokens are the low bits."""
+        """A key for each token, with its id in the low bits. Equal prefixes have equal states."""
         if not self.items:
             return sequence
         positions, numbers = self.positions(len(sequence))
@@ -65,7 +66,7 @@ class Outcome:
     index: int  # of the prompt
     pooled: np.ndarray  # [poolings, layers + 1, width]; the mean over all tokens is first
     scores: list[float]  # each continuation's log-likelihood
-    tokens: list[int] = field(default_factory=list)  # the request's own first; no stop token
+    tokens: list[int] = field(default_factory=list)  # starts with `Request.response`; no stop token
     finished: bool = False
     logits: list[np.ndarray] = field(default_factory=list)  # each step's kept ones, on request
 
@@ -77,13 +78,13 @@ class Generation:
     identities: np.ndarray  # [prompts, 3]: the seed, problem and ordering that draws depend on
     # Whether a response holds a stop string. A back end may then end it, at any later token.
     has_stopped: Callable[[list[int]], bool] | None = None
-    # A back end may tell it how many more prompts it has read, and tokens it has sampled.
+    # For progress: a back end may call it with the prompts read and tokens sampled since last time.
     on_work: Callable[[int, int], None] | None = None
 
 
 @dataclass(frozen=True)
 class Workload:
-    """What the sizes depend on."""
+    """The properties of a list of requests that batch and cache sizes depend on."""
 
     prompts: int
     longest: int
@@ -97,7 +98,7 @@ class Workload:
     sets: bool = False  # some prompts are read with set attention
 
     def __or__(self, other: "Workload") -> "Workload":
-        """One with room for either."""
+        """A workload that is large enough for both."""
         largest = {name: max(value, getattr(other, name)) for name, value in vars(self).items()}
         return replace(Workload(**largest), prefix=min(self.prefix, other.prefix))
 
@@ -166,13 +167,16 @@ def sort_key(sequence: np.ndarray) -> bytes:
 
 
 def own_tokens(sequences: Sequence[np.ndarray]) -> list[int]:
-    """How many of its tokens each does not share with the one before."""
+    """For each sequence, how many tokens follow the prefix that it shares with the one before."""
     shared = [0, *itertools.starmap(common_prefix, itertools.pairwise(sequences))]
     return [len(sequence) - count for sequence, count in zip(sequences, shared, strict=False)]
 
 
 def _shareable(request: Request) -> np.ndarray:
-    """Sampling feeds a prompt's last token again, and keeps a set's items in another order."""
+    """The tokens that may be part of a common prefix.
+
+    Not the last one, which sampling feeds again, nor a set's items, which it stores reordered.
+    """
     return request.tokens[: request.items[0] if request.items else -1]
 
 
@@ -197,10 +201,11 @@ def run_each_once(
 ) -> Iterator[Outcome]:
     """As `model.run`, with one computation for requests that would give the same outcome."""
     alike: dict[object, list[int]] = {}
-    for index, own in enumerate(requests):
+    for index, request in enumerate(requests):
         draws = generation.identities[index].tobytes() if generation else None
-        tokens = tuple(map(sort_key, (own.tokens, *own.continuations)))
-        alike.setdefault((tokens, own.items, own.spans, own.response, draws), []).append(index)
+        tokens = tuple(map(sort_key, (request.tokens, *request.continuations)))
+        key = tokens, request.items, request.spans, request.response, draws
+        alike.setdefault(key, []).append(index)
     groups = list(alike.values())
     firsts = [group[0] for group in groups]
     generation = generation and replace(generation, identities=generation.identities[firsts])
@@ -217,13 +222,12 @@ def in_streams(works: Sequence[tuple[Sequence[Request], object]]) -> list[list[i
     sizes = [workload(requests, 0) for requests, _ in works]
 
     def fit(indices: list[int]) -> bool:
-        own, firsts = [sizes[i] for i in indices], [works[i][0][0] for i in indices]
-        prefix = min(workload(firsts, 0).prefix, *(each.prefix for each in own))
-        lost = sum(each.prompts * (each.prefix - prefix - _UNSHARED) for each in own)
-        lengths, kinds = (
-            [each.longest for each in own],
-            {(works[i][1], sizes[i].poolings) for i in indices},
-        )
+        workloads = [sizes[i] for i in indices]
+        firsts = [works[i][0][0] for i in indices]
+        prefix = min(workload(firsts, 0).prefix, *(work.prefix for work in workloads))
+        lost = sum(work.prompts * (work.prefix - prefix - _UNSHARED) for work in workloads)
+        lengths = [work.longest for work in workloads]
+        kinds = {(works[i][1], sizes[i].poolings) for i in indices}
         return len(kinds) == 1 and lost <= 0 and max(lengths) <= 2 * min(lengths)
 
     for index in range(len(works)):

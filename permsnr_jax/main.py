@@ -21,7 +21,7 @@ from permsnr_jax.errors import UNFINISHED, ModelError, UsageError
 from permsnr_jax.models.catalog import SET, split_prefix
 from permsnr_jax.workdir.reading import Workdir
 
-# Each returns the reason for each model that failed. The report, which joins workdirs, is apart.
+# A mode returns a reason for each failed model. `report` is separate: it takes several workdirs.
 _MODES: dict[str, Callable[[Config, str], dict[str, str]]] = {
     "run": run.run_and_report,
     "intervene": functools.partial(run.run_and_report, intervene=True),
@@ -86,7 +86,9 @@ def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, str]]:
     add("--dry-run", action="store_true", help="show a prompt and check the models; run nothing")
     add("--verbose", action="store_true", help="log the traceback of a model that fails")
     add("--version", action="version", version=__version__, help="show the version")
-    overrides, others, words = {}, [], list(argv)
+    overrides = {}
+    others = []
+    words = list(argv)
     while words:
         word = words.pop(0)
         if not word.startswith(_FIELD_FLAG):
@@ -104,7 +106,7 @@ def _chosen_config(flags: argparse.Namespace, overrides: dict[str, str]) -> Conf
         workdir = Workdir(flags.workdir[0])
         if workdir.exists:
             values = workdir.stored_config()
-            if overrides.keys() & {"task.settings", "task.kind"}:  # a file would hide them
+            if overrides.keys() & {"task.settings", "task.kind"}:  # a file would override them
                 for name in ("file", "columns", "split", "reorder", "shots_file", "answers_file"):
                     values["task"].pop(name, None)
             return ConfigDict(values, type_safe=False)
@@ -148,7 +150,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 0
         if flags.mode not in ("run", "intervene") and config.hosts != HostOptions():
             raise UsageError(f"--mode={flags.mode} runs on one host; drop the hosts.* fields")
-        if flags.mode != "bench":  # which may have to share the card with its peers
+        if flags.mode != "bench":  # the benchmark may have to share the GPU with transformers
             request_gpu_memory(of_free=config.hosts == HostOptions() and not config.plan.topology)
         return 1 if _MODES[flags.mode](config, workdirs[0]) else 0
     except (UsageError, ModelError, OSError) as error:

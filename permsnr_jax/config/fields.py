@@ -23,7 +23,7 @@ PRESETS = ("uniform", "checkpoint")
 POOLINGS = ("without_first", "rules", "question", "last_token")
 ACCURACY_MEASURES = ("auto", "accuracy", "strict_accuracy", "forced_choice_accuracy")
 
-# These fields change speed, or what host 0 alone does.
+# These fields do not change what is measured: only speed, or what host 0 alone does.
 UNMEASURED = ("hosts.", "mesh.", "batch.", "chunk_prompts", "report.", "plan.", "bench.", "server.")
 
 Roles = tuple[tuple[str, str], ...]  # (role, the file's column) pairs
@@ -410,7 +410,7 @@ class Config:
                 raise UsageError(f"{name} is {too_small[0]}; use {least} or more")
         one_of = {
             "dtype": (DTYPES, [self.dtype]),
-            "task.columns": (ROLES, [role for own in self.task.column_sets for role, _ in own]),
+            "task.columns": (ROLES, [role for roles in self.task.column_sets for role, _ in roles]),
             "task.split": (("lines", "sentences"), [self.task.split]),
             "task.reorder": (
                 ("lines", "choices", "shots", "candidates", "tools"),

@@ -48,7 +48,8 @@ def check_characters(characters: int) -> None:
 @contextlib.contextmanager
 def limited_template_steps() -> Iterator[None]:
     """Ends a Jinja template that loops on and on, which its sandbox allows."""
-    steps, earlier = itertools.count(), sys.gettrace()
+    steps = itertools.count()
+    earlier = sys.gettrace()
 
     def count(frame: FrameType, *_: object) -> Any:
         if frame.f_code.co_filename != "<template>":

@@ -58,7 +58,8 @@ def validated(
 
     `temperature` is that of the results in the workdir.
     """
-    values, overrides = config.to_dict(), overrides or {}
+    values = config.to_dict()
+    overrides = overrides or {}
     task = values.get("task", {})
     if "task.file" in overrides and not (task.get("file") or task.get("columns")):
         task.pop("problems", None)  # that count was meant for a generated task
@@ -72,7 +73,7 @@ def validated(
     if sampling.get("temperature") is None:
         if sampling.get("preset") == "checkpoint":
             temperature = Sampling.temperature
-        elif temperature is None:  # sampling would hide a model's habits on a file
+        elif temperature is None:  # greedy for a file: sampling would hide a model's habits
             temperature = 0.0 if values.get("task", {}).get("file") else Sampling.temperature
         sampling["temperature"] = temperature
     return build(Config, values)
@@ -80,7 +81,7 @@ def validated(
 
 def _flag_value(name: str, text: str, hint: Any) -> Any:
     """A shell makes it hard to type a line break, so some fields take \\n for one."""
-    if text.strip() == "None":  # never the word; a field that must have a value refuses it
+    if text.strip() == "None":  # never the text "None"; a required field refuses it later
         return None
     if name in ("prompt.system", "prompt.suffix", "task.pattern", "task.fixed"):
         return text
@@ -97,7 +98,8 @@ def build(kind: Any, values: Any, prefix: str = "") -> Any:
     """A dataclass of options from nested dicts, with every value's type checked."""
     if not isinstance(values, Mapping):
         raise UsageError(f"{prefix[:-1]} is a group of fields; set them one by one")
-    hints, fields = typing.get_type_hints(kind), {}
+    hints = typing.get_type_hints(kind)
+    fields = {}
     for name, value in values.items():
         hint = hints.get(name) or _raise_unknown(prefix + name)
         if dataclasses.is_dataclass(hint):
@@ -185,13 +187,13 @@ def _parse(text: str, hint: Any) -> Any:
 
 
 def _checked(value: Any, hint: Any) -> Any:
-    """Strictly, so that neither "1" nor True is a number."""
+    """Validates strictly, so that neither "1" nor True is a number."""
     checker = pydantic.TypeAdapter(hint, config={"strict": True, "allow_inf_nan": False})
     return checker.validate_python(_plain(value, hint))
 
 
 def _plain(value: Any, hint: Any) -> Any:
-    """In built-in types, from the ways in which a config file may write it."""
+    """Converts a config file's value (a path, NumPy scalar, list or dict) to built-in types."""
     if typing.get_origin(hint) is not tuple:
         if hint is Any and not isinstance(value, str | int | float | None):
             raise TypeError
@@ -223,12 +225,12 @@ def by_field(config: Config) -> dict[str, Any]:
 def field_table(kind: Any = Config, prefix: str = "") -> list[tuple[str, str, str]]:
     """Each field's name, its default as a flag would give it, and its meaning."""
     rows = []
-    for own in dataclasses.fields(kind):
-        if dataclasses.is_dataclass(own.default):
-            rows += field_table(own.default, f"{own.name}.")
+    for field in dataclasses.fields(kind):
+        if dataclasses.is_dataclass(field.default):
+            rows += field_table(field.default, f"{field.name}.")
         else:
-            default = own.metadata["shown"] or _as_flag(own.default)
-            rows.append((prefix + own.name, default, own.metadata["meaning"]))
+            default = field.metadata["shown"] or _as_flag(field.default)
+            rows.append((prefix + field.name, default, field.metadata["meaning"]))
     return rows
 
 

@@ -55,14 +55,17 @@ def load_array(
     The checksum covers all of the array, but only what `third_axis` selects is kept.
     """
     try:
-        zarr, found = read_json(folder / name / ".zarray"), 0
-        shape, rows = zarr["shape"], zarr["chunks"][0]
+        zarr = read_json(folder / name / ".zarray")
+        found = 0
+        shape = zarr["shape"]
+        rows = zarr["chunks"][0]
         kept = (EVERY, EVERY, third_axis)[: len(shape)]
         array = np.empty(np.broadcast_to(0, shape)[kept].shape, zarr["dtype"])
         for number, start in enumerate(range(0, len(array), rows)):
             data = read_bytes(folder / name / f"{number}{'.0' * (array.ndim - 1)}")
             piece = np.frombuffer(data, array.dtype).reshape(zarr["chunks"])[: len(array) - start]
-            array[start : start + rows], found = piece[kept], checksum(piece, found)
+            array[start : start + rows] = piece[kept]
+            found = checksum(piece, found)
         if found != expected:
             raise ValueError("wrong checksum")
     except MALFORMED as error:
@@ -73,7 +76,7 @@ def load_array(
 def _checkpointer() -> Any:
     import orbax.checkpoint as ocp
 
-    # By default every host takes part in every save; ours each keep their own pace.
+    # By default Orbax makes every host join every save, but our hosts save independently.
     here = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=here, active_processes={here})
     handler = ocp.PyTreeCheckpointHandler(
@@ -102,7 +105,7 @@ def _array_handlers() -> Any:
     )
 
     class AnyHostHandler(ocp.type_handlers.NumpyHandler):
-        """Orbax's own writes NumPy arrays on host 0 only, and silently nothing on the others."""
+        """Writes on any host. Orbax's handler silently writes nothing except on host 0."""
 
         async def serialize(self, values: Any, infos: Any, args: Any = None) -> list[Any]:
             for array, info in zip(values, infos, strict=True):

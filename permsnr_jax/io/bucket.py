@@ -21,7 +21,7 @@ _remembered: dict[str, Stamps] = {}  # by folder
 @functools.cache
 def _client() -> Any:
     try:
-        # The package's default class asks for each bucket's layout, which takes another right.
+        # The package's default class asks for each bucket's layout, which needs more rights.
         from gcsfs.core import GCSFileSystem
     except ImportError as error:
         raise UsageError('gs:// needs the gcs extra; run pip install ".[gcs]"') from error
@@ -48,8 +48,8 @@ def _call(method: str, *arguments: Any, **options: Any) -> Any:
 
 @contextlib.contextmanager
 def listed_once(folder: str) -> Iterator[None]:
-    """One listing answers all that is asked about the folder. No other host may write to it."""
-    with contextlib.suppress(FileNotFoundError):  # no such bucket, which a write will say
+    """Caches one listing of the folder for all look-ups, so no other host may write to it."""
+    with contextlib.suppress(FileNotFoundError):  # a missing bucket is reported at the first write
         _remembered[folder] = stamps(folder)
     try:
         yield
@@ -67,7 +67,8 @@ def _recall(path: str) -> tuple[Stamps, str] | None:
 
 def stamps(folder: str) -> Stamps:
     if recalled := _recall(folder):
-        found, prefix = dict(recalled[0]), f"{recalled[1]}/".lstrip("/")
+        found = dict(recalled[0])
+        prefix = f"{recalled[1]}/".lstrip("/")
     else:
         prefix = f"{folder.removeprefix(SCHEME)}/"
         found = {
@@ -76,7 +77,7 @@ def stamps(folder: str) -> Stamps:
             if not name.endswith("/")  # the console's marker of a folder
         }
     return {
-        name.removeprefix(prefix): own for name, own in found.items() if name.startswith(prefix)
+        name.removeprefix(prefix): stamp for name, stamp in found.items() if name.startswith(prefix)
     }
 
 
@@ -98,13 +99,13 @@ def write(path: str, data: bytes) -> None:
     """An object appears only once it is complete."""
     _call("pipe_file", path, data)
     if recalled := _recall(path):
-        recalled[0][recalled[1]] = []  # a stamp that matches none
+        recalled[0][recalled[1]] = []  # the file exists, but its size and time are unknown
 
 
 def remove(path: str) -> None:
     """An object, or all below a folder."""
-    for each in [f"{path}/{name}" for name in stamps(path)] or [path]:
-        remove_object(each)
+    for object_path in [f"{path}/{name}" for name in stamps(path)] or [path]:
+        remove_object(object_path)
 
 
 def remove_object(path: str) -> None:

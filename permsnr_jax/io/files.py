@@ -36,7 +36,7 @@ def as_path(path: str | os.PathLike[str]) -> epath.Path:
 
 
 def cache_folder() -> Path:
-    """For what is quick to have and safe to delete."""
+    """The folder for files that only save time, and are safe to delete."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "permsnr_jax"
 
 
@@ -69,7 +69,7 @@ def reading(path: epath.Path) -> Iterator[None]:
 
 
 def exists(path: epath.Path) -> bool:
-    """The libraries' own `exists` and `glob` take any failure for absence."""
+    """Raises on a failed read, which the libraries' `exists` and `glob` report as absence."""
     with contextlib.suppress(*ABSENT), reading(path):
         return bucket.exists(os.fspath(path)) if is_remote(path) else bool(os.stat(path))
     return False
@@ -92,7 +92,9 @@ def stamps(folder: epath.Path) -> bucket.Stamps:
         for name in sorted(os.listdir(folder)):
             status = os.stat(folder / name)
             if stat.S_ISDIR(status.st_mode):
-                found |= {f"{name}/{below}": own for below, own in stamps(folder / name).items()}
+                found |= {
+                    f"{name}/{below}": stamp for below, stamp in stamps(folder / name).items()
+                }
             else:
                 found[name] = [status.st_size, status.st_mtime_ns]
         return found
@@ -100,7 +102,7 @@ def stamps(folder: epath.Path) -> bucket.Stamps:
 
 @contextlib.contextmanager
 def listed_once(folders: Sequence[epath.Path]) -> Iterator[None]:
-    """Spares a bucket a request for each question about these folders, which only we write."""
+    """Lists each bucket folder once, to save requests. Nothing else may write to them."""
     with contextlib.ExitStack() as stack:
         for folder in filter(is_remote, folders):
             with reading(folder):
@@ -140,7 +142,7 @@ def json_lines(rows: Iterable[Mapping[str, Any]]) -> str:
 
 
 def read_json(path: epath.Path) -> Any:
-    """Whatever Unicode encoding an editor saved it in."""
+    """Accepts any Unicode encoding, because an editor may have saved the file."""
     return json.loads(read_bytes(path))
 
 
@@ -159,7 +161,7 @@ def remove(path: epath.Path) -> None:
 
 
 def remove_partial_files(folder: epath.Path) -> None:
-    """Those that a kill left in the middle of `write_file`."""
+    """Removes the temporary files that a process left when it was killed in `write_file`."""
     pattern = f"*.{'[0-9a-f]' * 32}{PARTIAL}"
     with reading(folder):
         for path in [] if is_remote(folder) else Path(folder).rglob(pattern):

@@ -18,7 +18,8 @@ class LayerFile:
     """Stands in for a float32 array [problems, orderings, layers, width]. The file has no name."""
 
     def __init__(self, shape: tuple[int, ...], folder: Path) -> None:
-        self.shape, self._folder = shape, files.as_path(folder)
+        self.shape = shape
+        self._folder = files.as_path(folder)
         with files.writing(self._folder):
             folder.mkdir(parents=True, exist_ok=True)
             self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115

@@ -22,7 +22,7 @@ def content(path: epath.Path) -> bytes | None:
 
 
 def refuse_unless_ours(path: epath.Path, *keys: str) -> None:
-    """For a JSON file that we write whole, and in which ours always has these keys."""
+    """Refuses to overwrite a JSON file that lacks these keys, because we did not write it."""
     found = content(path)
     if found is not None and not all(f'"{key}":'.encode() in found for key in keys):
         raise in_the_way(path)

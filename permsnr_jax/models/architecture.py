@@ -73,8 +73,10 @@ class Architecture(Outline):
         return np.stack([kind.frequencies(rotated) for kind in self.rotary_kinds])
 
     def as_compiled(self) -> "Architecture":
-        """Without what programs take as an argument or never use, so that models share them."""
+        """Blanks the rotary frequencies and the context, so that models share compiled programs."""
         if not (kinds := self.rotary_kinds):
             return self
-        rotaries = tuple(Rotary(1 + kinds.index(each), gain=each.gain) for each in self.rotaries)
+        rotaries = tuple(
+            Rotary(1 + kinds.index(rotary), gain=rotary.gain) for rotary in self.rotaries
+        )
         return replace(self, rotaries=rotaries, context=1 << 30)

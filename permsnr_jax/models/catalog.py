@@ -59,25 +59,27 @@ def run_and_step(model: str) -> tuple[str, int | None]:
 
 
 def labels(models: Sequence[str]) -> list[str]:
-    """For each, the shortest end of its name that no other has. A checkpoint keeps its run's."""
+    """The shortest unique end of each model's path. A training checkpoint keeps its run's name."""
     parts = {model: model.rstrip("/").split("/") for model in models}
 
     def label(model: str) -> str:
-        own = parts[model]
-        least = 2 if _STEP.match(own[-1]) else 1
-        lengths = range(least, len(own))
+        segments = parts[model]
+        least = 2 if _STEP.match(segments[-1]) else 1
+        lengths = range(least, len(segments))
         unique = (
-            n for n in lengths if sum(other[-n:] == own[-n:] for other in parts.values()) == 1
+            n for n in lengths if sum(other[-n:] == segments[-n:] for other in parts.values()) == 1
         )
         return re.sub(
-            r"(@[0-9a-f]{7})[0-9a-f]{33}$", r"\1", "/".join(own[-next(unique, len(own)) :])
+            r"(@[0-9a-f]{7})[0-9a-f]{33}$",
+            r"\1",
+            "/".join(segments[-next(unique, len(segments)) :]),
         )
 
     return list(map(label, models))
 
 
 def public_names(models: Sequence[str]) -> dict[str, str]:
-    """To be published: a path loses the folders above those that tell it from the others."""
+    """Names that are safe to publish: a local path keeps only the folders that make it unique."""
     paths = [split_prefix(model)[1] for model in models]
     return {
         model: model

@@ -34,7 +34,7 @@ GAP = "\ue001items\ue001"  # in a message, it stands for the items of a set
 _CLOCK_CALL = re.compile(r"""strftime_now\(\s*(["'])([^"']*)\1\s*\)""")
 _PROBE = "Zq7Probe"
 _EXCHANGE = ({"role": "user", "content": "Hello"}, {"role": "assistant", "content": _PROBE})
-_MASK = "\ue000"  # of private use
+_MASK = "\ue000"  # a private-use character
 _RECENT_TOKENS = 64
 _TEXTS_AT_ONCE = 256  # the tokenizer keeps over 100 bytes a token until a call returns
 
@@ -81,7 +81,8 @@ class Chat:
             keeps_system = _PROBE in self._apply_template(probe)
         except ModelError:
             keeps_system = False
-            self._apply_template([probe[0] | {"role": "user"}])  # unless it fails on anything
+            # Raises if the template fails without a system message too.
+            self._apply_template([probe[0] | {"role": "user"}])
         return "template" if keeps_system else "template, system folded"
 
     def render(self, messages: Messages) -> str:
@@ -106,7 +107,7 @@ class Chat:
 
     @cached_property
     def _takes_tools(self) -> bool:
-        """A template ignores what it does not know."""
+        """Found with a probe, because a template silently ignores tools if it lacks them."""
         if self.style == "no template":
             return False
         parameters = {"type": "object", "properties": {}, "required": []}
@@ -141,7 +142,8 @@ class Chat:
                     "a string or a list of token ids; pass a list of those"
                 )
         for special, group in texts.items():
-            indices, start_tokens = list(group), self.added_to_text[0] if special else []
+            indices = list(group)
+            start_tokens = self.added_to_text[0] if special else []
             for start in range(0, len(indices), _TEXTS_AT_ONCE):
                 some = indices[start : start + _TEXTS_AT_ONCE]
                 batch = self._tokenizer(
@@ -156,11 +158,11 @@ class Chat:
     ) -> list[list[tuple[int, int]]]:
         """For each conversation, the tokens that overlap each given part of its last message."""
         spans = []
-        for messages, own_parts in zip(conversations, parts, strict=True):
+        for messages, message_parts in zip(conversations, parts, strict=True):
             piece = self._with_offsets(messages)
             message = messages[-1]["content"].strip()  # templates often trim it
             start = piece.text.rfind(message)
-            found = [piece.span(part, start, start + len(message)) for part in own_parts]
+            found = [piece.span(part, start, start + len(message)) for part in message_parts]
             if start < 0 or not all(found):
                 raise ModelError(
                     "the chat template rewrites the user's text, so parts of it cannot be "
@@ -174,7 +176,8 @@ class Chat:
         """The tokenizer's special tokens before and after a text. A prompt gets only the former."""
         tokens = self._tokenizer(":", return_special_tokens_mask=True)
         is_added = [*tokens["special_tokens_mask"], 0]
-        ids, first = tokens["input_ids"], is_added.index(0)
+        ids = tokens["input_ids"]
+        first = is_added.index(0)
         return ids[:first], ids[first + is_added[:-1].count(0) :]
 
     @cached_property
@@ -204,11 +207,11 @@ class Chat:
         """Only the template's special tokens are control tokens: a message's stay text."""
 
         def tokenised(start: int, stop: int, **options: bool) -> list[tuple[int, tuple[int, int]]]:
-            own = self._tokenizer(
+            encoding = self._tokenizer(
                 text[start:stop], return_offsets_mapping=True, verbose=False, **options
             )
-            places = [(start + first, start + last) for first, last in own["offset_mapping"]]
-            return list(zip(own["input_ids"], places, strict=True))
+            places = [(start + first, start + last) for first, last in encoding["offset_mapping"]]
+            return list(zip(encoding["input_ids"], places, strict=True))
 
         if self.style == "no template" or masked == text:
             adds = is_first and self.style == "no template" and not self._starts_with_bos(masked)
@@ -217,7 +220,8 @@ class Chat:
                 0, len(text), add_special_tokens=False, split_special_tokens=masked != text
             )
         else:
-            found, start = [], 0
+            found = []
+            start = 0
             for control in [*self._special.finditer(masked), None]:
                 stop = control.start() if control else len(text)
                 found += tokenised(start, stop, add_special_tokens=False, split_special_tokens=True)
@@ -271,8 +275,8 @@ class Chat:
         return self.decode(tokens[:count])[: min(ends(count))], tokens[: count - 1], True
 
     def following_tokens(self, before: str, text: str) -> list[int]:
-        """Of text that goes on from `before`. Alone, it might be given a leading space."""
-        for context in (before, ":", ""):  # the last token of the first two may merge with it
+        """The tokens of `text` after `before`. Tokenised alone, it might gain a leading space."""
+        for context in (before, ":", ""):  # try the next if `text` merges with a context's end
             short, long = self._tokenizer(
                 [context, context + text], add_special_tokens=False, verbose=False
             )["input_ids"]
@@ -283,7 +287,8 @@ class Chat:
     @cached_property
     def reply_opening(self) -> str:
         """What the template writes between a prompt and an assistant's words, such as a space."""
-        prompt, (start, _) = self._apply_template(_EXCHANGE[:1]), self._around_reply
+        prompt = self._apply_template(_EXCHANGE[:1])
+        start, _ = self._around_reply
         if start.startswith(prompt):
             return start.removeprefix(prompt)
         return " " if prompt.endswith(":") else ""
@@ -334,7 +339,7 @@ class Chat:
         return "", ""
 
     def _template(self, tools: Tools = None) -> str:
-        """Some checkpoints ship a second one for tools."""
+        """The chat template. Some checkpoints ship a separate one for tools."""
         return _with_pinned_date(self._tokenizer.get_chat_template(tools=tools))
 
     @cached_property
@@ -389,8 +394,9 @@ class Chat:
 
 
 def check_keywords(keywords: Keywords, chats: Iterable[Chat]) -> None:
-    """A template ignores what it does not know, so a keyword that none of them reads is a slip."""
-    unread, is_known = dict(keywords), False
+    """Refuses a keyword that no template reads, because templates silently ignore a typo."""
+    unread = dict(keywords)
+    is_known = False
     for chat in chats if unread else ():
         is_known = True
         unread = {name: value for name, value in unread.items() if not chat.obeys(name, value)}

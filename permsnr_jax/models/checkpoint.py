@@ -93,7 +93,7 @@ class Checkpoint:
 
     @cached_property
     def backend(self) -> str:
-        """What the asked one resolves to. Refuses a model that it cannot run."""
+        """The back end that `asked_backend` resolves to. Refuses a model that it cannot run."""
         why = "backend is transformers"
         if self.asked_backend != "transformers":
             try:
@@ -119,7 +119,7 @@ class Checkpoint:
         return self.architecture if self.backend == "jax" else read_outline(self.config)
 
     def announce(self) -> None:
-        """Says what is not as the user may expect."""
+        """Logs a fallback to transformers, and remote code that is ignored."""
         if self.backend != "jax" and self.asked_backend == "auto":
             log.info("%s runs through transformers, because the JAX decoder lacks it", self.name)
         if self.config.get("auto_map"):
@@ -148,9 +148,9 @@ class Checkpoint:
 
     def description(self) -> dict[str, Path]:
         """The configs and the tokenizer's files, by name."""
-        own = {name: self.folder / name for name in DESCRIPTION_FILES}
-        own |= {n: self.tokenizer.folder / n for n in (*TOKENIZER_FILES, *VOCABULARY_FILES)}
-        return {name: path for name, path in own.items() if path.exists()}
+        paths = {name: self.folder / name for name in DESCRIPTION_FILES}
+        paths |= {n: self.tokenizer.folder / n for n in (*TOKENIZER_FILES, *VOCABULARY_FILES)}
+        return {name: path for name, path in paths.items() if path.exists()}
 
     def identifying(self) -> list[str | Path]:
         """Digests, or files to take them from."""
@@ -172,9 +172,9 @@ class Checkpoint:
 
     @contextlib.contextmanager
     def unchanged(self) -> Iterator[Callable[[], None]]:
-        """For reading its files: they must be those of its fingerprint, from start to end.
+        """Raises if its files differ from its fingerprint, or change inside the block.
 
-        It gives a function that checks this again, for whoever goes on reading them.
+        It yields a function that repeats the check, for callers that read the files later.
         """
         before = self._stamps()
 
@@ -186,15 +186,15 @@ class Checkpoint:
             raise ModelError(_CHANGED)
         try:
             yield confirm
-        finally:  # a file that is half written fails in other ways
+        finally:  # after an error too, since a half-written file may have caused it
             confirm()
 
     def _parts(self) -> list[str | Path]:
         return [*self.identifying(), *(self.description().values() if self.borrowed else ())]
 
     def _stamps(self) -> list[str]:
-        own = [_stamp(part) for part in self._parts() if isinstance(part, Path)]
-        return own + (self.built_on._stamps() if self.built_on else [])
+        stamps = [_stamp(part) for part in self._parts() if isinstance(part, Path)]
+        return stamps + (self.built_on._stamps() if self.built_on else [])
 
     @cached_property
     def _digests(self) -> dict[Path, str]:
@@ -223,7 +223,7 @@ class Checkpoint:
         """Downloads the weights, or only these files of them, where they are elsewhere."""
 
     def open_weights(self, seed: int = 0) -> tuple[Architecture, Reader]:
-        """The weights have the last word on whether the head is tied."""
+        """The architecture and a reader. The stored tensors decide whether the head is tied."""
         self.fetch()
         paths = [self.folder / name for name in self.weight_files]
         reader = SafetensorsReader(paths, self.architecture, self.lora, quantisation(self.config))

@@ -36,7 +36,10 @@ def lone_choices(chat: Chat) -> Callable[[str, tuple[Answer, ...]], Tokens]:
 
 
 def _ending(chat: Chat, prompt: str) -> tuple[str, str]:
-    """No token reaches back past the last word, and most prompts share that and what follows."""
+    """The prompt's last word, and the text that opens a reply.
+
+    A choice's tokens depend on nothing earlier, so most prompts can share one cached result.
+    """
     end = prompt[-_CONTEXT:]
     return re.findall(r"\S*\s*\Z", end)[0], _opening(chat, end)
 
@@ -61,7 +64,10 @@ def _stated(chat: Chat, before: str, opening: str, choices: Sequence[Answer]) ->
 
 
 def _alone(chat: Chat, before: str, opening: str, choices: Sequence[Answer]) -> Tokens:
-    """A choice is never less likely than one that starts with it, so then all get their end too."""
+    """The tokens of each choice on its own.
+
+    A choice that is a prefix of another is never the less likely, so then all get an end token.
+    """
     texts = [f"{opening}{choice}" for choice in choices]
     tokens = [chat.following_tokens(before, text) for text in texts]
     if _one_starts_another(tokens):

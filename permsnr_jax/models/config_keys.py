@@ -108,7 +108,8 @@ def activation(name: str) -> str:
 def rotary(parameters: Mapping[str, Any], width: int, context: int, grows: bool = False) -> Rotary:
     """`width` is that of the part of a head which is rotated. `grows` allows QUERY_GROWTH."""
     given = {key: value for key, value in parameters.items() if value is not None}
-    scaling, base = given.get("rope_type", "default"), float(given["rope_theta"])
+    scaling = given.get("rope_type", "default")
+    base = float(given["rope_theta"])
     if scaling not in _ROTARY_KEYS:
         raise UnsupportedError(f"the JAX decoder lacks the rotary type {scaling!r}")
     usual: tuple[str, ...] = (
@@ -123,12 +124,14 @@ def rotary(parameters: Mapping[str, Any], width: int, context: int, grows: bool 
         raise unimplemented(f"the rotary parameter {key}", given[key])
     if scaling == "default":
         return Rotary(base)
-    factor, pairs = given.get("factor") or context / given[_ORIGINAL], np.arange(width // 2)
-    if scaling == "longrope":  # its long factors, which begin past the original context, never do
+    factor = given.get("factor") or context / given[_ORIGINAL]
+    pairs = np.arange(width // 2)
+    if scaling == "longrope":  # prompts stay within the original context: no long factors
         gain = math.sqrt(1 + math.log(max(factor, 1), given[_ORIGINAL]))
-        speeds = tuple(1 / each for each in given["short_factor"])
+        speeds = tuple(1 / short_factor for short_factor in given["short_factor"])
         return Rotary(base, speeds, given.get("attention_factor", gain))
-    kept, gain = np.zeros(len(pairs)), 1.0  # short waves keep their frequency, long ones are slowed
+    kept = np.zeros(len(pairs))  # short waves keep their frequency, long ones are slowed
+    gain = 1.0
     if scaling == "llama3":
         turns = given[_ORIGINAL] * base ** -(2 * pairs / width) / (2 * math.pi)
         kept = np.interp(turns, [given["low_freq_factor"], given["high_freq_factor"]], [0, 1])
@@ -160,23 +163,28 @@ def windows(config: Any, by_layer: bool = True) -> tuple[int, ...]:
     return tuple(by_kind[kind] for kind in kinds or uniform)
 
 
-def rotary_decoder(config: Any, partial: bool = False, **own: Any) -> Architecture:
-    """Llama's layout. `own` holds the fields in which a family differs.
+def rotary_decoder(config: Any, partial: bool = False, **overrides: Any) -> Architecture:
+    """Llama's layout. `overrides` holds the fields in which a family differs.
 
     Only where `partial` is set does transformers rotate less than a whole head.
     """
-    heads, context = config.num_attention_heads, config.max_position_embeddings
+    heads = config.num_attention_heads
+    context = config.max_position_embeddings
     head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
-    if heads % (kv_heads := own.get("kv_heads") or config.num_key_value_heads):
+    if heads % (kv_heads := overrides.get("kv_heads") or config.num_key_value_heads):
         raise unimplemented("num_key_value_heads", kv_heads)
     shipped = config.rope_parameters  # one set, or one for each kind of layer
     kinds = ["sliding_attention" if window else "full_attention" for window in windows(config)]
     by_layer = [shipped.get(kind, shipped) for kind in kinds]
-    shares = {each.get("partial_rotary_factor") or 1 for each in by_layer}
+    shares = {parameters.get("partial_rotary_factor") or 1 for parameters in by_layer}
     rotated = int(head_width * min(shares))
     if rotated % 2 or (shares != {1} and not partial):
         raise unimplemented("partial_rotary_factor", min(shares))
-    exact = [each[_ORIGINAL] for each in by_layer if each.get("rope_type") == "longrope"]
+    exact = [
+        parameters[_ORIGINAL]
+        for parameters in by_layer
+        if parameters.get("rope_type") == "longrope"
+    ]
     usual = {
         "family": config.model_type,
         "layers": config.num_hidden_layers,
@@ -187,14 +195,15 @@ def rotary_decoder(config: Any, partial: bool = False, **own: Any) -> Architectu
         "hidden_width": config.intermediate_size,
         "vocabulary": config.vocab_size,
         "context": min([context, *exact]),
-        "norm_epsilon": own.get("norm_epsilon") or config.rms_norm_eps,
-        "activation": own.get("activation") or activation(config.hidden_act),
+        "norm_epsilon": overrides.get("norm_epsilon") or config.rms_norm_eps,
+        "activation": overrides.get("activation") or activation(config.hidden_act),
         "attention_scale": head_width**-0.5,
         "tied": bool(config.tie_word_embeddings),
         "windows": windows(config),
         "rotaries": tuple(
-            rotary(each, rotated, context, "query_growth" in own) for each in by_layer
+            rotary(parameters, rotated, context, "query_growth" in overrides)
+            for parameters in by_layer
         ),
         "unrotated": head_width - rotated,
     }
-    return Architecture(**usual | own)
+    return Architecture(**usual | overrides)

@@ -181,7 +181,7 @@ class Decoder(nnx.Module):
         return edited
 
     def for_programs(self, place: Callable[[np.ndarray], Any]) -> "Decoder":
-        """With these weights, and the same static part as every other model of its shape."""
+        """Shares these weights, in a form that lets models of one shape share compiled programs."""
         shared = jax.tree.map(lambda parameter: parameter, self)
         if self.arch.rotaries and self.frequencies is None:
             shared.frequencies = nnx.Param(place(self.arch.frequencies()))

@@ -125,7 +125,7 @@ def _mistral3(config: Any) -> Architecture:
     return _mistral(config.text_config)
 
 
-def _gemma(config: Any, **own: Any) -> Architecture:
+def _gemma(config: Any, **overrides: Any) -> Architecture:
     return rotary_decoder(
         config,
         activation=activation(config.hidden_activation),
@@ -133,7 +133,7 @@ def _gemma(config: Any, **own: Any) -> Architecture:
         gain_offset=1.0,
         output_norms=True,
         embedding_scale=config.hidden_size**0.5,
-        **_attention_biases(config) | own,
+        **_attention_biases(config) | overrides,
     )
 
 
@@ -172,7 +172,10 @@ def _smollm3(config: Any) -> Architecture:
     arch = rotary_decoder(config, mlp_bias=config.mlp_bias, **_attention_biases(config))
     # Despite its name, the list has 1 for each layer that does rotate.
     pairs = zip(arch.rotaries, config.no_rope_layers, strict=False)
-    return replace(arch, rotaries=tuple(own if on else Rotary(1.0, (0.0,)) for own, on in pairs))
+    return replace(
+        arch,
+        rotaries=tuple(rotary if rotates else Rotary(1.0, (0.0,)) for rotary, rotates in pairs),
+    )
 
 
 def _granite(config: Any, **fields: Any) -> Architecture:
@@ -291,19 +294,21 @@ def read_architecture(raw: Mapping[str, Any]) -> Architecture:
 
 
 def olmo3_rotaries(raw: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """OLMo 3 scales only the layers that see everything. Not every transformers knows."""
+    """OLMo 3 scales only its full-attention layers. Some versions of transformers miss that."""
     given = raw.get("rope_parameters") or raw.get("rope_scaling") or {}
     base = given.get("rope_theta") or raw.get("rope_theta") or _OLMO3_BASE
     by_kind = given if "full_attention" in given else {"full_attention": given}
-    own = {kind: by_kind.get(kind) or {} for kind in ("full_attention", "sliding_attention")}
+    parameters_by_kind = {
+        kind: by_kind.get(kind) or {} for kind in ("full_attention", "sliding_attention")
+    }
     return {
-        kind: {"rope_type": each.get("type", "default"), "rope_theta": base} | each
-        for kind, each in own.items()
+        kind: {"rope_type": parameters.get("type", "default"), "rope_theta": base} | parameters
+        for kind, parameters in parameters_by_kind.items()
     }
 
 
 def read_outline(raw: Mapping[str, Any]) -> Outline:
-    """Of any causal model that transformers has built in."""
+    """The outline of any causal model that transformers has built in."""
     from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 

@@ -15,7 +15,8 @@ from permsnr_jax.models.tensors import Stored, read_headers, refuse_narrow
 MERGE_IT = "merge it with peft's merge_and_unload, and save the whole model"
 
 _FACTOR = re.compile(r"(?P<module>.+)\.lora_(?P<embedding>embedding_)?(?P<side>[AB])(?:\.weight)?")
-# These are applied, or show in the tensors, or matter in training alone. Any other is refused.
+# Config keys that we apply, that the tensors reflect, or that only affect training.
+# Any other key that is set is refused.
 _UNDERSTOOD = {
     *("peft_type", "peft_version", "task_type", "auto_mapping", "inference_mode"),
     *("base_model_name_or_path", "revision", "r", "lora_alpha", "use_rslora", "alpha_pattern"),
@@ -40,7 +41,7 @@ class Update:
         return shape[::-1] if transposed or self.of_embedding else shape
 
     def rows(self, start: int, stop: int, transposed: bool) -> np.ndarray:
-        left, right = (each.read().astype(np.float32) for each in (self.up, self.down))
+        left, right = (factor.read().astype(np.float32) for factor in (self.up, self.down))
         if transposed or self.of_embedding:
             left, right = right.T, left.T
         return left[start:stop] @ right * np.float32(self.scale)
@@ -48,7 +49,7 @@ class Update:
 
 @dataclass(frozen=True)
 class Lora:
-    """Both by the plain name of the base's tensor."""
+    """An adapter's changes, keyed by the plain name of the base model's tensor."""
 
     updates: Mapping[str, Update]
     replacements: Mapping[str, Stored]
@@ -59,9 +60,9 @@ class Lora:
     def check(
         self, shapes: Mapping[str, tuple[int, ...]], is_transposed: Callable[[str], bool]
     ) -> None:
-        own = {name: stored.shape for name, stored in self.replacements.items()}
-        updated = {name: each.shape(is_transposed(name)) for name, each in self.updates.items()}
-        for name, shape in (*own.items(), *updated.items()):
+        replaced = {name: stored.shape for name, stored in self.replacements.items()}
+        updated = {name: update.shape(is_transposed(name)) for name, update in self.updates.items()}
+        for name, shape in (*replaced.items(), *updated.items()):
             if shapes.get(name) != shape:
                 raise ModelError(
                     f"the adapter changes {name} with shape {shape}, where its base has "
@@ -85,7 +86,8 @@ def read_lora(config: Mapping[str, Any], file: Path) -> Lora:
     for name, pair in factors.items():
         if len(pair) != 2 or pair["A"].shape[0] != pair["B"].shape[-1]:
             raise ModelError(f"the adapter's factors for {name} do not pair; save it again")
-        module, rank = pair["A"].name.rpartition(".lora_")[0], pair["A"].shape[0]
+        module = pair["A"].name.rpartition(".lora_")[0]
+        rank = pair["A"].shape[0]
         scale = _alpha(config, module) / (math.sqrt(rank) if config.get("use_rslora") else rank)
         updates[name] = Update(pair["A"], pair["B"], scale, "lora_embedding_" in pair["A"].name)
     return Lora(updates, replacements)
@@ -106,6 +108,9 @@ def refuse_other_kinds(config: Mapping[str, Any]) -> None:
 
 def _alpha(config: Mapping[str, Any], module: str) -> float:
     """As in peft, the first pattern that matches the end of the module's name."""
-    module, patterns = module.removeprefix("base_model.model."), config.get("alpha_pattern") or {}
-    matching = (own for key, own in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", module))
+    module = module.removeprefix("base_model.model.")
+    patterns = config.get("alpha_pattern") or {}
+    matching = (
+        alpha for key, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", module)
+    )
     return next(matching, config.get("lora_alpha", 8))

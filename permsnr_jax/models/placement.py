@@ -128,7 +128,8 @@ def place_stacks(
 
     Reads one parameter at a time, and sends it to its devices before reading the next.
     """
-    split, starts = Split(arch, mesh.shape[MODEL_AXIS]), range(0, arch.layers, stack_size)
+    split = Split(arch, mesh.shape[MODEL_AXIS])
+    starts = range(0, arch.layers, stack_size)
 
     def place(whole: np.ndarray, dimensions: tuple[str, ...]) -> jax.Array:
         sharding = NamedSharding(mesh, _spec(dimensions))

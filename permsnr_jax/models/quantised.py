@@ -16,7 +16,7 @@ _FP4_BLOCK = 32  # values that share a power of two
 
 
 def quantisation(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    """What config.json says of it, or nothing. Refuses a form that cannot be widened."""
+    """The quantisation section of config.json, if any. Refuses a form that cannot be widened."""
     sections = config, config.get("text_config") or {}
     given = (s.get(key) for s in sections for key in ("quantization_config", "quantization"))
     found: Any = next(filter(None, given), {})
@@ -65,9 +65,13 @@ def _from_mxfp4(blocks: Stored, scales: Stored, start: int, stop: int) -> np.nda
 
 def _block(values: Stored, scales: Stored, stated: Any) -> tuple[int, ...]:
     """How many values share a scale, along each axis. The last blocks may be cut short."""
-    matrix, experts = values.shape[-2:], values.shape[:-2]
+    matrix = values.shape[-2:]
+    experts = values.shape[:-2]
     for block in (matrix, *([stated] if stated else [])):
-        counts = (*experts, *(-(-size // each) for size, each in zip(matrix, block, strict=True)))
+        counts = (
+            *experts,
+            *(-(-size // block_size) for size, block_size in zip(matrix, block, strict=True)),
+        )
         if np.prod(scales.shape) == np.prod(counts) and (block is matrix or scales.shape == counts):
             return (*(1 for _ in experts), *block)
     raise _misshapen(scales)
@@ -76,7 +80,7 @@ def _block(values: Stored, scales: Stored, stated: Any) -> tuple[int, ...]:
 def _from_fp8(
     values: Stored, scales: Stored, block: tuple[int, ...], start: int, stop: int
 ) -> np.ndarray:
-    counts = [-(-size // each) for size, each in zip(values.shape, block, strict=True)]
+    counts = [-(-size // block_size) for size, block_size in zip(values.shape, block, strict=True)]
     factors = scales.read().astype(np.float32).reshape(counts)
     places = [np.arange(start, stop), *map(np.arange, values.shape[1:])]
     for axis, size in enumerate(block):

@@ -1,4 +1,4 @@
-"""Checkpoints store a tensor for each expert, or one for all. Here all become the former."""
+"""Splits a tensor that holds all experts, as some checkpoints have, into one for each expert."""
 
 import functools
 import re

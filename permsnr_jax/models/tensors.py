@@ -61,13 +61,15 @@ class Stored:
             return file.get_slice(self.name)[start : self.shape[0] if stop is None else stop]
 
     def checksums(self) -> list[int]:
-        """Of its values, whether they are stored in bfloat16 or have been widened from it."""
-        length, found = math.prod(self.shape[:1]), []
+        """Checksums of its values, equal for bfloat16 and for a copy widened from bfloat16."""
+        length = math.prod(self.shape[:1])
+        found = []
         rows = max(_ELEMENTS_PER_CHECKSUM // max(math.prod(self.shape[1:]), 1), 1)
         for start in range(0, length, rows):
             piece = self.read(start, min(start + rows, length))
             if piece.dtype != ml_dtypes.bfloat16:
-                narrow, piece = piece.astype(ml_dtypes.bfloat16), piece.astype(np.float32)
+                narrow = piece.astype(ml_dtypes.bfloat16)
+                piece = piece.astype(np.float32)
                 piece = narrow if np.array_equal(narrow, piece) else piece
             found.append(zlib.crc32(piece.view(np.uint8).data))
         return found
@@ -93,12 +95,12 @@ def _data_starts(path: Path, changed: int) -> dict[str, int]:
 
 def weights_digest(files: Sequence[Path]) -> str:
     """The same for equal weights, however they were sharded, wrapped or tied when saved."""
-    stored = [each for path in files for each in _tensors_in(path)]
+    stored = [tensor for path in files for tensor in _tensors_in(path)]
     with ThreadPoolExecutor(4) as pool:
         checksums = list(pool.map(Stored.checksums, stored))
     found: dict[str, list[int]] = {}
-    for each, own in zip(stored, checksums, strict=True):
-        found.setdefault(plain_name(each.name), []).extend(own)
+    for stored_tensor, tensor_checksums in zip(stored, checksums, strict=True):
+        found.setdefault(plain_name(stored_tensor.name), []).extend(tensor_checksums)
     if list(found.values()).count(found.get(HEAD, [])) > 1:
         found.pop(HEAD, None)
     return hashlib.sha256(json.dumps(found, sort_keys=True).encode()).hexdigest()

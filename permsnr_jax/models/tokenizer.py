@@ -13,7 +13,8 @@ _STAGES = ("model", "normalizer", "pre_tokenizer", "decoder", "post_processor")
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-    folder, options = checkpoint.tokenizer.folder, {}
+    folder = checkpoint.tokenizer.folder
+    options = {}
     # Without these, transformers builds an empty tokenizer instead of failing.
     if not has_tokenizer(folder):
         raise ModelError("it has no tokenizer.json; set tokenizer to a hub id or a folder")

@@ -36,7 +36,8 @@ def _is_of_experts(arch: Architecture, name: str) -> bool:
 
 
 def origins(arch: Architecture, name: str, shape: tuple[int, ...]) -> Iterator[Origin]:
-    family, in_block = FAMILIES[arch.family], name.startswith("blocks.")
+    family = FAMILIES[arch.family]
+    in_block = name.startswith("blocks.")
     module, _, leaf = name.removeprefix("blocks.").partition(".")
     pattern = f"{family.names[module]}.{leaf or 'weight'}"
     if module == "sinks":
@@ -47,9 +48,10 @@ def origins(arch: Architecture, name: str, shape: tuple[int, ...]) -> Iterator[O
     if not in_block:
         yield Origin(pattern, shape)
         return
-    stored, part = shape[1:], None
+    stored = shape[1:]
+    part = None
     for group in (group for group in family.fused if module in group):
-        sizes = [parameter_shapes(arch)[f"blocks.{each}.weight"][1] for each in group]
+        sizes = [parameter_shapes(arch)[f"blocks.{member}.weight"][1] for member in group]
         stored = (sum(sizes), *stored[1:])
         sizes = [arch.head_width] * len(group) if family.fused_by_head else sizes
         start = sum(sizes[: group.index(module)])
@@ -78,7 +80,7 @@ class SafetensorsReader:
         if arch.tied and embedding not in self._stored and HEAD in self._stored:
             self._stored[embedding] = self._stored.pop(HEAD)
         if arch.tied and embedding in self._stored and self._lora.changes(embedding, HEAD):
-            self._stored.setdefault(HEAD, self._stored[embedding])  # each changes on its own
+            self._stored.setdefault(HEAD, self._stored[embedding])  # the adapter unties the two
         self._stored |= self._lora.replacements
         # A stored output head wins over a config that says tied.
         self.arch = replace(arch, tied=False) if HEAD in self._stored else arch
@@ -94,7 +96,7 @@ class SafetensorsReader:
             for origin, target in zip(origins(self.arch, name, shape), layers, strict=True):
                 target = target.T if origin.transposed else target
                 rows = max(1, _ELEMENTS_PER_READ // target[0].size) if target.ndim > 1 else 1 << 30
-                rows = len(target) if of_experts else rows  # any part takes reading it all
+                rows = len(target) if of_experts else rows  # an expert is read whole anyway
                 reads += [
                     pool.submit(self._read_rows, origin, start, rows, target)
                     for start in range(0, len(target), rows)
@@ -104,7 +106,8 @@ class SafetensorsReader:
         return parameter
 
     def _read_rows(self, origin: Origin, start: int, rows: int, target: np.ndarray) -> None:
-        stop, picked = min(start + rows, len(target)), None
+        stop = min(start + rows, len(target))
+        picked = None
         first, last = start, stop
         if origin.part:
             places = np.arange(origin.shape[-1 if origin.transposed else 0]) % origin.part[2]

@@ -16,7 +16,9 @@ from permsnr_jax.tasks.values import (
 )
 
 # These bounds keep the time linear in a response's length.
-_MOST_MARKERS, _MOST_QUESTIONS, _REACH = 50, 8, 800
+_MOST_MARKERS = 50
+_MOST_QUESTIONS = 8
+_REACH = 800
 
 _MARKER = re.compile(
     r"(?P<heading>^[ \t#>]*(?:final )?answer[ \t]*(?::|$))"
@@ -75,7 +77,7 @@ def strict_answer(text: str) -> Number | None:
 
 
 def answering_lines(text: str) -> list[str]:
-    """As they were written, up to a question of the model's own that follows `Answer:`."""
+    """The response's lines, up to any new question that the model makes up after `Answer:`."""
     lines = [line.strip() for line in without_thinking(text).splitlines()]
     first = next((i for i, line in enumerate(lines) if line.startswith("Answer: ")), len(lines))
     more = itertools.takewhile(lambda line: not _NEXT_QUESTION.match(line), lines[first:])
@@ -92,9 +94,10 @@ def own_part(text: str, is_answered: Callable[[str], bool]) -> str:
 
 
 def markers(text: str) -> Iterator[tuple[re.Match[str], str, bool]]:
-    """From the last to the first: each, the line that it marks, and whether it is a formal one.
+    """The answer markers, last first: the match, the line that it marks, and whether it is formal.
 
-    One that comes in passing is left out where a box follows.
+    An informal one, such as "the answer is", is left out if a box comes later, unless the marked
+    line starts with a box.
     """
     last_box = text.rfind("\\boxed")
     for marker in reversed(deque(_MARKER.finditer(text), _MOST_MARKERS)):
@@ -159,7 +162,7 @@ def _is_used_again(line: str, later: str) -> bool:
     if not (equals and goes_on and states_value(left) and (result := NUMBER.search(right))):
         return False
     is_a_check = re.search(r"\b(?:check|verif|because|since|explanation)", following, re.I)
-    return not is_a_check and result[0] in [each[0] for each in NUMBER.finditer(following)]
+    return not is_a_check and result[0] in [number[0] for number in NUMBER.finditer(following)]
 
 
 def _without_arguments(text: str) -> str:
@@ -171,7 +174,7 @@ def _without_arguments(text: str) -> str:
 
 
 def _without(pattern: re.Pattern[str], text: str) -> str:
-    """Unless no number would be left."""
+    """Removes the pattern from the text, unless no number would be left."""
     shorter = pattern.sub("", text)
     return shorter if states_value(shorter) else text
 

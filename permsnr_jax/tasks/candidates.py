@@ -12,7 +12,7 @@ from permsnr_jax.tasks.verdicts import verdict_of
 
 
 def judged_problem(fields: dict[str, Any], columns: Columns) -> tuple[Problem, list[Any]]:
-    """With its candidates untouched. Unlike an option, one may be empty, or say anything."""
+    """The problem, and its raw candidates. Unlike an option, one may be empty or say anything."""
     untouched = unpacked(fields["choices"], "choices")
     if not isinstance(untouched, list) or len(untouched) >= len(LETTERS):
         raise Fault(

@@ -49,9 +49,9 @@ class Label(str):
 
 
 def plain(value: Any) -> Any:
-    """As JSON can hold it."""
+    """The value in types that JSON can hold. NaN and infinity become None."""
     if isinstance(value, Pairs):
-        return {key: plain(each) for key, each in value}
+        return {key: plain(member) for key, member in value}
     if isinstance(value, list):
         return list(map(plain, value))
     return None if isinstance(value, float) and not math.isfinite(value) else value
@@ -90,15 +90,15 @@ def text_of(value: Any, role: str) -> str:
 
 
 def items_of(value: Any, role: str) -> list[str]:
-    """Of a list, empty ones included, or of a text's lines. A document starts with its title."""
+    """A list's items, even empty ones, or a text's lines. A document starts with its title."""
     if isinstance(value := unpacked(value, role), str):
         return [line.strip() for line in text_of(value, role).split("\n") if line.strip()]
     if not isinstance(value, list):
         raise Fault(f'<{role}> is not a list; write it as ["...", "..."]')
 
-    def item(each: Any) -> str:
-        is_document = isinstance(each, dict) and "text" in each
-        parts = [each.get("title"), each["text"]] if is_document else [each]
+    def item(entry: Any) -> str:
+        is_document = isinstance(entry, dict) and "text" in entry
+        parts = [entry.get("title"), entry["text"]] if is_document else [entry]
         return ": ".join(filter(None, (text_of(p, role) for p in parts if p is not None)))
 
     return list(map(item, value))

@@ -27,7 +27,9 @@ class Columns:
     def __init__(self, roles: Roles, task: TaskOptions, shown: Container[str]) -> None:
         """`shown` are the names that the template uses."""
         reorder = task.reorder
-        self._named, self._moves_choices, self._shown = dict(roles), reorder == "choices", shown
+        self._named = dict(roles)
+        self._moves_choices = reorder == "choices"
+        self._shown = shown
         given = {role: column.strip().lower() for role, column in roles}
         taken = {part for column in given.values() for part in (column, *column.split("+"))}
         has_key = given.keys() & KEYS
@@ -51,8 +53,8 @@ class Columns:
         """
         roles = KEYS if self._needs_key else ("after", *self._moved)
         keys = {self._columns.get(role, "").partition("+")[0] for role in roles} - {""}
-        own = {name.strip().lower() for name in names}
-        return any(key in own or key.partition(".")[0] in own for key in keys)
+        present = {name.strip().lower() for name in names}
+        return any(key in present or key.partition(".")[0] in present for key in keys)
 
     @property
     def flags_needed(self) -> bool:
@@ -61,7 +63,7 @@ class Columns:
         return bool(dot) and f"{self._columns.get('lines')}.".startswith(f"{items}.")
 
     def worded(self, fault: Fault) -> str:
-        """With the user's name for each role."""
+        """The fault's message, with the user's column name for each role."""
 
         def name(found: re.Match[str]) -> str:
             column = self._named.get(role := found[1], found[1])
@@ -80,7 +82,8 @@ class Columns:
         if not isinstance(record, Pairs):
             raise Fault('not a JSON object; write {"lines": [...], "after": "...", "answer": ...}')
         values: dict[str, Any] = {}
-        repeated, used = set(), set[str]()
+        repeated = set()
+        used = set[str]()
         for spelling, value in record:
             key = spelling.strip().lower()
             if value is not None and values.setdefault(key, value) not in [value]:
@@ -98,7 +101,7 @@ class Columns:
             parts = self._parts(role, column, values)
             if len(parts) > 1:
                 joined = [value_of(part, role) for part in parts]
-                fields[role] = joined if any(each is not None for each in joined) else None
+                fields[role] = joined if any(cell is not None for cell in joined) else None
             elif role == "choices" and "|" in column:
                 fields[role] = values.get("choices") or self._named[role].split("|")
                 used.add("choices")
@@ -178,8 +181,8 @@ def _descend(value: Any, path: Sequence[str], role: str) -> Any:
     if not path:
         return value
     if isinstance(value := unpacked(value, role), list):
-        return [_descend(each, path, role) for each in value]
+        return [_descend(item, path, role) for item in value]
     if not isinstance(value, dict):
         return None
-    found = (each for key, each in value.items() if str(key).strip().lower() == path[0])
+    found = (member for key, member in value.items() if str(key).strip().lower() == path[0])
     return _descend(next(found, None), path[1:], role)

@@ -25,7 +25,8 @@ NAMES = (  # noqa: SIM905
 
 
 def make_problem(depth: int, distractors: int, label: str) -> Problem:
-    chains, length = distractors + 1, depth + 1
+    chains = distractors + 1
+    length = depth + 1
     if chains * length > len(NAMES):
         raise UsageError(
             f"task.settings asks for {chains * length} lamps, but only {len(NAMES)} names exist; "

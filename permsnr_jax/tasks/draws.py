@@ -10,12 +10,13 @@ from permsnr_jax.tasks.orderings import shuffled
 from permsnr_jax.tasks.problem import Problem, Setting, numbered
 from permsnr_jax.tasks.text_answers import comparable
 
-_FEWEST_PAIRS = 100  # they show an effect on one problem in twenty, if the server is steady
+_FEWEST_PAIRS = 100  # enough to detect an effect on one problem in twenty, on a steady server
 
 
 def drawn_order(problems: Sequence[Problem], seed: int) -> list[int]:
-    """Indices, shuffled by what the problems say. Its first so many are a sample."""
-    copies, lots = Counter[str](), {}
+    """Indices, shuffled by a hash of each problem's content. Any prefix is a random sample."""
+    copies = Counter[str]()
+    lots = {}
     # Problems with one digest may still differ in their key, or in the order of their lines.
     for index, problem in sorted(enumerate(problems), key=lambda pair: repr(pair[1].content())):
         copies[problem.digest] += 1
@@ -24,8 +25,9 @@ def drawn_order(problems: Sequence[Problem], seed: int) -> list[int]:
 
 
 def drawn_examples(candidates: Sequence[Problem], count: int, seed: int) -> list[Problem]:
-    """So many under each heading, with the labels taking turns."""
-    by_heading, seen = defaultdict(list), Counter[object]()
+    """Draws `count` examples for each heading, with the labels taking turns."""
+    by_heading = defaultdict(list)
+    seen = Counter[object]()
     for rank, index in enumerate(drawn_order(candidates, seed) if count else ()):
         example = candidates[index]
         label = example.heading, comparable(example.answer)
@@ -34,7 +36,7 @@ def drawn_examples(candidates: Sequence[Problem], count: int, seed: int) -> list
     examples = []
     for turns in by_heading.values():
         chosen = [index for *_, index in sorted(turns)[:count]]
-        # With none to spare, the file is its author's choice, as MMLU's dev files are.
+        # If all are used, keep the order that the file's author chose, as in MMLU's dev files.
         examples += [candidates[i] for i in (chosen if len(turns) > count else sorted(chosen))]
     return examples
 

@@ -10,11 +10,13 @@ def ordering_features(setting: Setting) -> dict[str, np.ndarray]:
     """By group: [shuffles, features]. They need a bank that all problems share."""
     if setting.banks or len(setting.orderings) < 3 or key_places(setting) is not None:
         return {}
-    bank, first = np.array(setting.orderings[1:]), setting.problems[0]
-    places, last = np.argsort(bank, axis=1), bank.shape[1] - 1
+    bank = np.array(setting.orderings[1:])
+    first = setting.problems[0]
+    places = np.argsort(bank, axis=1)
+    last = bank.shape[1] - 1
     is_known = first.needed and all(p.needed == first.needed for p in setting.problems)
-    own = places[:, list(first.needed)] if is_known else places
-    shapes = np.hstack([own, np.square(own - last / 2), own == 0, own == last])
+    tracked = places[:, list(first.needed)] if is_known else places
+    shapes = np.hstack([tracked, np.square(tracked - last / 2), tracked == 0, tracked == last])
     found = {"needed_positions" if is_known else "item_positions": shapes}
     if first.items.are_generated and (depth := len(first.needed)) > 1:
         if not isinstance(first.answer, str):  # deduction's rules have no names
@@ -24,6 +26,6 @@ def ordering_features(setting: Setting) -> dict[str, np.ndarray]:
             found["function_names"] = np.column_stack([*ends, alternation])
         # From each rule to the one that uses its value: in the needed chain, and in all chains.
         steps = np.diff(places.reshape(len(bank), -1, depth))
-        kinds = [each for own in (steps[:, :1], steps) for each in (np.abs(own), own > 0)]
-        found["rule_distances"] = np.column_stack([each.mean((1, 2)) for each in kinds])
+        kinds = [kind for gaps in (steps[:, :1], steps) for kind in (np.abs(gaps), gaps > 0)]
+        found["rule_distances"] = np.column_stack([kind.mean((1, 2)) for kind in kinds])
     return {name: group.astype(float) for name, group in found.items()}

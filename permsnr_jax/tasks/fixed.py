@@ -12,7 +12,7 @@ _PHRASES += [
     rf"^(?:{amount})(?:(?: \S+){{0,3}} (?:{pointer})(?: \S+){{0,3}})?\W*$"
     for amount, pointer in _WORDING["words"].values()
 ]
-# Apart, because a search tries every branch at every character.
+# Anchored phrases are matched separately, because a search would try them at every character.
 _OPENING = re.compile("|".join(p for p in _PHRASES if p.startswith("^")), re.I)
 _INSIDE = re.compile("|".join(p for p in _PHRASES if not p.startswith("^")), re.I)
 

@@ -48,7 +48,7 @@ class Items:
         return answer
 
     def premises(self, problem: "Problem") -> object:
-        """Equal within a story."""
+        """A value that is equal for problems that share their premises (one story)."""
         lines = (
             map(operator.add, problem.lines, problem.line_values)
             if problem.line_values

@@ -24,21 +24,27 @@ class Options:
 
     @classmethod
     def of(cls, fields: dict[str, Any], in_labelled_file: bool = False) -> "Options":
-        """Elsewhere, a letter such as that of "C. elegans" is a label only in its own place."""
-        value, labels = unpacked(fields.get("choices") or [], "choices"), fields.get("labels")
+        """Reads a record's options, and takes their labels off.
+
+        Unless the file labels its options, leading letters count as labels only if they run A, B,
+        C in order, so that an option such as "C. elegans" keeps its letter.
+        """
+        value = unpacked(fields.get("choices") or [], "choices")
+        labels = fields.get("labels")
         if isinstance(value, dict) and "text" in value:
             value, labels = value["text"], value.get("label")
         elif isinstance(value, dict):
             value, labels = list(value.values()), list(value)
-        elif isinstance(value, list) and all(isinstance(each, dict) for each in value):
-            labels = [each.get("label") for each in value]
+        elif isinstance(value, list) and all(isinstance(option, dict) for option in value):
+            labels = [option.get("label") for option in value]
         listed = items_of(value, "choices")
         while listed and not listed[-1]:  # a table has as many columns as its longest row needs
             listed.pop()
         if not all(listed):
             raise Fault("<choices> has an empty option before another; fill it in, or remove it")
         labels = items_of(labels, "choices")[: len(listed)] if isinstance(labels, list) else []
-        texts, count = listed, len(listed)
+        texts = listed
+        count = len(listed)
         if in_labelled_file:
             written, texts = _split(listed, _LABELLED, sorted)
             if not written:
@@ -47,16 +53,19 @@ class Options:
                 raise Skip("with a slip in its options' letters")
             labels = labels if any(labels) else written
         while (parts := _split(texts, _LABELLED, list))[0]:  # some files letter them twice
-            labels, texts = labels if any(labels) else parts[0], parts[1]
+            labels = labels if any(labels) else parts[0]
+            texts = parts[1]
         untouched = value[:count] if isinstance(value, list) else listed
         return cls(listed, texts, labels if all(labels) else [], untouched)
 
     def readings(self, key: Any) -> dict[str, int | None]:
         """The option that the key names, in each way of reading it."""
-        stated, count = text_of(key, "answer"), len(self.texts)
+        stated = text_of(key, "answer")
+        count = len(self.texts)
         bare = re.sub(r"^[(\[]?(\w{1,2})[)\].]?$", r"\1", stated).upper()
         number = int(float(stated)) if re.fullmatch(r"\d{1,3}(?:\.0+)?", stated, re.ASCII) else -1
-        labels, letters = [label.upper() for label in self.labels], list(LETTERS[:count])
+        labels = [label.upper() for label in self.labels]
+        letters = list(LETTERS[:count])
         return {
             "label": _only(i for i, label in enumerate(labels) if label in (bare, str(number))),
             "letter": letters.index(bare) if bare in letters else None,
@@ -92,7 +101,8 @@ def _split(
 ) -> tuple[list[str], list[str]]:
     """The labels that the texts start with, if they count from A or 1, and what follows them."""
     parts = list(filter(None, map(form.fullmatch, texts)))
-    labels, count = [part[1].upper() for part in parts], len(texts)
+    labels = [part[1].upper() for part in parts]
+    count = len(texts)
     sequences = list(LETTERS[:count]), [str(number + 1) for number in range(count)]
     if len(parts) == count > 1 and arranged(labels) in map(arranged, sequences):
         return labels, [part[2] for part in parts]

@@ -74,12 +74,15 @@ def tau_bank(lines: int, size: int, seed: int | str, needed: int, chains: int = 
         )
     pairs = math.comb(needed, 2)
     swapped = [math.ceil(pairs * (1 - abs(tau)) / 2 - 0.5) for tau in _TAUS]
-    levels = [own if tau >= 0 else pairs - own for tau, own in zip(_TAUS, swapped, strict=True)]
+    levels = [
+        swaps if tau >= 0 else pairs - swaps for tau, swaps in zip(_TAUS, swapped, strict=True)
+    ]
     mixtures = math.factorial(lines) // math.factorial(needed) ** chains
     room = {level: _by_swaps(needed)[level] ** chains * mixtures for level in levels}
     if chains > 1 and size > len(room):
         size -= size % len(room)  # an unfinished round would give some taus a rank more
-    size, attempts = min(size, sum(room.values())), itertools.count()
+    size = min(size, sum(room.values()))
+    attempts = itertools.count()
     bank: dict[Ordering, None] = {}
     for turn, level in enumerate(itertools.cycle(list(room))):
         ordering = tuple(range(lines))
@@ -87,7 +90,8 @@ def tau_bank(lines: int, size: int, seed: int | str, needed: int, chains: int = 
             label = f"{seed}/tau/{lines}/{next(attempts)}"
             ordering = _mixed(lines, needed, chains, level, label)
             ordering = _with_ending_at(turn // len(room) % chains, ordering, needed, chains)
-        bank[ordering], room[level] = None, max(room[level] - 1, 0)
+        bank[ordering] = None
+        room[level] = max(room[level] - 1, 0)
         if len(bank) == size:
             break
     return tuple(bank)
@@ -124,12 +128,14 @@ def _by_swaps(count: int) -> list[int]:
 def _with_swaps(count: int, swaps: int, label: str) -> list[int]:
     """Drawn evenly from the orderings that swap so many pairs."""
     rank = int.from_bytes(hashlib.shake_256(label.encode()).digest(128)) % _by_swaps(count)[swaps]
-    left, ordering = list(range(count)), []
+    left = list(range(count))
+    ordering = []
     while left:
         rest = _by_swaps(len(left) - 1)
         passed = max(swaps - len(rest) + 1, 0)  # the next item passes so many smaller ones
         while rank >= rest[swaps - passed]:
-            rank, passed = rank - rest[swaps - passed], passed + 1
+            rank -= rest[swaps - passed]
+            passed += 1
         ordering.append(left.pop(passed))
         swaps -= passed
     return ordering

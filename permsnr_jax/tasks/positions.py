@@ -30,17 +30,18 @@ def answer_positions(setting: Setting, unlisted: bool = False) -> dict[str, np.n
 
     Choices that the prompt does not list, such as class labels, count only with `unlisted`.
     """
-    problems, first = setting.problems, setting.problems[0]
+    problems = setting.problems
+    first = setting.problems[0]
     found: dict[str, np.ndarray] = {}
     if not setting.has_keys:
         return found
     if all(problem.needed for problem in problems):
-        own = places_of(setting, [problem.needed[-1] for problem in problems])
+        final_places = places_of(setting, [problem.needed[-1] for problem in problems])
         if first.items.are_generated:
             rivals = range(first.needed[-1], len(first.lines), len(first.needed))
-            ahead = [places_of(setting, [line] * len(problems)) < own for line in rivals]
+            ahead = [places_of(setting, [line] * len(problems)) < final_places for line in rivals]
             found["final rules"] = np.sum(ahead, 0)
-        found["lines"] = own
+        found["lines"] = final_places
     # The paper's task shows no list of its choices, and has its own rules of position.
     has_choices = all(
         p.choices and (isinstance(p.answer, str) or not p.items.are_generated) for p in problems
@@ -71,7 +72,8 @@ def key_places(setting: Setting) -> np.ndarray | None:
 
 def choice_orders(setting: Setting) -> np.ndarray:
     """As `orders`, where the items are the choices. A tie stays in its place after them."""
-    shown, first = orders(setting), setting.problems[0]
+    shown = orders(setting)
+    first = setting.problems[0]
     if len(first.choices) == len(first.lines):
         return shown
     return np.pad(shown, [(0, 0), (0, 0), (0, 1)], constant_values=len(first.lines))
@@ -87,11 +89,9 @@ def _choice_index(problem: Problem) -> int:
 
 
 def best_position_rule(*settings: Setting) -> tuple[float, str, int] | None:
-    """Its accuracy, what it counts among, and the position that it copies in all these settings."""
-    scores, problems = (
-        defaultdict[tuple[str, int], Fraction](Fraction),
-        sum(len(s.problems) for s in settings),
-    )
+    """The best rule that always answers one position: its accuracy, its list and that position."""
+    scores = defaultdict[tuple[str, int], Fraction](Fraction)
+    problems = sum(len(s.problems) for s in settings)
     for setting in settings:
         for among, positions in answer_positions(setting, unlisted=True).items():
             for position, count in enumerate(np.bincount(positions.ravel()).tolist()):

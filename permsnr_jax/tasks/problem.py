@@ -66,8 +66,8 @@ class Problem:
 
     @property
     def characters(self) -> int:
-        own = (self.system, self.before, self.after, *self.lines, *self.line_values)
-        return sum(map(len, own)) + (len(self.separator) + len(self.item) - 1) * len(self.lines)
+        texts = (self.system, self.before, self.after, *self.lines, *self.line_values)
+        return sum(map(len, texts)) + (len(self.separator) + len(self.item) - 1) * len(self.lines)
 
     @property
     def right_answers(self) -> tuple[Answer, ...]:
@@ -84,19 +84,19 @@ class Problem:
         return self.items.noun(self)
 
     def premises(self) -> object:
-        """Equal within a story."""
+        """A value that is equal for problems that share their premises (one story)."""
         return self.story or self.items.premises(self)
 
     def layout(self) -> tuple[object, ...]:
-        """What the prompt and the key depend on besides. It is empty for the plainest problems."""
-        own = (self.separator, self.options, self.items.are_lettered)
+        """The rest of `content`: how the lines are shown. It is empty for the plainest problems."""
+        listing = (self.separator, self.options, self.items.are_lettered)
         if self.conversation:
             return (self.conversation,)
         if any(templated := (self.item, self.line_values, self.verbatim, self.items.are_examples)):
-            return *own, self.accepted, *templated
+            return *listing, self.accepted, *templated
         if self.accepted:
-            return *own, self.accepted
-        return () if own == ("\n", (), False) else own
+            return *listing, self.accepted
+        return () if listing == ("\n", (), False) else listing
 
     def content(self) -> tuple[object, ...]:
         """All that its prompts and its key depend on."""
@@ -131,12 +131,13 @@ class Problem:
 
     def shown(self, index: int, place: int) -> str:
         """A line as it reads at a place, from 0."""
-        line, letter = self.lines[index], LETTERS[place : place + 1] or None
+        line = self.lines[index]
+        letter = LETTERS[place : place + 1] or None
         if not self.item:
             return f"{letter}) {line}" if self.items.are_lettered else line
-        own = {"text": line, "letter": letter, "number": place + 1}
+        built_in = {"text": line, "letter": letter, "number": place + 1}
         keys = json.loads(self.line_values[index]) if self.line_values else {}
-        return render(self.item, keys | own, "prompt.item")
+        return render(self.item, keys | built_in, "prompt.item")
 
     def shown_lines(self, ordering: Ordering) -> list[str]:
         return [self.shown(index, place) for place, index in enumerate(ordering)]
@@ -161,7 +162,7 @@ class Problem:
 
 
 def numbered(keys: Iterable[object]) -> tuple[int, ...]:
-    """From 0, by first appearance."""
+    """Numbers the distinct keys from 0, in order of first appearance."""
     numbers: dict[object, int] = {}
     return tuple(numbers.setdefault(key, len(numbers)) for key in keys)
 
@@ -198,7 +199,9 @@ class Setting:
 
     def prompts(self) -> list[tuple[Problem, Ordering]]:
         """Every prompt, problem by problem."""
-        return [(own, order) for i, own in enumerate(self.problems) for order in self.bank(i)]
+        return [
+            (problem, order) for i, problem in enumerate(self.problems) for order in self.bank(i)
+        ]
 
     def asked(self, problem: int, ordering: int) -> Problem:
         return self.problems[problem].under(self.bank(problem)[ordering])
@@ -213,8 +216,8 @@ class Setting:
     @cached_property
     def samples(self) -> tuple[int, ...]:
         """Numbers the problems for intervals on answers: by their premises, or by their bank."""
-        own = numbered(problem.premises() for problem in self.problems)
-        return tuple(n // 2 for n in own) if self.design.is_paired else own
+        by_premises = numbered(problem.premises() for problem in self.problems)
+        return tuple(n // 2 for n in by_premises) if self.design.is_paired else by_premises
 
     @property
     def stands_for_all_orderings(self) -> bool:
@@ -226,7 +229,7 @@ class Setting:
         return max(self.stories) + 1
 
     def why_no_snr(self) -> str | None:
-        """With one story the within term is all but zero, and with one ordering the between."""
+        """The SNR needs variation both between stories and between orderings."""
         if len(self.orderings) < 2:
             return "it has one ordering"
         if len(self.problems) < 2:
@@ -238,7 +241,7 @@ class Setting:
         return None
 
     def remark(self) -> str | None:
-        """Where it has fewer samples than it seems to."""
+        """A note for the user, if the setting has fewer independent samples than it seems to."""
         if self.items.are_fixed:
             return (
                 f"{self.name} holds the problems whose options repeat or refer to each other "

@@ -33,9 +33,11 @@ def read_problems(
     skipped: Skipped | None = None,
     prompt: PromptOptions | None = None,
 ) -> list[Problem]:
-    """All of them, in the file's order, and without worked examples."""
-    task, skipped = task or TaskOptions(), {} if skipped is None else skipped
-    problems, characters = list[Problem](), 0
+    """All of a file's problems, in its order, and without worked examples."""
+    task = task or TaskOptions()
+    skipped = {} if skipped is None else skipped
+    problems = list[Problem]()
+    characters = 0
     doubts: dict[str, str] = {}  # with the first place that raises each
     for place, problem in _each(file, task, Wording(task, prompt or PromptOptions())):
         if isinstance(problem, Skip):
@@ -67,7 +69,7 @@ def read_problems(
 
 
 def _with_keys_or_without(problems: list[Problem], skipped: Skipped) -> list[Problem]:
-    """An accuracy must count the same problems as the other measures."""
+    """Drops problems without a key if others have one, so all measures count the same problems."""
     keyless = [problem.place for problem in problems if problem.answer is None]
     if 0 < len(keyless) < len(problems):
         skipped.setdefault(NO_KEY, []).extend(keyless)
@@ -86,7 +88,8 @@ def _each(
     pattern: str, task: TaskOptions, wording: Wording
 ) -> Iterator[tuple[str, Problem | Skip]]:
     labels: Labels = {}
-    opened, counter = [], itertools.count(1)
+    opened = []
+    counter = itertools.count(1)
     for file in matching(pattern):
         reader = Reader(task, _fitting(file, task, wording), wording, labels)
         opened.append((file, reader, records := _open(file, task, reader, wording)))
@@ -133,7 +136,8 @@ def _fitting(file: str, task: TaskOptions, wording: Wording) -> Roles:
     """Of several sets of columns, the only one that can read the first record with a key."""
     if len(sets := task.column_sets) == 1:
         return sets[0]
-    fitting, causes = [], []
+    fitting = []
+    causes = []
     for roles in sets:
         reader = Reader(task, roles, wording, {})
         try:

@@ -51,14 +51,16 @@ class Reader:
 
     def __init__(self, task: TaskOptions, roles: Roles, wording: Wording, labels: Labels) -> None:
         """All the files of a pattern share `labels`."""
-        self._task, self._wording, self._labels = task, wording, labels
+        self._task = task
+        self._wording = wording
+        self._labels = labels
         self.columns = Columns(roles, task, wording.names)
         self._design = DESIGNS[task.design]
         self._has_options = task.reorder not in ("candidates", "tools")
         self._keys = KeyReader(self.columns)
         self._classes = functools.cache(self._spelt_classes)
         self._has_keys = self._has_numbers = self._has_words = False
-        self._lead_of_labelled = 0  # records whose options carry letters, less the others
+        self._lead_of_labelled = 0  # records with lettered options, minus those without
 
     def observe(self, record: Any) -> None:
         """Raises a Fault only where the record lacks the columns."""
@@ -123,13 +125,16 @@ class Reader:
     def _of_lines(
         self, fields: dict[str, Any], values: dict[str, Any], shown: list[str]
     ) -> tuple[Problem, list[Any]]:
-        """With its lines untouched. It tells `values`, which the template gets, of the question."""
-        task, wording, is_labelled = self._task, self._wording, self._lead_of_labelled > 0
+        """The problem, and its raw lines. It adds the question to `values` for the template."""
+        task = self._task
+        wording = self._wording
+        is_labelled = self._lead_of_labelled > 0
         before, after = (text_of(fields.get(role, ""), role) for role in ("before", "after"))
         lines, items, needed = self._lines(fields)
         if task.split == "sentences" and "after" not in fields and lines:
             start = question_start(lines)
-            lines, items, after = lines[:start], items[:start], " ".join(lines[start:])
+            after = " ".join(lines[start:])
+            lines, items = lines[:start], items[:start]
         listed = Options.of(fields, is_labelled)
         values["after"] = fields.get("after", after)
         digest = _digest(before, after, sorted(lines), sorted(listed.texts), shown)
@@ -141,13 +146,16 @@ class Reader:
         by_letter = lettered if lettered or stands_alone else None
         options, right, choices = self._keyed(listed, role, keys, by_letter)
         answer = right[0] if right else None
-        story, kind = "", Items()
+        story = ""
+        kind = Items()
         if lettered:
             is_pinned = task.reorder == "choices" and self._is_pinned(listed)
             kind = FixedOptions() if is_pinned else MovingOptions()
             story = hashlib.sha256(json.dumps(sorted(lines)).encode()).hexdigest() if lines else ""
             before = paragraphs(before, task.separator.join(lines), after)
-            lines, after, needed = [*options], "", ()
+            lines = [*options]
+            after = ""
+            needed = ()
             items = lines if is_labelled else listed.untouched
         elif options:
             values["after"] = after = "\n".join(filter(None, [after, *with_letters(options)]))
@@ -186,7 +194,7 @@ class Reader:
     def _needed(self, fields: dict[str, Any], count: int) -> list[int]:
         given = unpacked(fields.get("needed", []), "needed")
         given = given if isinstance(given, list) else [given] if str(given).strip() else []
-        words = [str(each).strip().lower().removesuffix(".0") for each in given]
+        words = [str(entry).strip().lower().removesuffix(".0") for entry in given]
         flags = {"true": True, "1": True, "false": False, "0": False, "none": False}
         if words and (self.columns.flags_needed or {*words} <= {"true", "false"}):
             if len(words) == count and {*words} <= flags.keys():
@@ -199,8 +207,9 @@ class Reader:
         )
 
     def _is_pinned(self, options: Options) -> bool:
-        """A letter's likelihood can still be compared in the order that the file has."""
-        texts, letters = options.texts, list(LETTERS[: len(options.texts)])
+        """Whether the options must keep the file's order, in which loglik can still score them."""
+        texts = options.texts
+        letters = list(LETTERS[: len(options.texts)])
         refers = refer_to_others(texts, options.labels or letters, self._task.fixed)
         # Lettered afresh, a list of (A), (C), (B) would refer to other options even unmoved.
         is_relettered = options.labels != letters == sorted(options.labels)
@@ -213,7 +222,8 @@ class Reader:
         if self.columns.is_keyless:
             return "answer", [], ""
         role = next(role for role in KEYS if role in fields)
-        given, working = fields[role], ""
+        given = fields[role]
+        working = ""
         if isinstance(given, str) and re.search(r"^[ \t]*+####", given, re.M):  # as in GSM8K
             working, _, given = given.rpartition("####")
             working = re.sub(r"<<[^<>]*>>", "", text_of(working, role))
@@ -287,7 +297,7 @@ class Reader:
                 [LETTERS[index] for index, _ in found[:1]],
                 tuple(LETTERS[: len(texts)]),
             )
-        choices = _of_one_kind([answer_of(each, "choices") for each in options.listed])
+        choices = _of_one_kind([answer_of(option, "choices") for option in options.listed])
         if len(set(choices)) < len(choices):
             raise Skip("with two equal options")
         return (), [choices[index] for index, _ in found[:1]], tuple(choices)
@@ -305,7 +315,7 @@ class Reader:
     ) -> tuple[list[Answer], tuple[Answer, ...]]:
         """The right answers, and the choices."""
         if self._task.score == "contains":  # an answer with no word would occur in any response
-            texts: list[Answer] = [own for key in keys if normalised(own := text_of(key, role))]
+            texts: list[Answer] = [text for key in keys if normalised(text := text_of(key, role))]
             if not texts:
                 raise Skip(NO_KEY)
             return texts, ()
@@ -321,7 +331,7 @@ class Reader:
                 f"{self.columns.setting('choices', 'yes|no')}"
             )
         spelt = dict(zip(labels, _of_one_kind(list(labels.values())), strict=True))
-        right = [spelt[own] for own in map(comparable, answers) if own in spelt]
+        right = [spelt[form] for form in map(comparable, answers) if form in spelt]
         return right, tuple(sorted(spelt.values()))
 
 

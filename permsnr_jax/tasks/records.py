@@ -58,12 +58,16 @@ def _delimiter(lines: Sequence[str], allowed: str) -> str:
 def _table_records(file: str, text: str, allowed: str, fits: Fits, numbered: bool) -> Records:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_FILE_BYTES))
     table = text.rstrip("\x1a").lstrip("\n")
-    lines, blank = io.StringIO(table), len(text) - len(text.lstrip("\n"))
+    lines = io.StringIO(table)
+    blank = len(text) - len(text.lstrip("\n"))
     top = [line[:10_000] for line in itertools.islice(lines, _TITLE_LINES)]
-    skipped, delimiter = 0, _delimiter(top, allowed)
+    skipped = 0
+    delimiter = _delimiter(top, allowed)
     for number, line in () if numbered else enumerate(top):
-        if fits(next(csv.reader([line], delimiter=(own := _delimiter([line], allowed))), [])):
-            skipped, delimiter = number, own
+        line_delimiter = _delimiter([line], allowed)
+        if fits(next(csv.reader([line], delimiter=line_delimiter), [])):
+            skipped = number
+            delimiter = line_delimiter
             break
     body = table.split("\n", skipped)[-1]
     quoting: Any = _tab_quoting(file, body) if delimiter == "\t" else csv.QUOTE_MINIMAL
@@ -124,7 +128,7 @@ def _parquet_records(file: str, data: bytes) -> Records:
         groups = [table.metadata.row_group(n) for n in range(table.num_row_groups)]
         if sum(group.total_byte_size for group in groups) > 2 * MAX_FILE_BYTES:
             raise too_large
-        table.scan_contents()  # it raises for damage at which `column` would abort the process
+        table.scan_contents()  # raises on a damaged file, where `column` would abort the process
         chunks = [group.column(n) for group in groups for n in range(group.num_columns)]
         if sum(chunk.num_values for chunk in chunks) > MAX_JSON_VALUES:
             raise too_large
@@ -156,7 +160,8 @@ def _unpacked(array: Any) -> int:
     """The bytes that an Arrow array would take as Python's values."""
     import pyarrow.compute
 
-    size, kind = _VALUE_BYTES * len(array), array.type
+    size = _VALUE_BYTES * len(array)
+    kind = array.type
     if pyarrow.types.is_struct(kind):
         return size + sum(map(_unpacked, array.flatten()))
     if pyarrow.types.is_nested(kind):
@@ -169,7 +174,9 @@ def _unpacked(array: Any) -> int:
 
 def _json_records(file: str, text: str, fits: Fits) -> Records:
     """Values one after another, of which each is a record or holds a list of them."""
-    decode, at, line = json.JSONDecoder(object_pairs_hook=Pairs).raw_decode, 0, 1
+    decode = json.JSONDecoder(object_pairs_hook=Pairs).raw_decode
+    at = 0
+    line = 1
     # Parsed JSON is many times its text, so only small values are parsed without counting.
     is_small = functools.cache(lambda: sum(map(text.count, ",[{")) <= MAX_JSON_VALUES)
     for count in itertools.count():
@@ -197,7 +204,7 @@ def _json_records(file: str, text: str, fits: Fits) -> Records:
         if not count and _SEPARATORS.fullmatch(text, at):
             value = _unwrapped(file, value, fits)
         if type(value) is list:
-            yield from ((f"line {line}, record {n}", each) for n, each in enumerate(value, 1))
+            yield from ((f"line {line}, record {n}", record) for n, record in enumerate(value, 1))
         else:
             yield f"line {line}", value
         line += text.count("\n", start, at)

@@ -101,7 +101,7 @@ def _extracted(problem: Problem, text: str, finished: bool, captured: str | None
 
 
 def _open_answer(problem: Problem, text: str, finished: bool) -> Answer | None:
-    """Nothing says whether it is a number or a text, so only a marked one is taken."""
+    """With no key or choices, the answer's type is unknown, so only a marked answer is taken."""
     stated = text_answer(replace(problem, answer=_NO_KEY), text, finished)
     is_text = stated is not None and not re.match(r"(?:\w+ ?= ?)?\W*\d", stated)
     number = None if is_text else answers.extract_answer(text, finished=False)
@@ -130,7 +130,8 @@ def _number_answer(problem: Problem, text: str, finished: bool) -> Answer | None
     if answers.extract_answer(text, finished=False) is not None:
         return found
     worded = replace(problem, answer=str(found), choices=tuple(map(str, problem.choices)))
-    reader, part = TextReader(worded), answers.own_part(text, lambda _: True)
+    reader = TextReader(worded)
+    part = answers.own_part(text, lambda _: True)
     return found if reader.affirmed(part) == [str(found)] or not reader.mentions(part) else None
 
 

@@ -21,7 +21,8 @@ _REMARK = re.compile(r"\(.*\)\W*|(?:Round|Express|Give|Write|Answer|Note|Assume|
 
 
 def sentences(text: str) -> list[str]:
-    found, start = [], 0
+    found = []
+    start = 0
     names = set(re.findall(r"\b[B-HJ-Z]\b(?!\.)", text))  # capitals that are surely no initials
     for ending in _ENDING.finditer(text):
         if ending.start() - start > _LONGEST:
@@ -31,7 +32,7 @@ def sentences(text: str) -> list[str]:
             start = ending.end()
     if _is_open(text[start:]):
         raise Skip(_IN_DOUBT)
-    return [each for each in (*found, text[start:].strip()) if each]
+    return [sentence for sentence in (*found, text[start:].strip()) if sentence]
 
 
 def question_start(found: list[str]) -> int:
@@ -39,7 +40,7 @@ def question_start(found: list[str]) -> int:
     last = len(found) - 1
     while last > 0 and _REMARK.fullmatch(found[last]):
         last -= 1
-    return next((index for index, each in enumerate(found) if each.endswith("?")), last)
+    return next((index for index, sentence in enumerate(found) if sentence.endswith("?")), last)
 
 
 def _is_open(text: str) -> bool:
@@ -49,7 +50,8 @@ def _is_open(text: str) -> bool:
 
 def _is_cut(text: str, start: int, ending: re.Match[str], names: set[str]) -> bool:
     before, after = text[start : ending.start()], text[ending.end() : ending.end() + 40]
-    after, word = after.lstrip("\"'(\u201c"), re.split(r"""[\s("\u201c]""", before[-40:])[-1]
+    after = after.lstrip("\"'(\u201c")
+    word = re.split(r"""[\s("\u201c]""", before[-40:])[-1]
     if _is_open(text[start : ending.end()]) or _TITLES.fullmatch(word):
         return False
     if not ending[1]:  # a line break, which may only wrap a sentence

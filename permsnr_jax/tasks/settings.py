@@ -36,7 +36,7 @@ def make_settings(
     prompt: PromptOptions | None = None,
     skipped: Skipped | None = None,
 ) -> list[Setting]:
-    """`skipped` is told of a file's records that are left out."""
+    """A file's records that are left out are added to `skipped`."""
     prompt = prompt or PromptOptions()
     if task.kind not in _MAKERS:
         raise UsageError(f"task.kind is {task.kind!r}; use one of {', '.join(_MAKERS)}")
@@ -44,7 +44,9 @@ def make_settings(
         raise UsageError("task.kind=fixed_functions has its own orderings; drop task.design")
     if task.file:
         return _from_file(task, task.file, seed, prompt, skipped)
-    pairs, count, characters = dict.fromkeys(task.settings), task.problems or _GENERATED, 0
+    pairs = dict.fromkeys(task.settings)
+    count = task.problems or _GENERATED
+    characters = 0
     for depth, distractors in pairs:
         name = f"d{depth}m{distractors}"
         check_counts(name, count, task.orderings)
@@ -77,9 +79,13 @@ def _generated(
 
     def made(use: str, index: int) -> Problem:
         # The variants get the same values as the paper's task, so that they pair with it.
-        own = _MAKERS[task.kind](depth, distractors, f"{seed}/d{depth}m{distractors}/{use}/{index}")
-        own = replace(own, system="") if wording.has_template else own
-        return wording.framed(own, {"before": own.before, "after": own.after}, own.lines)
+        problem = _MAKERS[task.kind](
+            depth, distractors, f"{seed}/d{depth}m{distractors}/{use}/{index}"
+        )
+        problem = replace(problem, system="") if wording.has_template else problem
+        return wording.framed(
+            problem, {"before": problem.before, "after": problem.after}, problem.lines
+        )
 
     examples = [made("example", index) for index in range(prompt.shots)]
     return wording.finished([made("problem", index) for index in range(count)], examples)
@@ -88,8 +94,9 @@ def _generated(
 def _setting(
     name: str, problems: Sequence[Problem], task: TaskOptions, size: int, seed: int, kinds: int = 1
 ) -> Setting:
-    """With the design's bank of at most `size` orderings."""
-    first, design = problems[0], DESIGNS[task.design]
+    """A setting with the design's bank of at most `size` orderings."""
+    first = problems[0]
+    design = DESIGNS[task.design]
     needed = {len(problem.needed) for problem in problems}
     if (design.arranges_needed and len(needed) > 1) or (design.places_needed and needed == {0}):
         raise UsageError(
@@ -112,14 +119,15 @@ def _setting(
 def _file_problems(
     task: TaskOptions, file: str, seed: int, prompt: PromptOptions, skipped: Skipped | None
 ) -> list[Problem]:
-    """A whole file keeps its order, unless its neighbours would be paired."""
+    """A whole file keeps its order, unless the design pairs problems: pairs must be random."""
     problems = candidates = read_problems(file, task, skipped, prompt)
     if task.shots_file:
         candidates = read_problems(task.shots_file, replace(task, answers_file=None), prompt=prompt)
     if prompt.shots and candidates[0].answer is None:
         raise UsageError("a worked example needs its key, and the file has none; drop prompt.shots")
     examples = drawn_examples(candidates, prompt.shots, seed)
-    shown, count = {example.digest for example in examples}, len(problems)
+    shown = {example.digest for example in examples}
+    count = len(problems)
     problems = [problem for problem in problems if problem.digest not in shown]
     if not problems:
         raise UsageError(f"prompt.shots takes all {count} problems of {file}; lower it")
@@ -153,11 +161,15 @@ def _from_file(
         most = orderings.count_orderings(lines) if design.is_drawn else lines
         counts[pinned, lines] = 1 if pinned else min(task.orderings, most)
         check_counts(file, len(group), counts[pinned, lines])
-    check_characters(sum(p.characters * counts[key] for key, own in groups.items() for p in own))
-    settings, has_several = [], sum(not pinned for pinned, _ in groups) > 1
+    check_characters(
+        sum(p.characters * counts[key] for key, group in groups.items() for p in group)
+    )
+    settings = []
+    has_several = sum(not pinned for pinned, _ in groups) > 1
     for (pinned, lines), group in sorted(groups.items()):
         name = f"{stem}-{lines}lines" if has_several else stem
-        name, size = f"{stem}-fixed-{lines}lines" if pinned else name, counts[pinned, lines]
+        name = f"{stem}-fixed-{lines}lines" if pinned else name
+        size = counts[pinned, lines]
         if size < task.orderings and not pinned and (design.is_drawn or design.places_needed):
             log.info("%s: %d lines have only %d orderings: all are used", name, lines, size)
         settings.append(_setting(name, group, task, size, seed))

@@ -36,7 +36,7 @@ def _is_pattern(file: str) -> bool:
 
 
 def stem_of(file: str) -> str:
-    """A pattern goes by what its files' names share, or else by their folder."""
+    """A file's stem. For a pattern, what its files' names share, or else their folder's name."""
     if not _is_pattern(file):
         return unzipped_name(file).stem
     path = unzipped_name(file)
@@ -45,7 +45,7 @@ def stem_of(file: str) -> str:
 
 
 def matching(file: str) -> list[str]:
-    """In the order of their names."""
+    """The files that a name or a pattern stands for, sorted by name."""
     if not _is_pattern(file):
         return [file]
     if file.startswith("hf://"):
@@ -98,7 +98,7 @@ def _asking_hub(address: str) -> Iterator[None]:
 
 
 def _fetched(address: str) -> list[Path]:
-    """Without the hub, the client takes them from its cache, if it knows that all are there."""
+    """Downloads an hf:// address. Offline, the client uses its cache if all files are there."""
     from huggingface_hub import errors, get_cached_repo_tree, hf_hub_download, snapshot_download
 
     options = _hub_options(address)

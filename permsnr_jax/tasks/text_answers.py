@@ -51,8 +51,8 @@ def comparable(answer: Answer | None) -> Any:
 
 def text_answer(problem: Problem, text: str, finished: bool) -> str | None:
     reader = TextReader(problem)
-    if len(own := reader.known & UNDECIDED) == 1:
-        text = re.sub(rf"\b(?:{'|'.join(UNDECIDED)})\b", own.pop(), text, flags=re.I)
+    if len(undecided := reader.known & UNDECIDED) == 1:
+        text = re.sub(rf"\b(?:{'|'.join(UNDECIDED)})\b", undecided.pop(), text, flags=re.I)
     text = answers.own_part(text, lambda part: bool(reader.read(part, False)))
     if (found := reader.read(text, finished)) in reader.known or not problem.options:
         return found
@@ -147,7 +147,8 @@ class TextReader:
 
     def _stated(self, line: str) -> tuple[str, bool]:
         """What a line states, and whether that is a known value."""
-        whole, clause = str(comparable(line)), _CLAUSE_END.split(line)[0]
+        whole = str(comparable(line))
+        clause = _CLAUSE_END.split(line)[0]
         if whole in self.known or whole in self._with_text:
             return self._with_text.get(whole, whole), True
         if (self._has_choices or self._lettered) and self._names_several(line.lstrip("[{\"' ")):
@@ -173,7 +174,8 @@ class TextReader:
             line = re.sub(re.escape(option), "", line, count=1, flags=re.I)
         if self._names_several(line.lstrip("[{\"' ")):
             return True
-        mentions, affirmed = self.mentions(line), self.affirmed(line)
+        mentions = self.mentions(line)
+        affirmed = self.affirmed(line)
         for mention, value in mentions[1:]:
             before, after = mention.string[: mention.start()], mention.string[mention.end() :]
             is_listed = _FURTHER_ITEM.search(before) and re.match(r"\)|\W*$", after)
@@ -214,7 +216,8 @@ class TextReader:
         text = self._several.sub(lambda m: "some" if self._names_several(m[0]) else m[0], text)
         affirmed: dict[str, None] = {}
         for mention, value in self.mentions(text):
-            text, (at, end) = mention.string, mention.span()
+            text = mention.string
+            at, end = mention.span()
             denied = _DENIED_BEFORE.search(text[max(at - 80, 0) : at].rstrip("("))
             denied = denied or _DENIED_AFTER.match(text[end : end + 40].lstrip(")"))
             affirmed.pop(value, None)

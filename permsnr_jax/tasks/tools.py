@@ -53,7 +53,7 @@ def _function(tool: Any) -> dict[str, Any]:
 
 
 def _schema(schema: Any) -> Any:
-    """Also without the nulls that Parquet adds for the properties of other records."""
+    """With JSON Schema's types, and without the nulls that Parquet adds for absent properties."""
     if not isinstance(schema, dict):
         return schema
     found = {
@@ -105,7 +105,8 @@ def _message(given: Any) -> dict[str, Any]:
 
 def _key(given: Any, offered: tuple[str, ...]) -> str | None:
     """From a name, from calls in OpenAI's form, or from BFCL's names with their arguments."""
-    given, names = unpacked(plain(given), "answer"), set[str]()
+    given = unpacked(plain(given), "answer")
+    names = set[str]()
     for call in filter(None, given if isinstance(given, list) else [given]):
         if isinstance(call, dict):
             function = call["function"] if isinstance(call.get("function"), dict) else call

@@ -25,7 +25,8 @@ _ALGEBRA = re.compile(
 _LIST = re.compile(r"\W*-?[\d.]+(?:(?:,| or| and|, or|, and) -?[\d.]+)+\W*")
 _LONGEST = 300  # digits
 # sympy cannot be interrupted in a thread, so its time is bounded by what it is given.
-_LONGEST_EXPRESSION, _MOST_BRACKETS = 60, 6
+_LONGEST_EXPRESSION = 60
+_MOST_BRACKETS = 6
 _MODEST_POWER = re.compile(r"\^ *(?:-?\d{1,2}(?![\d.])|[{(] *-?\d{1,2}(?:/\d)? *[})])")
 
 
@@ -38,7 +39,7 @@ def is_no_single_number(text: str) -> bool:
 
 
 def first_value(text: str) -> Number | None:
-    """Of the first number, or of the expression that it is part of."""
+    """The value of the first number, or of the expression that it is part of."""
     if not (number := NUMBER.search(text)):
         return None
     runs = (run[0] for run in _ARITHMETIC.finditer(text) if run.end() > number.start("value"))
@@ -65,7 +66,8 @@ def _plain(value: Fraction) -> Number | None:
 
 @functools.lru_cache(4096)
 def _evaluated(expression: str) -> Number | None:
-    powers, brackets = expression.count("^"), sum(map(expression.count, "([{"))
+    powers = expression.count("^")
+    brackets = sum(map(expression.count, "([{"))
     if len(expression) > _LONGEST_EXPRESSION or brackets > _MOST_BRACKETS:
         return None
     if (

@@ -41,7 +41,7 @@ def verdict_of(word: str, candidates: int) -> str | None:
 
 
 def stated_verdict(response: str, candidates: int, finished: bool) -> str | None:
-    """The last that is declared, else one that opens the response, else the only one that it has.
+    """The last declared verdict, else one that opens the response, else the only one in passing.
 
     A judge discusses every candidate, so a letter that is merely named is no verdict.
     """

@@ -13,17 +13,21 @@ from permsnr_jax.tasks.items import LETTERS, TIE, Examples
 from permsnr_jax.tasks.problem import Problem, gap_after, paragraphs
 from permsnr_jax.tasks.templates import TemplateError, render, variables
 
-# They mark where a template puts the two. Any filter that would change real text changes them.
-_ITEMS, _SHOTS = "\ue000 an\nItem \ue001", "\ue000 a\nShot \ue001"
+# Placeholders that show where a template puts the items and the examples. They hold spaces, a line
+# break and mixed case, so that a filter which would change real text changes them too.
+_ITEMS = "\ue000 an\nItem \ue001"
+_SHOTS = "\ue000 a\nShot \ue001"
 _AFTER_SHOT = "\n\n"
 
 
 class Wording:
     def __init__(self, task: TaskOptions, prompt: PromptOptions) -> None:
-        self._task, self._prompt = task, prompt
+        self._task = task
+        self._prompt = prompt
         self.names = variables(prompt.template, "prompt.template")
         self._item_names = variables(prompt.item, "prompt.item")
-        self.has_template, self.has_item = prompt.template is not None, prompt.item is not None
+        self.has_template = prompt.template is not None
+        self.has_item = prompt.item is not None
         if self.has_template and task.reorder != "shots" and "items" not in self.names:
             raise UsageError("prompt.template drops the items that move; add {{ items }}")
         if self.has_template and prompt.shots and "shots" not in self.names:
@@ -33,7 +37,7 @@ class Wording:
         return column in self.names or column.strip().lower() in self.names
 
     def framed(self, problem: Problem, values: Mapping[str, Any], items: Sequence[Any]) -> Problem:
-        """Through the templates. `values` are the record's, and `items` its lines untouched."""
+        """Applies the templates. `values` are the record's fields, and `items` its raw lines."""
         problem = replace(problem, separator=self._task.separator)
         if self._prompt.item is not None and problem.lines:
             problem = self._with_item(problem, self._prompt.item, items)
@@ -41,8 +45,8 @@ class Wording:
             return problem
 
         def text(items: str) -> str:
-            own = {"items": items, "shots": _SHOTS if self._prompt.shots else ""}
-            return render(template, {**values, **own}, "prompt.template")
+            slots = {"items": items, "shots": _SHOTS if self._prompt.shots else ""}
+            return render(template, {**values, **slots}, "prompt.template")
 
         lines = problem.lines_text(tuple(range(len(problem.lines))))
         heading, shots, rest = text(_ITEMS).rpartition(_SHOTS)
@@ -60,14 +64,14 @@ class Wording:
         return replace(problem, **frame, verbatim=True, question=question)
 
     def _with_item(self, problem: Problem, item: str, items: Sequence[Any]) -> Problem:
-        values = [each if isinstance(each, dict) else {"text": each} for each in items]
+        values = [entry if isinstance(entry, dict) else {"text": entry} for entry in items]
         named = sorted(self._item_names - {"text", "letter", "number"})
-        keys = [{name: own[name] for name in named if name in own} for own in values]
+        keys = [{name: fields[name] for name in named if name in fields} for fields in values]
         problem = replace(
             problem,
             item=item,
-            lines=tuple(str(own["text"]) for own in values),
-            line_values=tuple(json.dumps(own, default=str) for own in keys) if named else (),
+            lines=tuple(str(fields["text"]) for fields in values),
+            line_values=tuple(json.dumps(used, default=str) for used in keys) if named else (),
         )
         last = len(items) - 1
         shown = [problem.shown(index, last) for index in range(len(items))]
@@ -85,27 +89,31 @@ class Wording:
         return problem
 
     def finished(self, problems: Sequence[Problem], examples: Sequence[Problem]) -> list[Problem]:
-        """Each with the first examples that have its heading."""
-        count, by_heading = self._prompt.shots, dict[str, list[Problem]]()
+        """Gives each problem the first worked examples that have its heading."""
+        count = self._prompt.shots
+        by_heading = dict[str, list[Problem]]()
         for example in examples:
             by_heading.setdefault(example.heading, []).append(example)
         shown = {}
         for heading in dict.fromkeys(problem.heading for problem in problems):
-            if len(own := by_heading.get(heading, [])[:count]) < count:
+            if len(chosen := by_heading.get(heading, [])[:count]) < count:
                 under = f" under the heading {one_line(heading, 100)!r}" if heading else ""
                 raise UsageError(
-                    f"prompt.shots is {count}, but there are {len(own)} examples{under}; lower "
+                    f"prompt.shots is {count}, but there are {len(chosen)} examples{under}; lower "
                     "it, or give more in task.shots_file"
                 )
-            shown[heading] = [self._solved(_in_turn(example, n)) for n, example in enumerate(own)]
+            shown[heading] = [
+                self._solved(_in_turn(example, n)) for n, example in enumerate(chosen)
+            ]
         added = (sum(map(len, shown[p.heading])) + len(self._prompt.suffix) for p in problems)
         check_characters(sum(added))
         if self._task.reorder != "shots":
-            return [self._after_examples(each, shown[each.heading]) for each in problems]
+            return [self._after_examples(problem, shown[problem.heading]) for problem in problems]
         return [_moving(self._asked(p), shown[p.heading], by_heading[p.heading]) for p in problems]
 
     def _asked(self, problem: Problem) -> Problem:
-        system, suffix = self._prompt.system, self._prompt.suffix
+        system = self._prompt.system
+        suffix = self._prompt.suffix
         if system is None and not suffix:
             return problem
         return replace(
@@ -133,7 +141,7 @@ class Wording:
 
 
 def _in_turn(example: Problem, turn: int) -> Problem:
-    """A judge's file may always have the better candidate first, which examples must not teach."""
+    """Rotates a judge's example, so that examples do not teach that the first candidate wins."""
     count = len(example.lines)
     if not example.items.are_candidates or example.answer == TIE:
         return example

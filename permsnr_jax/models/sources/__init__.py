@@ -1,4 +1,4 @@
-"""From a model's name to its checkpoint. Each source takes the names that are its own."""
+"""From a model's name to its checkpoint. Each source recognises its own kind of name."""
 
 import os
 from collections.abc import Iterable
@@ -42,12 +42,12 @@ def locate_all(
 
 
 def _borrowed(checkpoint: Checkpoint, field: str | None, online: bool) -> Tokenizer | None:
-    """For a checkpoint with none: its parent folder's, else its base's, else the config's."""
-    own = checkpoint.own_folder
-    if has_tokenizer(own):
-        return Tokenizer(checkpoint.name, own) if own != checkpoint.folder else None
-    if not is_on_hub(checkpoint.name) and has_tokenizer(own.parent):
-        return Tokenizer(os.path.normpath(os.path.join(checkpoint.name, "..")), own.parent)
+    """A tokenizer from elsewhere: the parent folder's, else the base's, else the config's."""
+    own_folder = checkpoint.own_folder
+    if has_tokenizer(own_folder):
+        return Tokenizer(checkpoint.name, own_folder) if own_folder != checkpoint.folder else None
+    if not is_on_hub(checkpoint.name) and has_tokenizer(own_folder.parent):
+        return Tokenizer(os.path.normpath(os.path.join(checkpoint.name, "..")), own_folder.parent)
     if isinstance(checkpoint, adapter.Adapted) and has_tokenizer(checkpoint.folder):
         return Tokenizer(checkpoint.base.name, checkpoint.folder)
     if not field:

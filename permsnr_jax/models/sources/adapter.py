@@ -53,22 +53,22 @@ class Adapted(Checkpoint):
 
 
 def find(name: str, online: bool) -> Adapted | None:
-    own = Path(files.as_path(name))
-    if not (own / ADAPTER_CONFIG).exists():
-        if (own / _WEIGHTS).exists():
+    adapter_folder = Path(files.as_path(name))
+    if not (adapter_folder / ADAPTER_CONFIG).exists():
+        if (adapter_folder / _WEIGHTS).exists():
             raise ModelError(f"it has {_WEIGHTS} but no {ADAPTER_CONFIG}; restore or remove it")
         return None
-    refuse_other_kinds(config := read_object(own / ADAPTER_CONFIG))
-    if not (own / _WEIGHTS).exists():
+    refuse_other_kinds(config := read_object(adapter_folder / ADAPTER_CONFIG))
+    if not (adapter_folder / _WEIGHTS).exists():
         raise ModelError(
             f"it has no {_WEIGHTS}, and pickles are never opened; save the adapter as safetensors"
         )
     # As in transformers, weights beside the adapter are its base.
-    if any((own / each).exists() for each in (SINGLE, INDEX)):
+    if any((adapter_folder / file).exists() for file in (SINGLE, INDEX)):
         base = folder.find(name)
     else:
         base = _base(config.get("base_model_name_or_path"), config.get("revision"), online)
-    return Adapted(name, base.folder, base.weight_files, base.commit, base, own)
+    return Adapted(name, base.folder, base.weight_files, base.commit, base, adapter_folder)
 
 
 def _base(name: str | None, revision: str | None, online: bool) -> Checkpoint:

@@ -135,7 +135,7 @@ def write(
 def _refuse_other_files(
     target: epath.Path, description: dict[str, Path], arch: Architecture
 ) -> None:
-    """Any but those that a conversion which did not finish may have left."""
+    """Refuses to overwrite files, unless an unfinished conversion may have left them."""
     for name in files.listing(target / "params"):
         if not name.startswith(tuple(parameter_shapes(arch))):
             raise in_the_way(target / "params")

@@ -45,18 +45,22 @@ class Downloads:
 
     def sizes(self) -> dict[Path, int]:
         """By snapshot: the bytes that removing it would free."""
-        if not (own := self._by_snapshot()):
+        if not (downloaded := self._by_snapshot()):
             return {}
         held = scan_cache_dir(cache())
-        return {each: _removal(held, paths).expected_freed_size for each, paths in own.items()}
+        return {
+            snapshot: _removal(held, paths).expected_freed_size
+            for snapshot, paths in downloaded.items()
+        }
 
     def remove(self, snapshot: Path) -> None:
-        paths, repository = self._by_snapshot().get(snapshot, []), snapshot.parents[1]
+        paths = self._by_snapshot().get(snapshot, [])
+        repository = snapshot.parents[1]
         log.info("making room: removing the weights that this study downloaded to %s", repository)
         with contextlib.suppress(FileNotFoundError):  # hosts that share a cache all do this
             _removal(scan_cache_dir(cache()), paths).execute()
         files.remove(files.as_path(repository / self._marks / snapshot.name))
-        # No client takes up what a killed one left under such a name. A live one holds the lock.
+        # A killed download leaves these files, and is never resumed. A running one holds the lock.
         for part in repository.glob("blobs/*.*.incomplete"):
             lock = cache() / ".locks" / repository.name / f"{part.name.partition('.')[0]}.lock"
             with contextlib.suppress(filelock.Timeout), filelock.FileLock(lock, timeout=0):

@@ -39,10 +39,11 @@ def find(name: str) -> Checkpoint:
 
 def expanded(name: str) -> list[str]:
     """The checkpoints that a pattern or a Trainer's output folder stands for, in step order."""
-    found, path = [], os.path.expanduser(name)
+    found = []
+    path = os.path.expanduser(name)
     for match in [name] if os.path.exists(path) else _in_step_order(path):
         inside = _checkpoints_in(match)
-        described = (Path(match, each).expanduser() for each in (ADAPTER_CONFIG, SINGLE))
+        described = (Path(match, file).expanduser() for file in (ADAPTER_CONFIG, SINGLE))
         is_model = any(map(Path.exists, described)) or _has_shards(match)
         found += [*inside, match] if is_model or not inside else inside
     return found or [name]

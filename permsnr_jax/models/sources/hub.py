@@ -153,7 +153,7 @@ def fetch_description(
 
 
 def _model_info(repo: str, revision: str | None) -> ModelInfo:
-    """`HfApi.model_info` gives up at the first 429. With no network at all, so does this."""
+    """As `HfApi.model_info`, but it retries a 429. With no network, it fails at once."""
     validate_repo_id(repo)
     place = f"{repo}/revision/{urllib.parse.quote(revision, safe='')}" if revision else repo
     response = http_backoff(
