@@ -21,8 +21,12 @@ import transformers
 
 import permsnr_jax as ps
 
-ARMS, SEEDS, STEPS, CHAINS = ("shuffled", "reference"), range(3), 1500, 5
-VALUES, UNSCORED = 201, -100
+ARMS = ("shuffled", "reference")
+SEEDS = range(3)
+STEPS = 1500
+CHAINS = 5
+VALUES = 201
+UNSCORED = -100
 WORDS = [*map(str, range(-100, 101)), "F", "G", "Given", "<s>", "</s>"]
 F, G, GIVEN, START, END = range(VALUES, len(WORDS))
 
@@ -46,7 +50,8 @@ class Problems(torch.utils.data.IterableDataset):
     """Fresh problems without end. The response is the intermediate value, then the answer."""
 
     def __init__(self, arm: str, seed: int) -> None:
-        self.arm, self.rng = arm, np.random.default_rng(seed)
+        self.arm = arm
+        self.rng = np.random.default_rng(seed)
 
     def __iter__(self) -> Iterator[dict[str, np.ndarray]]:
         while True:

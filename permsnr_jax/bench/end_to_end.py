@@ -47,7 +47,8 @@ def _ours(model: str, config: Config) -> dict[str, Any]:
     values: dict[str, Any] = dataclasses.asdict(config) | {"models": [model]}
     values["task"]["settings"] = config.task.settings[:1]
     with tempfile.TemporaryDirectory() as scratch:
-        file, workdir = Path(scratch, "config.py"), Path(scratch, "run")
+        file = Path(scratch, "config.py")
+        workdir = Path(scratch, "run")
         file.write_text(f"def get_config():\n    return {values!a}\n")
         cold = {"JAX_COMPILATION_CACHE_DIR": f"{scratch}/compiled", "JAX_LOG_COMPILES": "1"}
         _, log, peak = _module(

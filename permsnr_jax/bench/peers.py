@@ -174,7 +174,8 @@ def _paper_study(job: Mapping[str, Any]) -> dict[str, float]:
     pooled = paper_pool(model, prompts, job["extraction_batch"]).astype(np.float64)
     states = pooled.reshape(-1, job["orderings"], *pooled.shape[1:])
     snr = states.mean(0).var(0).sum(-1) / (states.var(0).mean(0).sum(-1) + 1e-8)
-    replies, start = [], time.perf_counter()
+    replies = []
+    start = time.perf_counter()
     if job["sampling"]["max_new_tokens"]:
         replies = generate(model, prompts, job["generation_batch"], job["sampling"], job["stops"])
     return {

@@ -21,7 +21,9 @@ from permsnr_jax.engine.runner import Runner
 from permsnr_jax.errors import ModelError, UsageError, one_line
 from permsnr_jax.tasks.problem import Setting
 
-PAPER, TUNED, CONTINUOUS = "paper's method", "tuned transformers", "continuous batching"
+PAPER = "paper's method"
+TUNED = "tuned transformers"
+CONTINUOUS = "continuous batching"
 
 _WAYS = {"paper": PAPER, "tuned": TUNED, "continuous": CONTINUOUS}
 _PEER_BATCHES: dict[str, dict[str, tuple[int, ...]]] = {
@@ -29,12 +31,15 @@ _PEER_BATCHES: dict[str, dict[str, tuple[int, ...]]] = {
     "cuda": {"extraction": (16, 64, 256), "generation": (64, 256)},
 }
 _AGREEMENT = {"float32": 1e-3, "bfloat16": 0.1}  # the largest relative difference that passes
-_GREEDY_PROMPTS, _GREEDY_TOKENS = 2, 8
+_GREEDY_PROMPTS = 2
+_GREEDY_TOKENS = 8
 
 
 class Bench:
     def __init__(self, model: str, setting: Setting, config: Config, trace_folder: str) -> None:
-        self._config, self._options, self._trace_folder = config, config.bench, trace_folder
+        self._config = config
+        self._options = config.bench
+        self._trace_folder = trace_folder
         if max(config.bench.devices, default=0) > jax.local_device_count():
             raise UsageError(
                 f"bench.devices asks for more than the {jax.local_device_count()} devices here"
@@ -56,7 +61,8 @@ class Bench:
             )
 
     def measure(self) -> dict[str, Any]:
-        subject, options = self._subject, self._options
+        subject = self._subject
+        options = self._options
         generations: dict[str, Generation | None] = {}
         if "extraction" in options.parts:
             generations["extraction"] = None
@@ -84,7 +90,9 @@ class Bench:
         self, generations: dict[str, Generation | None], limit: Limit
     ) -> tuple[dict[str, list[dict[str, Any]]], int]:
         """Each part's timings, and how many tokens a forward pass over the prompts computes."""
-        subject, options, runner = self._subject, self._options, self._place(None)
+        subject = self._subject
+        options = self._options
+        runner = self._place(None)
         model = None
         if subject.load_peer and self._peers and generations:
             model = subject.load_peer(self._peers)
@@ -111,7 +119,8 @@ class Bench:
         return results, sum(map(sum, trees))
 
     def _place(self, devices: int | None) -> Runner:
-        subject, config = self._subject, self._config
+        subject = self._subject
+        config = self._config
         work = workload(subject.requests, config.sampling.max_new_tokens)
         hardware = Hardware.at_hand(devices)
         return Runner.place(
@@ -159,7 +168,7 @@ class Bench:
         def counted(pool: Any, prompts: Sequence[Any], size: int) -> dict[str, Any]:
             return {"tokens": sum(map(len, prompts)), "pooled": pool(model, prompts, size)}
 
-        self._peers.paper_pool(model, self._prompts[:1], 1)  # touches the weights
+        self._peers.paper_pool(model, self._prompts[:1], 1)  # a warm-up that reads the weights
         ways = {PAPER: self._peers.paper_pool, TUNED: self._peers.tuned_pool}
         return [
             self._fastest(name, "extraction", functools.partial(counted, pool))

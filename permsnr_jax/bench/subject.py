@@ -95,7 +95,7 @@ def shaped_subject(model: str, setting: Setting, config: Config, dtype: np.dtype
 
 
 def useful_flops(subject: Subject) -> dict[str, int]:
-    """Useful work: products with the weights, once for each distinct prefix. Attention is free."""
+    """Useful work: products with the weights, once for each distinct prefix. Ignores attention."""
     arch = subject.arch
     return {
         "prompt_flops": layer_flops(arch) * count_nodes(subject.requests),

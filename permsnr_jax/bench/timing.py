@@ -57,7 +57,9 @@ class Contender:
             "name": self.name,
             "batch": self.batch,
             "compile_seconds": self.compile_seconds,
-            "rounds": [{k: v for k, v in each.items() if k != "pooled"} for each in self.rounds],
+            "rounds": [
+                {k: v for k, v in timing.items() if k != "pooled"} for timing in self.rounds
+            ],
         }
 
 
@@ -71,7 +73,8 @@ def take_turns(contenders: Sequence[Contender], rounds: int, between: Callable[[
 @contextlib.contextmanager
 def peak_memory() -> Iterator[dict[str, int]]:
     """Samples the resident memory of this process."""
-    process, done = psutil.Process(), threading.Event()
+    process = psutil.Process()
+    done = threading.Event()
     found = {"host_bytes": process.memory_info().rss}
 
     def watch() -> None:

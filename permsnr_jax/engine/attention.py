@@ -17,7 +17,7 @@ HIDDEN = -1e30
 
 
 class Attended(NamedTuple):
-    """Attention to some of the keys, and how much of the softmax they hold."""
+    """Attention over some of the keys, with the log of their part of the softmax's denominator."""
 
     mean: Float[Array, "b k *q h"]
     log_mass: Float[Array, "b k *q"]
@@ -49,10 +49,10 @@ class Attended(NamedTuple):
         return Attended(self.mean * share[..., None], jnp.logaddexp(self.log_mass, scores))
 
     def join(self, other: "Attended") -> "Attended":
-        # Each share is its own quotient: one minus the other would lose a small one's digits.
-        own, others = (
+        # Both shares are computed directly: `1 - share` would lose the digits of a small share.
+        self_share, other_share = (
             jax.nn.sigmoid(a.log_mass - b.log_mass)[..., None]
             for a, b in ((self, other), (other, self))
         )
-        mean = self.mean * own + other.mean * others
+        mean = self.mean * self_share + other.mean * other_share
         return Attended(mean, jnp.logaddexp(self.log_mass, other.log_mass))

@@ -23,7 +23,7 @@ from permsnr_jax.models.placement import parameter_count
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "numpy", "scipy", "transformers", "orbax-checkpoint")
 _CHECKED_STEPS = 64
-_CHECKED_AMONG = 500  # the first and the last of so many prompts are checked
+_CHECKED_AMONG = 500  # the self-check includes this prompt, or the last if there are fewer
 
 
 def environment() -> dict[str, Any]:
@@ -50,12 +50,14 @@ class JaxBackend:
             # Only host 0 writes the cache, and a program loaded onto other devices than those it
             # was compiled for can halt them (jax-ml/jax#38004, openxla/xla#18286).
             jax.config.update("jax_enable_compilation_cache", False)
-        self._config, self._dtype = config, resolve_dtype(config.dtype, jax.default_backend())
+        self._config = config
+        self._dtype = resolve_dtype(config.dtype, jax.default_backend())
         self.dtype = self._dtype.name
         self.chunk_prompts = platform_named(jax.default_backend()).chunk_prompts
 
     def load(self, checkpoint: Checkpoint, work: Workload) -> "JaxModel":
-        config, (arch, read) = self._config, checkpoint.open_weights(self._config.seed)
+        config = self._config
+        arch, read = checkpoint.open_weights(self._config.seed)
         runner = Runner.place(arch, read, self._dtype, work, config.mesh.model, config.batch)
         return JaxModel(runner)
 
@@ -63,7 +65,7 @@ class JaxBackend:
 @dataclass(frozen=True)
 class JaxModel:
     runner: Runner
-    _confirmed: set[Any] = field(default_factory=set)  # what tells apart the programs that passed
+    _confirmed: set[Any] = field(default_factory=set)  # the (shapes, sampling) already checked
 
     @property
     def parameters(self) -> int:
@@ -84,18 +86,20 @@ class JaxModel:
     def _checked(
         self, requests: list[Request], generation: Generation | None, programs: tuple[Shapes, Any]
     ) -> Iterator[Outcome]:
-        """Nothing leaves before a few outcomes have been compared with a plain computation."""
-        with_choices = next((i for i, each in enumerate(requests) if each.continuations), 0)
+        """Holds back all outcomes until a few of them have been compared with the plain model."""
+        with_choices = next((i for i, request in enumerate(requests) if request.continuations), 0)
         chosen = sorted({with_choices, min(len(requests), _CHECKED_AMONG) - 1})
         for index in chosen:
             requests[index] = replace(requests[index], logit_steps=_CHECKED_STEPS)
-        stream, withheld = self.runner.run(requests, generation, programs[0]), {}
+        stream = self.runner.run(requests, generation, programs[0])
+        withheld = {}
         for outcome in stream:
             withheld[outcome.index] = outcome
             if all(index in withheld for index in chosen):
                 break
-        own = [requests[index] for index in chosen], [withheld[index] for index in chosen]
-        confirm(self.runner, *own, generation)
+        chosen_requests = [requests[index] for index in chosen]
+        chosen_outcomes = [withheld[index] for index in chosen]
+        confirm(self.runner, chosen_requests, chosen_outcomes, generation)
         self._confirmed.add(programs)
         while withheld:
             yield withheld.pop(next(iter(withheld)))

@@ -1,4 +1,4 @@
-"""What NVIDIA's driver says. It sees other processes, and numbers the cards as JAX does."""
+"""Queries to NVIDIA's driver, which sees other processes' memory and numbers cards as JAX does."""
 
 import contextlib
 import ctypes
@@ -21,8 +21,9 @@ def _driver() -> ctypes.CDLL | None:
 
 
 def driver_version() -> str:
-    """The version of CUDA that it supports, and its own where the system shows that."""
-    supported, release = ctypes.c_int(), ""
+    """The CUDA version that the driver supports, and the driver's release if it can be read."""
+    supported = ctypes.c_int()
+    release = ""
     if driver := _driver():
         driver.cuDriverGetVersion(ctypes.pointer(supported))
     with contextlib.suppress(OSError):
@@ -31,8 +32,9 @@ def driver_version() -> str:
 
 
 def memory_of(number: int) -> CardMemory | None:
-    """None where there is no such card, or it admits no further process."""
-    card, context = ctypes.c_int(), ctypes.c_void_p()
+    """None where there is no such card, or the card does not accept another process."""
+    card = ctypes.c_int()
+    context = ctypes.c_void_p()
     free, total = ctypes.c_size_t(), ctypes.c_size_t()
     if not (driver := _driver()) or driver.cuDeviceGet(ctypes.pointer(card), number):
         return None
@@ -47,7 +49,7 @@ def memory_of(number: int) -> CardMemory | None:
 
 
 def memories() -> list[CardMemory]:
-    """Of the cards that this process sees."""
+    """The memory of each card that this process sees."""
     count = ctypes.c_int()
     if driver := _driver():
         driver.cuDeviceGetCount(ctypes.pointer(count))

@@ -1,7 +1,7 @@
 """Sampling, a round of steps at a time. Runs on one device of a `shard_map`.
 
 A step feeds each row one token and chooses the next; the first feeds the prompt's last token.
-Stop tokens are the host's business, so nothing here branches on what was chosen.
+The host looks for stop tokens, so nothing here branches on what was chosen.
 """
 
 from typing import NamedTuple
@@ -43,14 +43,15 @@ class Cursor(NamedTuple):
     layer: Int[Array, "1"]
     step: Int[Array, "1"]
     seen: Bool[Array, "vocabulary rows"] | None
-    tokens: Int[Array, "slots steps"]  # of one shape whatever the rows, as the next round reads it
+    tokens: Int[Array, "slots steps"]  # a fixed shape, so a next round of any size can read it
     logits: Float[Array, "steps kept rows"]  # for checks
 
 
 def start(decoder: Decoder, rows: Rows, last: Int[Array, "slots steps"], shapes: Shapes) -> Cursor:
     count = len(rows.token)
     recent = jnp.where(rows.source[:, None] == NO_ROW, rows.token[:, None], last[rows.source])
-    recent, seen = jnp.maximum(recent, 0), None
+    recent = jnp.maximum(recent, 0)
+    seen = None
     if rows.history is not None:  # as in transformers, the penalty covers the prompt
         seen = jnp.zeros((decoder.arch.vocabulary, count), bool)
         seen = seen.at[jnp.hstack([rows.history, recent]), jnp.arange(count)[:, None]].set(True)
@@ -67,7 +68,8 @@ def run_layers(
     decoder: Decoder, rows: Rows, cursor: Cursor, pool: Pool, shapes: Shapes
 ) -> tuple[Cursor, Pool]:
     """Takes a step through one stack of layers."""
-    platform, ownership = shapes.platform, rows.ownership
+    platform = shapes.platform
+    ownership = rows.ownership
     positions, places = rows.position + cursor.step[0], rows.place + cursor.step[0]
     page, offsets = jnp.divmod(jnp.maximum(places - ownership.prefix[0], 0), platform.page)
     targets = jnp.take_along_axis(ownership.pages, page[:, None], 1, mode="clip")[:, 0]
@@ -75,10 +77,12 @@ def run_layers(
 
     def run_layer(index: Array, carry: tuple[Array, Pool]) -> tuple[Array, Pool]:
         x, pool = carry
-        block, layer = decoder.block(index), cursor.layer[0] + index
+        block = decoder.block(index)
+        layer = cursor.layer[0] + index
         queries, new = block.project(x, decoder.rotation(cursor.rotations, layer))
         pool = pages.store(pool, index, targets, offsets, new, platform)
-        window, cap = decoder.window(layer), decoder.arch.score_cap
+        window = decoder.window(layer)
+        cap = decoder.arch.score_cap
         if rows.positions is not None and any(decoder.arch.windows):
             window = places + 1 - _keys_up_to(positions - window, rows)
         sinks = block.sink_scores(len(queries))
@@ -100,7 +104,8 @@ def end_step(
     decoder: Decoder, rows: Rows, cursor: Cursor, shapes: Shapes, sampling: Sampling
 ) -> Cursor:
     """Chooses each row's token, and embeds it for the next step."""
-    step, seen = cursor.step[0], cursor.seen
+    step = cursor.step[0]
+    seen = cursor.seen
     logits = decoder.logits(decoder.final_norm(cursor.x))
     tokens = choose(logits, seen, draw(rows.identity, rows.step + step), sampling)
     if seen is not None:

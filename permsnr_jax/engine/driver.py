@@ -1,4 +1,4 @@
-"""Calls the programs, and holds the pool between calls. It decides nothing."""
+"""Calls the compiled programs, and holds the pool between calls. Scheduling is done elsewhere."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -25,7 +25,7 @@ SavedPage = list[Pool]  # on the host: its contents in each stack of layers
 
 
 class Driver:
-    """Every sequence that it takes has one item for each copy of the weights.
+    """Every sequence passed to its methods has one item for each copy of the weights.
 
     `save` waits for the devices, and on a GPU so does `forward`.
     """
@@ -35,8 +35,10 @@ class Driver:
     ) -> None:
         everywhere = NamedSharding(mesh, PartitionSpec())
         stacks = [stack.for_programs(lambda x: jax.device_put(x, everywhere)) for stack in stacks]
-        self._stacks, self._mesh, self._shapes = stacks, mesh, shapes
-        # Rows carry the limit, and the host looks for stop strings.
+        self._stacks = stacks
+        self._mesh = mesh
+        self._shapes = shapes
+        # The programs need neither: rows carry the token limit, and the host finds stop strings.
         self._sampling = sampling and replace(sampling, max_new_tokens=0, stop=())
         if self._sampling and shapes.platform.stacked:
             compile_programs(stacks[0], mesh, shapes, self._sampling)
@@ -54,7 +56,8 @@ class Driver:
             trees = [tree._replace(used=most) for tree in trees]
         if fills:
             self._reach(max(targets.page.max() for targets in fills))
-        tree, targets = self._distribute(trees), fills and self._distribute(fills)
+        tree = self._distribute(trees)
+        targets = fills and self._distribute(fills)
         so_far = programs.start_pass(self._stacks[0], tree, **self._sized)
         for index, stack in enumerate(self._stacks):
             so_far, self._pools[index] = programs.pass_layers(
@@ -64,7 +67,9 @@ class Driver:
 
     def sample(self, per_copy: Sequence[Rows]) -> tuple[jax.Array, jax.Array]:
         """One round. Returns the cursor's tokens and logits."""
-        rows, first, sized = self._distribute(per_copy), self._stacks[0], self._sized
+        rows = self._distribute(per_copy)
+        first = self._stacks[0]
+        sized = self._sized
         self._resize(len(per_copy[0].ownership.owner))
         cursor = programs.start_round(first, rows, self._last, **sized)
         if self._shapes.platform.stacked:
@@ -84,7 +89,8 @@ class Driver:
 
     def idle(self) -> None:
         """Calls every program once, with nothing to do."""
-        shapes, copies = self._shapes, self.copies
+        shapes = self._shapes
+        copies = self.copies
         fills = [make_fills([], 0, shapes)] * copies if self._sampling else None
         last: Any = self.forward([empty_tree(shapes)] * copies, fills)
         if self._sampling:
@@ -94,7 +100,9 @@ class Driver:
         jax.block_until_ready(last)
 
     def move(self, moves: Sequence[Sequence[tuple[int, int]]]) -> None:
-        sources, targets = ([[move[end] for move in own] for own in moves] for end in (0, 1))
+        sources, targets = (
+            [[move[end] for move in copy_moves] for copy_moves in moves] for end in (0, 1)
+        )
         for source, target in zip(
             self._in_transit(sources), self._in_transit(targets), strict=True
         ):
@@ -114,14 +122,17 @@ class Driver:
         return saved
 
     def restore(self, pages: Sequence[Sequence[int]], saved: Sequence[Sequence[SavedPage]]) -> None:
-        sources = [iter(own) for own in saved]
+        sources = [iter(copy_saved) for copy_saved in saved]
         for some in self._in_transit(pages):
-            padding = next(own[0] for own in saved if own)
+            padding = next(copy_saved[0] for copy_saved in saved if copy_saved)
             contents = [
-                [padding if page == NO_PAGE else next(source) for page in own]
-                for own, source in zip(some, sources, strict=True)
+                [padding if page == NO_PAGE else next(source) for page in copy_pages]
+                for copy_pages, source in zip(some, sources, strict=True)
             ]
-            blocks = [jax.tree.map(lambda *xs: np.stack(xs, 1), *own) for own in contents]
+            blocks = [
+                jax.tree.map(lambda *xs: np.stack(xs, 1), *copy_contents)
+                for copy_contents in contents
+            ]
             self._put(some, programs.distribute(blocks, self._mesh, programs.POOL))
 
     def _reach(self, page: int) -> None:
@@ -130,15 +141,17 @@ class Driver:
 
     def _resize(self, count: int) -> None:
         if self._shapes.platform.least_pool and count != self._pools[0].keys.shape[1]:
-            for index, pool in enumerate(self._pools):  # so that one layer at a time is held twice
+            for index, pool in enumerate(self._pools):  # in turn, so only one is in memory twice
                 resized = programs.resize_pool(pool, mesh=self._mesh, count=count)
                 self._pools[index] = jax.block_until_ready(resized)
 
     def _in_transit(self, pages: Sequence[Sequence[int]]) -> Iterator[np.ndarray]:
         for start in range(0, max(map(len, pages)), PAGES_IN_TRANSIT):
             some = np.full((self.copies, PAGES_IN_TRANSIT), NO_PAGE, np.int32)
-            for row, own in zip(some, pages, strict=True):
-                row[: max(len(own) - start, 0)] = own[start : start + PAGES_IN_TRANSIT]
+            for row, copy_pages in zip(some, pages, strict=True):
+                row[: max(len(copy_pages) - start, 0)] = copy_pages[
+                    start : start + PAGES_IN_TRANSIT
+                ]
             yield some
 
     def _take(self, pages: np.ndarray) -> list[Pool]:

@@ -11,7 +11,9 @@ from jaxtyping import Array, Bool, Float, Int
 from permsnr_jax.models.architecture import Architecture
 
 # The values of `Platform.fused`: cuDNN, the same call through XLA, and a plan's stand-in.
-CUDNN, XLA, PLANNED = "cudnn", "xla", "planned"
+CUDNN = "cudnn"
+XLA = "xla"
+PLANNED = "planned"
 
 
 def covers(device: Any, arch: Architecture, dtype: np.dtype) -> bool:
@@ -43,7 +45,10 @@ def attend(
 
 
 def _stand_in(queries: Array, *others: Array) -> Array:
-    """cuDNN compiles only beside a card. This has the compiler write out the same operands, in
-    the same layout, and read the result. Its values mean nothing, and the gauge adds the call."""
+    """Replaces cuDNN in a plan, because cuDNN compiles only where there is a GPU.
+
+    It makes the compiler write the same operands in the same layout, and read the result. The
+    values mean nothing, and `Gauge` adds the time of the real call.
+    """
     flat, *rest = lax.optimization_barrier([x.ravel() for x in (queries, *others)])
     return lax.optimization_barrier(flat + sum(x[0] for x in rest)).reshape(queries.shape)

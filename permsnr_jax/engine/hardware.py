@@ -55,7 +55,7 @@ class Hardware:
     def with_attention(
         self, asked: str, split: Split, dtype: np.dtype, sampling: bool, planning: bool = False
     ) -> "Hardware":
-        """With the fast kinds of attention that have earned their place. A plan trusts them."""
+        """Turns on the fast kinds of attention that pass their trial. Planning skips the trial."""
         if asked == "xla":
             return self
         hardware = self._with_cudnn(split, dtype, planning)
@@ -71,12 +71,15 @@ class Hardware:
         return replace(self, platform=replace(self.platform, fused=implementation))
 
     def _objection(self, subject: str, split: Split) -> str:
-        arch, card = split.arch, self.devices[0].device_kind
+        arch = split.arch
+        card = self.devices[0].device_kind
         heads = Heads(split.kv_heads // split.parts, split.group, arch.head_width, arch.score_cap)
         return kernel_trial.objection(subject, card, heads, self.platform.interpreted)
 
     def _with_kernel(self, asked: str, split: Split, dtype: np.dtype, planning: bool) -> "Hardware":
-        arch, device, platform = split.arch, self.devices[0], self.platform
+        arch = split.arch
+        device = self.devices[0]
+        platform = self.platform
         if not platform.interpreted:
             check_attention(asked, device)
             if not is_hopper(device):
@@ -101,7 +104,8 @@ class Hardware:
         batch: BatchOptions,
     ) -> Shapes:
         """`memory` must be what was free before the weights were placed."""
-        split, platform = Split(arch, mesh.shape[MODEL_AXIS]), self.platform
+        split = Split(arch, mesh.shape[MODEL_AXIS])
+        platform = self.platform
         if arch.experts and platform.serial:  # each expert's weights are copied for each tile
             platform = replace(platform, tokens=2 * platform.tokens)
         weights = split.parameters_per_part() * dtype.itemsize

@@ -20,7 +20,7 @@ CAPABILITY = "9.0"
 
 _TILE = 64  # rows that the tensor cores multiply at once; the queries fill the first few
 _BLOCK = 64  # keys in one turn
-_STAGES = 2  # turns whose keys are on their way
+_STAGES = 2  # turns whose keys are being fetched at once
 
 
 def covers(head_width: int, dtype: np.dtype) -> bool:
@@ -29,7 +29,7 @@ def covers(head_width: int, dtype: np.dtype) -> bool:
 
 
 def is_call(target: str) -> bool:
-    """From a custom call's target in a compiled program, which has no other such kernel."""
+    """Whether a custom call's target is this kernel, the only Mosaic GPU one in our programs."""
     return target.startswith("mosaic_gpu")
 
 
@@ -47,14 +47,15 @@ def attend(
 
     The pages must be finite throughout. A row with both at 0 gets mean 0 and no mass.
     """
-    # Imported late: its interface is unstable, and a change must cost the kernel alone.
+    # Imported late: its interface is unstable, and a change must break only the kernel.
     from jax.experimental import pallas as pl
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
     rows, kv_heads, group, width = queries.shape
-    dtype, per_page = queries.dtype, keys.shape[2] // _BLOCK
+    dtype = queries.dtype
+    per_page = keys.shape[2] // _BLOCK
     parts = math.ceil(group / _TILE)  # thread blocks for one row and key-value head
-    members = math.ceil(group / parts / 8) * 8  # of the group, in each
+    members = math.ceil(group / parts / 8) * 8  # query heads in each thread block
 
     def across(column: Array, like: Array) -> Array:
         return lax.broadcast_in_dim(column, like.shape, [0])
@@ -68,19 +69,23 @@ def attend(
     def kernel(*refs: Any) -> None:
         q_ref, k_ref, v_ref, table_ref, starts_ref, stops_ref, mean_ref, mass_ref = refs[:8]
         q_smem, k_smem, v_smem, mass_smem, q_ready, k_ready, v_ready = refs[8:]
-        row, part = lax.axis_index("row"), lax.axis_index("part")
-        head, start, stop = lax.div(part, parts), starts_ref[row], stops_ref[row]
+        row = lax.axis_index("row")
+        part = lax.axis_index("part")
+        head = lax.div(part, parts)
+        start, stop = starts_ref[row], stops_ref[row]
         first = lax.div(start, _BLOCK)
         turns = lax.div(stop + _BLOCK - 1, _BLOCK) - first
 
         def fetch(turn: Array) -> None:
-            slot, page = lax.rem(turn, _STAGES), table_ref[row, lax.div(first + turn, per_page)]
+            slot = lax.rem(turn, _STAGES)
+            page = table_ref[row, lax.div(first + turn, per_page)]
             block = pl.ds(lax.rem(first + turn, per_page) * _BLOCK, _BLOCK)
             plgpu.copy_gmem_to_smem(k_ref.at[page, head, block], k_smem.at[slot], k_ready.at[slot])
             plgpu.copy_gmem_to_smem(v_ref.at[page, head, block], v_smem.at[slot], v_ready.at[slot])
 
         def add_block(turn: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            (total, peak, mass), slot = carry, lax.rem(turn, _STAGES)
+            total, peak, mass = carry
+            slot = lax.rem(turn, _STAGES)
 
             def score(sums: Any) -> Array:
                 plgpu.wgmma(sums, q_smem, k_smem.at[slot].transpose((1, 0)))
@@ -94,7 +99,8 @@ def attend(
                 at < stop, jnp.where(at >= start, capped(scores, cap), HIDDEN), HIDDEN
             )
             top = jnp.maximum(peak, scores.max(1))
-            weights, kept = jnp.exp(scores - across(top, scores)), jnp.exp(peak - top)
+            weights = jnp.exp(scores - across(top, scores))
+            kept = jnp.exp(peak - top)
 
             def add(sums: Any) -> None:
                 plgpu.wgmma(sums, weights.astype(dtype), v_smem.at[slot])

@@ -10,14 +10,19 @@ from permsnr_jax.engine.tree import count_nodes
 
 _MOST_SORTED = 4096  # pooled states that may wait in memory for the rest of their chunks
 _WORTH_WAITING = 1.05
-_MANY_TILES = 32  # of which one that is part empty costs less than a further pass might
+_MANY_TILES = 32  # from this many on, a partly empty tile costs less than an extra pass might
 
 
 class Intake:
-    """Sorted a stretch at a time: neighbours share the most, and results stay about in order."""
+    """Sorts the prompts so that neighbours share long prefixes.
+
+    It sorts one stretch of prompts at a time, so that results stay roughly in order.
+    """
 
     def __init__(self, requests: Sequence[Request], copies: int, shapes: Shapes) -> None:
-        self._requests, self._copies, self._shapes = requests, copies, shapes
+        self._requests = requests
+        self._copies = copies
+        self._shapes = shapes
         self._keys = [request.keyed(request.tokens) for request in requests]
         self.waiting = collections.deque(self._sorted(len(requests), self._stretch()))
 
@@ -27,7 +32,7 @@ class Intake:
             yield from sorted(indices, key=lambda index: sort_key(self._keys[index]))
 
     def _stretch(self) -> int:
-        """One batch, unless prompts further apart have more in common, such as their examples."""
+        """How many prompts to sort together: one batch, or more if that shares more prefixes."""
         size = self._shapes.prompts
         batch = self._copies * size
         most = max(_MOST_SORTED // self._shapes.poolings, batch)
@@ -44,7 +49,8 @@ class Intake:
         """Each copy's prompts, no more than it has room for, and as evenly as that allows."""
         most = self._shapes.prompts
         rooms = [min(room, most) for room in rooms] or [most] * self._copies
-        counts, left = [0] * self._copies, len(self.waiting)
+        counts = [0] * self._copies
+        left = len(self.waiting)
         for place, copy in enumerate(sorted(range(self._copies), key=rooms.__getitem__)):
             counts[copy] = min(rooms[copy], -(-left // (self._copies - place)))
             left -= counts[copy]
@@ -55,8 +61,9 @@ class Intake:
         return batch
 
     def _fitting(self, offered: list[int], whole_tiles: bool) -> int:
-        """How many a tree holds. With `whole_tiles`, none starts a tile that stays part empty."""
-        prompts, size = [self._keys[index] for index in offered], self._shapes.platform.tokens
+        """How many of these prompts fit in a tree. `whole_tiles` avoids a partly empty tile."""
+        prompts = [self._keys[index] for index in offered]
+        size = self._shapes.platform.tokens
         beyond = (count_nodes([self._requests[i]]) - len(self._keys[i]) for i in offered)
         nodes = accumulate(map(sum, zip(own_tokens(prompts), beyond, strict=True)))
         held = [count for count in nodes if count <= self._shapes.nodes]

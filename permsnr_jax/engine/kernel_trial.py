@@ -25,11 +25,11 @@ COMMAND = [sys.executable, "-P", "-m", "permsnr_jax.engine.kernel_trial"]
 SECONDS = 180
 
 _FROM_OUTSIDE = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL, signal.SIGQUIT)
-_TOLERANCE = 0.03  # of a head's output; rounding to bfloat16 gives a tenth of it
+_TOLERANCE = 0.03  # relative error of a head's output; rounding to bfloat16 gives a tenth of it
 
 
 def objection(subject: str, card: str, heads: Heads, interpreted: bool) -> str:
-    """What speaks against "kernel" or "cudnn", or nothing. The answer is kept for later runs."""
+    """Why "kernel" or "cudnn" should not be used, or "". The answer is cached for later runs."""
     code = Path(hopper.__file__ if subject == "kernel" else fused.__file__).read_bytes()
     source = hashlib.sha256(code).hexdigest()
     tried = card, cuda.driver_version(), jax.__version__, heads, source
@@ -68,7 +68,7 @@ def _in_child(subject: str, heads: Heads, interpreted: bool) -> dict[str, Any]:
 
 
 def serve() -> None:
-    signal.alarm(SECONDS + 5)  # the parent may be killed first
+    signal.alarm(SECONDS + 5)  # ends a hung trial even if the parent has been killed
     subject, heads, interpreted = json.load(sys.stdin)
     tried = False  # a card that is full or locked says nothing about the kernel
     try:

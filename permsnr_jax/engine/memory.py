@@ -14,14 +14,14 @@ from permsnr_jax.engine.mesh import CGROUP
 from permsnr_jax.errors import UsageError
 
 _GPU_SHARE = 0.9  # of a card's memory; JAX would take 0.75
-_OURS_ALONE = 0.96  # of a card is free, or more, where only our own context is on it
+_OURS_ALONE = 0.96  # at least this share of a card is free when no other process uses it
 _GPU_SHARE_NAMES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 
 
 def request_gpu_memory(share: float = _GPU_SHARE, of_free: bool = True) -> None:
-    """Unless the user has set a share. Has no effect once a backend is running.
+    """Sets JAX's share of GPU memory, unless the user has. No effect once a backend is running.
 
-    JAX takes its share of the whole card, which would leave a shared one nothing for cuBLAS.
+    JAX takes its share of the whole card, which on a shared card would leave nothing for cuBLAS.
     Without `of_free` the cards are not asked, as they may be those of the run's other hosts.
     """
     if any(map(os.environ.get, _GPU_SHARE_NAMES)):  # JAX refuses to see both

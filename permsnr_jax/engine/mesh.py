@@ -33,7 +33,7 @@ def usable_cores() -> int:
 
 
 def request_cpu_devices(count: int = 0) -> None:
-    """Asks for `count` CPU devices; 0 is one a core, unless the user told JAX otherwise."""
+    """Asks for `count` CPU devices; 0 means one per core, unless the user set a number in JAX."""
     keep_cpu_backend()
     told = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
     if not count and (told or jax.config.values["jax_num_cpu_devices"] > 0):

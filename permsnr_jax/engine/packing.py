@@ -52,13 +52,14 @@ class Packing:
     def pick(
         self, attended: Float[Array, "rows bundles members width"]
     ) -> Float[Array, "rows kv_heads group head_width"]:
-        """Each query's own head, from what spread queries gave."""
-        rows, filled = len(attended), attended[..., : self.together * self.head_width]
+        """Undoes `spread` on attention's result: each query keeps only its own head's part."""
+        rows = len(attended)
+        filled = attended[..., : self.together * self.head_width]
         split = filled.reshape(
             rows, self.bundles, self.together, -1, self.together, self.head_width
         )
-        own = jnp.where(self._own_places(), split, 0).sum(4)
-        return own.reshape(rows, -1, *own.shape[3:])[:, : self.kv_heads]
+        picked = jnp.where(self._own_places(), split, 0).sum(4)
+        return picked.reshape(rows, -1, *picked.shape[3:])[:, : self.kv_heads]
 
     def _own_places(self) -> Array:
         return jnp.eye(self.together, dtype=bool)[None, None, :, None, :, None]

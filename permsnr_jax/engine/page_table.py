@@ -35,7 +35,7 @@ class PageTable:
         return pages
 
     def compact(self, end: int) -> list[tuple[int, int]]:
-        """Frees the pages from `end`, at least `used`, on. Returns the moves as (from, to)."""
+        """Moves all owned pages below `end`, which is at least `used`. Returns (from, to) pairs."""
         moves = []
         for pages in self.owned.values():
             for place, page in enumerate(pages):

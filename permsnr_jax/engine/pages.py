@@ -38,7 +38,7 @@ class Pool(NamedTuple):
 
 
 class Ownership(NamedTuple):
-    """The page table, both ways round."""
+    """The page table in both directions: each row's pages, and each page's owner."""
 
     pages: Int[Table, "rows pages_per_row"]  # padded with page 0, which no row owns
     owner: Int[Table, "pages"]  # a row
@@ -153,10 +153,10 @@ def attend(
     queries = packing.spread(jnp.moveaxis(queries, -1, 0))
     if platform.serial:  # or a CPU would transpose each query again for each of its pages
         queries = lax.optimization_barrier(queries)
-    own_pages = _by_kernel if platform.kernel else _by_page
-    own = own_pages(queries, pool, layer, ownership, places, window, cap, platform)
+    attend_to_owned = _by_kernel if platform.kernel else _by_page
+    unshared = attend_to_owned(queries, pool, layer, ownership, places, window, cap, platform)
 
-    # All rows meet the common prefix in one product.
+    # All rows attend to the common prefix in one product.
     keys, values = (_read(whole, layer, 0, shapes.prefix_pages, queries.dtype) for whole in pool)
     keys = jnp.concatenate(list(keys), 2 if platform.keys_transposed else 1)[None]
     at = jnp.arange(shapes.prefix_pages * platform.page)[None]
@@ -168,7 +168,7 @@ def attend(
         cap,
     )
     shared = Attended(*(jnp.moveaxis(x[0], 2, 0) for x in shared))
-    attended = own.join(shared)
+    attended = unshared.join(shared)
     if sinks is not None:
         attended = attended.beside_sinks(packing.by_member(sinks)[None])
     return jnp.moveaxis(packing.pick(attended.mean), 0, -1)
@@ -188,11 +188,9 @@ def _by_kernel(
     room = platform.page * (ownership.pages > 0).sum(1)
     stops = jnp.clip(places + 1 - ownership.prefix[0], 0, room)
     table = layer * pool.keys.shape[1] + ownership.pages
-    keys, values, starts = (
-        _flat(pool.keys, 2),
-        _flat(pool.values, 2),
-        jnp.maximum(stops - window, 0),
-    )
+    keys = _flat(pool.keys, 2)
+    values = _flat(pool.values, 2)
+    starts = jnp.maximum(stops - window, 0)
     return hopper.attend(queries, keys, values, table, starts, stops, cap, platform.interpreted)
 
 
@@ -209,7 +207,8 @@ def _by_page(
     distance = (places[ownership.owner] - ownership.start)[:, None]
     distance -= jnp.arange(platform.page)[None]
     window = _column(window[ownership.owner] if window.ndim else window)
-    owners_queries, in_sight = queries[ownership.owner], (distance >= 0) & (distance < window)
+    owners_queries = queries[ownership.owner]
+    in_sight = (distance >= 0) & (distance < window)
 
     def attend_run(start: Array | int, size: int, so_far: list[Array]) -> list[Array]:
         asking, visible = (
@@ -225,12 +224,14 @@ def _by_page(
             for whole, part in zip(so_far, found, strict=True)
         ]
 
-    extent, heads = len(ownership.owner), math.prod(queries.shape[1:3])
+    extent = len(ownership.owner)
+    heads = math.prod(queries.shape[1:3])
     by_page = [
         lax.empty((extent, heads * queries.shape[3]), platform.scratch_dtype(queries.dtype)),
         lax.empty((extent, heads), jnp.float32),
     ]
-    if platform.least_pool and pool.keys.dtype == queries.dtype:  # in place; bits need a copy
+    # A pool is read whole and in place, unless it holds raw bits: converting those makes a copy.
+    if platform.least_pool and pool.keys.dtype == queries.dtype:
         means, log_masses = attend_run(0, extent, by_page)
     else:
         means, log_masses = _in_runs(extent, ownership.used[0], platform, attend_run, by_page)
@@ -248,7 +249,8 @@ def _scores(queries: Array, keys: Array, platform: Platform) -> Array:
 
 
 def _read(whole: Array, layer: Array, start: Array | int, count: int, dtype: np.dtype) -> Array:
-    first, size = layer * whole.shape[1] + start, math.prod(whole.shape[2:])
+    first = layer * whole.shape[1] + start
+    size = math.prod(whole.shape[2:])
     if whole.dtype == dtype:
         return lax.dynamic_slice_in_dim(_flat(whole, 2), first, count)
     # Unless they lie in one long row, a CPU copies bfloat16 numbers one at a time.
@@ -264,7 +266,8 @@ def _by_row(
     platform: Platform,
 ) -> tuple[Float[Array, "rows features"], Float[Array, "rows heads"]]:
     """Joins each row's pages. Those past `ownership.used` hold arbitrary bits."""
-    table, heads = ownership.pages, log_masses.shape[1]
+    table = ownership.pages
+    heads = log_masses.shape[1]
     log_mass = jax.nn.logsumexp(log_masses[table], 1)
     if not platform.sums_by_product:
         shares = jnp.exp(log_masses[table] - log_mass[:, None])

@@ -1,4 +1,4 @@
-"""All that differs between a CPU core, a GPU and a TPU chip. Each can run on the others."""
+"""All settings that differ between a CPU core, a GPU and a TPU chip. Each set runs on all three."""
 
 import contextlib
 import math
@@ -46,7 +46,7 @@ class Platform:
 
     @property
     def run(self) -> int:
-        """Tree nodes that share one list of keys. Fused, a key costs less than gathering it."""
+        """Tree nodes that share one list of keys. More if fused, as gathering then dominates."""
         return math.gcd(4 * self.queries, self.tokens) if self.fused else self.queries
 
     @property
@@ -62,7 +62,7 @@ class Platform:
 
 
 def _vector_lanes() -> int:
-    """float32 numbers in one of this CPU's vectors, taken for 16 unless it is known to be 8."""
+    """How many float32 numbers fit in one of this CPU's vectors: 16, unless known to be 8."""
     with contextlib.suppress(OSError):
         flags = Path("/proc/cpuinfo").read_text().split()
         return 8 if "avx2" in flags and "avx512f" not in flags else 16
@@ -140,7 +140,7 @@ TPU = Platform(
     fuses_gathers=False,
     page=128,
     page_run=256,
-    lanes=128,  # it would pad narrower rows, and copy the pool to do so
+    lanes=128,  # XLA would pad narrower rows, and copy the pool to do so
     keys_transposed=False,
     writes_bfloat16=True,
     slots=512,
@@ -151,5 +151,5 @@ TPU = Platform(
 
 
 def platform_named(name: str) -> Platform:
-    """From JAX's name for it. An accelerator that we do not know is taken for a GPU."""
+    """`name` is JAX's name for the platform. An unknown accelerator is treated as a GPU."""
     return {"cpu": CPU, "tpu": TPU}.get(name, GPU)

@@ -26,7 +26,7 @@ class Pass(NamedTuple):
     states: Array  # [tiles, width, tokens], or [tiles, tokens, width]
     sums: Float[Array, "layers pooled width"]  # each layer pools its input
     layer: Int[Array, "1"]
-    # Made once, as a CPU has a call for each layer. Each device's keys are of its own heads.
+    # Made once here, as a CPU makes one call per layer. A device holds only its own heads' keys.
     rotations: Rotations
     keys_values: Float[Array, "2 kv_heads nodes head_width"]
 
@@ -37,8 +37,10 @@ class Measured(NamedTuple):
 
 
 def start(decoder: Decoder, tree: Tree, shapes: Shapes) -> Pass:
-    arch, platform, size = decoder.arch, shapes.platform, shapes.platform.tokens
-    # Not in a loop over tiles: a CPU would widen the whole table ahead of it.
+    arch = decoder.arch
+    platform = shapes.platform
+    size = shapes.platform.tokens
+    # Not in a loop over tiles: a CPU would convert the whole embedding table to float32 first.
     x = decoder.embed(tree.tokens, tree.positions).reshape(arch.width, -1, size)
     sums = jnp.zeros((arch.layers + 1, shapes.prompts * shapes.poolings, arch.width), jnp.float32)
     per_node = (2, decoder.kv_heads, shapes.nodes, arch.head_width)
@@ -60,7 +62,8 @@ def run_layers(
     shapes: Shapes,
 ) -> tuple[Pass, Pool | None]:
     """Goes through one stack of layers, and leaves in the pool what sampling starts from."""
-    platform, size = shapes.platform, shapes.platform.tokens
+    platform = shapes.platform
+    size = shapes.platform.tokens
 
     def run_layer(index: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
         states, all_sums, keys_values, pool = carry
@@ -77,7 +80,8 @@ def run_layers(
             )
             rows = new.swapaxes(2, 3).astype(keys_values.dtype)
             keys_values = lax.dynamic_update_slice_in_dim(keys_values, rows, tile * size, 2)
-            window, cap = decoder.window(layer), decoder.arch.score_cap
+            window = decoder.window(layer)
+            cap = decoder.arch.score_cap
             sinks = block.sink_scores(len(queries))
             attended = attend(queries, keys_values, tree, tile * size, window, cap, platform, sinks)
             states = _put(
@@ -135,13 +139,14 @@ def _path_sums(x: Float[Array, "width tokens"], tree: Tree, tile: Array) -> Arra
     first, last, at = (
         _cut(a, tile, size)[None, None] for a in (tree.first, tree.last, tree.depths)
     )
-    path, starts, stops = tree.path_of[:, None, None], tree.spans[..., :1], tree.spans[..., 1:]
+    path = tree.path_of[:, None, None]
+    starts, stops = tree.spans[..., :1], tree.spans[..., 1:]
     counted = (first <= path) & (path < last) & (starts <= at) & (at < stops)
     return product("pt,wt->pw", counted.reshape(-1, size).astype(jnp.float32), x)
 
 
 def _turned(states: Array, platform: Platform) -> Array:
-    """Between columns and the stored layout, which the compiler then follows throughout."""
+    """Converts between [width, tokens] and the stored layout, which the compiler then keeps."""
     return states.swapaxes(-1, -2) if platform.token_major else states
 
 

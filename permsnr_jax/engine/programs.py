@@ -21,11 +21,11 @@ Arrays = TypeVar("Arrays")
 
 PER_COPY = P(DATA_AXIS)
 POOL = P(DATA_AXIS, None, MODEL_AXIS)  # its key-value heads are split
-# On a GPU that the pool nearly fills, the first would run each product up to three times to save
-# a few megabytes. The second would copy a layer's weights to join them.
+# On a GPU that the pool nearly fills, rematerialization would run each product up to three times
+# to save a few megabytes. dot-merger would copy a layer's weights to join them.
 _OPTIONS = {"xla_disable_hlo_passes": "rematerialization,dot-merger"}
-# Before JAX 0.12, a GPU copies a layer's weights out of their stack for each product of its own
-# making, at every step. From 0.11.2 cuBLAS can read them in place; earlier, that does not compile.
+# Before JAX 0.12, a GPU copies a layer's weights out of their stack for each Triton product, at
+# every step. From 0.11.2 cuBLAS can read them in place; earlier, that does not compile.
 _IN_PLACE = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_enable_dynamic_slice_fusion": True}
 _STEP_OPTIONS = _IN_PLACE if (0, 11, 2) <= jax.__version_info__ < (0, 12) else {}
 

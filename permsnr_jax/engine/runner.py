@@ -45,10 +45,12 @@ class Runner:
         batch: BatchOptions | None = None,
         hardware: Hardware | None = None,
     ) -> "Runner":
-        hardware, batch = hardware or Hardware.at_hand(), batch or BatchOptions()
+        hardware = hardware or Hardware.at_hand()
+        batch = batch or BatchOptions()
         mesh = hardware.mesh_for(arch, dtype, work, parts)
         stack_size = arch.layers if hardware.platform.stacked else 1
-        split, sampling = Split(arch, mesh.shape[MODEL_AXIS]), work.new_tokens > 0
+        split = Split(arch, mesh.shape[MODEL_AXIS])
+        sampling = work.new_tokens > 0
         with ThreadPoolExecutor(1) as beside:
             suited = beside.submit(hardware.with_attention, batch.attention, split, dtype, sampling)
             stacks = place_stacks(read, arch, mesh, dtype, stack_size)
@@ -64,10 +66,14 @@ class Runner:
 
     def with_edit(self, edit: Edit) -> "Runner":
         def edited(index: int, stack: Decoder) -> Decoder:
-            own = jax.tree.map(lambda x: np.split(x, len(self.stacks))[index], edit)
-            return stack.with_edit(jax.device_put(own, NamedSharding(self.mesh, PartitionSpec())))
+            stack_edit = jax.tree.map(lambda x: np.split(x, len(self.stacks))[index], edit)
+            return stack.with_edit(
+                jax.device_put(stack_edit, NamedSharding(self.mesh, PartitionSpec()))
+            )
 
-        return replace(self, stacks=tuple(edited(*each) for each in enumerate(self.stacks)))
+        return replace(
+            self, stacks=tuple(edited(index, stack) for index, stack in enumerate(self.stacks))
+        )
 
     def shapes_for(self, requests: Sequence[Request], generation: Generation | None) -> Shapes:
         work = workload(requests, generation.sampling.max_new_tokens if generation else 0)
@@ -104,7 +110,7 @@ class Runner:
                         "a device is out of memory; lower batch.prompts or batch.slots, "
                         "or raise mesh.model"
                     ) from error
-            gc.collect()  # the old pool goes before the new one comes
+            gc.collect()  # frees the old pool before the new one is allocated
             shapes = shapes.smaller()
             log.warning("a device is out of memory; trying again with a smaller pool and batch")
 
@@ -118,7 +124,8 @@ class Runner:
         generation: Generation | None,
         shapes: Shapes,
     ) -> Iterator[Outcome]:
-        driver, chosen = self._driver(shapes, generation), [requests[index] for index in indices]
+        driver = self._driver(shapes, generation)
+        chosen = [requests[index] for index in indices]
         if generation is None:
             return extract(driver, shapes, chosen)
         generation = replace(generation, identities=generation.identities[indices])

@@ -40,7 +40,7 @@ def choose(
     if seen is not None:
         penalty = sampling.repetition_penalty
         logits = jnp.where(seen, jnp.where(logits < 0, logits * penalty, logits / penalty), logits)
-    # A pass over all the logits costs as much as making them, so one serves for all that follows.
+    # Reading all logits costs as much as computing them, so the code below reuses these maxima.
     grouped = in_groups(logits, LOGIT_GROUP)
     maxima = lax.optimization_barrier(grouped.max(1))
     top_k = sampling.top_k if sampling.temperature else 1

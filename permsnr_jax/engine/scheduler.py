@@ -32,7 +32,10 @@ class Scheduler:
     """The oldest response always runs, so all finish if the pool holds the longest one."""
 
     def __init__(self, table: PageTable, page: int, slots: int, steps: int) -> None:
-        self.table, self._page, self._slots, self._steps = table, page, slots, steps
+        self.table = table
+        self._page = page
+        self._slots = slots
+        self._steps = steps
         self._running: dict[int, Response] = {}  # oldest first
         self._paused: collections.OrderedDict[int, Response] = collections.OrderedDict()
 
@@ -74,7 +77,10 @@ class Scheduler:
         return planned
 
     def dispatched(self, planned: Round) -> None:
-        """The device works in order, so a page can be given away before its last read is done."""
+        """Advances the responses, and releases the pages of those that reach their limit.
+
+        The device runs calls in order, so a page can be reassigned before its last read is done.
+        """
         for index, _, steps in planned.rows:
             response = self._running[index]
             response.scheduled += steps
@@ -90,7 +96,8 @@ class Scheduler:
         return self._needs(response) - len(self.table.owned[response.index])
 
     def _fitting(self, responses: Iterable[Response]) -> int:
-        rows, free = len(self._running), self.table.free
+        rows = len(self._running)
+        free = self.table.free
         for response in responses:
             free -= self._needs(response)
             if rows == self._slots or free < rows // _ROWS_PER_SPARE_PAGE:

@@ -26,8 +26,8 @@ _FEWEST_USEFUL = 8
 # Tokens that the responses in progress hold on average, where the limit allows so many.
 _TYPICAL_RESPONSE = 192
 _LONG_STREAM = 8  # prompts for each slot
-_KERNEL_SIZES = 3  # of sampling program; a fourth would save less than it takes to compile
-_POOL_GROWTH = 1.25  # each size has programs to compile, and an empty page costs as a full one does
+_KERNEL_SIZES = 3  # sizes of sampling program; a fourth would save less than it takes to compile
+_POOL_GROWTH = 1.25  # smaller steps compile more programs; larger ones read more empty pages
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -55,10 +55,11 @@ class Shapes:
 
     @property
     def nodes(self) -> int:
-        each = self.suffix + self.choices * self.choice_length
-        # A long prompt shares much with its next few, and a pass's last tile is part empty.
-        most = max(_PASS_TOKENS[1], 4 * each, 8 * self.platform.tokens)
-        return round_up(self.prefix + min(self.prompts * each, most), self.platform.tokens)
+        per_prompt = self.suffix + self.choices * self.choice_length
+        # Room for a few long prompts, which share much, and for enough tiles that a partly empty
+        # last one costs little.
+        most = max(_PASS_TOKENS[1], 4 * per_prompt, 8 * self.platform.tokens)
+        return round_up(self.prefix + min(self.prompts * per_prompt, most), self.platform.tokens)
 
     @property
     def predicting(self) -> int:
@@ -75,7 +76,7 @@ class Shapes:
 
     @property
     def row_pages(self) -> int:
-        """The most that one response owns."""
+        """The most pages that one response owns."""
         return math.ceil((self.suffix + self.response) / self.platform.page)
 
     @property
@@ -86,8 +87,12 @@ class Shapes:
 
     def with_pool(self, slots: int, row_pages: float) -> "Shapes":
         """The pool always holds the longest response."""
-        own = max(math.ceil(slots * row_pages), self.row_pages)
-        return replace(self, slots=slots, pages=self.prefix_pages + own) if self.response else self
+        owned_pages = max(math.ceil(slots * row_pages), self.row_pages)
+        return (
+            replace(self, slots=slots, pages=self.prefix_pages + owned_pages)
+            if self.response
+            else self
+        )
 
     def smaller(self) -> "Shapes":
         """For another try, after memory has run out."""
@@ -97,7 +102,8 @@ class Shapes:
 
     def extents(self) -> list[tuple[int, int]]:
         """The rows and pages that each sampling program covers, smallest first."""
-        platform, multiple = self.platform, self.platform.row_multiple
+        platform = self.platform
+        multiple = self.platform.row_multiple
 
         def shrunk(rows: int) -> int:
             return max(round(rows * platform.shrink / multiple), 1) * multiple
@@ -114,11 +120,13 @@ class Shapes:
         return sorted(found)
 
     def extent_for(self, rows: float, pages: float) -> tuple[int, int]:
-        found = next(each for each in self.extents() if rows <= each[0] and pages <= each[1])
+        found = next(
+            extent for extent in self.extents() if rows <= extent[0] and pages <= extent[1]
+        )
         return found[0], min(found[1], self.pool_for(pages))
 
     def pool_for(self, pages: float) -> int:
-        """The smallest size of the pool that holds so many."""
+        """The smallest size of the pool that holds this many pages."""
         size = self.platform.least_pool or self.pages
         while size < pages:
             size = math.ceil(size * _POOL_GROWTH)
@@ -133,7 +141,8 @@ class Shapes:
 
     def working_bytes(self, split: Split, dtype: np.dtype) -> int:
         """An upper estimate of one device's memory beside the weights."""
-        arch, platform = split.arch, self.platform
+        arch = split.arch
+        platform = self.platform
         kv_heads = split.kv_heads // split.parts
         heads = kv_heads * split.group
         pooled = 4 * self.prompts * self.poolings * (arch.layers + 1) * arch.width
@@ -156,7 +165,8 @@ class Shapes:
         scores = (platform.page_run if in_runs else self.pages) + self.slots * self.prefix_pages
         partial = self.pages + self.slots * self.row_pages
         if platform.kernel:
-            scores, partial = self.slots * self.prefix_pages, 4 * self.slots
+            scores = self.slots * self.prefix_pages
+            partial = 4 * self.slots
         sampling = 4 * heads * (3 * scores * platform.page + partial * arch.head_width)
         sampling += 12 * arch.vocabulary * self.slots
         if arch.experts:
@@ -211,13 +221,15 @@ def choose_shapes(
     options: BatchOptions,
 ) -> Shapes:
     """The largest useful batch that needs at most `budget` bytes a device beside the weights."""
-    share, multiple = math.ceil(work.prompts / copies), min(platform.row_multiple, 16)
+    share = math.ceil(work.prompts / copies)
+    multiple = min(platform.row_multiple, 16)
     share = 1 << (share - 1).bit_length() if share < 16 else round_up(share, multiple)
     prompts = min(options.prompts or _prompts_a_pass(work, platform), share)
-    # To multiply by a single column, a CPU would widen bfloat16 weights at every step.
+    # Room for two: with a single row, a CPU would convert bfloat16 weights at every step.
     slots = min(options.slots or platform.slots, max(share, 2))
     if platform.kernel and not options.slots and share >= _LONG_STREAM * slots:
-        # More rows share a step's fixed cost. That pays for their longer tail if they stay busy.
+        # More rows share a step's fixed cost. With many prompts, that outweighs the idle rows at
+        # the end of the run.
         wide = make_shapes(work, split.arch, platform, prompts, 2 * slots)
         if wide.with_pool(wide.slots, wide.row_pages / 2).working_bytes(split, dtype) <= budget:
             slots = wide.slots
@@ -234,7 +246,7 @@ def choose_shapes(
             slots = (slots - 1) // multiple * multiple or slots // 2
         elif fewer_prompts:
             prompts //= 2
-        elif options.prompts or options.slots:  # the user's word beats our estimate
+        elif options.prompts or options.slots:  # sizes set by the user override our estimate
             return _largest_pool(shapes.with_pool(slots, 0), shapes.pages, split, dtype, budget)
         else:
             raise ModelError(
@@ -245,7 +257,7 @@ def choose_shapes(
 
 
 def _prompts_a_pass(work: Workload, platform: Platform) -> int:
-    """Enough that their own tokens fill its tiles, and outweigh those that each pass repeats."""
+    """Enough prompts that their unshared tokens fill the tiles and outweigh the repeated prefix."""
     if work.new_tokens or not work.mean_own:
         return _PROMPTS
     tokens = max(_PASS_TOKENS[0], 3 * platform.tokens, 16 * (work.mean_length - work.mean_own))
@@ -256,9 +268,11 @@ def _prompts_a_pass(work: Workload, platform: Platform) -> int:
 def _largest_pool(least: Shapes, most: int, split: Split, dtype: np.dtype, budget: int) -> Shapes:
     needed = least.working_bytes(split, dtype)
     # A page also has its share of attention's working arrays, at most as large as one layer of it.
-    each = least.page_bytes(split, dtype) * (1 + (not least.platform.kernel) / split.arch.layers)
+    bytes_per_page = least.page_bytes(split, dtype) * (
+        1 + (not least.platform.kernel) / split.arch.layers
+    )
     # Few distinct sizes, so that free memory, which varies, seldom calls for new programs.
-    spare = int(max(budget - needed, 0) / each) // least.row_pages * least.row_pages
+    spare = int(max(budget - needed, 0) / bytes_per_page) // least.row_pages * least.row_pages
     return replace(least, pages=min(least.pages + spare, most))
 
 

@@ -47,7 +47,10 @@ def extract(driver: Driver, shapes: Shapes, requests: Sequence[Request]) -> Iter
 
 
 def _lagging(readers: Iterator[Iterator[Outcome]], lag: int) -> Iterator[Outcome]:
-    """Drawing a reader starts the devices on its work, and running it waits for them."""
+    """Stays `lag` readers ahead, to keep the devices busy.
+
+    Taking the next reader starts its work on the devices. Iterating over it waits for the results.
+    """
     unread: collections.deque[Iterator[Outcome]] = collections.deque()
     for reader in readers:
         unread.append(reader)
@@ -76,7 +79,7 @@ def _read_pass(
 
 
 class Generating:
-    """Carries out what each copy's scheduler plans, with the tokens that the plans leave out.
+    """Runs the rounds that each copy's scheduler plans, and collects the sampled tokens.
 
     A round is planned before the last one has been read, so a response that has stopped may run
     for one round more. Its further tokens are dropped.
@@ -90,9 +93,13 @@ class Generating:
         generation: Generation,
         context: int,
     ) -> None:
-        self._driver, self._shapes, self._context = driver, shapes, context
-        self._requests, self._generation = requests, generation
-        work, platform = workload(requests, 0), shapes.platform
+        self._driver = driver
+        self._shapes = shapes
+        self._context = context
+        self._requests = requests
+        self._generation = generation
+        work = workload(requests, 0)
+        platform = shapes.platform
         self._prefix = min(work.prefix, shapes.prefix)
         self._positions = [r.positions(len(r.tokens))[0] for r in requests if shapes.sets]
         self._lengths = [len(request.tokens) + len(request.response) for request in requests]
@@ -114,7 +121,8 @@ class Generating:
         return _lagging(self._work(), self._shapes.platform.lag)
 
     def _work(self) -> Iterator[Iterator[Outcome]]:
-        shapes, schedulers = self._shapes, self._schedulers
+        shapes = self._shapes
+        schedulers = self._schedulers
         intake = Intake(self._requests, len(schedulers), shapes)
         enough = len(schedulers) * max(min(shapes.prompts, int(shapes.slots * _REFILL)), 1)
         while True:
@@ -159,23 +167,29 @@ class Generating:
         rounds = [scheduler.plan() for scheduler in self._schedulers]
         tables = [scheduler.table for scheduler in self._schedulers]
         self._pause_and_resume(rounds)
-        used, run = max(table.used for table in tables), self._shapes.platform.page_run
+        used = max(table.used for table in tables)
+        run = self._shapes.platform.page_run
         extent = self._shapes.extent_for(max(len(planned.rows) for planned in rounds), used)
         if self._shapes.platform.least_pool and extent[0] == self._extent[0]:
             extent = max(extent, self._extent)  # resizing copies the pool, so it must be rare
         self._extent = extent
         end = min(round_up(used, run), extent[1]) if run else extent[1]
         self._driver.move([table.compact(end) for table in tables])
-        rows = [self._rows(*each, extent) for each in zip(rounds, tables, strict=True)]
+        rows = [
+            self._rows(planned, table, extent)
+            for planned, table in zip(rounds, tables, strict=True)
+        ]
         tokens, logits = self._driver.sample(rows)
-        self._last_rows = {r[0]: row for each in rounds for row, r in enumerate(each.rows)}
+        self._last_rows = {r[0]: row for planned in rounds for row, r in enumerate(planned.rows)}
         for scheduler, planned in zip(self._schedulers, rounds, strict=True):
             scheduler.dispatched(planned)
         return self._read_round(rounds, tokens, logits)
 
     def _pause_and_resume(self, rounds: list[Round]) -> None:
         """A paused response's pages wait in host memory, bit for bit."""
-        saved = self._driver.save([[p for own in r.paused.values() for p in own] for r in rounds])
+        saved = self._driver.save(
+            [[page for pages in planned.paused.values() for page in pages] for planned in rounds]
+        )
         targets: list[list[int]] = [[] for _ in rounds]
         contents: list[list[SavedPage]] = [[] for _ in rounds]
         for copy, planned in enumerate(rounds):
@@ -190,14 +204,15 @@ class Generating:
         owned = [table.owned[index] for index, _, _ in planned.rows]
         rows = make_rows(owned, self._prefix, extent, self._generation.sampling, self._shapes)
         for row, (index, step, steps) in enumerate(planned.rows):
-            prompt, earlier = self._requests[index].tokens, self._requests[index].response
+            prompt = self._requests[index].tokens
+            earlier = self._requests[index].response
             known = self._open[index].tokens if index in self._open else earlier
             rows.token[row] = known[-1] if known else prompt[-1]
             rows.source[row] = self._last_rows.get(index, NO_ROW)
             rows.position[row] = rows.place[row] = len(prompt) - 1 + step
             if rows.positions is not None:
-                rows.positions[row, : len(prompt)] = own = self._positions[index]
-                rows.position[row] = own[-1] + step
+                rows.positions[row, : len(prompt)] = prompt_positions = self._positions[index]
+                rows.position[row] = prompt_positions[-1] + step
             rows.step[row], rows.steps[row] = step, steps
             rows.identity[row] = self._generation.identities[index]
             if rows.history is not None:
@@ -221,8 +236,8 @@ class Generating:
                     if token == NOT_FINITE:
                         raise ModelError(f"logits are not finite; {NOT_FINITE_FIX}")
                     if len(outcome.logits) < self._requests[index].logit_steps:
-                        own = np.split(np.asarray(logits), len(rounds))[copy]
-                        outcome.logits.append(own[step, :, row].copy())
+                        copy_logits = np.split(np.asarray(logits), len(rounds))[copy]
+                        outcome.logits.append(copy_logits[step, :, row].copy())
                     if token in self._generation.stop_tokens:
                         outcome.finished = True
                         break

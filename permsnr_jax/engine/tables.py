@@ -12,7 +12,7 @@ from permsnr_jax.models.decoder import NO_WINDOW
 
 
 def make_fills(owned: Sequence[Sequence[int]], prefix: int, shapes: Shapes) -> Fills:
-    """For a tree whose prompts own these pages."""
+    """The pages that a forward pass writes, given the pages that each of its prompts owns."""
     page = shapes.platform.page
     entries = [(shared, 0, shared * page) for shared in range(shapes.prefix_pages) if owned]
     for request, pages in enumerate(owned):
@@ -30,12 +30,13 @@ def make_rows(
     sampling: Sampling,
     shapes: Shapes,
 ) -> Rows:
-    """Idle rows, of which the first own these pages."""
+    """Rows with no steps to take yet. Row `i` owns the pages `owned[i]`."""
     rows, pages = extent
     table = np.zeros((rows, shapes.row_pages), np.int32)
-    for row, own in enumerate(owned):
-        table[row, : len(own)] = own
-    owner, start = np.zeros(pages, np.int32), np.full(pages, UNOWNED, np.int32)
+    for row, row_pages in enumerate(owned):
+        table[row, : len(row_pages)] = row_pages
+    owner = np.zeros(pages, np.int32)
+    start = np.full(pages, UNOWNED, np.int32)
     owners, places = table.nonzero()
     owner[table[owners, places]] = owners
     start[table[owners, places]] = prefix + places * shapes.platform.page

@@ -27,7 +27,7 @@ def trace_programs(
     sampling: Sampling,
     extent: tuple[int, int] | None = None,
 ) -> dict[str, Any]:
-    """By their names in `programs`. Sampling's are the largest, unless an extent is given."""
+    """Keyed by their names in `programs`. Sampling is traced at `extent`, or at its largest."""
 
     def placed(arrays: Any, spec: PartitionSpec = programs.PER_COPY, copies: int = 1) -> Any:
         def one(array: Any) -> jax.ShapeDtypeStruct:
@@ -64,21 +64,21 @@ def trace_programs(
 
 
 def compile_programs(decoder: Decoder, mesh: Mesh, shapes: Shapes, sampling: Sampling) -> None:
-    """For before the pool is made: to time its kernels, a GPU's compiler needs as much again."""
+    """Call this before making the pool: a GPU's compiler needs that much memory to time kernels."""
     by_extent = [trace_programs(decoder, mesh, shapes, sampling, e) for e in shapes.extents()]
     once = [*by_extent.pop().values()]
-    # A GPU tunes each program on buffers as large as its weights and pool, and where those find no
-    # room, it drops the candidate in silence.
+    # One at a time on a GPU: it tunes each program on buffers as large as the weights and the pool,
+    # and silently drops a candidate kernel if they do not fit.
     at_once = 1 if mesh.devices.flat[0].platform == "gpu" else usable_cores()
     side_by_side(once + [traced[name] for traced in by_extent for name in SAMPLING], at_once)
 
 
 def side_by_side(traced: Iterable[Any], at_once: int) -> list[Any]:
-    """Compiles them. One that fails is tried alone, as it may have lacked room on the device."""
-    lowered = [each.lower() for each in traced]
+    """Compiles programs in parallel. One that fails is retried alone, in case memory ran out."""
+    lowered = [traced_program.lower() for traced_program in traced]
     with ThreadPoolExecutor(at_once) as pool:
-        started = [pool.submit(each.compile) for each in lowered]
+        started = [pool.submit(program.compile) for program in lowered]
     return [
-        each.compile() if done.exception() else done.result()
-        for each, done in zip(lowered, started, strict=True)
+        program.compile() if done.exception() else done.result()
+        for program, done in zip(lowered, started, strict=True)
     ]

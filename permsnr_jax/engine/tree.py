@@ -16,7 +16,8 @@ class Sets(NamedTuple):
 
     positions: Int[Table, "nodes"]  # rotary ones, in which windows are measured too
     item: Int[Table, "nodes"]  # its number in the prompt, or NO_ITEM
-    # A prompt's depths, sorted by position. In pages so filled, a window is one stretch.
+    # A prompt's depths, sorted by position. Pages are filled in this order to keep a window
+    # contiguous.
     by_position: Int[Table, "prompts length"]
 
 
@@ -49,7 +50,9 @@ def _paths(request: Request) -> list[np.ndarray]:
 
 def count_nodes(requests: Sequence[Request]) -> int:
     """How many distinct prefixes there are."""
-    return sum(own_tokens(sorted((p for own in requests for p in _paths(own)), key=sort_key)))
+    return sum(
+        own_tokens(sorted((path for request in requests for path in _paths(request)), key=sort_key))
+    )
 
 
 def empty_tree(shapes: Shapes) -> Tree:
@@ -58,7 +61,8 @@ def empty_tree(shapes: Shapes) -> Tree:
     def zeros(*shape: int) -> np.ndarray:
         return np.zeros(shape, np.int32)
 
-    scored, nodes = (shapes.prompts, shapes.choices, shapes.choice_length), shapes.nodes
+    scored = (shapes.prompts, shapes.choices, shapes.choice_length)
+    nodes = shapes.nodes
     branches = shapes.choices if shapes.choice_length > 1 else 0
     sets = Sets(zeros(nodes), zeros(nodes), zeros(shapes.prompts, shapes.length))
     return Tree(
@@ -78,13 +82,15 @@ def empty_tree(shapes: Shapes) -> Tree:
 
 
 def build_tree(requests: Sequence[Request], shapes: Shapes) -> Tree:
-    tree, by_request = empty_tree(shapes), list(map(_paths, requests))
-    numbers = iter(_add_paths(tree, [path for own in by_request for path in own]))
+    tree = empty_tree(shapes)
+    by_request = list(map(_paths, requests))
+    numbers = iter(_add_paths(tree, [path for sequences in by_request for path in sequences]))
     predicting: dict[int, int] = {}
-    for row, (request, own) in enumerate(zip(requests, by_request, strict=True)):
-        paths = [tree.paths[number := next(numbers)][: len(own[0])]]
-        paths += [tree.paths[next(numbers)][: len(each)] for each in own[1:]]
-        tree.path_of[row], tree.spans[row] = number, [(0, len(request.tokens)), *request.spans]
+    for row, (request, sequences) in enumerate(zip(requests, by_request, strict=True)):
+        paths = [tree.paths[number := next(numbers)][: len(sequences[0])]]
+        paths += [tree.paths[next(numbers)][: len(sequence)] for sequence in sequences[1:]]
+        tree.path_of[row] = number
+        tree.spans[row] = [(0, len(request.tokens)), *request.spans]
         branches = iter(paths[1:])
         for choice, more in enumerate(request.continuations):
             nodes = (next(branches) if len(more) > 1 else paths[0])[len(request.tokens) - 1 :]
@@ -107,16 +113,18 @@ def build_tree(requests: Sequence[Request], shapes: Shapes) -> Tree:
 def _add_paths(tree: Tree, sequences: Sequence[np.ndarray]) -> np.ndarray:
     """Fills in the nodes, and returns each sequence's path number."""
     order = sorted(range(len(sequences)), key=lambda index: sort_key(sequences[index]))
-    in_order, used = [sequences[index] for index in order], 0
-    for path, (sequence, own) in enumerate(zip(in_order, own_tokens(in_order), strict=True)):
-        new, shared = np.arange(used, used + own), len(sequence) - own
+    in_order = [sequences[index] for index in order]
+    used = 0
+    for path, (sequence, new_count) in enumerate(zip(in_order, own_tokens(in_order), strict=True)):
+        new = np.arange(used, used + new_count)
+        shared = len(sequence) - new_count
         tree.tokens[new] = sequence[shared:] % (1 << TOKEN_BITS)
         tree.depths[new] = np.arange(shared, len(sequence))
         tree.first[new] = path
         tree.paths[path, :shared] = tree.paths[path - 1, :shared]
         tree.paths[path, shared : len(sequence)] = new
         tree.last[tree.paths[path, : len(sequence)]] = path + 1
-        used += own
+        used += new_count
     tree.tokens[used:] = tree.tokens[0]  # a token that is in use, so its state is finite
     tree.used[0] = used
     return np.argsort(order)

@@ -22,7 +22,7 @@ KeysValues = Float[Array, "2 kv_heads nodes head_width"]
 
 
 def gather(keys_values: KeysValues, heads: Array, nodes: Array) -> Float[Array, "2 ... head_width"]:
-    """Flat rows gather cheaply, and straight into the order that the indices have."""
+    """Gathers from a flat view, which is cheap and needs no transpose afterwards."""
     _, kv_heads, room, head_width = keys_values.shape
     rows = heads * room + nodes
     rows = jnp.stack([rows, rows + kv_heads * room])
@@ -51,8 +51,10 @@ def _keys_of_runs(
     tree: Tree, starts: Int[Array, "runs"], run: int, places: Int[Array, "keys"], window: Array
 ) -> tuple[Int[Array, "runs keys"], Bool[Array, "runs run keys"]]:
     """The nodes at these places in each run's list, and which of the run's nodes see them."""
-    nodes, index = starts[:, None] + jnp.arange(run)[None], places[None]
-    path, depths = tree.first[nodes][:, :, None], tree.depths[nodes][:, :, None]
+    nodes = starts[:, None] + jnp.arange(run)[None]
+    index = places[None]
+    path = tree.first[nodes][:, :, None]
+    depths = tree.depths[nodes][:, :, None]
     depth = depths[:, 0]
     above = tree.paths[path[:, 0], jnp.minimum(index, tree.paths.shape[1] - 1)]
     inside = starts[:, None] + jnp.minimum(index - depth, run - 1)
@@ -65,7 +67,8 @@ def _keys_of_runs(
         & (distance >= 0)
     )
     if tree.sets is not None:
-        item, theirs = tree.sets.item[nodes][:, :, None], tree.sets.item[key][:, None]
+        item = tree.sets.item[nodes][:, :, None]
+        theirs = tree.sets.item[key][:, None]
         visible &= (item == theirs) | (item == NO_ITEM) | (theirs == NO_ITEM)
         distance = tree.positions[nodes][:, :, None] - tree.positions[key][:, None]
     return key, visible & (distance < window)
@@ -81,7 +84,8 @@ def _by_library(
 ) -> Queries:
     kv_heads, group, head_width, tokens = queries.shape
     run = platform.run
-    starts, places = start + jnp.arange(0, tokens, run), jnp.arange(tree.paths.shape[1] + run)
+    starts = start + jnp.arange(0, tokens, run)
+    places = jnp.arange(tree.paths.shape[1] + run)
     key, visible = _keys_of_runs(tree, starts, run, places, window)
     depth = tree.depths[starts]
     # A padding node lies on no path. It sees itself, so that its state stays finite.

@@ -21,14 +21,15 @@ from permsnr_jax.engine.tree import build_tree
 from permsnr_jax.models.decoder import NO_WINDOW
 
 POOL_BYTES = 512 << 20  # far more than the card's cache, and less than the run leaves free
-_PREFIX, _LONGEST = 70, 800
+_PREFIX = 70
+_LONGEST = 800
 _WINDOWS = NO_WINDOW, 150, 2  # in the last, one wrong key cannot hide among many
 
 Attention = Callable[[Any], jax.Array]  # from a window to each head's output
 
 
 class Heads(NamedTuple):
-    """On one device."""
+    """The attention heads on one device."""
 
     kv_heads: int
     group: int
@@ -42,7 +43,8 @@ def measure(attend: Attention, interpreted: bool) -> tuple[np.ndarray, float]:
     def run(*windows: int) -> list[jax.Array]:
         return jax.block_until_ready([attend(np.int32(window)) for window in windows])
 
-    found, calls = np.array(run(*_WINDOWS), np.float32), 1 if interpreted else 20
+    found = np.array(run(*_WINDOWS), np.float32)
+    calls = 1 if interpreted else 20
     return found, min(timeit.repeat(lambda: run(*[NO_WINDOW] * calls), number=1, repeat=2))
 
 
@@ -54,7 +56,8 @@ class SamplingStep:
     """Rows of many lengths, whose pages lie scattered in the pool."""
 
     def __init__(self, heads: Heads, interpreted: bool) -> None:
-        self._cap, rng = heads.cap, np.random.default_rng(0)
+        self._cap = heads.cap
+        rng = np.random.default_rng(0)
         page = heads.kv_heads, GPU.page, heads.width
         room = POOL_BYTES // (4 * math.prod(page))
         lengths = rng.integers(1, _LONGEST, GPU.slots)
@@ -62,7 +65,8 @@ class SamplingStep:
         ends = np.cumsum(-(-lengths // GPU.page))
         rows = max(int((ends < room).sum()), 3)
         owned = np.split(1 + rng.permutation(ends[rows - 1]), ends[: rows - 1])
-        platform, count = replace(GPU, interpreted=interpreted), 1 + int(ends[rows - 1])
+        platform = replace(GPU, interpreted=interpreted)
+        count = 1 + int(ends[rows - 1])
         self._shapes = Shapes(
             platform, 1, 0, _PREFIX, _LONGEST, 1, 0, 0, 0, rows, count, _LONGEST, False
         )
@@ -82,12 +86,11 @@ class PromptTile:
     """The last tile of a tree whose prompts branch at many depths. It ends in padding."""
 
     def __init__(self, heads: Heads, interpreted: bool) -> None:
-        self._implementation, rng = (
-            fused.XLA if interpreted else fused.CUDNN,
-            np.random.default_rng(0),
-        )
+        self._implementation = fused.XLA if interpreted else fused.CUDNN
+        rng = np.random.default_rng(0)
         self._platform = replace(GPU, tokens=1024) if interpreted else GPU
-        tokens, stem = self._platform.tokens, rng.integers(0, 1000, _LONGEST)
+        tokens = self._platform.tokens
+        stem = rng.integers(0, 1000, _LONGEST)
         # Each prompt adds at most 200 nodes, and no run of the tile lies within one prompt.
         shared = rng.integers(_PREFIX, _LONGEST - 200, (2 * tokens - _LONGEST) // 200)
         requests = [Request(np.r_[stem[:count], rng.integers(0, 1000, 200)]) for count in shared]

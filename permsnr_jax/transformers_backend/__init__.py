@@ -1,1 +1,1 @@
-"""The transformers back end. Its worker, and the benchmark, alone import torch."""
+"""The transformers back end. Only its worker process and the benchmark import torch."""

@@ -55,7 +55,7 @@ def load(config: Mapping[str, Any], files: Sequence[Path], dtype: str, lora: Lor
             ignore_mismatched_sizes=True,
             **options,
         )
-    misshapen = [each[0] for each in found["mismatched_keys"]]
+    misshapen = [mismatch[0] for mismatch in found["mismatched_keys"]]
     faults = {"missing": found["missing_keys"], "unknown": found["unexpected_keys"]}
     for fault, names in (faults | {"misshapen": misshapen}).items():
         if first := min(filter(is_text_weight, names), default=None):
@@ -63,7 +63,7 @@ def load(config: Mapping[str, Any], files: Sequence[Path], dtype: str, lora: Lor
                 f"{fault} tensor {first}; check that config.json and the weights come from the "
                 "same checkpoint"
             )
-    model.generation_config = transformers.GenerationConfig()  # ours are the only settings
+    model.generation_config = transformers.GenerationConfig()  # drops the checkpoint's defaults
     if lora:
         _merge(model, lora)
     return (model if "device_map" in options else model.to(DEVICE)).eval()
@@ -71,14 +71,14 @@ def load(config: Mapping[str, Any], files: Sequence[Path], dtype: str, lora: Lor
 
 def _with_olmo3_rotaries(config: Mapping[str, Any]) -> dict[str, Any]:
     rotaries = olmo3_rotaries(config)
-    own = {key: value for key, value in config.items() if not key.startswith("rope_")}
+    without_rope = {key: value for key, value in config.items() if not key.startswith("rope_")}
     if "full_attention" in transformers.AutoConfig.for_model("olmo3").rope_parameters:
-        return own | {"rope_parameters": rotaries}
+        return without_rope | {"rope_parameters": rotaries}
     if rotaries["full_attention"] != rotaries["sliding_attention"]:
         raise ModelError(
             "this transformers scales the wrong layers; upgrade it, or use backend=jax"
         )
-    return own | {"rope_parameters": rotaries["full_attention"]}
+    return without_rope | {"rope_parameters": rotaries["full_attention"]}
 
 
 @torch.no_grad()
@@ -92,7 +92,10 @@ def _merge(model: Any, lora: Lora) -> None:
     def is_transposed(name: str) -> bool:
         return name in owners and isinstance(owners[name][0], Conv1D)
 
-    lora.check({name: tuple(getattr(*own).shape) for name, own in owners.items()}, is_transposed)
+    lora.check(
+        {name: tuple(getattr(module, leaf).shape) for name, (module, leaf) in owners.items()},
+        is_transposed,
+    )
     for name in {*lora.updates, *lora.replacements}:
         old = getattr(*owners[name])
         new = old.float().cpu().numpy()

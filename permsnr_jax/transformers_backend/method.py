@@ -48,7 +48,8 @@ def pool(
     states = output.hidden_states
     if lacks_embedding:
         states = model.get_input_embeddings()(tokens), *states[:-2], states[-1]
-    at, masks = torch.arange(tokens.shape[1], device=DEVICE), [mask]
+    at = torch.arange(tokens.shape[1], device=DEVICE)
+    masks = [mask]
     for span in () if spans is None else torch.tensor(spans, device=DEVICE).unbind(1):
         masks.append((span[:, :1] <= at) & (at < span[:, 1:]))
     means = [sums(states, m) / m.sum(1).clamp(min=1)[:, None, None] for m in masks]
@@ -78,6 +79,7 @@ def generate(
     **options: Any,
 ) -> list[list[int]]:
     """Each response, without its stop token. `inputs` is padded on the left."""
-    (tokens, mask), config = inputs, generation_config(sampling, stops)
+    tokens, mask = inputs
+    config = generation_config(sampling, stops)
     output = model.generate(tokens, attention_mask=mask, generation_config=config, **options)
     return [until_stop(row, stops) for row in output[:, tokens.shape[1] :].tolist()]

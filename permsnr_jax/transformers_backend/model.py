@@ -34,7 +34,9 @@ class TransformersModel:
         )
         weakref.finalize(self, _end, self._process)
         files = [checkpoint.folder / name for name in checkpoint.weight_files]
-        self._context, self._batch, self._unanswered = checkpoint.outline.context, batch, 0
+        self._context = checkpoint.outline.context
+        self._batch = batch
+        self._unanswered = 0
         try:
             loaded = self._call("load", checkpoint.config, files, dtype, checkpoint.lora)
         except MemoryError:
@@ -53,21 +55,25 @@ class TransformersModel:
         generation = generation and replace(generation, has_stopped=None, on_work=None)
 
         def kind(index: int) -> tuple[int, ...]:
-            own = requests[index]
-            return index // _SORTED_TOGETHER, len(own.tokens), len(own.response)
+            request = requests[index]
+            return index // _SORTED_TOGETHER, len(request.tokens), len(request.response)
 
         for _, group in itertools.groupby(sorted(range(len(requests)), key=kind), kind):
             left = list(group)
             while batch := left[:size]:
-                own = generation and replace(generation, identities=generation.identities[batch])
+                batch_generation = generation and replace(
+                    generation, identities=generation.identities[batch]
+                )
                 try:
-                    outcomes = self._call("run", [requests[i] for i in batch], own, self._context)
+                    outcomes = self._call(
+                        "run", [requests[i] for i in batch], batch_generation, self._context
+                    )
                 except MemoryError:
                     if not (size := len(batch) // 2):
                         raise ModelError("the GPU is out of memory; use dtype=bfloat16") from None
                     continue
                 del left[: len(batch)]
-                yield from (replace(each, index=batch[each.index]) for each in outcomes)
+                yield from (replace(outcome, index=batch[outcome.index]) for outcome in outcomes)
 
     def _call(self, name: str, *arguments: Any) -> Any:
         calls, answers = self._process.stdin, self._process.stdout

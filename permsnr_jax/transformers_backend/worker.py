@@ -24,7 +24,7 @@ _PROBE_TOKENS = 8
 
 class Worker:
     def load(self, *checkpoint: Any) -> tuple[int, int, bool]:
-        """Returns the numbers of parameters and of prompts for a batch, and if responses mix."""
+        """Returns the parameter count, the usual batch size, and the result of `_responses_mix`."""
         self._model = loading.load(*checkpoint)
         self._trims = "logits_to_keep" in inspect.signature(self._model.forward).parameters
         self._probe()
@@ -56,9 +56,10 @@ class Worker:
         return 30 * torch.finfo(self._model.dtype).eps + 1e-4
 
     def _probe(self) -> None:
-        """Refuses states that are no vector a token, or that depend on later tokens."""
+        """Refuses a model whose states are not one vector per token, or depend on later tokens."""
         stem = list(range(3, 3 + _PROBE_TOKENS))
-        prompts, spans = [[*stem, 1], [*stem, 2]], np.array([[(0, _PROBE_TOKENS)]] * 2)
+        prompts = [[*stem, 1], [*stem, 2]]
+        spans = np.array([[(0, _PROBE_TOKENS)]] * 2)
         try:
             first, second = method.pool(self._model, prompts, spans)[:, 1]
         except (RuntimeError, TypeError) as error:
@@ -68,17 +69,15 @@ class Worker:
         if np.linalg.norm(first - second) > self._rounding * np.linalg.norm(first):
             raise ModelError("its tokens see later ones; use a causal model")
         # An embedding does not depend on the tokens before it.
-        prompts, spans = (
-            [[*stem, 1], [*stem[::-1], 1]],
-            np.array([[(len(stem), len(stem) + 1)]] * 2),
-        )
+        prompts = [[*stem, 1], [*stem[::-1], 1]]
+        spans = np.array([[(len(stem), len(stem) + 1)]] * 2)
         first, second = method.pool(self._model, prompts, spans)[:, 1, 0]
         self._lacks_embedding = bool(np.linalg.norm(first - second) > 1e-6 * np.linalg.norm(first))
 
     def run(
         self, requests: Sequence[Request], generation: Generation | None, context: int
     ) -> list[Outcome]:
-        """The prompts are of one length, and so are the responses to go on from."""
+        """All prompts must have the same length, and so must any responses being continued."""
         prompts = [request.tokens.tolist() for request in requests]
         spans = np.array([request.spans for request in requests]) if requests[0].spans else None
         pooled = method.pool(
@@ -88,10 +87,13 @@ class Worker:
             raise ModelError(
                 f"hidden states are not finite at layer {finite.argmin()}; {NOT_FINITE_FIX}"
             )
-        outcomes = [Outcome(i, pooled[i], self._scores(own)) for i, own in enumerate(requests)]
+        outcomes = [
+            Outcome(i, pooled[i], self._scores(request)) for i, request in enumerate(requests)
+        ]
         if generation is None:
             return outcomes
-        begun, sampling = len(requests[0].response), generation.sampling
+        begun = len(requests[0].response)
+        sampling = generation.sampling
         left = min(sampling.max_new_tokens, max(context - len(prompts[0]), 1)) - begun
         responses = method.generate(
             self._model,
@@ -101,7 +103,8 @@ class Worker:
             logits_processor=[_Draw(sampling, generation.identities, len(prompts[0]))],
         )
         for outcome, request, more in zip(outcomes, requests, responses, strict=True):
-            outcome.tokens, outcome.finished = [*request.response, *more], len(more) < left
+            outcome.tokens = [*request.response, *more]
+            outcome.finished = len(more) < left
         return outcomes
 
     def _last_logits(self, count: int) -> dict[str, int]:
@@ -111,7 +114,9 @@ class Worker:
     def _scores(self, request: Request) -> list[float]:
         if not request.continuations:
             return []
-        tokens, mask = method.padded([each.tolist() for each in request.sequences()[1:]], "right")
+        tokens, mask = method.padded(
+            [sequence.tolist() for sequence in request.sequences()[1:]], "right"
+        )
         targets, counted = method.padded([c.tolist() for c in request.continuations], "right")
         count = targets.shape[1]
         output = self._model(
@@ -124,13 +129,17 @@ class Worker:
 
 
 class _Draw(transformers.LogitsProcessor):
-    """Leaves one token for greedy decoding to take. torch's own draws depend on the batch."""
+    """Samples a token and makes greedy decoding take it, as torch's draws depend on the batch."""
 
     def __init__(self, sampling: Sampling, identities: np.ndarray, prompt_length: int) -> None:
-        self._sampling, self._identities, self._start = sampling, identities, prompt_length
+        self._sampling = sampling
+        self._identities = identities
+        self._start = prompt_length
 
     def __call__(self, tokens: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-        sampling, logits, step = self._sampling, _finite(logits), tokens.shape[1] - self._start
+        sampling = self._sampling
+        logits = _finite(logits)
+        step = tokens.shape[1] - self._start
         if not sampling.temperature:
             return logits
         logits = (logits - logits.amax(-1, keepdim=True)) / sampling.temperature
@@ -139,7 +148,9 @@ class _Draw(transformers.LogitsProcessor):
         if sampling.top_p < 1:
             logits = transformers.TopPLogitsWarper(sampling.top_p)(tokens, logits)
         cumulative = logits.double().softmax(-1).cumsum(-1)
-        uniform = cumulative.new_tensor([[_uniform(*own, step)] for own in self._identities])
+        uniform = cumulative.new_tensor(
+            [[_uniform(*identity, step)] for identity in self._identities]
+        )
         reached = (cumulative >= uniform * cumulative[:, -1:]) & logits.isfinite()
         return torch.zeros_like(logits).scatter(1, reached.byte().argmax(-1, keepdim=True), 1.0)
 
@@ -156,9 +167,13 @@ def _finite(logits: torch.Tensor) -> torch.Tensor:
 
 
 def _serve() -> None:
-    """Both ends of the pipes are our own code. Ends when its parent closes them, or dies."""
+    """Answers calls until the parent closes the pipes or dies.
+
+    Pickle is safe here, because both ends of the pipes are our own code.
+    """
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # in a notebook, the model outlives an interrupt
-    calls, answers, worker = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb"), Worker()
+    calls, answers = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
+    worker = Worker()
     os.dup2(2, 1)  # so that nothing which a library prints is taken for an answer
     while calls.peek(1):
         name, arguments = pickle.load(calls)

@@ -24,7 +24,7 @@ class Compiled:
 
     modules: dict[str, Module]
     temporaries: int  # of the program that has the most
-    working: int  # all beside the weights and the pool
+    working: int  # everything except the weights and the pool
 
 
 def compile_run(
@@ -36,7 +36,7 @@ def compile_run(
     states: tuple[int, ...],
     extent: tuple[int, int] | None = None,
 ) -> Compiled:
-    """`states` is the shape of one layer of the pooled states. Models of a shape compile once."""
+    """`states` is the shape of one layer of the pooled states. Equal shapes compile only once."""
     extent = extent or shapes.extents()[-1]
     return _compile(arch.as_compiled(), dtype, mesh, shapes, sampling, states, extent)
 
@@ -65,9 +65,10 @@ def _compile(
             f"it does not compile ({one_line(error, 150)}); raise mesh.model or lower batch.slots"
         ) from error
     memory = [program.memory_analysis() for program in compiled.values()]
-    temporaries = max(each.temp_size_in_bytes for each in memory)
-    made = sum(each.output_size_in_bytes - each.alias_size_in_bytes for each in memory)
-    code = sum(each.generated_code_size_in_bytes for each in memory)
+    temporaries = max(usage.temp_size_in_bytes for usage in memory)
+    made = sum(usage.output_size_in_bytes - usage.alias_size_in_bytes for usage in memory)
+    code = sum(usage.generated_code_size_in_bytes for usage in memory)
     # The next call's arrays are made while this one's are in use.
     working = temporaries + (1 + shapes.platform.lag) * made + code
-    return Compiled({name: Module(each) for name, each in compiled.items()}, temporaries, working)
+    modules = {name: Module(program) for name, program in compiled.items()}
+    return Compiled(modules, temporaries, working)

@@ -24,7 +24,7 @@ class Instruction:
 
     @property
     def target(self) -> str:
-        """Of a custom call."""
+        """The target of a custom call, or "" for any other instruction."""
         return self.field(r'custom_call_target="([^"]*)"') or ""
 
     @property
@@ -36,7 +36,7 @@ class Instruction:
 
 
 def dimensions(result: str) -> list[list[int]]:
-    """Of each array in a result, which may be a tuple."""
+    """The dimensions of each array in a result, which may be a tuple."""
     return [[int(n) for n in sizes.split(",") if n] for _, sizes in _ARRAY.findall(result)]
 
 
@@ -50,11 +50,13 @@ class Module:
         self.computations: dict[str, list[Instruction]] = {}
         for text in re.split(r"\n(?=%|ENTRY )", compiled.as_text())[1:]:
             heading, *lines = text.splitlines()
-            own: dict[str, Instruction] = {}
+            by_name: dict[str, Instruction] = {}
             for match in filter(None, map(_INSTRUCTION.match, lines)):
-                inputs = tuple(own[n] for n in re.findall(r"%([\w.-]+)", match[4]) if n in own)
-                own[match[1]] = Instruction(match[1], match[2], match[3], inputs, match.string)
-            self.computations[heading.split()[0].lstrip("%")] = list(own.values())
+                inputs = tuple(
+                    by_name[n] for n in re.findall(r"%([\w.-]+)", match[4]) if n in by_name
+                )
+                by_name[match[1]] = Instruction(match[1], match[2], match[3], inputs, match.string)
+            self.computations[heading.split()[0].lstrip("%")] = list(by_name.values())
 
     def executed(
         self, turns: Mapping[str, float], computation: str = "ENTRY", times: float = 1
@@ -79,8 +81,11 @@ class Module:
         return self.computations.get(instruction.field(r"calls=%([\w.-]+)") or "", [])
 
     def parts(self, instruction: Instruction) -> list[Instruction]:
-        """All that a kernel is made of."""
-        return [instruction, *(x for each in self.body(instruction) for x in self.parts(each))]
+        """The instruction, and all the instructions nested in it."""
+        return [
+            instruction,
+            *(part for inner in self.body(instruction) for part in self.parts(inner)),
+        ]
 
     def inside(self, instruction: Instruction) -> set[str]:
         return {part.opcode for part in self.parts(instruction)}
@@ -89,7 +94,7 @@ class Module:
         if known := loop.field(r'known_trip_count":\{"n":"(\d+)'):
             return int(known)
         condition = self.computations[loop.field(r"condition=%([\w.-]+)") or ""]
-        bounds = [int(n) for each in condition if (n := each.field(r" constant\((\d+)\)"))]
+        bounds = [int(n) for op in condition if (n := op.field(r" constant\((\d+)\)"))]
         if len(bounds) != 1:
             raise ValueError(f"no count is known for the loop {loop.name}")
         return bounds[0]

@@ -7,8 +7,10 @@ from dataclasses import replace
 from permsnr_jax.engine.plan.hlo import Instruction, Module, dimensions, size_in_bytes
 from permsnr_jax.engine.plan.topologies import Card, Chip
 
-# Assumed: the shares of a card's data sheet that its kernels reach, and what starting one takes.
-OF_PEAK_FLOPS, OF_PEAK_BANDWIDTH, LAUNCH_SECONDS = 0.657, 0.85, 3e-6
+# Assumed: the shares of a card's peak rates that its kernels reach, and the time to launch one.
+OF_PEAK_FLOPS = 0.657
+OF_PEAK_BANDWIDTH = 0.85
+LAUNCH_SECONDS = 3e-6
 
 _FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier"}
 _FREE |= {"add-dependency", "partition-id", "replica-id", "after-all"}
@@ -27,10 +29,10 @@ def kernel_seconds(module: Module, kernel: Instruction, device: Chip | Card) -> 
         return int(cycles) / device.cycles
     if kernel.opcode in _FREE or kernel.target in _NO_DATA:
         return 0
-    if kernel.opcode.endswith(("-start", "-update")):  # counted where it is done
+    if kernel.opcode.endswith(("-start", "-update")):  # counted at the matching "-done"
         return 0
     if isinstance(device, Card) and kernel.opcode == "async-done":
-        kernel = next(each for each in module.body(kernel.inputs[0]) if each.is_root)
+        kernel = next(op for op in module.body(kernel.inputs[0]) if op.is_root)
     if isinstance(device, Card) and kernel.opcode == "fusion-done":
         kernel = replace(kernel.inputs[0], opcode="fusion", result=kernel.result)
     if any(part.startswith(_COLLECTIVES) for part in module.inside(kernel)):
@@ -48,7 +50,8 @@ def moving_seconds(count: float, card: Card) -> float:
 
 def _moved_on_chip(module: Module, kernel: Instruction) -> int:
     """A TPU's compiler estimates every matrix product. The rest is bound by the bytes it moves."""
-    parts, inputs = module.inside(kernel), sorted(each.bytes for each in kernel.inputs)
+    parts = module.inside(kernel)
+    inputs = sorted(operand.bytes for operand in kernel.inputs)
     if parts & _UPDATES.keys():  # in place
         return 2 * sum(inputs[:-1])
     if kernel.opcode in ("copy-done", "slice-done"):  # between HBM and the chip's own memory
@@ -77,16 +80,15 @@ def _product_seconds(op: Instruction, card: Card) -> float:
     if not (flops := product_flops(op)):
         return 0
     rate = card.flops
-    if op.inputs[0].result.startswith(
-        "f32"
-    ):  # TF32 has half the rate, and true float32 no tensor cores
+    # TF32 runs at half the rate, and true float32 cannot use the tensor cores.
+    if op.inputs[0].result.startswith("f32"):
         rate = card.float32_flops if "highest" in op.line.lower() else rate / 2
     return flops / (OF_PEAK_FLOPS * rate)
 
 
 def _read(module: Module, op: Instruction) -> float:
-    """Each input at most once, with nothing left in the cache. A slice reads what it returns."""
-    sizes = [each.bytes for each in op.inputs]
+    """Bytes read, assuming a cold cache: each input at most once, and of a slice only its part."""
+    sizes = [operand.bytes for operand in op.inputs]
     if op.opcode == "fusion":
         return sum(size * share for size, share in zip(sizes, _shares(module, op), strict=True))
     if op.opcode in _SLICES:
@@ -99,7 +101,8 @@ def _shares(module: Module, fusion: Instruction) -> list[float]:
     body = module.body(fusion)
     share = {op: float(op.is_root) for op in body}
     for user in reversed(body):
-        nested, used = _shares(module, user) if user.opcode == "fusion" else [], min(share[user], 1)
+        nested = _shares(module, user) if user.opcode == "fusion" else []
+        used = min(share[user], 1)
         for index, op in enumerate(user.inputs):
             if nested:
                 share[op] += nested[index]
@@ -114,11 +117,11 @@ def _shares(module: Module, fusion: Instruction) -> list[float]:
 
 
 def _written(module: Module, op: Instruction) -> float:
-    """An update writes in place, and cuBLAS's second result is scratch space."""
+    """Bytes written. An update writes in place, and cuBLAS's second result is scratch space."""
     if op.opcode == "fusion":
-        return _written(module, next(each for each in module.body(op) if each.is_root))
+        return _written(module, next(inner for inner in module.body(op) if inner.is_root))
     if op.opcode == "tuple":
-        return sum(_written(module, each) for each in op.inputs)
+        return sum(_written(module, operand) for operand in op.inputs)
     if op.opcode == "bitcast" and op.inputs[0].opcode in _UPDATES:
         return _written(module, op.inputs[0])
     if op.opcode in _UPDATES:

@@ -34,11 +34,15 @@ class Gauge:
     """The seconds that calls to one copy of the weights take."""
 
     def __init__(self, device: Chip | Card, split: Split, dtype: np.dtype, shapes: Shapes) -> None:
-        self.device, self.split, self.shapes, self._dtype = device, split, shapes, dtype
+        self.device = device
+        self.split = split
+        self.shapes = shapes
+        self._dtype = dtype
         self._known: dict[object, float] = {}
 
     def forward(self, modules: Mapping[str, Module], nodes: int) -> float:
-        shapes, platform = self.shapes, self.shapes.platform
+        shapes = self.shapes
+        platform = self.shapes.platform
         turns = {
             "tiles": math.ceil(nodes / platform.tokens),
             "key_blocks": math.ceil((shapes.length + platform.queries) / platform.keys),
@@ -51,7 +55,8 @@ class Gauge:
     def _fused_tile(self) -> float:
         """cuDNN is charged every key of the longest list, though it skips a list's padding."""
         assert isinstance(self.device, Card)
-        split, platform = self.split, self.shapes.platform
+        split = self.split
+        platform = self.shapes.platform
         features = split.kv_heads // split.parts * split.arch.head_width
         pairs = platform.tokens * (self.shapes.length + platform.run)
         multiplying = 4 * pairs * features * split.group / (FUSED_OF_PEAK * self.device.flops)
@@ -59,7 +64,7 @@ class Gauge:
         return split.arch.layers * max(multiplying, moving_seconds(moved, self.device))
 
     def round(self, modules: Mapping[str, Module], pages: float) -> float:
-        """Of sampling, in which the rows own so many pages. Our kernel is charged them whole."""
+        """Seconds for a sampling round whose rows own `pages` pages, each counted as read whole."""
         seconds = sum(self.seconds(modules[n], page_runs=self._runs(pages)) for n in SAMPLING)
         if self.shapes.platform.kernel and isinstance(self.device, Card):
             read = pages * self.shapes.page_bytes(self.split, self._dtype)
@@ -83,8 +88,10 @@ class Gauge:
 
 def full_round(shapes: Shapes, requests: Sequence[Request]) -> tuple[float, float]:
     """The rows of a round with every slot in use, and the pages that they own."""
-    own = fmean(len(request.tokens) for request in requests) - workload(requests, 0).prefix
-    row_pages = (own + min(RESPONSE_TOKENS, shapes.response) / 2) / shapes.platform.page + 0.5
+    mean_suffix = fmean(len(request.tokens) for request in requests) - workload(requests, 0).prefix
+    row_pages = (
+        mean_suffix + min(RESPONSE_TOKENS, shapes.response) / 2
+    ) / shapes.platform.page + 0.5
     pages = min(shapes.slots * row_pages, shapes.pages - shapes.prefix_pages)
     return min(pages / row_pages, shapes.slots), pages
 
@@ -93,8 +100,11 @@ def predict(
     modules: Mapping[str, Module], gauge: Gauge, copies: int, requests: Sequence[Request]
 ) -> Prediction:
     """For one host's share of the prompts. Sampling's modules are for a `full_round`."""
-    shapes, split, platform = gauge.shapes, gauge.split, gauge.shapes.platform
-    devices, batches = copies * split.parts, tree_sizes(requests, copies, shapes)
+    shapes = gauge.shapes
+    split = gauge.split
+    platform = gauge.shapes.platform
+    devices = copies * split.parts
+    batches = tree_sizes(requests, copies, shapes)
     counts = collections.Counter(map(max, batches))
     extraction = sum(count * gauge.forward(modules, nodes) for nodes, count in counts.items())
     useful = layer_flops(split.arch) * count_nodes(requests)

@@ -20,7 +20,7 @@ class Chip:
     """A TPU chip. Rates are per second."""
 
     memory: float  # GiB of HBM that programs can use
-    slice_name: str  # libtpu's, for some slice of them
+    slice_name: str  # libtpu's name for any one slice of these chips
     flops: float  # dense bfloat16
     bandwidth: float  # bytes to and from HBM
     link: float  # bytes to one neighbour
@@ -102,7 +102,7 @@ def find_target(topology: str) -> Topology:
 
 
 def _tpu_slice(topology: str, chip: Chip) -> Topology:
-    # Told nothing, libtpu would ask a metadata server what it is running on.
+    # Without these, libtpu would ask a metadata server what it is running on.
     os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
     os.environ.setdefault("TPU_ACCELERATOR_TYPE", chip.slice_name)
     os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")

@@ -47,7 +47,7 @@ _GPT2 = {"model_type": "gpt2", "n_layer": 2, "vocab_size": _VOCABULARY - 47}
 
 
 def architectures() -> list[Architecture]:
-    """Each family with heads of its real width, in two narrow layers. Windows and caps bind."""
+    """Each family in two narrow layers, with its real head width. Windows and caps take effect."""
 
     def narrowed(config: dict[str, Any]) -> dict[str, Any]:
         heads = config["num_attention_heads"]
@@ -60,7 +60,9 @@ def architectures() -> list[Architecture]:
 
     configs = [paper_models()[name]["config"] for name in _FROM_THE_PAPER]
     keys = ("model_type", "num_attention_heads", "num_key_value_heads", "head_dim")
-    configs += [dict(zip(keys, (name, *own), strict=True)) for name, own in _OTHERS.items()]
+    configs += [
+        dict(zip(keys, (name, *head_sizes), strict=True)) for name, head_sizes in _OTHERS.items()
+    ]
     no_special_tokens = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
     return [read_architecture(c | no_special_tokens) for c in [*map(narrowed, configs), _GPT2]]
 
@@ -89,7 +91,8 @@ def prompts(problems: int) -> list[np.ndarray]:
     def words(*shape: int) -> np.ndarray:
         return rng.integers(_VOCABULARY // 2, size=shape)
 
-    prefix, orders = words(150), list(itertools.permutations(range(4)))[1::5][:ORDERINGS]
+    prefix = words(150)
+    orders = list(itertools.permutations(range(4)))[1::5][:ORDERINGS]
     return [
         np.concatenate([prefix, *rules[list(order)], question])
         for rules, question in ((words(4, 25), words(8 + p % 7)) for p in range(problems))

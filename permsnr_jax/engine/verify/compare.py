@@ -1,4 +1,4 @@
-"""How far the engine's results are from the reference's, and how far rounding would put them."""
+"""How far the engine's results are from the plain model's, and how much rounding can explain."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -21,8 +21,8 @@ from permsnr_jax.models.decoder import LOGIT_GROUP
 
 log = logging.getLogger(__name__)
 
-# The reference runs a second time with its factors rounded to so many bits, which measures what
-# rounding does to this very model. float32's leave room for sums in any order, and none for TF32.
+# The plain model runs a second time with its factors rounded to this many bits, to measure what
+# rounding does to this model. float32's 17 bits allow for sums in any order, but not for TF32.
 _BITS = {"bfloat16": 8, "float32": 17}
 _MARGIN = 5
 
@@ -46,7 +46,7 @@ def compare(
     orderings: int = 0,
     on_device: bool = False,
 ) -> list[Verdict]:
-    """The reference is fed the engine's tokens. With `orderings`, prompts go problem by problem."""
+    """The plain model is fed the engine's tokens. With `orderings`, prompts come by problem."""
     pairs = list(zip(requests, outcomes, strict=True))
     exact, coarse = (
         [PlainRun(r, o.tokens[len(r.response) :][: max(len(o.logits) - 1, 0)], n) for r, o in pairs]
@@ -54,10 +54,12 @@ def compare(
     )
     compute(runner.stacks, exact + coarse, on_device)
 
-    pooled = [np.stack([own.pooled for own in each], 1) for each in (outcomes, exact, coarse)]
+    pooled = [
+        np.stack([result.pooled for result in results], 1) for results in (outcomes, exact, coarse)
+    ]
     first, *further = zip(*pooled, strict=True)
     verdicts = [_verdict("pooled states", _relative, *first)]
-    verdicts += _worst([_verdict("further poolings", _relative, *each) for each in further])
+    verdicts += _worst([_verdict("further poolings", _relative, *states) for states in further])
     if runner.arch.experts:
         outputs = expert_outputs(runner, _BITS[runner.dtype.name])
         verdicts.append(_verdict("experts' outputs", _relative, *outputs))
@@ -65,26 +67,30 @@ def compare(
         verdicts.append(_snr_verdict(*(x.reshape(-1, orderings, *x.shape[1:]) for x in first)))
     verdicts += _worst(
         [
-            _score_verdict(*each)
-            for (request, outcome), a, b in zip(pairs, exact, coarse, strict=True)
-            for each in zip(
-                outcome.scores, request.continuations, a.choice_logits, b.choice_logits, strict=True
+            _score_verdict(score, tokens, exact_logits, coarse_logits)
+            for (request, outcome), exact_run, coarse_run in zip(pairs, exact, coarse, strict=True)
+            for score, tokens, exact_logits, coarse_logits in zip(
+                outcome.scores,
+                request.continuations,
+                exact_run.choice_logits,
+                coarse_run.choice_logits,
+                strict=True,
             )
         ]
     )
     if generation is not None:
         kept = np.array([step for outcome in outcomes for step in outcome.logits])
-        logits = [np.vstack([sequence.logits for sequence in each]) for each in (exact, coarse)]
+        logits = [np.vstack([run.logits for run in runs]) for runs in (exact, coarse)]
         starts = np.arange(
             0, logits[0].shape[1], 1 if kept.shape == logits[0].shape else LOGIT_GROUP
         )
-        best = (np.maximum.reduceat(each, starts, 1) for each in logits)
+        best = (np.maximum.reduceat(plain_logits, starts, 1) for plain_logits in logits)
         verdicts.append(_verdict("logits", _in_spreads, kept, *best))
         penalty = generation.sampling.repetition_penalty
         slack = _MARGIN * _largest(*logits) * max(penalty, 1 / penalty)
         misses = (
-            _token_miss(*pair, own.logits, generation, slack)
-            for pair, own in zip(pairs, exact, strict=True)
+            _token_miss(*pair, exact_run.logits, generation, slack)
+            for pair, exact_run in zip(pairs, exact, strict=True)
         )
         verdicts.append(Verdict("tokens", max(misses), slack))
     return verdicts
@@ -96,7 +102,10 @@ def confirm(
     outcomes: Sequence[Outcome],
     generation: Generation | None,
 ) -> None:
-    """The short check, on results of the run itself. Only the CPU's word can fail them."""
+    """The short check, on results of the run itself.
+
+    The plain model runs on the device first. A failure counts only if the CPU confirms it.
+    """
     try:
         if all(v.passed for v in compare(runner, requests, outcomes, generation, on_device=True)):
             return
@@ -125,7 +134,7 @@ def _worst(verdicts: list[Verdict]) -> list[Verdict]:
 
 
 def _relative(found: np.ndarray, expected: np.ndarray) -> float:
-    """The worst vector's. The mean over no tokens is zero."""
+    """The largest relative error of any vector. A vector pooled over no tokens has length zero."""
     distance, length = (np.linalg.norm(x, axis=-1) for x in (found - expected, expected))
     return float((distance / np.maximum(length, 1e-30)).max())
 
@@ -140,11 +149,16 @@ def _largest(found: np.ndarray, expected: np.ndarray) -> float:
 
 
 def _score_verdict(found: float, tokens: np.ndarray, *logits: np.ndarray) -> Verdict:
-    """One rounding can leave a token right by luck, so none counts as better than the usual."""
-    exact, coarse = (special.log_softmax(each.astype(np.float64), -1) for each in logits)
-    own, errors = (np.arange(len(tokens)), tokens), np.abs(coarse - exact)
-    rounding = np.maximum(errors[own], np.sqrt(np.square(errors).mean(-1))).sum()
-    return Verdict("choice scores", float(abs(found - exact[own].sum())), _MARGIN * float(rounding))
+    """A token's rounding error can be small by luck, so it counts as at least the typical one."""
+    exact, coarse = (
+        special.log_softmax(run_logits.astype(np.float64), -1) for run_logits in logits
+    )
+    at_tokens = (np.arange(len(tokens)), tokens)
+    errors = np.abs(coarse - exact)
+    rounding = np.maximum(errors[at_tokens], np.sqrt(np.square(errors).mean(-1))).sum()
+    return Verdict(
+        "choice scores", float(abs(found - exact[at_tokens].sum())), _MARGIN * float(rounding)
+    )
 
 
 def _token_miss(
@@ -154,24 +168,31 @@ def _token_miss(
 
     `slack` is how much the difference between two logits may be off.
     """
-    sampling, begun = generation.sampling, len(request.response)
-    steps, miss = np.arange(begun, begun + len(logits), dtype=np.int32), 0.0
+    sampling = generation.sampling
+    begun = len(request.response)
+    steps = np.arange(begun, begun + len(logits), dtype=np.int32)
+    miss = 0.0
     with on_cpu():
         identities = generation.identities[[outcome.index] * len(steps)]
         draws = np.asarray(draw(jnp.asarray(identities), jnp.asarray(steps)))
-    for step, uniform, own in zip(steps[steps < len(outcome.tokens)], draws, logits, strict=False):
-        own, seen = own.astype(np.float64), [*request.tokens, *outcome.tokens[:step]]
-        own[seen] *= sampling.repetition_penalty ** -np.sign(own[seen])
-        ranked, first, last = np.sort(own)[::-1][: sampling.top_k or None], 0, 0
+    for step, uniform, step_logits in zip(
+        steps[steps < len(outcome.tokens)], draws, logits, strict=False
+    ):
+        penalised = step_logits.astype(np.float64)
+        seen = [*request.tokens, *outcome.tokens[:step]]
+        penalised[seen] *= sampling.repetition_penalty ** -np.sign(penalised[seen])
+        ranked = np.sort(penalised)[::-1][: sampling.top_k or None]
+        first, last = 0, 0
         if sampling.temperature:
             mass = np.minimum(special.softmax(ranked / sampling.temperature).cumsum(), 1)
-            odds, shift = special.logit(mass), slack / sampling.temperature
+            odds = special.logit(mass)
+            shift = slack / sampling.temperature
             least, most = uniform * sampling.top_p, min(uniform, sampling.top_p)
-            if len(ranked) == len(own):  # without top-k, a draw goes by token and not by rank
+            if len(ranked) == len(penalised):  # without top-k, a draw goes by token, not by rank
                 least, most = 0, sampling.top_p
             first = int((special.expit(odds + shift) < least - 1e-5).sum())
             last = min(int((special.expit(odds - shift) < most + 1e-5).sum()), len(ranked) - 1)
-        chosen = own[outcome.tokens[step]]
+        chosen = penalised[outcome.tokens[step]]
         miss = max(miss, float(ranked[last] - chosen), float(chosen - ranked[first]))
     return miss
 
@@ -180,7 +201,7 @@ def _snr_verdict(found: np.ndarray, exact: np.ndarray, coarse: np.ndarray) -> Ve
     """One rounding can leave the SNR right by luck, so its errors are tried with random signs."""
     signs = np.random.default_rng(0).choice([-1, 1], (16, 1, 1, *exact.shape[2:]))
     expected = _snr(exact)
-    rounding = max(_largest(_snr(exact + each * (coarse - exact)), expected) for each in signs)
+    rounding = max(_largest(_snr(exact + sign * (coarse - exact)), expected) for sign in signs)
     between, within = np.array([layer_terms(layer) for layer in np.moveaxis(found, 2, 0)]).T
     return Verdict("SNR", _largest(between / (within + EPSILON), expected), _MARGIN * rounding)
 

@@ -1,7 +1,7 @@
 """The experts alone, token by token.
 
 In a whole model, rounding sends some tokens to other experts, which could hide a fault in one.
-Here both sides get the same inputs, so they route alike but for an all but exact tie.
+Here both sides get the same inputs, so they choose the same experts except in a near-exact tie.
 """
 
 import functools
@@ -17,12 +17,14 @@ from permsnr_jax.models.experts import Grouping
 from permsnr_jax.models.placement import partition_specs
 
 _TIE = 1e-4  # of the spread of a token's router logits
-_TOKENS_EACH = 16  # that an expert gets on average
+_TOKENS_EACH = 16  # tokens that an expert gets on average
 
 
 def expert_outputs(runner: Runner, bits: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Of the last layer, for random inputs: the engine's, the exact ones, and the rounded ones."""
-    stack, arch, platform = runner.stacks[-1], runner.arch, runner.hardware.platform
+    """The last layer's expert outputs for random inputs: the engine's, exact, and rounded."""
+    stack = runner.stacks[-1]
+    arch = runner.arch
+    platform = runner.hardware.platform
     count = -(-_TOKENS_EACH * arch.experts // arch.active_experts // plain.RUN) * plain.RUN
     rng = np.random.default_rng(0)
     x = rng.standard_normal((max(count, platform.tokens), arch.width)).astype(runner.dtype)

@@ -1,4 +1,4 @@
-"""A layer once more, in float32, with no tree or page. It runs in NumPy, or in JAX on a device."""
+"""One layer of the plain model: float32, no tree or pages. Runs in NumPy, or in JAX on a device."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -30,9 +30,9 @@ JAX = Library(jnp, jax.scipy.special, jax.lax.map)
 
 
 class Layout(NamedTuple):
-    """For each token. It sees earlier ones of its own branch, and of branch 0.
+    """One entry for each token. A token sees earlier ones of its own branch, and of branch 0.
 
-    In a set, it sees no other item than its own, unless it is in none.
+    With set attention, a token inside an item does not see the other items.
     """
 
     position: Array
@@ -51,19 +51,21 @@ def rounded(x: Array, bits: Array) -> Array:
 
 def run_layer(library: Library, block: Block, x: Array, layout: Layout, bits: Array) -> Array:
     """On states [tokens, width]. The factors of products keep `bits` bits."""
-    xp, arch = library.xp, block.arch
+    xp = library.xp
+    arch = block.arch
 
-    def heads(own: Linear, own_norm: Norm | None, x: Array) -> Array:
-        return (
-            norm(own_norm, linear(own, x, bits)).reshape(len(x), -1, arch.head_width).swapaxes(0, 1)
-        )
+    def heads(projection: Linear, head_norm: Norm | None, x: Array) -> Array:
+        projected = norm(head_norm, linear(projection, x, bits))
+        return projected.reshape(len(x), -1, arch.head_width).swapaxes(0, 1)
 
     def rotated(x: Array, at: Array) -> Array:
-        cos, sin, half = layout.cos[at], layout.sin[at], layout.cos.shape[1]
+        cos, sin = layout.cos[at], layout.sin[at]
+        half = layout.cos.shape[1]
         first, second, rest = xp.split(x, [half, 2 * half], -1)
         return xp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1)
 
-    every, normed = xp.arange(len(x)), norm(block.attention_norm, x)
+    every = xp.arange(len(x))
+    normed = norm(block.attention_norm, x)
     keys = rounded(rotated(heads(block.key, block.key_norm, normed), every), bits)[:, None]
     values = rounded(heads(block.value, None, normed), bits)[:, None]
 
@@ -126,7 +128,8 @@ def routed(library: Library, experts: Experts, arch: Architecture, x: Array, bit
     Rounding can decide a near tie either way. So with fewer bits, the experts in such a tie each
     count half, and the result errs wherever the engine's might.
     """
-    xp, logits = library.xp, linear(experts.router, x, bits)
+    xp = library.xp
+    logits = linear(experts.router, x, bits)
     ranked = xp.sort(logits, axis=-1)
     last_in = ranked[:, -arch.active_experts, None]
     taken = (logits >= last_in).astype(x.dtype)
@@ -152,17 +155,18 @@ def mixed(
     return library.map(of_expert, library.xp.arange(arch.experts)).sum(0)
 
 
-def norm(own: Norm | None, x: Array) -> Array:
-    """Over each stretch of a row that is as long as the gain."""
-    if own is None:
+def norm(weights: Norm | None, x: Array) -> Array:
+    """Normalises each gain-sized stretch of a row separately."""
+    if weights is None:
         return x
-    shape, gain = x.shape, own.gain.get_value()
+    shape = x.shape
+    gain = weights.gain.get_value()
     x = x.reshape(-1, len(gain))
-    if own.bias is not None:
+    if weights.bias is not None:
         x = x - x.mean(-1, keepdims=True)
-    square = (x * x).sum(-1, keepdims=True) / (own.features or len(gain))
-    x = x / (square + own.epsilon) ** 0.5 * (own.gain_offset + gain)
-    return (x if own.bias is None else x + own.bias.get_value()).reshape(shape)
+    square = (x * x).sum(-1, keepdims=True) / (weights.features or len(gain))
+    x = x / (square + weights.epsilon) ** 0.5 * (weights.gain_offset + gain)
+    return (x if weights.bias is None else x + weights.bias.get_value()).reshape(shape)
 
 
 def capped(x: Array, cap: float) -> Array:
@@ -170,7 +174,8 @@ def capped(x: Array, cap: float) -> Array:
 
 
 def _activated(library: Library, name: str, x: Array) -> Array:
-    xp, special = library.xp, library.special
+    xp = library.xp
+    special = library.special
     gates = {
         "silu": lambda: special.expit(x),
         "relu": lambda: x > 0,

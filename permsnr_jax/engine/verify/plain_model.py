@@ -1,4 +1,4 @@
-"""What a request should give, worked out plainly: a whole sequence at a time, layer by layer."""
+"""The plain model that the engine is compared with: a whole sequence at a time, layer by layer."""
 
 import functools
 from collections.abc import Sequence
@@ -21,19 +21,22 @@ class PlainRun:
     """A prompt with the response `fed` to it and each continuation, as branches of one sequence."""
 
     def __init__(self, request: Request, fed: Sequence[int], bits: int) -> None:
-        self.bits, self._request = bits, request
+        self.bits = bits
+        self._request = request
         prompt = request.tokens
         branches = [[*request.response, *fed], *(list(c[:-1]) for c in request.continuations)]
         self.tokens = np.concatenate([prompt, *branches]).astype(np.int32)
         self._branch = np.repeat(np.arange(1 + len(branches)), [len(prompt), *map(len, branches)])
         before, *items, rest = np.diff([0, *(request.items or [0]), len(prompt)])
         end = before + max(items, default=0) + rest
-        own = [
+        prompt_positions = [
             np.arange(before),
             *(before + np.arange(n) for n in items),
             np.arange(end - rest, end),
         ]
-        self._position = np.concatenate([*own, *(end + np.arange(len(each)) for each in branches)])
+        self._position = np.concatenate(
+            [*prompt_positions, *(end + np.arange(len(branch)) for branch in branches)]
+        )
         self._item = np.repeat(np.arange(1 + len(items)), [before, *items])
         # The places whose logits predict each branch's tokens.
         self.predicting = [
@@ -56,8 +59,8 @@ class PlainRun:
 
     def layout(self, arch: Architecture, layer: int, length: int) -> Layout:
         """Padding comes last, where no token sees it."""
-        own = self._position, self._branch, self._item
-        position, branch, item = (np.pad(x, (0, length - len(x))) for x in own)
+        unpadded = self._position, self._branch, self._item
+        position, branch, item = (np.pad(x, (0, length - len(x))) for x in unpadded)
         oldest = position - arch.windows[layer] + 1 if arch.windows[layer] else 0 * position
         frequencies, gain = np.empty(0, np.float32), 1.0
         if arch.rotaries:
@@ -74,7 +77,8 @@ def compute(
 
     `on_device` leaves the layers to the devices, once NumPy has confirmed a part of the first.
     """
-    ends, arch = stacks[0], stacks[0].arch
+    ends = stacks[0]
+    arch = stacks[0].arch
     length = round_up(max(len(sequence.tokens) for sequence in sequences), RUN)
     states = [_embed(ends, sequence, length) for sequence in sequences]
     places = [(stack, index) for stack in stacks for index in range(stack.stack_size)]
@@ -84,7 +88,8 @@ def compute(
         else:
             run = functools.partial(plain.run_layer, plain.NUMPY, _fetch(stack.blocks, index))
         for place, sequence in enumerate(sequences):
-            x, layout = states[place], sequence.layout(arch, layer, length)
+            x = states[place]
+            layout = sequence.layout(arch, layer, length)
             sequence.pool(x)
             states[place] = run(x, layout, sequence.bits)
             if on_device and layer == place == 0:
@@ -102,12 +107,14 @@ def _embed(ends: Decoder, sequence: PlainRun, length: int) -> np.ndarray:
 
 
 def _finish(ends: Decoder, sequences: Sequence[PlainRun], states: list[np.ndarray]) -> None:
-    final_norm, last = jax.tree.map(_on_host, ends.final_norm), []
+    final_norm = jax.tree.map(_on_host, ends.final_norm)
+    last = []
     for sequence, x in zip(sequences, states, strict=True):
         x = plain.norm(final_norm, x)
         sequence.pool(x)
         last += [plain.rounded(x[at], sequence.bits) for at in sequence.predicting]
-    table, rows = (ends.embedding if ends.head is None else ends.head).get_value(), np.vstack(last)
+    table = (ends.embedding if ends.head is None else ends.head).get_value()
+    rows = np.vstack(last)
     starts = range(0, len(table), _HEAD_ROWS)
     logits = np.hstack([rows @ _on_host(table[at : at + _HEAD_ROWS]).T for at in starts])
     logits = logits[:, : ends.arch.vocabulary] * ends.arch.logit_scale
@@ -140,8 +147,11 @@ def _on_device(*arguments: Any) -> np.ndarray:
 def _confirm(
     found: np.ndarray, block: Block, x: np.ndarray, layout: Layout, sequences: Sequence[PlainRun]
 ) -> None:
-    """Every layer goes through the same program. Its errors must be far below those it judges."""
-    start = Layout(*(each[:RUN] for each in layout))
+    """Checks the device's first layer against NumPy. One is enough: all layers share a program.
+
+    The plain model's own error must be far smaller than the errors that it is used to judge.
+    """
+    start = Layout(*(per_token[:RUN] for per_token in layout))
     expected = plain.run_layer(plain.NUMPY, block, x[:RUN], start, sequences[0].bits)
     allowed = 2.0 ** -np.clip(min(sequence.bits for sequence in sequences), 12, 17)
     if not np.linalg.norm(found[:RUN] - expected) <= allowed * np.linalg.norm(expected):
