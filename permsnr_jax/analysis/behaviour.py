@@ -33,7 +33,7 @@ def kendall_distances(places: np.ndarray) -> np.ndarray:
 def order_effects(
     hits: np.ndarray, distances: np.ndarray, in_order: np.ndarray, samples: Samples
 ) -> dict[str, Ratio | None]:
-    """The last two leave out the reference, which would rule both."""
+    """The two slopes leave out the reference ordering, which would dominate them."""
     shuffled = hits[:, 1:]
     return {
         "reference_gain": difference(hits[:, 0], shuffled, samples),
@@ -63,15 +63,17 @@ class Spread(NamedTuple):
 
 
 def spread(hits: np.ndarray, samples: Samples) -> Spread:
-    """Against that with each story's ordering labels shuffled."""
+    """The spread, tested against a null in which each story's ordering labels are shuffled."""
     sums = np.zeros((max(samples.numbers) + 1, hits.shape[1]))
     np.add.at(sums, samples.numbers, hits / len(hits))
-    sums, rng = sums[np.ptp(sums, axis=1) > 0], np.random.default_rng(0)
+    sums = sums[np.ptp(sums, axis=1) > 0]
+    rng = np.random.default_rng(0)
     found = sums.sum(0).std()
     null = np.array([rng.permuted(sums, axis=1).sum(0).var() for _ in range(_SHUFFLES)])
     reached = int((np.sqrt(null) >= found - 1e-12).sum())
     p = (1 + reached) / (1 + _SHUFFLES)
-    if not reached and null.var():  # past the shuffles' reach, their variance is about a gamma's
+    # If no shuffle reaches the spread, a gamma distribution fitted to the null gives a smaller p.
+    if not reached and null.var():
         scale = null.var() / null.mean()
         p = min(p, float(scipy.special.gammaincc(null.mean() / scale, found**2 / scale)))
     return Spread(float(found), float(np.sqrt(null.mean())), p)
@@ -89,13 +91,13 @@ def pull(picks: np.ndarray, at_place: np.ndarray, samples: Samples) -> tuple[Rat
 
 
 def p_of_mean(by_ordering: np.ndarray) -> float:
-    """Of the claim that the mean is above zero, with the orderings as the sample."""
+    """The p-value of the claim that the mean is above zero, with the orderings as the sample."""
     count = len(by_ordering)
     return _t_test(by_ordering.mean(), by_ordering - by_ordering.mean(), count - 2, 1 / count)
 
 
 def p_of_lead(hits: np.ndarray, groups: np.ndarray, high: float, low: float) -> float:
-    """Of the claim that one group of orderings does better than another, with those as samples."""
+    """The p-value of the claim that group `high` beats `low`, with the orderings as the sample."""
     # In log-odds: near 0 or 1, accuracies are too skewed for a t-test on a few orderings.
     by_ordering = scipy.special.logit((hits.sum(0) + 0.5) / (len(hits) + 1))
     means = {group: by_ordering[groups == group].mean() for group in np.unique(groups)}
@@ -105,7 +107,7 @@ def p_of_lead(hits: np.ndarray, groups: np.ndarray, high: float, low: float) -> 
 
 
 def _t_test(value: float, residuals: np.ndarray, freedom: int, weight: float) -> float:
-    """Doubled: in simulation, a few orderings give a small p twice as often as they should."""
+    """A one-sided p-value, doubled: in simulation, few orderings give a small p twice too often."""
     if freedom < 1:
         return 1
     error = np.sqrt(weight * np.square(residuals).sum() / freedom)

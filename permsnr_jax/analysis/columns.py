@@ -19,7 +19,8 @@ def with_average(by_layer: np.ndarray) -> np.ndarray:
 
 def against_null(observed: np.ndarray, null: np.ndarray) -> Columns:
     """From values [layers], and [layers, SHUFFLES]."""
-    null, observed = with_average(null), with_average(observed)[:, None]
+    null = with_average(null)
+    observed = with_average(observed)[:, None]
     reached = (null >= observed - 1e-6 * np.abs(observed) - _TIE).sum(-1)
     return {
         "null_mean": null.mean(-1),

@@ -26,7 +26,7 @@ from permsnr_jax.io.layers import States
 RULES = 4  # goes up whenever a control may get another value
 
 _DRAWN_PROBLEMS, _DRAWN_ORDERINGS = 40, 6
-# Most stories whose pairs are all looked at. That many pairs give their noise to within a percent.
+# Stories are paired within groups of at most this size, which gives the noise to within a percent.
 _PAIRED = 512
 
 
@@ -47,10 +47,10 @@ def snr_controls(
     columns = _null(found) | _corrected(found) | _plain_interval(found)
     if has_reference and states.shape[1] > 2:
         shuffled = _measure(states, 1, stories, rng, with_products=bool(features))
-        own = _null(shuffled) | _corrected(shuffled)
-        columns |= {f"shuffled_{name}": column for name, column in own.items()}
-        if features and "corrected" in own:
-            columns |= explained(shuffled["products"], own, features, rng)
+        shuffled_columns = _null(shuffled) | _corrected(shuffled)
+        columns |= {f"shuffled_{name}": column for name, column in shuffled_columns.items()}
+        if features and "corrected" in shuffled_columns:
+            columns |= explained(shuffled["products"], shuffled_columns, features, rng)
     layers = (states[:, :, n] for n in range(states.shape[2]))
     found |= _stacked([jax.device_get(_variants(layer)) for layer in layers])
     columns["standardised"] = with_average(found["standardised"])
@@ -73,7 +73,7 @@ def pooling_controls(states: States, seed: int, stories: Stories) -> dict[str, A
 
 
 def _stacked(by_layer: list[dict[str, Any]]) -> dict[str, np.ndarray]:
-    return {key: np.array([each[key] for each in by_layer], np.float64) for key in by_layer[0]}
+    return {key: np.array([terms[key] for terms in by_layer], np.float64) for key in by_layer[0]}
 
 
 def _measure(
@@ -83,18 +83,24 @@ def _measure(
     rng: np.random.Generator,
     with_products: bool = False,
 ) -> dict[str, np.ndarray]:
-    """Of the orderings from `first` on. A story's problems are all given the same wrong labels."""
-    orderings, layers = states.shape[1] - first, states.shape[2]
+    """Each layer's terms for the orderings from `first` on.
+
+    For the null, all of a story's problems get the same shuffled labels.
+    """
+    orderings = states.shape[1] - first
+    layers = states.shape[2]
     shape = SHUFFLES, len(set(stories)), orderings
     labels = np.broadcast_to(np.arange(orderings, dtype=np.int32), shape)
     shuffles = jax.device_put(rng.permuted(labels, axis=-1))
-    found, summed, variances = [], np.zeros(1), []
+    found = []
+    summed = np.zeros(1)
+    variances = []
     for index in range(layers):
         layer = story_states(states[:, first:, index], stories)
-        found.append(own := jax.device_get(_against_null(layer, shuffles)))
+        found.append(terms := jax.device_get(_against_null(layer, shuffles)))
         if with_products:
-            own["products"] = jax.device_get(_centre_products(layer.means[:, :MOST_SHUFFLES]))
-        noise = _pair_noise(own.pop("pairs"), own["own"], own["cross"], orderings)
+            terms["products"] = jax.device_get(_centre_products(layer.means[:, :MOST_SHUFFLES]))
+        noise = _pair_noise(terms.pop("pairs"), terms["own"], terms["cross"], orderings)
         summed = summed + noise
         variances.append(_pair_variance(noise))
     pairwise = np.array([*variances, _pair_variance(summed / layers)])
@@ -102,13 +108,14 @@ def _measure(
 
 
 def _pair_noise(
-    pairs: np.ndarray, own: np.ndarray, cross: np.ndarray, orderings: int
+    pairs: np.ndarray, squares: np.ndarray, cross: np.ndarray, orderings: int
 ) -> np.ndarray:
     """What each product of two stories adds to the corrected SNR, less what either story does."""
-    stories, size = len(own), pairs.shape[-1]
+    stories = len(squares)
+    size = pairs.shape[-1]
     if stories < FEWEST:
         return np.zeros((1, FEWEST, FEWEST))
-    within = own.mean(dtype=np.float64) - cross.mean(dtype=np.float64) / (stories - 1) + EPSILON
+    within = squares.mean(dtype=np.float64) - cross.mean(dtype=np.float64) / (stories - 1) + EPSILON
     distinct = 1 - np.eye(size)
     rows = (pairs * distinct).sum(-1, keepdims=True) / (size - 2)
     noise = pairs - rows - rows.swapaxes(1, 2) + rows.sum(1, keepdims=True) / (size - 1)
@@ -121,7 +128,7 @@ def _pair_variance(noise: np.ndarray) -> float:
 
 
 def _energy(vectors: Array) -> Array:
-    """For each ordering."""
+    """The mean squared length of the vectors, for each ordering."""
     return jnp.square(vectors).sum(-1).mean(0)
 
 
@@ -136,7 +143,8 @@ def _against_null(
     def weighted(values: Array) -> Array:
         return (layer.weights * values).sum()
 
-    states, scatter = centred(layer.means), layer.scatter
+    states = centred(layer.means)
+    scatter = layer.scatter
     stories, orderings, _ = states.shape
     means = states.mean(1, keepdims=True)
     effects = states - means
@@ -161,12 +169,13 @@ def _against_null(
 
 @jax.jit
 def _centre_products(states: Float[Array, "stories orderings width"]) -> Array:
-    """Of the orderings' centres with each other. Only different stories meet, so noise cancels."""
+    """Products of the orderings' centres, between different stories only so that noise cancels."""
     states = centred(states)
     effects = states - states.mean(1, keepdims=True)
-    sums, exact = effects.sum(0), lax.Precision.HIGHEST
-    own = jnp.einsum("spw,sqw->pq", effects, effects, precision=exact)
-    return jnp.einsum("pw,qw->pq", sums, sums, precision=exact) - own
+    sums = effects.sum(0)
+    exact = lax.Precision.HIGHEST
+    same_story = jnp.einsum("spw,sqw->pq", effects, effects, precision=exact)
+    return jnp.einsum("pw,qw->pq", sums, sums, precision=exact) - same_story
 
 
 def _in_pairs(rows: Array) -> Float[Array, "groups size size"]:
@@ -230,28 +239,33 @@ def _corrected(found: dict[str, np.ndarray]) -> Columns:
     """
     if found["own"].shape[1] < FEWEST:
         return {}
-    signal_rows, cross_rows, own = found["shared"], found["cross"], found["own"]
-    stories, orderings = own.shape[-1], found["orderings"]
+    signal_rows = found["shared"]
+    cross_rows = found["cross"]
+    square_rows = found["own"]
+    stories = square_rows.shape[-1]
+    orderings = found["orderings"]
     scale = orderings / (orderings - 1)  # the spread of a sample of orderings about its own mean
 
-    def estimate(signal: np.ndarray, cross: np.ndarray, own: np.ndarray, n: int) -> np.ndarray:
+    def estimate(signal: np.ndarray, cross: np.ndarray, squares: np.ndarray, n: int) -> np.ndarray:
         pairs = n * (n - 1)
-        return scale * (signal / pairs) / (own / n - cross / pairs + EPSILON)
+        return scale * (signal / pairs) / (squares / n - cross / pairs + EPSILON)
 
-    signal, cross, owns = (x.sum(-1, keepdims=True) for x in (signal_rows, cross_rows, own))
-    whole = estimate(signal, cross, owns, stories)
-    without = estimate(signal - 2 * signal_rows, cross - 2 * cross_rows, owns - own, stories - 1)
+    signal, cross, squares = (
+        x.sum(-1, keepdims=True) for x in (signal_rows, cross_rows, square_rows)
+    )
+    whole = estimate(signal, cross, squares, stories)
+    without = estimate(
+        signal - 2 * signal_rows, cross - 2 * cross_rows, squares - square_rows, stories - 1
+    )
     pseudo = with_average(stories * whole - (stories - 1) * without)  # free of the ratio's bias
 
     # The jackknife counts the variance of pairwise noise twice; near zero SNR that is all there is.
     pairwise = 2 * found["pairwise"] / (stories * (stories - 1))
     per_story = np.maximum(pseudo.var(-1, ddof=1) / stories - 2 * pairwise, 0)
-    value, margin = (
-        pseudo.mean(-1),
-        np.hypot(
-            quantile(stories - 1) * np.sqrt(per_story),
-            quantile(stories * (stories - 3) // 2) * np.sqrt(pairwise),
-        ),
+    value = pseudo.mean(-1)
+    margin = np.hypot(
+        quantile(stories - 1) * np.sqrt(per_story),
+        quantile(stories * (stories - 3) // 2) * np.sqrt(pairwise),
     )
     high = value + outwards(margin, with_average(found["snr"])) + unseen_snr(stories)
     return {"corrected": value, "corrected_low": value - margin, "corrected_high": high}

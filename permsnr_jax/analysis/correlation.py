@@ -64,7 +64,7 @@ def within_families(accuracy: ArrayLike, snr: ArrayLike, families: Sequence[str]
     """
     x, y = _unit_ranks(3, accuracy=accuracy, SNR=snr)
     same = np.equal.outer(np.array(families), np.array(families))
-    x, y = (each - same @ each / same.sum(1) for each in (x, y))
+    x, y = (ranks - same @ ranks / same.sum(1) for ranks in (x, y))
     if len(x) - len(set(families)) < 2 or min(x @ x, y @ y) < 1e-12:
         raise UndefinedCorrelationError("too few relatives differ in both measures")
     return _clipped(x @ y / math.sqrt((x @ x) * (y @ y)))

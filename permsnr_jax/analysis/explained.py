@@ -17,7 +17,7 @@ def shuffles_needed(features: np.ndarray) -> int:
     """0 where the features never vary."""
     varying = _standardised(features)
     rank = np.linalg.matrix_rank(varying) if varying.size else 0
-    # So few orderings bound the rank themselves.
+    # With few orderings the rank is limited by their number, so count the features instead.
     count = varying.shape[1] if rank >= len(features) // 2 else rank
     return int(count and max(2 * count + 4, _FEWEST_SHUFFLES))
 
@@ -42,21 +42,26 @@ def explained(
     A ridge fit without one ordering predicts it by a fixed mixture of the others. So its error is
     a sum of these products, and the noise that has cancelled in them does not count.
     """
-    count, flat = products.shape[1], products.reshape(len(products), -1)
+    count = products.shape[1]
+    flat = products.reshape(len(products), -1)
     total = flat @ _errors(np.zeros((count, 0)), 1).ravel()
     is_clear = (signal["null_p"][:-1] <= _CLEAR) & (signal["corrected_low"][:-1] > 0) & (total > 0)
     snr = np.where(is_clear, signal["corrected"][:-1], 0)
     orders = [np.arange(count), *(rng.permutation(count) for _ in range(SHUFFLES))]
     found: Columns = {}
     for name, group in features.items():
-        errors = np.array([_errors(_standardised(group), each) for each in _PENALTIES])
+        errors = np.array([_errors(_standardised(group), penalty) for penalty in _PENALTIES])
         left = [(errors[:, o][:, :, o].reshape(len(errors), -1) @ flat.T).min(0) for o in orders]
         parts = snr * (1 - np.array(left) / np.where(is_clear, total, 1))
-        own = with_average(np.clip(parts[0], 0, snr))
-        found[f"explained_{name}"] = own / np.maximum(with_average(snr), 1e-300)
+        explained_snr = with_average(np.clip(parts[0], 0, snr))
+        found[f"explained_{name}"] = explained_snr / np.maximum(with_average(snr), 1e-300)
         found[f"explained_{name}_p"] = against_null(parts[0], parts[1:].T)["null_p"]
-        if "explained_snr" not in found or name == "all" or own[-1] > found["explained_snr"][-1]:
-            found["explained_snr"] = own
+        if (
+            "explained_snr" not in found
+            or name == "all"
+            or explained_snr[-1] > found["explained_snr"][-1]
+        ):
+            found["explained_snr"] = explained_snr
     return found | {"remaining_snr": signal["corrected"] - found["explained_snr"]}
 
 

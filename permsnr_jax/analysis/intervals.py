@@ -42,7 +42,7 @@ class Ratio(NamedTuple):
     least: float
     most: float
     variance: float
-    stories: float  # as many of equal weight would say as much; 0 where there is only one
+    stories: float  # the effective number of stories; 0 where there is only one
 
     @property
     def estimate(self) -> Estimate:
@@ -62,7 +62,7 @@ class Ratio(NamedTuple):
 
     @property
     def p(self) -> float:
-        """Of the claim that it is not zero."""
+        """The two-sided p-value of the claim that the truth is not zero."""
         return min(2 * self.p_above(0), 2 * self.negated.p_above(0), 1)
 
     def low(self, risk: float = 0.025) -> float:
@@ -75,7 +75,8 @@ class Ratio(NamedTuple):
 
     def _beta(self) -> tuple[float, float] | None:
         """The distribution of the truth, with one more story at the low end."""
-        share, weight = self._as_share(self.value), 1 / (self.stories + 1)
+        share = self._as_share(self.value)
+        weight = 1 / (self.stories + 1)
         mean = (1 - weight) * share
         spread = (1 - weight) ** 2 * self.variance / (self.most - self.least) ** 2
         spread += weight * (1 - weight) * share**2 / (self.stories + 2)
@@ -88,7 +89,7 @@ class Ratio(NamedTuple):
 def ratio(
     counts: ArrayLike, totals: ArrayLike, samples: Samples, least: float = 0, most: float = 1
 ) -> Ratio:
-    """Of the problems' summed `counts` over their summed `totals`, which are not all zero."""
+    """The problems' summed `counts` over their summed `totals`, which are not all zero."""
     counts, totals = (
         np.bincount(samples.numbers, np.broadcast_to(values, len(samples.numbers)))
         for values in (counts, totals)
@@ -103,7 +104,7 @@ def ratio(
 
 
 def mean_where_known(values: np.ndarray, samples: Samples, least: float = 0) -> Ratio | None:
-    """Of a value for each problem, of at most 1. NaN does not count."""
+    """The mean of one value for each problem, each at most 1. NaN does not count."""
     is_known = ~np.isnan(values)
     return ratio(np.nan_to_num(values), is_known, samples, least) if is_known.any() else None
 
@@ -114,7 +115,7 @@ def share_interval(hits: np.ndarray, samples: Samples) -> Estimate:
 
 
 def difference(hits: np.ndarray, others: np.ndarray, samples: Samples) -> Ratio:
-    """Of two shares, paired by problem."""
+    """The difference of two shares, paired by problem."""
     return ratio(_by_problem(hits) - _by_problem(others), 1, samples, -1, 1)
 
 
@@ -151,7 +152,7 @@ def outwards(margin: np.ndarray, value: np.ndarray | float) -> np.ndarray:
 
 
 def unseen_snr(samples: int) -> float:
-    """Room at an SNR's upper end. One story in so many can carry this much, and be missed."""
+    """What to add to an SNR's upper end, for a rare kind of story that the sample has missed."""
     return 1 / samples
 
 
@@ -159,14 +160,16 @@ def jackknife_interval(value: float, without: np.ndarray, unseen: float = 0) -> 
     """From a statistic with each story left out, and how far one more story might move it."""
     if len(without) < 3:
         return Estimate(value)
-    near, room = jackknife_margin(without), quantile(len(without) - 1) * unseen
+    near = jackknife_margin(without)
+    room = quantile(len(without) - 1) * unseen
     down, up = np.hypot([near, outwards(near, value)], room)[:: 1 if value > 0 else -1]
     return Estimate(value, float(value - down), float(value + up))
 
 
 def quotient_interval(values: Sequence[float], without: np.ndarray) -> Estimate | None:
-    """Of two SNRs of the same prompts, from each one's values with the same units left out."""
+    """The ratio of two SNRs of the same prompts, from their values with the same units left out."""
     if min(*values, without.min()) <= 0:
         return None
-    value, factor = values[0] / values[1], np.exp(jackknife_margin(np.log(without[0] / without[1])))
+    value = values[0] / values[1]
+    factor = np.exp(jackknife_margin(np.log(without[0] / without[1])))
     return Estimate(float(value), float(value / factor), float(value * factor))

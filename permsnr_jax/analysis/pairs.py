@@ -48,7 +48,8 @@ def _relabelled(a: np.ndarray, b: np.ndarray, labels: np.ndarray) -> np.ndarray:
     All products at once would take memory in the square of the orderings.
     """
     pairs, orderings, _ = a.shape
-    total, step = np.zeros(len(labels)), max(_MOST_PRODUCTS // (pairs * orderings), 1)
+    total = np.zeros(len(labels))
+    step = max(_MOST_PRODUCTS // (pairs * orderings), 1)
     for start in range(0, orderings, step):
         rows = slice(start, start + step)
         products = a[:, rows] @ b.swapaxes(1, 2)
@@ -84,7 +85,8 @@ def pair_controls(states: States, seed: int, stories: Stories) -> dict[str, Any]
 def _columns(
     states: States, stories: Stories, first: int, rng: np.random.Generator
 ) -> tuple[Columns, list[float]]:
-    pairs, orderings = len(set(stories)) // 2, states.shape[1] - first
+    pairs = len(set(stories)) // 2
+    orderings = states.shape[1] - first
     in_order = np.broadcast_to(np.arange(orderings, dtype=np.int32), (SHUFFLES, pairs, orderings))
     labels = rng.permuted(in_order, axis=-1)
     by_layer = [

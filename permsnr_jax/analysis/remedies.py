@@ -2,7 +2,8 @@
 
 `shown` has each choice's probability, as [problems, orderings, choices], in the order of the
 prompt. A choice that a server did not score has 0. A pick is a share for each choice: 1 for the
-best, or equal parts where several tie. The first of them may always be the right one in a file.
+best, or equal parts where several tie. Ties are shared because a file may always list the right
+choice first.
 """
 
 from collections import Counter

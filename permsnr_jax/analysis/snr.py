@@ -25,7 +25,7 @@ class SnrTerms(NamedTuple):
 
 
 def centred(states: Float[Array, "problems orderings width"]) -> Array:
-    """Pooled states share an offset far larger than their spread: it goes before any squaring."""
+    """Removes the states' shared offset, which dwarfs their spread and would swamp the squares."""
     states = states - states[:1, :1]  # exact for nearby values, which a mean is not
     return states - states.mean((0, 1), keepdims=True)
 
@@ -44,9 +44,11 @@ def left_out_snr(states: StoryStates) -> tuple[Any, Any]:
     means, scatter, weights = states
     means = means - means[:1, :1]
     centres = (weights[:, None, None] * means).sum(0, keepdims=True)
-    spread, centres = means - centres, centres - centres.mean(1, keepdims=True)
+    spread = means - centres
+    centres = centres - centres.mean(1, keepdims=True)
     distances = (spread**2).sum(-1)
-    between, within = (centres[0] ** 2).sum(-1), weights[:, None] * (distances + scatter)
+    between = (centres[0] ** 2).sum(-1)
+    within = weights[:, None] * (distances + scatter)
 
     odds = weights / (1 - weights)  # without a story, the centres move by so much of its spread
     moved = centres - odds[:, None, None] * (spread - spread.mean(1, keepdims=True))
@@ -59,7 +61,7 @@ def left_out_snr(states: StoryStates) -> tuple[Any, Any]:
 
 @confirmed
 def snr_terms(states: States, first: int = 0) -> SnrTerms:
-    """Of the orderings from `first` on. One layer is on the device at a time."""
+    """The terms for the orderings from `first` on. One layer is on the device at a time."""
     terms = []
     for layer in range(states.shape[2]):
         one = states[:, first:, layer]

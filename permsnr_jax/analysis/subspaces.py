@@ -91,6 +91,10 @@ def snr_interval(values: np.ndarray) -> Estimate:
 
 
 def snr_difference(first: np.ndarray, second: np.ndarray) -> Estimate:
-    """Of two such columns. An edit may hit a kind of story so rare that the sample has none."""
-    change, share = first - second, max(first[0], second[0]) / (len(first) - 1)
+    """The difference of two columns of `jackknife_snr`.
+
+    The interval is widened, as an edit may hit a kind of story so rare that the sample has none.
+    """
+    change = first - second
+    share = max(first[0], second[0]) / (len(first) - 1)
     return jackknife_interval(float(change[0]), change[1:], share)

@@ -43,8 +43,10 @@ class EitherBackend:
     """Loads each model in the back end that its checkpoint has settled on."""
 
     def __init__(self, config: Config) -> None:
-        self._jax, self._config = JaxBackend(config), config
-        self.dtype, self.chunk_prompts = self._jax.dtype, self._jax.chunk_prompts
+        self._jax = JaxBackend(config)
+        self._config = config
+        self.dtype = self._jax.dtype
+        self.chunk_prompts = self._jax.chunk_prompts
         try:
             self._usual = self._placement(config.backend)
         except ModelError as error:  # no model could run
@@ -68,8 +70,8 @@ class EitherBackend:
         return self._placement(checkpoint.backend)
 
     def load(self, checkpoint: Checkpoint, work: Workload, dtype: str) -> Loaded:
-        if (own := self.placement(checkpoint)) != self._usual:
-            devices.warn_of_idle_gpu(own)
+        if (placement := self.placement(checkpoint)) != self._usual:
+            devices.warn_of_idle_gpu(placement)
         if checkpoint.backend == "jax":
             return self._jax.load(checkpoint, work)
         return TransformersModel(checkpoint, dtype, self._config.batch)

@@ -35,7 +35,8 @@ def run_bench(config: Config, workdir: str) -> dict[str, str]:
     """Times each model on the first setting. Returns the reason for each model that failed."""
     # The peers do not stop at text, and all must do the same work.
     config = dataclasses.replace(config, sampling=dataclasses.replace(config.sampling, stop=()))
-    settings, models = Study.of(config).settings, distinct_models(config.models)
+    settings = Study.of(config).settings
+    models = distinct_models(config.models)
     if config.bench.shape and (unknown := [m for m in models if m not in paper_models()]):
         raise UsageError(
             f"bench.shape knows the paper's 16 only, not {unknown[0]}; name one of them"
@@ -99,10 +100,10 @@ def _rows(measured: dict[str, Any]) -> list[dict[str, Any]]:
     for part, contenders in measured["parts"].items():
         # Responses differ in length from one random generator to another, so tokens are the unit.
         unit = "tokens/s" if part == "generation" else "prompts/s"
-        own = [{"part": part} | _row(contender, part, measured) for contender in contenders]
-        for row in own[1:]:
-            row["ours_over_this"] = own[0][unit] / row[unit] if row[unit] else None
-        rows += own
+        part_rows = [{"part": part} | _row(contender, part, measured) for contender in contenders]
+        for row in part_rows[1:]:
+            row["ours_over_this"] = part_rows[0][unit] / row[unit] if row[unit] else None
+        rows += part_rows
     return rows
 
 

@@ -34,16 +34,18 @@ from permsnr_jax.tasks.problem import Setting
 
 log = logging.getLogger(__name__)
 
-# Few enough that some prompts wait for a slot, and long enough to need another page.
-_SLOTS, _STEPS = 4, 32
+_SLOTS = 4  # few enough that some prompts wait for a slot
+_STEPS = 32  # long enough to need another page
 
 
 def run_check(config: Config, workdir: str) -> dict[str, str]:
     """Returns the reason for each case that failed."""
-    setting, hardware = Study.of(config).settings[0], Hardware.at_hand()
+    setting = Study.of(config).settings[0]
+    hardware = Hardware.at_hand()
     check_parts(len(hardware.devices), config.mesh.model)
     check_attention(attention := config.batch.attention, hardware.devices[0])
-    dtype, path = resolve_dtype(config.dtype, hardware.platform.name), files.as_path(workdir)
+    dtype = resolve_dtype(config.dtype, hardware.platform.name)
+    path = files.as_path(workdir)
     report: dict[str, Any] = {"passed": False, "dtype": dtype.name, **environment()}
     refuse_unless_ours(path / "check.json", "passed", "permsnr_jax")
     files.write_json(path / "check.json", report)  # a workdir that cannot be written fails now
@@ -53,10 +55,10 @@ def run_check(config: Config, workdir: str) -> dict[str, str]:
         # Where the devices allow it, every other case splits its weights.
         parts = config.mesh.model or math.gcd(1 + index % 2, len(hardware.devices))
         name = f"random {arch.family} {arch.heads}/{arch.kv_heads} x {arch.head_width}"
-        own = arch, dtype, parts, hardware, attention
-        checks[name] = functools.partial(check_random, *own)
+        arguments = arch, dtype, parts, hardware, attention
+        checks[name] = functools.partial(check_random, *arguments)
         if arch.family in cases.AS_SETS:
-            checks[f"{name}, as a set"] = functools.partial(check_random, *own, as_set=True)
+            checks[f"{name}, as a set"] = functools.partial(check_random, *arguments, as_set=True)
     skipped = {}
     for model in distinct_models(config.models):
         try:
@@ -67,14 +69,16 @@ def run_check(config: Config, workdir: str) -> dict[str, str]:
         except Exception as error:
             skipped[model] = reason(error)
 
-    rows, failures = [], {}
+    rows = []
+    failures = {}
     for name, check in checks.items():
         log.info("checking %s", name)
         try:
             verdicts = check()
         except Exception as error:  # a compiler's or a device's failure is a verdict too
             log.debug("%s failed", name, exc_info=True)
-            verdicts, failures[name] = [], one_line(error)
+            verdicts = []
+            failures[name] = one_line(error)
         for verdict in verdicts:
             values = {"error": verdict.error, "tolerance": verdict.tolerance}
             values = {key: value for key, value in values.items() if math.isfinite(value)}
@@ -105,7 +109,7 @@ def check_random(
     as_set: bool = False,
 ) -> list[Verdict]:
     tokens = cases.prompts(2 * len(hardware.devices) // parts)
-    prompts = [Request(each, items=cases.as_set(each) if as_set else ()) for each in tokens]
+    prompts = [Request(prompt, items=cases.as_set(prompt) if as_set else ()) for prompt in tokens]
     read = cases.lively_reader(arch)
     return _check(arch, read, dtype, parts, hardware, prompts, cases.ORDERINGS, attention)
 
@@ -113,12 +117,14 @@ def check_random(
 def _check_real(
     checkpoint: Checkpoint, setting: Setting, config: Config, dtype: np.dtype
 ) -> list[Verdict]:
-    few, hardware = setting.first(2, 2), Hardware.at_hand()
+    few = setting.first(2, 2)
+    hardware = Hardware.at_hand()
     chat = Chat(checkpoint).using(config.prompt.template_kwargs, config.prompt.chat)
     prompts = encode(chat, few, (), checkpoint.reads_sets)
     orderings = 2 if len(prompts) == 4 and not checkpoint.reads_sets else 0  # else there is no SNR
     arch, read = checkpoint.open_weights(config.seed)
-    parts, attention = config.mesh.model, config.batch.attention
+    parts = config.mesh.model
+    attention = config.batch.attention
     return _check(arch, read, dtype, parts, hardware, prompts, orderings, attention)
 
 
@@ -133,7 +139,7 @@ def _check(
     attention: str,
 ) -> list[Verdict]:
     """Every logit is kept, and the pool is so small that responses must pause."""
-    choices = tuple(np.array(each, np.int32) for each in ([5, 6, 7], [5, 9]))
+    choices = tuple(np.array(choice, np.int32) for choice in ([5, 6, 7], [5, 9]))
     requests = [
         Request(p.tokens, ((n // 2, n),), choices, logit_steps=_STEPS, items=p.items)
         for p in prompts
@@ -141,7 +147,8 @@ def _check(
     ]
     identities = np.array([(0, index, 0) for index in range(len(requests))], np.uint32)
     generation = Generation(Sampling(max_new_tokens=_STEPS), (), identities)
-    work, batch = workload(requests, _STEPS), BatchOptions(_SLOTS, _SLOTS, attention)
+    work = workload(requests, _STEPS)
+    batch = BatchOptions(_SLOTS, _SLOTS, attention)
     runner = Runner.place(arch, read, dtype, work, parts, batch, hardware)
     shapes = dataclasses.replace(runner.shapes_for(requests, generation), logit_group=1)
     shapes = shapes.with_pool(shapes.slots, shapes.prompt_pages)

@@ -26,7 +26,8 @@ log = logging.getLogger(__name__)
 def convert_models(config: Config, workdir: str) -> dict[str, str]:
     """Prints each converted folder. Returns the reason for each model that failed."""
     dtype = resolve_dtype(config.dtype, jax.default_backend())
-    root, failures = files.as_path(workdir) / "converted", Failures()
+    root = files.as_path(workdir) / "converted"
+    failures = Failures()
     with locked(root) as confirm_lock:
         for model, located in locate_all(distinct_models(config.models), config.tokenizer).items():
             target = root / folder_name(model)
@@ -38,7 +39,8 @@ def convert_models(config: Config, workdir: str) -> dict[str, str]:
                 Chat(checkpoint)  # a checkpoint whose tokenizer does not load is of no use
                 log.info("converting %s to %s", model, dtype.name)
                 with checkpoint.unchanged() as confirm:
-                    (arch, read), weights = checkpoint.open_weights(), checkpoint.weights
+                    arch, read = checkpoint.open_weights()
+                    weights = checkpoint.weights
                 origin = {
                     "source": model,
                     "revision": checkpoint.commit,

@@ -21,7 +21,8 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would act 
 def check_inputs(config: Config, intervene: bool) -> dict[str, str]:
     """Returns the reason for each model that a run would skip."""
     skipped: Skipped = {}
-    study, failures = Study.of(config, intervene, skipped), Failures()
+    study = Study.of(config, intervene, skipped)
+    failures = Failures()
     study.remark()
     settings = study.settings
     located = locate_all(distinct_models(study.models), study.tokenizer, study.backend)

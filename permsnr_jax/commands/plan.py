@@ -43,18 +43,23 @@ def run_plan(config: Config, workdir: str) -> dict[str, str]:
     """Returns the reason for each model that could not run as planned."""
     study = Study.of(config)
     study.remark()
-    settings, topology = study.settings, config.plan.topology
+    settings = study.settings
+    topology = config.plan.topology
     target = find_target(topology) if topology else Topology(Hardware.at_hand())
-    hardware, path = target.hardware, files.as_path(workdir) / "plan.json"
+    hardware = target.hardware
+    path = files.as_path(workdir) / "plan.json"
     check_parts(len(hardware.devices), config.mesh.model)
     check_attention(config.batch.attention, hardware.devices[0])
     with contextlib.suppress(StorageError):  # then it cannot be written either, which is said below
         refuse_unless_ours(path, "model", "access", "error")
     planner = _Planner(config, study, target)
     rows: list[dict[str, Any]] = []
-    failures, notes, models = {}, [], distinct_models(study.models)
+    failures = {}
+    notes = []
+    models = distinct_models(study.models)
     for model, located in locate_all(models, config.tokenizer, config.backend).items():
-        checkpoint, access = None, "reachable"
+        checkpoint = None
+        access = "reachable"
         try:
             checkpoint = located.result()
         except Exception as error:
@@ -116,7 +121,9 @@ def _shown(row: dict[str, Any]) -> dict[str, Any]:
 
 class _Planner:
     def __init__(self, config: Config, study: Study, target: Topology) -> None:
-        self._config, self._study, self._target = config, study, target
+        self._config = config
+        self._study = study
+        self._target = target
         self._settings = study.settings
         self.dtype = resolve_dtype(config.dtype, target.hardware.platform.name)
         self.needs: list[Footprint] = []
@@ -125,7 +132,9 @@ class _Planner:
         )
 
     def rows(self, model: str, checkpoint: Checkpoint | None) -> list[dict[str, Any]]:
-        config, hardware, device = self._config, self._target.hardware, self._target.device
+        config = self._config
+        hardware = self._target.hardware
+        device = self._target.device
         if checkpoint:
             self._study.check(checkpoint)
             chat = self._study.chat(checkpoint, self._settings)
@@ -139,7 +148,8 @@ class _Planner:
         else:
             arch = checkpoint.architecture
             sampling = resolve_sampling(config.sampling, checkpoint.generation_config)
-        works, hosts = [], self._target.hosts  # for each setting, that of its whole stream
+        hosts = self._target.hosts
+        works = []  # for each setting, the workload of its whole stream
         for stream in in_streams([(requests, None) for requests in prompts]):
             work = workload(
                 [r for index in stream for r in prompts[index]], sampling.max_new_tokens
@@ -150,15 +160,17 @@ class _Planner:
         mesh = hardware.mesh_for(
             arch, self.dtype, functools.reduce(operator.or_, works), config.mesh.model
         )
-        copies, split = mesh.shape[DATA_AXIS], Split(arch, mesh.shape[MODEL_AXIS])
+        copies = mesh.shape[DATA_AXIS]
+        split = Split(arch, mesh.shape[MODEL_AXIS])
         hardware = hardware.with_attention(
             config.batch.attention, split, self.dtype, sampling.max_new_tokens > 0, planning=True
         )
-        poolings, stored = 1 + len(set(config.controls.poolings)), self._stored(arch, checkpoint)
+        poolings = 1 + len(set(config.controls.poolings))
+        stored = self._stored(arch, checkpoint)
         pooled = [state_bytes(arch, len(requests) * poolings) for requests in prompts]
-        lacking = sum(checkpoint.to_download().values()) if checkpoint else stored
+        missing = sum(checkpoint.to_download().values()) if checkpoint else stored
         self.needs.append(
-            Footprint(lacking, pooled, checkpoint.folder.resolve() if checkpoint else None)
+            Footprint(missing, pooled, checkpoint.folder.resolve() if checkpoint else None)
         )
         rows = []
         for setting, requests, size, work in zip(
@@ -187,7 +199,8 @@ class _Planner:
                 run = functools.partial(
                     compile_run, arch, self.dtype, mesh, shapes, sampling, states
                 )
-                compiled, share = run(), requests[: math.ceil(len(requests) / hosts)]
+                compiled = run()
+                share = requests[: math.ceil(len(requests) / hosts)]
                 pool = shapes.pages * shapes.page_bytes(split, self.dtype)
                 if (peak := weights + pool + compiled.working) > hardware.memory:
                     raise ModelError(
@@ -207,16 +220,20 @@ class _Planner:
     def _through_transformers(
         self, checkpoint: Checkpoint, prompts: list[list[Request]]
     ) -> list[dict[str, Any]]:
-        """Its memory and speed are not ours to know."""
-        rows, pooled = [], []
+        """The rows have no memory or speed, which cannot be predicted for transformers."""
+        rows = []
+        pooled = []
         for setting, requests in zip(self._settings, prompts, strict=True):
             pooled.append(
                 state_bytes(checkpoint.outline, len(requests) * (1 + len(requests[0].spans)))
             )
-            row = {"setting": setting.name, "tokens": sum(len(each.tokens) for each in requests)}
+            row = {
+                "setting": setting.name,
+                "tokens": sum(len(request.tokens) for request in requests),
+            }
             rows.append(row | {"pooled_disk_gb": pooled[-1] / 1e9, "backend": "transformers"})
-        lacking = sum(checkpoint.to_download().values())
-        self.needs.append(Footprint(lacking, pooled, checkpoint.folder.resolve()))
+        missing = sum(checkpoint.to_download().values())
+        self.needs.append(Footprint(missing, pooled, checkpoint.folder.resolve()))
         return rows
 
     def _stored(self, arch: Architecture, checkpoint: Checkpoint | None) -> int:

@@ -1,4 +1,4 @@
-"""Settings of the whole process, which only a command of our own may change."""
+"""Process-wide settings. Only our command line changes them, never a library call."""
 
 import contextlib
 import io
@@ -21,7 +21,8 @@ class _Stderr(logging.Handler):
 
 def log_to_stderr(level: int) -> None:
     logger = logging.getLogger("permsnr_jax")
-    logger.handlers, logger.propagate = [_Stderr()], False
+    logger.handlers = [_Stderr()]
+    logger.propagate = False
     logger.setLevel(level)
 
 
@@ -38,7 +39,7 @@ def outlive_readers() -> None:
     for name in ("stdout", "stderr"):
         if isinstance(stream := getattr(sys, name), io.TextIOWrapper):
             output = io.BufferedWriter(_Output(stream.fileno(), "w", closefd=False))
-            # A name that the locale cannot spell is no crash either.
+            # Escape characters that the locale cannot encode, instead of crashing.
             text = io.TextIOWrapper(
                 output, stream.encoding, "backslashreplace", line_buffering=True
             )

@@ -18,7 +18,7 @@ from permsnr_jax.workdir.store import locked
 
 log = logging.getLogger(__name__)
 
-_FREE = ("models", "controls.snr", *UNMEASURED)  # to differ from the run's
+_FREE = ("models", "controls.snr", *UNMEASURED)  # these may differ from the run's
 
 
 def run_report(
@@ -47,13 +47,13 @@ def run_report(
 
 
 def _refuse_changes(config: Config, workdirs: Sequence[Workdir], flags: Collection[str]) -> None:
-    """The run's own command is accepted. A config file counts where it chooses the marking."""
-    asked, usual = by_field(config), by_field(Config())
+    """Refuses flags that differ from the run's. Of a config file, only the marking is checked."""
+    wanted, usual = by_field(config), by_field(Config())
     runs = [by_field(build(Config, workdir.manifest.config)) for workdir in workdirs]
     runs += [run | workdir.manifest.fixed for run, workdir in zip(runs, workdirs, strict=True)]
-    marking = [name for name in ("task.score", "task.pattern") if asked[name] != usual[name]]
+    marking = [name for name in ("task.score", "task.pattern") if wanted[name] != usual[name]]
     for name in (*flags, *marking):
-        if not name.startswith(_FREE) and all(run[name] != asked[name] for run in runs):
+        if not name.startswith(_FREE) and all(run[name] != wanted[name] for run in runs):
             raise UsageError(
                 f"a report shows what was run, with {name} = {one_line(repr(runs[0][name]), 60)}; "
                 "drop that field, or drop --mode=report to run the study with it"
@@ -63,15 +63,17 @@ def _refuse_changes(config: Config, workdirs: Sequence[Workdir], flags: Collecti
 def _with_recorded(
     options: ReportOptions, workdirs: Sequence[Workdir], flags: Collection[str]
 ) -> ReportOptions:
-    """What the runs were configured with holds, unless it is set again."""
+    """Uses the report options that the runs recorded, unless they are set again."""
     recorded = [build(ReportOptions, w.manifest.config["report"], "report.") for w in workdirs]
     has_own_models = "models" in flags or "report.exclude" in flags
-    excluded = () if has_own_models else tuple(name for each in recorded for name in each.exclude)
+    excluded = (
+        () if has_own_models else tuple(name for report in recorded for name in report.exclude)
+    )
     return dataclasses.replace(
         options,
         accuracy=recorded[0].accuracy if options.accuracy == "auto" else options.accuracy,
-        sizes=tuple(pair for each in (*recorded, options) for pair in each.sizes),
-        families=tuple(pair for each in (*recorded, options) for pair in each.families),
+        sizes=tuple(pair for report in (*recorded, options) for pair in report.sizes),
+        families=tuple(pair for report in (*recorded, options) for pair in report.families),
         exclude=options.exclude or excluded,
         by=options.by if "report.by" in flags else options.by or recorded[0].by,
     )

@@ -52,8 +52,9 @@ def run_and_report(
 ) -> dict[str, str]:
     """Returns the reason for each model that failed."""
     study = Study.of(config, intervene)
-    hosts, names = join(config.hosts), list(study.sizes)
-    # Found before the work, so that a file in the report's way is met early.
+    hosts = join(config.hosts)
+    names = list(study.sizes)
+    # Called before the work, so that a file in the report's way is noticed early.
     target = functools.cache(lambda: destination([Workdir(workdir)], settings=names))
     failures = run_study(study, workdir, hosts, lambda: backend_for(config), target)
     if hosts.is_leader:

@@ -43,13 +43,16 @@ def _against_baseline(results: Mapping[Who, Answers]) -> Iterator[str]:
     by_file: dict[tuple[str, str], list[Who]] = {}
     for who in results:
         by_file.setdefault((who.model, who.file), []).append(who)
-    baselines, p_values, rules = {}, {}, set()
+    baselines = {}
+    p_values = {}
+    rules = set()
     for settings in by_file.values():
         parts = [(results[who], np.arange(who.problems)) for who in settings]
         accuracy = joined(parts, [answers.hits.mean(1) for answers, _ in parts])
         if accuracy and (best := best_position_rule(*(answers.setting for answers, _ in parts))):
             file = settings[0]._replace(setting=settings[0].file)
-            baselines[file], p_values[file] = [best[0]], accuracy.p_above(best[0])
+            baselines[file] = [best[0]]
+            p_values[file] = accuracy.p_above(best[0])
             rules.add(_rule(best[1], parts[0][0].setting.problems[0]))
     if not baselines:
         return
@@ -72,7 +75,7 @@ def _rule(among: str, problem: Problem) -> str:
 
 
 def on_probability(results: Mapping[Who, Answers]) -> Iterator[str]:
-    """For answers by forced choice."""
+    """Warns where the choices of a forced choice hold little of the model's probability."""
     masses = {who: np.exp(np.concatenate(results[who].scores)).sum() for who in results}
     shares = {who: float(masses[who]) / len(results[who].scores) for who in results}
     if little := {who: share for who, share in shares.items() if share < _LITTLE}:

@@ -26,13 +26,15 @@ def outcome_words(problem: Problem) -> dict[str, str]:
     rival = "another chain's answer" if problem.items.are_generated else "a wrong option"
     words = {"correct": "right", "other_chain": rival, "intermediate": "a value on the way"}
     return words | {
-        "other": "wrong" + " otherwise" * bool(problem.choices),
+        "other": "wrong otherwise" if problem.choices else "wrong",
         "unparsed": "no answer",
     }
 
 
 def accuracy_tables(collection: Collection) -> list[Table]:
-    intervals, errors, words = [], [], {}
+    intervals = []
+    errors = []
+    words = {}
     for entry in (
         entry for entry in collection.entries if entry.answers and entry.setting.has_keys
     ):
@@ -43,10 +45,8 @@ def accuracy_tables(collection: Collection) -> list[Table]:
             row["chance"] = float(np.mean([1 / len(p.choices) for p in entry.setting.problems]))
         intervals.append(row)
         if entry.responses:
-            outcomes, words = (
-                entry.grid(entry.responses, "outcome"),
-                outcome_words(entry.setting.problems[0]),
-            )
+            outcomes = entry.grid(entry.responses, "outcome")
+            words = outcome_words(entry.setting.problems[0])
             shares = {outcome: float((outcomes == outcome).mean()) for outcome in OUTCOMES}
             errors.append(entry.who | shares | {"cut_off": entry.summary.cut_off})
     unused = [name for name in ("other_chain", "intermediate") if not any(r[name] for r in errors)]
@@ -86,7 +86,8 @@ def order_tables(collection: Collection) -> list[Table]:
 
 
 def _of_measures(spec: TableSpec, collection: Collection) -> Table:
-    measures, rows = [measure for measure in MEASURES if measure.table == spec], []
+    measures = [measure for measure in MEASURES if measure.table == spec]
+    rows = []
     # Joined columns keep their order, whichever measures apply to the first result.
     columns = {name: None for m in measures for name in m.meanings if len(measures) > 1}
     for entry in collection.entries:
@@ -107,11 +108,14 @@ def _of_measures(spec: TableSpec, collection: Collection) -> Table:
 
 def _good_orders(collection: Collection) -> Iterator[dict[str, Any]]:
     found = [
-        (entry, own.hits.mean(0))
+        (entry, answers.hits.mean(0))
         for entry in collection.counted()
         if entry.setting.items.are_examples and not entry.setting.banks
-        if (own := entry.main_answers(collection.measure))
+        if (answers := entry.main_answers(collection.measure))
     ]
-    for (first, own), (second, theirs) in itertools.combinations(found, 2):
+    for (first, first_accuracies), (second, second_accuracies) in itertools.combinations(found, 2):
         if first.setting.name == second.setting.name:
-            yield first.who | {"with": second.model, "spearman": or_reason(spearman, own, theirs)}
+            yield first.who | {
+                "with": second.model,
+                "spearman": or_reason(spearman, first_accuracies, second_accuracies),
+            }

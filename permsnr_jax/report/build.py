@@ -39,7 +39,7 @@ _FIGURES_OF_A_SETTING = (
 def destination(
     workdirs: Sequence[Workdir], output: str | None = None, settings: Sequence[str] = ()
 ) -> Destination:
-    """`settings` are those that a run is about to add. Refuses where a file is in the way."""
+    """`settings` are those that a run is about to add. Raises if a user's file is in the way."""
     joins = len(workdirs) > 1
     path = workdirs[0].path / "combined" if joins else workdirs[0].path
     stored = [name for workdir in workdirs for name in workdir.manifest.settings]
@@ -72,7 +72,7 @@ def write_report(
 ) -> None:
     """`show` gets the main tables as text, before the figures are drawn.
 
-    It is not told again why the models in `said` were skipped. `only` names the models to keep.
+    `said` names skipped models whose reason was already shown. `only` names the models to keep.
     """
     workdirs = open_compatible(paths)
     with contextlib.ExitStack() as stack:
@@ -82,7 +82,7 @@ def write_report(
 
 
 def _main_tables(collection: Collection) -> dict[str, list[Table]]:
-    """Those for the terminal, by section."""
+    """The tables that the terminal shows, by section."""
     return {
         "order": [*measure_tables(collection, "order", main=True), *file_tables(collection)],
         "paper": [
@@ -113,7 +113,8 @@ def _all_tables(collection: Collection, main: dict[str, list[Table]]) -> dict[st
 def _report(
     collection: Collection, target: Destination, show: Callable[[str], None], said: Sequence[str]
 ) -> None:
-    main, found = _main_tables(collection), findings(collection)
+    main = _main_tables(collection)
+    found = findings(collection)
     shown = (table.defined() for group in main.values() for table in group if not table.is_long)
     parts = ["\n".join(textwrap.fill(text, 100) for text in found) or "No result is finished."]
     parts += [table.text() for table in shown if table.rows]

@@ -1,4 +1,4 @@
-"""Each model under one condition against itself under the first, problem by problem."""
+"""Compares each model's results under a condition with those under the first, by problem."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -57,13 +57,17 @@ def _of_answers(
 
 
 def _of_snrs(entry: Entry, baseline: Entry, pairs: Sequence[tuple[int, int]]) -> Estimate | None:
-    """A story is left out of both at once. One that only one of them has moves only that one."""
+    """The difference of the SNRs, with an interval from leaving out one story at a time.
+
+    A shared story is left out of both results at once. Any other changes only its own result.
+    """
     snrs = entry.summary.snr, baseline.summary.snr
     if snrs[0] is None or snrs[1] is None:
         return None
     if not (entry.controls and baseline.controls):
         return Estimate(snrs[0] - snrs[1])
-    without, without_before = entry.controls.left_out, dict(enumerate(baseline.controls.left_out))
+    without = entry.controls.left_out
+    without_before = dict(enumerate(baseline.controls.left_out))
     units = [s.samples if s.banks else s.stories for s in (entry.setting, baseline.setting)]
     partners = {units[0][number]: units[1][partner] for number, partner in pairs}
     rows = [
@@ -75,7 +79,7 @@ def _of_snrs(entry: Entry, baseline: Entry, pairs: Sequence[tuple[int, int]]) ->
 
 
 def _p_value(estimate: Estimate) -> float:
-    """From the end of its interval that is nearer to zero."""
+    """A two-sided p-value, from the margin on the side of the interval that faces zero."""
     end = estimate.low if estimate.value > 0 else estimate.high
     if end is None or end == estimate.value:
         return 1

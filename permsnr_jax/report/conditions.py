@@ -13,7 +13,7 @@ from permsnr_jax.tasks.problem import Problem, Setting
 from permsnr_jax.tasks.text_answers import comparable
 from permsnr_jax.workdir.reading import Workdir
 
-# A prompt of another form needs another pattern.
+# The fields that may differ. task.pattern is one because another prompt may need another pattern.
 VARYING = ("prompt.", "sampling.", "dtype", "task.pattern", "task.separator")
 
 
@@ -27,7 +27,7 @@ class Condition(NamedTuple):
 
 
 def conditions(workdirs: Sequence[Workdir]) -> list[Condition]:
-    """One for each."""
+    """The condition of each workdir, in the same order."""
     given = list(map(_varying, workdirs))
     dtypes = [values["dtype"] for values in given if values["dtype"]]
     given = [values | {"dtype": values["dtype"] or [*dtypes, None][0]} for values in given]
@@ -39,7 +39,7 @@ def conditions(workdirs: Sequence[Workdir]) -> list[Condition]:
     differing = [field for field in forms if len(forms[field]) > 1]
 
     def label(field: str, value: Any) -> str:
-        """It is a part of file names, so a long value goes by its number."""
+        """Labels end up in file names, so a long value is replaced by a number."""
         name = field.rpartition(".")[2]
         if re.fullmatch(r"[A-Za-z\d.]{1,9}", str(value)) and field != "prompt.system":
             return f"{name}={value}"
@@ -64,11 +64,15 @@ def _varying(workdir: Workdir) -> dict[str, Any]:
 
 
 def check_same_problems(first: Workdir, second: Workdir) -> None:
-    """Examples that are drawn from a file leave its problems, so some may then lack a partner."""
+    """Raises unless the workdirs share their problems.
+
+    Worked examples are taken out of a file's problems, so with shots some may lack a partner.
+    """
     workdirs = first, second
     have_shots = any(workdir.manifest.fixed.get("prompt.shots") for workdir in workdirs)
     limits = {workdir.manifest.config["task"].get("problems") for workdir in workdirs}
-    paired, counts = 0, [0, 0]
+    paired = 0
+    counts = [0, 0]
     for name in first.manifest.settings | second.manifest.settings:
         held = {i: w.setting(name) for i, w in enumerate(workdirs) if name in w.manifest.settings}
         for index, setting in held.items():
@@ -86,11 +90,14 @@ def paired_problems(first: Setting, second: Setting) -> list[tuple[int, int]]:
     waiting = collections.defaultdict[object, list[int]](list)
     for number, problem in enumerate(second.problems):
         waiting[_unworded(problem)].append(number)
-    pairs, words, other_words = [], _words(first), _words(second)
+    pairs = []
+    words = _words(first)
+    other_words = _words(second)
 
     def are_alike(number: int, partner: int) -> bool:
         # One of them may show more, such as worked examples.
-        (shown, particular), (other_shown, other_particular) = words[number], other_words[partner]
+        shown, particular = words[number]
+        other_shown, other_particular = other_words[partner]
         shows_all = particular <= other_shown or other_particular <= shown
         return shows_all and _ask_alike(first.problems[number], second.problems[partner])
 

@@ -45,7 +45,10 @@ def _subsets(entries: list[Entry]) -> Iterator[tuple[str, list[Entry]]]:
 
 
 def _variants(entry: Entry) -> dict[str, float]:
-    """Each term is a geometric mean after the embedding: its size varies vastly by layer."""
+    """The SNR's variants, and its between and within terms.
+
+    A term's size varies vastly by layer, so it is a geometric mean over those after the embedding.
+    """
     found = entry.snr_variants()
     for part in ("explained_snr", "remaining_snr"):
         if (value := entry.control(part)) is not None:
@@ -63,7 +66,10 @@ def _snr_at_depth(entry: Entry, depth: float) -> float:
 
 
 def correlation_tables(collection: Collection) -> list[Table]:
-    robustness, variants, by_depth, measure = [], [], [], collection.measure
+    robustness = []
+    variants = []
+    by_depth = []
+    measure = collection.measure
     for name, entries in collection.by_setting().items():
         robustness += [
             {"setting": name, "models_kept": label, "models": len(kept)} | tested(kept, measure)
@@ -71,8 +77,8 @@ def correlation_tables(collection: Collection) -> list[Table]:
         ]
         measures = [m for m in ACCURACIES if None not in column(entries, m)]
         found = list(map(_variants, entries))
-        for variant in dict.fromkeys(key for own in found for key in own) if measures else ():
-            snr = [own.get(variant) for own in found]
+        for variant in dict.fromkeys(key for snrs in found for key in snrs) if measures else ():
+            snr = [snrs.get(variant) for snrs in found]
             variants.append(
                 {"setting": name, "snr": Term(variant)}
                 | {m: _rho(entries, m, snr) for m in measures}

@@ -83,11 +83,11 @@ class Entry:
 
     def has_weights_of(self, other: "Entry") -> bool:
         """The digest may be unknown, and a conversion may have a fingerprint in its place."""
-        own, theirs = self.summary.weights, other.summary.weights
-        if own == other.fingerprint or theirs == self.fingerprint:
+        weights, other_weights = self.summary.weights, other.summary.weights
+        if weights == other.fingerprint or other_weights == self.fingerprint:
             return True
-        if own and theirs:
-            return own == theirs
+        if weights and other_weights:
+            return weights == other_weights
         return self.fingerprint == other.fingerprint or self.source == other.source
 
     @cached_property
@@ -108,7 +108,7 @@ class Entry:
         return answers_by_measure(self.setting, self.final)
 
     def main_answers(self, measure: str) -> Answers | None:
-        """By the study's measure if it has that, and else by whichever it has."""
+        """The answers of this measure, or else those of the first measure that has any."""
         return self.answers.get(measure) or next(iter(self.answers.values()), None)
 
     @property
@@ -132,7 +132,7 @@ class Entry:
 
     @property
     def subject(self) -> Who:
-        """For sentences."""
+        """This result as the report's sentences name it."""
         return Who.of(self.short_name, self.setting)
 
     @cached_property
@@ -162,7 +162,7 @@ class Entry:
         return self.control_values[name].average if name in self.control_values else None
 
     def ranged(self, name: str, value: float | None) -> Estimate | None:
-        """With the stored ends of that name."""
+        """The value with the interval that is stored as `name`_low and `name`_high."""
         ends = self.control(f"{name}_low"), self.control(f"{name}_high")
         return None if value is None else Estimate(value, *ends)
 
@@ -239,17 +239,17 @@ class Collection:
 
     @cached_property
     def earlier(self) -> set[tuple[str, str]]:
-        """The settings and models of checkpoints that a later one of their run stands for."""
+        """The (setting, model) of every checkpoint but the last of its training run."""
         runs: dict[tuple[str, str], list[Entry]] = {}
         for entry in self.comparable():
             if entry.is_plain:
                 runs.setdefault((entry.setting.name, entry.run.partition("@")[0]), []).append(entry)
         return {
             (entry.setting.name, entry.model)
-            for own in runs.values()
-            if any(entry.step is not None for entry in own)
+            for members in runs.values()
+            if any(entry.step is not None for entry in members)
             # One without a step is the finished model. Stages of a run count steps afresh.
-            for entry in sorted(own, key=lambda e: (e.step is None, e.run, e.step or 0))[:-1]
+            for entry in sorted(members, key=lambda e: (e.step is None, e.run, e.step or 0))[:-1]
         }
 
     @cached_property
@@ -274,7 +274,7 @@ class Collection:
         return [e for e in self._last_checkpoints if (e.setting.name, e.model) not in self.copies]
 
     def by_setting(self, twins: bool = False) -> dict[str, list[Entry]]:
-        """Those with an SNR that count in correlations, or with `twins` also the others."""
+        """Entries with an SNR: those that count in correlations, or with `twins` all of them."""
         groups: dict[str, list[Entry]] = {}
         for entry in self.entries if twins else self.counted():
             if entry.has_snr and not (entry.summary.as_set and (entry.summary.snr or 0) < 1e-6):

@@ -35,39 +35,42 @@ def figure_one(groups: Sequence[list[Entry]], measure: str) -> Figure:
     lines = math.ceil((sum(name.count("\n") + 1 for name in names) + 1) / 3)
     figure, axes = grid(len(groups), 3, 3 if len(groups) < 4 else 2.4, extra=0.15 * lines + 0.4)
     points = []
-    for each, entries in zip(axes, groups, strict=True):
+    for panel, entries in zip(axes, groups, strict=True):
         x, y = (np.array(column(entries, key), float) for key in ("snr", measure))
         for entry, snr, accuracy in zip(entries, x, y, strict=True):
             bars = _bar(entry.accuracy(measure)), _bar(entry.ranged("snr", snr))
-            each.errorbar(snr, accuracy, *bars, fmt="none", ecolor="0.75", elinewidth=0.7, zorder=1)
-            each.plot(snr, accuracy, markersize=4, **look(families.index(entry.family)))
+            panel.errorbar(
+                snr, accuracy, *bars, fmt="none", ecolor="0.75", elinewidth=0.7, zorder=1
+            )
+            panel.plot(snr, accuracy, markersize=4, **look(families.index(entry.family)))
         if len(x) > 2 and np.ptp(x) > 0:
             ends = np.array([x.min(), x.max()])
-            each.plot(ends, np.polyval(np.polyfit(x, y, 1), ends), "--", color="0.4", linewidth=1)
+            panel.plot(ends, np.polyval(np.polyfit(x, y, 1), ends), "--", color="0.4", linewidth=1)
         if (baseline := entries[0].summary.position_baseline) is not None:
-            each.axhline(baseline, **BASELINE)
+            panel.axhline(baseline, **BASELINE)
         rho = or_reason(spearman, y.tolist(), x.tolist())
         title = fitted(entries[0].setting.name, 54 // min(len(groups), 3))
-        each.set_title(title if isinstance(rho, str) else f"{title}: \u03c1 = {rho:.2f}")
-        each.set(
+        panel.set_title(title if isinstance(rho, str) else f"{title}: \u03c1 = {rho:.2f}")
+        panel.set(
             xlabel="corrected SNR" if entries[0].setting.banks else "permutation SNR",
             ylim=(-0.06, 1.08),
         )
-        if (place := each.get_subplotspec()) and place.is_first_col():
-            each.set_ylabel(heading(measure))
-        each.xaxis.set_major_locator(MaxNLocator(4))
-        each.margins(x=0.1)
+        if (place := panel.get_subplotspec()) and place.is_first_col():
+            panel.set_ylabel(heading(measure))
+        panel.xaxis.set_major_locator(MaxNLocator(4))
+        panel.margins(x=0.1)
         points.append(np.column_stack([x, y]))
     handles = [
         Line2D([], [], linestyle="", markersize=4, **look(families.index(e.family))) for e in named
     ]
     if any(entries[0].summary.position_baseline is not None for entries in groups):
-        handles, names = [*handles, Line2D([], [], **BASELINE)], [*names, BASELINE["label"]]
+        handles = [*handles, Line2D([], [], **BASELINE)]
+        names = [*names, BASELINE["label"]]
     figure.legend(handles, names, loc="outside lower center", ncols=3, handlelength=1.4)
     figure.draw_without_rendering()  # labels are placed on the final layout
     figure.set_layout_engine("none")
-    for each, entries, own in zip(axes, groups, points, strict=True):
-        _number_points(each, own, [entry.number for entry in entries])
+    for panel, entries, panel_points in zip(axes, groups, points, strict=True):
+        _number_points(panel, panel_points, [entry.number for entry in entries])
     return figure
 
 

@@ -33,8 +33,8 @@ def draw_all(collection: Collection, tables: Mapping[str, Table]) -> dict[str, l
                 figure.savefig(png, format="png", dpi=200)
                 figure.set_layout_engine("none")  # laid out once, for both formats
                 figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
-                own = name if page == 1 else f"{name}_page{page}"
-                picture = Picture(own, caption, png.getvalue(), pdf.getvalue())
+                page_name = name if page == 1 else f"{name}_page{page}"
+                picture = Picture(page_name, caption, png.getvalue(), pdf.getvalue())
                 pictures.setdefault(section, []).append(picture)
     return pictures
 
@@ -46,8 +46,14 @@ def _figures(collection: Collection, tables: Mapping[str, Table]) -> Planned:
     if groups := [group for group in groups if len(group) > 2]:
         fitted = any(len(set(column(group, "snr"))) > 1 for group in groups)
         caption = "The paper's Figure 1: accuracy against SNR, with 95% intervals."
-        caption += " The dashed line is a linear fit, to guide the eye." * fitted
-        yield "opening", "figure1", caption, (figure_one(own, measure) for own in pages(groups, 6))
+        if fitted:
+            caption += " The dashed line is a linear fit, to guide the eye."
+        yield (
+            "opening",
+            "figure1",
+            caption,
+            (figure_one(page, measure) for page in pages(groups, 6)),
+        )
     settings: dict[str, list[Entry]] = {}
     for entry in collection.entries:
         if entry.extent[1] > 1 and (entry.setting.name, entry.model) not in collection.earlier:
@@ -56,7 +62,7 @@ def _figures(collection: Collection, tables: Mapping[str, Table]) -> Planned:
     for entry in (entry for entries in settings.values() for entry in entries):
         if entry.answers and entry.setting.design.varies_tau and entry.setting.has_keys:
             by_tau.setdefault(entry.model, []).append(entry)
-    figures = (charts.by_tau(own, measure) for own in pages(list(by_tau.values()), 16))
+    figures = (charts.by_tau(page, measure) for page in pages(list(by_tau.values()), 16))
     caption = "Accuracy from the forward to the backward order, with 95% intervals."
     yield "order" if groups else "opening", "accuracy_by_tau", caption, figures
     largest = max(settings, key=lambda name: settings[name][0].extent, default=None)
@@ -133,9 +139,9 @@ def _of_training(collection: Collection) -> Planned:
         runs = list(zip(labels(list(by_run)), by_run.values(), strict=True))
         first = runs[0][1][0]
         if first.has_snr or getattr(first.summary, measure) is not None:
-            figures = (charts.by_step(each, measure) for each in pages(runs, len(COLOURS)))
+            figures = (charts.by_step(page, measure) for page in pages(runs, len(COLOURS)))
             yield "training", f"{name}_trajectory", f"{name}: each run by step.", figures
         if first.has_snr:
             caption = f"{name}: SNR by layer and step. Each column is a checkpoint."
-            figures = (charts.by_layer_and_step(each) for each in pages(runs, 8))
+            figures = (charts.by_layer_and_step(page) for page in pages(runs, 8))
             yield "training", f"{name}_snr_by_layer_and_step", caption, figures

@@ -12,7 +12,7 @@ from permsnr_jax.tasks.groups import group_of
 from permsnr_jax.tasks.problem import Setting
 from permsnr_jax.workdir.answers import Answers
 
-Part = tuple[Answers, np.ndarray]  # with the problems that count
+Part = tuple[Answers, np.ndarray]  # the answers, and the indices of the problems that count
 
 
 def by_file(collection: Collection) -> dict[tuple[str, str, str], list[Answers]]:
@@ -26,7 +26,10 @@ def by_file(collection: Collection) -> dict[tuple[str, str, str], list[Answers]]
 
 
 def has_original_order(setting: Setting) -> bool:
-    """One that benchmarks report on. A judge's file may always have the better candidate first."""
+    """Whether the file's own order is one that benchmarks report on.
+
+    A judge's is not, because its file may always have the better candidate first.
+    """
     return setting.items.are_choices and not setting.items.are_candidates
 
 
@@ -35,15 +38,18 @@ def file_tables(collection: Collection) -> list[Table]:
     for (model, file, measure), results in by_file(collection).items():
         who: dict[str, Any] = {"model": model, "file": file, "measure": Term(measure)}
         if has_original_order(results[0].setting):
-            whole.append(who | _row([(own, np.arange(len(own.given))) for own in results]))
+            whole.append(
+                who | _row([(answers, np.arange(len(answers.given))) for answers in results])
+            )
         if column := collection.by:
             names = [
-                np.array([group_of(p, column) or "" for p in own.setting.problems])
-                for own in results
+                np.array([group_of(p, column) or "" for p in answers.setting.problems])
+                for answers in results
             ]
             for name in np.unique(np.concatenate(names)).tolist():
                 parts = [
-                    (own, np.flatnonzero(n == name)) for own, n in zip(results, names, strict=True)
+                    (answers, np.flatnonzero(n == name))
+                    for answers, n in zip(results, names, strict=True)
                 ]
                 grouped.append(who | {"group": name} | _row(parts))
     note = (
@@ -60,7 +66,7 @@ def file_tables(collection: Collection) -> list[Table]:
 
 
 def _row(parts: Sequence[Part]) -> dict[str, Any]:
-    moved = [(own, chosen) for own, chosen in parts if not own.setting.items.are_fixed]
+    moved = [(answers, chosen) for answers, chosen in parts if not answers.setting.items.are_fixed]
     problems = sum(len(chosen) for _, chosen in parts)
     keyed = parts if all(answers.setting.has_keys for answers, _ in parts) else []
     return {
@@ -73,9 +79,9 @@ def _row(parts: Sequence[Part]) -> dict[str, Any]:
             moved, [answers.hits.mean(1) if keyed else None for answers, _ in moved]
         ),
         "answer_changes": joined_share(
-            moved, [None if own.is_sampled else own.changed for own, _ in moved]
+            moved, [None if answers.is_sampled else answers.changed for answers, _ in moved]
         ),
-        "averaged": joined_share(moved, [own.averaged_hits for own, _ in moved]),
+        "averaged": joined_share(moved, [answers.averaged_hits for answers, _ in moved]),
     }
 
 
@@ -85,12 +91,14 @@ def joined_share(parts: Sequence[Part], by_problem: Sequence[np.ndarray | None])
 
 def joined(parts: Sequence[Part], by_problem: Sequence[np.ndarray | None]) -> Ratio | None:
     """The mean over the problems of several settings, but for those whose value is NaN."""
-    values, numbers, so_far = list[float](), list[int](), 0
-    for (own, chosen), each in zip(parts, by_problem, strict=True):
-        if each is None:
+    values = list[float]()
+    numbers = list[int]()
+    so_far = 0
+    for (answers, chosen), problem_values in zip(parts, by_problem, strict=True):
+        if problem_values is None:
             return None
-        values.extend(each[chosen])
-        numbers.extend(np.take(own.samples.numbers, chosen) + so_far)
-        so_far += len(each)
+        values.extend(problem_values[chosen])
+        numbers.extend(np.take(answers.samples.numbers, chosen) + so_far)
+        so_far += len(problem_values)
     stories_each = parts[0][0].samples.stories_each if parts else 1
     return mean_where_known(np.array(values, float), Samples(numbers, stories_each))

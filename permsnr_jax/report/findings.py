@@ -19,11 +19,12 @@ _FORCED = "forced_choice_accuracy"
 
 
 def findings(collection: Collection) -> list[str]:
-    """The first answers the report's question."""
+    """The report's findings. The first says whether the order matters."""
     entries = collection.counted() or [e for e in collection.comparable() if not e.summary.twin]
     if not (entries := [entry for entry in entries if not entry.is_retired] or entries):
         return []
-    measure, moved = collection.measure, [entry for entry in entries if entry.extent[1] > 1]
+    measure = collection.measure
+    moved = [entry for entry in entries if entry.extent[1] > 1]
     generated = {} if measure == _FORCED else _of_kind(moved, measure)
     forced = _of_kind(moved, _FORCED)
     is_forced = not generated or _says_more(forced, generated)

@@ -50,13 +50,14 @@ def open_compatible(paths: Sequence[str]) -> list[Workdir]:
 
 def _shared_values(workdir: Workdir, condition: str) -> dict[str, Any]:
     """What every workdir of a report must agree on, where it has them."""
-    manifest, task = workdir.manifest, workdir.manifest.config["task"]
+    manifest = workdir.manifest
+    task = workdir.manifest.config["task"]
     values = {field: manifest.fixed.get(field) for field in ("task.design", "task.score")}
     for name in manifest.settings:
         if not (size := workdir.finished_size(name)):
             continue
         setting = workdir.setting(name).first(size.problems, size.orderings)
-        if not setting.items.are_examples:  # more of them have more orders
+        if not setting.items.are_examples:  # more examples have more orderings
             values[f"task.orderings of {name}"] = size.orderings
         name += condition
         values |= {f"{field} of {name}": value for field, value in size.fields().items()}
@@ -68,13 +69,13 @@ def _shared_values(workdir: Workdir, condition: str) -> dict[str, Any]:
 
 
 def is_named(model: str, name: str) -> bool:
-    """By itself, its last parts, a pattern, or the training run that it is a checkpoint of."""
+    """Whether `name` is the model's name, the end of its path, a pattern for it, or its run."""
     name = os.path.normpath(os.path.expanduser(name))
     return any(
-        own == name or own.endswith(f"/{name}") or fnmatch.fnmatchcase(own, name)
-        for own in (os.path.normpath(model), catalog.run_and_step(model)[0])
+        candidate == name or candidate.endswith(f"/{name}") or fnmatch.fnmatchcase(candidate, name)
+        for candidate in (os.path.normpath(model), catalog.run_and_step(model)[0])
         # A twin or a set model has its own name.
-        if catalog.split_prefix(name)[0] == catalog.split_prefix(own)[0]
+        if catalog.split_prefix(name)[0] == catalog.split_prefix(candidate)[0]
     )
 
 
@@ -119,7 +120,8 @@ def collect(
                     "pooled states were kept."
                 )
             named = catalog.run_and_step(summary.source)[0]
-            size, family = _given(options.sizes, model), _given(options.families, model)
+            size = _given(options.sizes, model)
+            family = _given(options.families, model)
             nominal = summary.parameters and catalog.nominal_size(named, summary.parameters)
             entry = Entry(
                 model=public[model],

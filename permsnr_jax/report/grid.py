@@ -14,7 +14,8 @@ from permsnr_jax.tasks.scoring import OUTCOMES
 from permsnr_jax.workdir.answers import Answers
 
 # A full study's texts would make the page too large to open.
-_RESPONSE_CHARACTERS, _PROMPT_CHARACTERS = 8_000_000, 4_000_000
+_RESPONSE_CHARACTERS = 8_000_000
+_PROMPT_CHARACTERS = 4_000_000
 
 
 def grid_data(collection: Collection) -> dict[str, Any] | None:
@@ -23,21 +24,22 @@ def grid_data(collection: Collection) -> dict[str, Any] | None:
     results = [
         (entry, measure, entry.answers[measure])
         for entry in sorted(collection.entries, key=lambda e: e.setting.name not in leading)
-        for measure in sorted(entry.answers, key=lambda own: own != collection.measure)
+        for measure in sorted(entry.answers, key=lambda kind: kind != collection.measure)
     ]
     if not results:
         return None
     settings = {_key(entry): entry.setting for entry, _, _ in results}
     return {
         "settings": {
-            n: _prompts(own, _PROMPT_CHARACTERS // len(settings)) for n, own in settings.items()
+            n: _prompts(setting, _PROMPT_CHARACTERS // len(settings))
+            for n, setting in settings.items()
         },
-        "results": [_result(*each, _RESPONSE_CHARACTERS // len(results)) for each in results],
+        "results": [_result(*result, _RESPONSE_CHARACTERS // len(results)) for result in results],
     }
 
 
 def _key(entry: Entry) -> str:
-    """A result that has not grown with its setting has other prompts."""
+    """Includes the size, because a smaller result of the same setting has other prompts."""
     return f"{entry.setting.name} {entry.extent[:2]}"
 
 
@@ -50,7 +52,7 @@ def _prompts(setting: Setting, budget: int) -> dict[str, Any]:
         items: dict[str, int] = {}
         bank = setting.bank(index)
         head, _, tail = problem.around(GAP).partition(GAP)
-        own = {
+        record = {
             "orders": [
                 [items.setdefault(t, len(items)) for t in problem.shown_lines(o)] for o in bank
             ],
@@ -64,12 +66,12 @@ def _prompts(setting: Setting, budget: int) -> dict[str, Any]:
             "choices": problem.choices,
             "place": problem.place,
         }
-        budget -= len(json.dumps(own))
-        problems.append(own)
+        budget -= len(json.dumps(record))
+        problems.append(record)
     others = (json.loads(problem.other_columns or "{}") for problem in setting.problems)
     words = outcome_words(setting.problems[0])
     return {
-        "ids": [str(own.get("id", index)) for index, own in enumerate(others)],
+        "ids": [str(columns.get("id", index)) for index, columns in enumerate(others)],
         "orderings": len(setting.orderings),
         "outcomes": [words[outcome] for outcome in OUTCOMES],
         "problems": problems,
@@ -78,7 +80,8 @@ def _prompts(setting: Setting, budget: int) -> dict[str, Any]:
 
 def _result(entry: Entry, measure: str, answers: Answers, budget: int) -> dict[str, Any]:
     """An outcome is a letter from a, and a capital where the response was cut off."""
-    letters, texts = [], list[Any]()
+    letters = []
+    texts = list[Any]()
     for index, row in enumerate(answers.rows):
         wrong = "unparsed" if row["extracted"] is None else "other_chain"
         outcome = row.get("outcome", "correct" if row["correct"] else wrong)

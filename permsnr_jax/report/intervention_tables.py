@@ -7,21 +7,25 @@ from permsnr_jax.tasks.problem import Setting
 
 
 def intervention_tables(collection: Collection) -> list[Table]:
-    changes, contrasts, described = [], [], ("subspace", "rank", "held_out_share", "scale")
+    changes = []
+    contrasts = []
+    described = ("subspace", "rank", "held_out_share", "scale")
     for entry in collection.entries:
         for edits, effects in entry.interventions:
             who = entry.who | {"layers": " ".join(map(str, effects.layers))}
             plain = dict.fromkeys(described) | {"subspace": "none"} | effects.baseline
             if any(name in plain for name in ACCURACIES):
                 held_out = tuple(entry.setting.problems[index] for index in edits.held_out)
-                own = Setting("", held_out, entry.setting.orderings)
-                plain["position_baseline"] = position_baseline(own)
+                held_out_setting = Setting("", held_out, entry.setting.orderings)
+                plain["position_baseline"] = position_baseline(held_out_setting)
             changes.append(who | plain)
-            for each in effects.conditions:
-                changes.append(who | {k: getattr(each, k) for k in described} | each.change)
-                if each.ordering_minus:
-                    row = {"control": each.subspace, "scale": each.scale}
-                    contrasts.append(who | row | each.ordering_minus)
+            for condition in effects.conditions:
+                changes.append(
+                    who | {k: getattr(condition, k) for k in described} | condition.change
+                )
+                if condition.ordering_minus:
+                    row = {"control": condition.subspace, "scale": condition.scale}
+                    contrasts.append(who | row | condition.ordering_minus)
     note = (
         "On held-out problems, with each subspace's share of their variance. The row for no "
         f"subspace is the plain run, and the others are changes from it. {collection.scope}"

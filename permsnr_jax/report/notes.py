@@ -29,8 +29,10 @@ def remarks(collection: Collection) -> Iterator[str]:
 
 
 def _on_result(entry: Entry) -> Iterator[str]:
-    name, cut_off = entry.setting.name, entry.summary.cut_off or 0
-    if (entry.has_snr or entry.is_fixed) and (remark := entry.setting.remark()):  # else a finding
+    name = entry.setting.name
+    cut_off = entry.summary.cut_off or 0
+    # For other results, the findings say why there is no SNR.
+    if (entry.has_snr or entry.is_fixed) and (remark := entry.setting.remark()):
         yield f"The setting {remark}."
     if cut_off > 0.2:
         yield (
@@ -47,7 +49,7 @@ def _on_result(entry: Entry) -> Iterator[str]:
             "have changed, and are left out. "
             "--mode=report computes them again where the pooled states were kept."
         )
-    if not entry.interventions and not all(each.holds_stories_out for each in entry.edits):
+    if not entry.interventions and not all(edits.holds_stories_out for edits in entry.edits):
         yield (
             f"{entry.model} in {name}: an earlier release's intervention did not keep stories "
             "apart, and is left out; use --mode=intervene."

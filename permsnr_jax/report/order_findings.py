@@ -19,11 +19,11 @@ _REASONS = {
 
 
 class Judged(NamedTuple):
-    """A model stands in one of the first five at most."""
+    """Results by verdict. A model is in at most one of the first five lists."""
 
     changing: list[Who]
-    hidden: list[Who]  # by sampling
-    within_noise: list[Who]  # of a server
+    hidden: list[Who]  # sampling hides whether the order matters
+    within_noise: list[Who]  # the changes are within a server's noise
     faltering: list[Who]  # the order only decides whether there is an answer
     steady: list[Who]
     sentences: list[str]
@@ -84,7 +84,8 @@ def unread(results: Results) -> dict[Who, tuple[str, float]]:
 
 
 def on_unread(results: Results, has_forced_choice: bool) -> Iterator[str]:
-    found, claims = unread(results), Claims(results)
+    found = unread(results)
+    claims = Claims(results)
     for name, (what, fix) in _REASONS.items():
         if shares := {who: share for who, (reason, share) in found.items() if reason == name}:
             text = (

@@ -47,9 +47,8 @@ def page(
         if tables[key]
     ]
     provenance = collection.manifest.model_dump(include=set(_PROVENANCE))
-    dtypes = sorted(
-        {entry.summary.dtype or "" for entry in collection.entries} - {""}
-    )  # torch has its own
+    # From the results, because the torch backend has a dtype of its own.
+    dtypes = sorted({entry.summary.dtype or "" for entry in collection.entries} - {""})
     provenance["fixed"] = collection.manifest.fixed | {"dtype": ", ".join(dtypes)}
     return render_page(
         study=_study(collection),
@@ -77,7 +76,9 @@ def _for_page(table: Table, collection: Collection) -> Table:
         "measure": {measure for entry in collection.entries for measure in entry.answers},
     }
     repeated = [
-        name for name, own in kinds.items() if len(own | {r.get(name) for r in table.rows}) == 1
+        name
+        for name, values in kinds.items()
+        if len(values | {r.get(name) for r in table.rows}) == 1
     ]
     return replace(table.defined(), headings={**table.headings, **dict.fromkeys(repeated)})
 
@@ -88,7 +89,8 @@ def _study(collection: Collection) -> dict[str, Any] | None:
         return None
     largest = {entry.setting.name: entry for entry in collection.comparable()}
     setting = min(largest.values(), key=lambda e: e.setting.name not in collection.leading).setting
-    first, half = setting.problems[0], _EXAMPLE_CHARACTERS // 2
+    first = setting.problems[0]
+    half = _EXAMPLE_CHARACTERS // 2
     kinds = {
         e.model: "model" if e.is_plain else "random twin" if e.summary.twin else "set model"
         for e in collection.entries
@@ -102,15 +104,19 @@ def _study(collection: Collection) -> dict[str, Any] | None:
         "settings": {name: _described(entry) for name, entry in largest.items()},
         "system": first.system,
         "example": [
-            (text if len(text) <= 2 * half else f"{text[:half]}\n[...]\n{text[-half:]}", own.answer)
+            (
+                text if len(text) <= 2 * half else f"{text[:half]}\n[...]\n{text[-half:]}",
+                asked.answer,
+            )
             for ordering in setting.orderings[:2]
-            for text, own in [(first.user_text(ordering), first.under(ordering))]
+            for text, asked in [(first.user_text(ordering), first.under(ordering))]
         ],
     }
 
 
 def _described(entry: Entry) -> str:
-    (problems, orderings, _), first = entry.extent, entry.setting.problems[0]
+    problems, orderings, _ = entry.extent
+    first = entry.setting.problems[0]
     shown = entry.setting.design.phrase.format(counted(orderings, "ordering"), first.noun)
     text = f"{counted(problems, 'problem')} with {counted(len(first.lines), first.noun)}, each in "
     text += "its original order only." if orderings == 1 else f"{shown}."

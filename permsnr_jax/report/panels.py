@@ -24,9 +24,9 @@ def panels(
 ) -> Iterator[Figure]:
     for page in pages(entries, 16):
         figure, axes = grid(len(page), 4, 1.7 if len(page) > 3 else 2, extra=0.6)
-        for each, entry in zip(axes, page, strict=True):
-            each.set_title(fitted(entry.numbered, 80 // min(len(page), 4)), fontsize=7)
-            draw(each, entry)
+        for panel, entry in zip(axes, page, strict=True):
+            panel.set_title(fitted(entry.numbered, 80 // min(len(page), 4)), fontsize=7)
+            draw(panel, entry)
         figure.supxlabel(x)
         figure.supylabel(y)
         legend(figure, axes, 5)
@@ -40,26 +40,27 @@ def accuracy_axis(axes: Axes, entry: Entry) -> None:
 
 
 def by_layer(axes: Axes, entry: Entry) -> None:
-    values, further = entry.control_values, entry.summary.snr_by_pooling
-    curves = {"": entry.summary.snr_by_layer} | {f"pooled_{n}_": own for n, own in further.items()}
+    values = entry.control_values
+    further = entry.summary.snr_by_pooling
+    curves = {"": entry.summary.snr_by_layer} | {
+        f"pooled_{n}_": curve for n, curve in further.items()
+    }
     layers = np.arange(len(curves[""]))
     for index, (prefix, snr) in enumerate(curves.items()):
-        colour, line = (
-            COLOURS[index],
-            ("-", "--", "-.", (0, (4, 1, 1, 1, 1, 1)), (0, (6, 2)))[index],
-        )
+        colour = COLOURS[index]
+        line = ("-", "--", "-.", (0, (4, 1, 1, 1, 1, 1)), (0, (6, 2)))[index]
         label = heading(prefix[len("pooled_") : -1]) or ("all tokens" if further else "SNR")
         axes.plot(layers, snr, color=colour, linestyle=line, linewidth=1.2, label=label)
         if f"{prefix}snr_low" in values:
             low, high = (values[f"{prefix}snr_{end}"].by_layer for end in ("low", "high"))
             axes.fill_between(layers, low, high, color=colour, alpha=0.15, linewidth=0)
         if null := values.get(f"{prefix}null_high"):
-            own = {"label": "top of the null"} if not index else {}
-            axes.plot(layers, null.by_layer, ":", color=colour, linewidth=1, **own)  # type: ignore[arg-type]
+            legend_label = {"label": "top of the null"} if not index else {}
+            axes.plot(layers, null.by_layer, ":", color=colour, linewidth=1, **legend_label)  # type: ignore[arg-type]
     tops = [*curves.values(), *(values[n].by_layer for n in values if n.endswith("null_high"))]
     if 0 < (top := 3 * np.max(tops)) < axes.get_ylim()[1]:  # or the band would flatten the curve
         axes.set_ylim(-0.05 * top, top)
-    if further:  # they can differ twentyfold
+    if further:  # the poolings' SNRs can differ twentyfold
         axes.set_yscale("symlog", linthresh=0.01, linscale=0.4)
         axes.yaxis.set_major_formatter("{x:g}")
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))

@@ -63,22 +63,22 @@ def overall(collection: Collection) -> Table:
     )
 
     def mean(entries: Sequence[Entry], name: str) -> float | None:
-        own = [entry for entry in entries if getattr(entry.summary, name) is not None]
-        if name == "position_baseline" and own:  # one rule for the whole file
-            return (best_position_rule(*(entry.setting for entry in own)) or (None,))[0]
+        measured = [entry for entry in entries if getattr(entry.summary, name) is not None]
+        if name == "position_baseline" and measured:  # one rule for the whole file
+            return (best_position_rule(*(entry.setting for entry in measured)) or (None,))[0]
         return (
-            fmean([getattr(e.summary, name) for e in own], [e.extent[0] for e in own])
-            if own
+            fmean([getattr(e.summary, name) for e in measured], [e.extent[0] for e in measured])
+            if measured
             else None
         )
 
     names = ("accuracy", "forced_choice_accuracy", "position_baseline", "snr", "snr_shuffled")
     rows = [
-        {"model": model, "file": file, "settings": len(own)}
-        | {"problems": sum(entry.extent[0] for entry in own)}
-        | {name: mean(own, name) for name in names}
-        for (model, file), own in groups.items()
-        if any(entry.setting.name != file for entry in own)
+        {"model": model, "file": file, "settings": len(entries)}
+        | {"problems": sum(entry.extent[0] for entry in entries)}
+        | {name: mean(entries, name) for name in names}
+        for (model, file), entries in groups.items()
+        if any(entry.setting.name != file for entry in entries)
     ]
     note = "Means over the finished settings, weighted by their problems."
     return Table("overall", "Overall", rows, note)

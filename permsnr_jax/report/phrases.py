@@ -25,7 +25,8 @@ class Who(NamedTuple):
 
     @classmethod
     def of(cls, model: str, setting: Setting) -> "Who":
-        name, size = setting.name, (len(setting.problems), len(setting.orderings))
+        name = setting.name
+        size = (len(setting.problems), len(setting.orderings))
         has_all = setting.stands_for_all_orderings and not setting.banks
         return cls(model, name, without_line_count(name), *size, has_all, setting.problems[0].noun)
 
@@ -35,7 +36,7 @@ class Claims:
     """What a sentence needs to know of the rest of the study."""
 
     results: Collection[Who]
-    risk: float = ALPHA  # that one result may take, so that all together take ALPHA
+    risk: float = ALPHA  # the p-value threshold of one test; over all tests it adds up to ALPHA
 
     def whom(self, word: str, some: Collection[Who]) -> str:
         """Such as " of all models but X". It is empty where the study has one model."""
@@ -97,7 +98,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def percent(share: float) -> str:
-    """Only none is 0%, and only all is 100%."""
+    """A whole percentage that never rounds to 0% or 100%, which would read as none or all."""
     if 1e-9 < share < 0.005 or 0.995 <= share < 1 - 1e-9:
         return "under 1%" if share < 0.5 else "over 99%"
     return f"{abs(share):.0%}"
@@ -127,11 +128,13 @@ def per_file(
 ) -> str:
     """For each file, the ranges over its models in this form, and what they were counted over.
 
-    A file counts whole, or its settings of a few problems would set the range.
+    A file's settings are averaged first. Otherwise those with few problems would set the range.
     """
-    parts, files = [], list(dict.fromkeys(who.file for who in values))
+    parts = []
+    files = list(dict.fromkeys(who.file for who in values))
     for file in files:
-        results, by_model = [who for who in values if who.file == file], []
+        results = [who for who in values if who.file == file]
+        by_model = []
         for model in _models(results):
             settings = [who for who in results if who.model == model]
             columns = zip(*(values[who] for who in settings), strict=True)

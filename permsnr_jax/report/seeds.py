@@ -10,7 +10,7 @@ from permsnr_jax.report.render.table import Table
 
 
 def seed_tables(collection: Collection) -> list[Table]:
-    """They have rows only for what several seeds have measured."""
+    """The tables have rows only for what several seeds have measured."""
     summaries: dict[tuple[str, str], list[dict[str, Any]]] = {}
     for entry in collection.comparable():
         summaries.setdefault((entry.model, entry.summary.setting + entry.condition), []).append(
@@ -18,10 +18,10 @@ def seed_tables(collection: Collection) -> list[Table]:
         )
     results = [
         {"model": model, "setting": setting}
-        | _spread(own, (collection.measure, "snr"))
-        | _spread(own, ("position_baseline", "snr_shuffled"), only="mean")
-        for (model, setting), own in summaries.items()
-        if len(own) > 1
+        | _spread(by_seed, (collection.measure, "snr"))
+        | _spread(by_seed, ("position_baseline", "snr_shuffled"), only="mean")
+        for (model, setting), by_seed in summaries.items()
+        if len(by_seed) > 1
     ]
     # Correlations over different models would differ by more than their seed.
     alike: dict[tuple[str, tuple[str, ...]], list[dict[str, Any]]] = {}

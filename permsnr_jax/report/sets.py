@@ -21,11 +21,19 @@ def set_table(collection: Collection) -> Table:
     rows: list[dict[str, Any]] = []
     for plain, as_set in set_pairs(collection):
         for measure in (name for name in plain.answers if name in as_set.answers):
-            own, hits = plain.answers[measure], as_set.answers[measure].hits
-            parts = {"reference": own.hits[:, :1], "shuffles": own.hits[:, 1:], "as_set": hits}
-            row = {name: share_interval(each, own.samples) for name, each in parts.items()}
+            answers = plain.answers[measure]
+            hits = as_set.answers[measure].hits
+            parts = {
+                "reference": answers.hits[:, :1],
+                "shuffles": answers.hits[:, 1:],
+                "as_set": hits,
+            }
+            row = {
+                name: share_interval(part_hits, answers.samples)
+                for name, part_hits in parts.items()
+            }
             for name in ("shuffles", "reference"):
-                row[f"set_less_{name}"] = difference_interval(hits, parts[name], own.samples)
+                row[f"set_less_{name}"] = difference_interval(hits, parts[name], answers.samples)
             rows.append(
                 plain.who | {"measure": Term(measure)} | row | {"set_snr": as_set.summary.snr}
             )

@@ -14,7 +14,7 @@ from permsnr_jax.report.sets import carries_order, set_pairs
 from permsnr_jax.report.snr_tables import GROUPS, explained_shares, too_few_shuffles
 from permsnr_jax.tasks.orderings import count_orderings
 
-_PLENTY = 96  # shuffles, from which a share is only a few points too low
+_PLENTY = 96  # with this many shuffles, an explained share is only a few points too low
 
 
 def all_of(collection: Collection) -> Iterator[str]:
@@ -80,12 +80,13 @@ def _explained(collection: Collection) -> Iterator[str]:
 
 
 def _leading(collection: Collection) -> dict[str, list[Entry]]:
-    return {n: own for n, own in collection.by_setting().items() if n in collection.leading}
+    return {n: entries for n, entries in collection.by_setting().items() if n in collection.leading}
 
 
 def _sets(collection: Collection) -> Iterator[str]:
     measure = collection.measure.removeprefix("strict_")
-    values, leads = {}, {}
+    values = {}
+    leads = {}
     for plain, as_set in set_pairs(collection):
         if (usual := plain.answers.get(measure)) and (unordered := as_set.answers.get(measure)):
             parts = unordered.hits, usual.hits[:, 1:], usual.hits[:, 0]
@@ -107,7 +108,8 @@ def _sets(collection: Collection) -> Iterator[str]:
 
 
 def _correlations(collection: Collection) -> Iterator[str]:
-    groups, undefined = _leading(collection), dict[str, list[str]]()
+    groups = _leading(collection)
+    undefined = dict[str, list[str]]()
     found = {name: tested(entries, collection.measure) for name, entries in groups.items()}
     for name in groups:
         if isinstance(rho := found[name]["spearman"], Undefined):
@@ -121,16 +123,18 @@ def _correlations(collection: Collection) -> Iterator[str]:
     if found:
         is_named = len({entry.setting.name for entry in collection.entries if entry.has_snr}) > 1
         values = ", ".join(
-            f"{display(own['spearman'].value)}{f' in {name}' * is_named} "
-            f"(p = {display(own['permutation_p'])})"
-            for name, own in found.items()
+            f"{display(checks['spearman'].value)}{f' in {name}' if is_named else ''} "
+            f"(p = {display(checks['permutation_p'])})"
+            for name, checks in found.items()
         )
         text = (
             f"Across {span([len(groups[name]) for name in found], str)} models, the rank "
             f"correlation of {heading(collection.measure)} with SNR is {values}. "
         )
-        within = [w for own in found.values() if not isinstance(w := own["within_families"], str)]
-        if min(own["permutation_p"] for own in found.values()) > ALPHA / len(found):
+        within = [
+            w for checks in found.values() if not isinstance(w := checks["within_families"], str)
+        ]
+        if min(checks["permutation_p"] for checks in found.values()) > ALPHA / len(found):
             yield text + "That shows neither a link nor its absence."
         elif any(len({e.family for e in groups[name]}) < len(groups[name]) for name in found):
             rest = f" Within families it is {span(within, display)}." if within else ""
@@ -150,9 +154,9 @@ def _interventions(collection: Collection) -> Iterator[str]:
         if condition.subspace == "matched" and condition.ordering_minus
     ]
     counts = [
-        f"{sum(own.excludes_zero for own in found)} for {name}"
+        f"{sum(estimate.excludes_zero for estimate in found)} for {name}"
         for measure, name in {"snr_from_edit": "SNR", collection.measure: "accuracy"}.items()
-        if (found := [each[measure] for each in contrasts if measure in each])
+        if (found := [contrast[measure] for contrast in contrasts if measure in contrast])
     ]
     if counts:
         yield (

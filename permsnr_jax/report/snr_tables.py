@@ -33,9 +33,14 @@ def _against_null(entry: Entry, prefix: str) -> dict[str, Any]:
 
 
 def snr_tables(collection: Collection) -> list[Table]:
-    checks, shuffled, variants, poolings, by_layer = [], [], [], [], []
+    checks = []
+    shuffled = []
+    variants = []
+    poolings = []
+    by_layer = []
     for entry in (entry for entry in collection.entries if entry.has_snr):
-        who, summary = entry.who, entry.summary
+        who = entry.who
+        summary = entry.summary
         shares = {
             n: entry.control(n) for n in ("problem_share", "ordering_share", "interaction_share")
         }
@@ -46,15 +51,15 @@ def snr_tables(collection: Collection) -> list[Table]:
         if (snr := summary.snr_shuffled) is not None:
             shuffled.append(who | {"snr_shuffled": snr} | _against_null(entry, "shuffled_"))
         variants.append(who | entry.snr_variants())
-        for name, own in summary.snr_by_pooling.items():
-            estimate = entry.ranged(f"pooled_{name}_snr", float(np.mean(own)))
+        for name, pooled_snr in summary.snr_by_pooling.items():
+            estimate = entry.ranged(f"pooled_{name}_snr", float(np.mean(pooled_snr)))
             poolings.append(
                 who | {"pooling": Term(name), "snr": estimate} | _null(entry, f"pooled_{name}_")
             )
         columns = {
             name: getattr(summary, f"{name}_by_layer") for name in ("snr", "between", "within")
         }
-        columns |= {name: each.by_layer for name, each in entry.control_values.items()}
+        columns |= {name: control.by_layer for name, control in entry.control_values.items()}
         columns |= {f"pooled_{name}": snr for name, snr in summary.snr_by_pooling.items()}
         for layer in range(len(columns["snr"])):
             by_layer.append(who | {"layer": layer} | {n: c[layer] for n, c in columns.items()})
@@ -92,9 +97,9 @@ def _ratios(collection: Collection) -> list[dict[str, Any]]:
         known = [
             (e, e.controls.left_out) for e in entries if e.controls and len(e.controls.left_out) > 3
         ]
-        for (first, own), (second, theirs) in itertools.combinations(known, 2):
+        for (first, first_left_out), (second, second_left_out) in itertools.combinations(known, 2):
             values = [first.summary.snr or 0, second.summary.snr or 0]
-            if ratio := quotient_interval(values, np.array([own, theirs])):
+            if ratio := quotient_interval(values, np.array([first_left_out, second_left_out])):
                 rows.append(first.who | {"over": second.model, "ratio": ratio})
     return rows
 
@@ -107,7 +112,9 @@ def explained_shares(entry: Entry) -> dict[str, float]:
 
 def too_few_shuffles(entry: Entry) -> dict[str, int]:
     """By group: how many shuffles it takes, where that is more than there are."""
-    needed = {n: shuffles_needed(own) for n, own in ordering_features(entry.setting).items()}
+    needed = {
+        n: shuffles_needed(features) for n, features in ordering_features(entry.setting).items()
+    }
     return {name: count for name, count in needed.items() if count >= entry.extent[1]}
 
 

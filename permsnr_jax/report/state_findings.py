@@ -53,7 +53,8 @@ def on_states(results: Mapping[Who, States]) -> Iterator[str]:
     formulas = {states.formula for states in found.values()}
     tells = "where the right option stands" if formulas == {"by_place"} else "the orderings apart"
     name = "corrected SNR" if "corrected" in formulas else "SNR"
-    values, form = {who: [states.snr] for who, states in found.items()}, "{}"
+    values = {who: [states.snr] for who, states in found.items()}
+    form = "{}"
     if all(states.shuffled is not None for states in found.values()):
         values = {who: [states.snr, states.shuffled or 0] for who, states in found.items()}
         form = "{} ({} without the reference ordering)"
@@ -78,7 +79,8 @@ def _tested(found: Mapping[Who, States]) -> str:
     }
     if not tests:
         return "Telling such a shift from noise takes controls.snr and more problems."
-    # The shuffles give no p-value below their least, so among many results the margin grows too.
+    # The null's p-value cannot fall below 1 / (1 + SHUFFLES), so to allow for many results the
+    # interval is widened too.
     risk = ALPHA / len(tests)
     level = max(risk, 1 / (1 + SHUFFLES))
     factor = max(scipy.special.ndtri(risk) / scipy.special.ndtri(0.025), 1)

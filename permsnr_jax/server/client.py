@@ -41,7 +41,7 @@ class Client:
         self._client = openai.OpenAI(base_url=url, api_key=key or "none", max_retries=_RETRIES)
 
     def complete(self, body: dict[str, Any], is_first: bool = False) -> Reply:
-        """The first request waits less, so that a wrong address is soon said."""
+        """The first request is retried less, so that a wrong address is reported quickly."""
         import openai
 
         client = self._client.with_options(max_retries=2) if is_first else self._client

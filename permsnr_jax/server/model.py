@@ -35,8 +35,11 @@ class ServedModel:
     def __init__(
         self, client: Client, name: str, sampling: Sampling, prompt: PromptOptions
     ) -> None:
-        self._client, self._name, self._prompt = client, name.removeprefix(SERVER), prompt
-        self._limit_field, self._top_tokens = "max_tokens", _TOP_TOKENS
+        self._client = client
+        self._name = name.removeprefix(SERVER)
+        self._prompt = prompt
+        self._limit_field = "max_tokens"
+        self._top_tokens = _TOP_TOKENS
         # OpenAI's API has no top_k, so only one that the user has chosen is sent.
         self.sampling = replace(sampling, top_k=0) if sampling.top_k == Sampling.top_k else sampling
 
@@ -44,7 +47,7 @@ class ServedModel:
         return self._client.complete(self._body(question))
 
     def probe(self, question: Question) -> Reply:
-        """As `ask`, for the first question of its kind. Servers ignore much without a word."""
+        """As `ask`, for the first question of its kind. Checks what servers may silently ignore."""
         try:
             reply = self._client.complete(self._body(question), is_first=True)
         except RefusedError as error:
@@ -70,7 +73,8 @@ class ServedModel:
 
     def response(self, question: Question, reply: Reply) -> Response:
         """A cut-off response counts as having reached the limit, however the server counts."""
-        text, limit = reply.text, question.new_tokens
+        text = reply.text
+        limit = question.new_tokens
         stops = [text.index(stop) for stop in self.sampling.stop if stop in text]
         if not (reply.finished or stops):
             return Response(text, False, limit)

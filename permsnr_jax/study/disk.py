@@ -1,4 +1,4 @@
-"""Keeps a study within the disk: it says when that cannot be done, and makes room where it can."""
+"""Keeps a study within the free disk space: warns if it cannot fit, and removes old downloads."""
 
 import os
 import shutil
@@ -32,20 +32,23 @@ def state_bytes(arch: Outline, vectors: int) -> int:
 
 class Disk:
     def __init__(self, workdir: str, keep_pooled: bool) -> None:
-        self._downloads, self._keeps = downloads.Downloads(workdir), keep_pooled
+        self._downloads = downloads.Downloads(workdir)
+        self._keeps = keep_pooled
         self._workdir = None if files.is_remote(workdir) else Path(files.as_path(workdir))
 
     def shortages(self, needs: Sequence[Footprint]) -> list[str]:
         """A line for each disk that these models, in this order, would fill."""
-        own, cache, lines = self._downloads.sizes(), downloads.cache(), []
-        weights = [need.weights + own.get(need.snapshot or Path(), 0) for need in needs]
+        downloaded = self._downloads.sizes()
+        cache = downloads.cache()
+        lines = []
+        weights = [need.weights + downloaded.get(need.snapshot or Path(), 0) for need in needs]
         states = [self._states(needs[: index + 1]) for index in range(len(needs))]
         less_states = "or use a gs:// workdir" + (" or keep_pooled=False" if self._keeps else "")
         if self._is_shared():
             both = [sum(pair) for pair in zip(weights, states, strict=True)]
-            disks = [(cache, both, sum(own.values()), f"{less_states}, or move HF_HOME")]
+            disks = [(cache, both, sum(downloaded.values()), f"{less_states}, or move HF_HOME")]
         else:
-            disks = [(cache, weights, sum(own.values()), "or move HF_HOME")]
+            disks = [(cache, weights, sum(downloaded.values()), "or move HF_HOME")]
             disks += [(self._workdir, states, 0, less_states)] if self._workdir else []
         for place, peaks, removable, fix in disks:
             if (peak := max(peaks, default=0) * _SPARE) > (room := _free(place) + removable):
@@ -58,37 +61,47 @@ class Disk:
     def fetch(
         self, checkpoint: Checkpoint, active: Sequence[Footprint], later: Sequence[Footprint]
     ) -> bool:
-        """`active` is this model, after any that is still on the devices.
+        """`active` is this model, preceded by the one that is still on the devices, if any.
 
-        Returns False where the weights must wait for that one to go. Removes nothing in vain.
+        Returns False if the weights fit only once that model is done. Nothing is removed unless
+        that makes enough room.
         """
-        lacking, cache, is_ahead = checkpoint.to_download(), downloads.cache(), len(active) > 1
-        size = sum(lacking.values())
+        missing = checkpoint.to_download()
+        cache = downloads.cache()
+        is_ahead = len(active) > 1
+        size = sum(missing.values())
         needed = size + (self._states(active) if self._is_shared() else 0)
-        wanted, spare = needed * _SPARE, dict[Path, int]()
-        if _free(cache) < wanted:
-            in_use, awaited = ([need.snapshot for need in each] for each in (active, later))
-            kept, own = in_use + awaited if is_ahead else in_use, self._downloads.sizes()
-            last_resorts_last = sorted(own, key=lambda snapshot: snapshot in awaited)
-            spare = {
-                each: own[each] for each in last_resorts_last if own[each] and each not in kept
+        with_margin = needed * _SPARE
+        removable = dict[Path, int]()
+        if _free(cache) < with_margin:
+            in_use, awaited = ([need.snapshot for need in needs] for needs in (active, later))
+            kept = in_use + awaited if is_ahead else in_use
+            downloaded = self._downloads.sizes()
+            last_resorts_last = sorted(downloaded, key=lambda snapshot: snapshot in awaited)
+            removable = {
+                snapshot: downloaded[snapshot]
+                for snapshot in last_resorts_last
+                if downloaded[snapshot] and snapshot not in kept
             }
-        room = _free(cache) + sum(spare.values())
-        if is_ahead and room < wanted:
+        room = _free(cache) + sum(removable.values())
+        if is_ahead and room < with_margin:
             return False
         if room < size:
             raise ModelError(
                 f"its weights take {_gib(size)}, and {_gib(room)} can be had at {cache}; "
                 "free some space, or move HF_HOME"
             )
-        for snapshot in spare:
-            if _free(cache) < (wanted if room >= needed else size):
+        for snapshot in removable:
+            if _free(cache) < (with_margin if room >= needed else size):
                 self._downloads.remove(snapshot)
-        self._downloads.fetch(checkpoint, lacking)
+        self._downloads.fetch(checkpoint, missing)
         return True
 
     def _states(self, needs: Sequence[Footprint]) -> int:
-        """The most on the disk at once. A result's are dropped while the next one's are written."""
+        """The most bytes of states on the disk at once.
+
+        States that are not kept are dropped while the next result's are written, so two count.
+        """
         sizes = [size for need in needs for size in need.states]
         scratch = max((size for size in sizes if size > MOST_IN_MEMORY), default=0)
         if self._keeps:
@@ -103,9 +116,9 @@ class Disk:
 
 
 def _look(ask: Callable[[Path], Any], path: Path) -> Any:
-    """At the path, or at the nearest folder above it that exists."""
+    """Calls `ask` on the path, or on the nearest folder above it that exists."""
     with files.reading(files.as_path(path)):
-        return ask(next(each for each in (path, *path.absolute().parents) if each.exists()))
+        return ask(next(folder for folder in (path, *path.absolute().parents) if folder.exists()))
 
 
 def _free(path: Path) -> int:

@@ -34,11 +34,14 @@ class Fetcher:
         models: list[tuple[Assignment, Checkpoint]],
         digests_weights: bool,
     ) -> None:
-        self._study, self._backend, self._models = study, backend, models
-        self._setting, self._digests_weights = functools.cache(workdir.setting), digests_weights
+        self._study = study
+        self._backend = backend
+        self._models = models
+        self._setting = functools.cache(workdir.setting)
+        self._digests_weights = digests_weights
         self._disk = Disk(str(workdir.path), study.keep_pooled)
         with ThreadPoolExecutor(16) as pool:
-            self._footprints = list(pool.map(lambda each: _footprint(*each), models))
+            self._footprints = list(pool.map(lambda model: _footprint(*model), models))
         for line in self._disk.shortages(self._footprints):
             log.warning("%s", line)
         self._ahead = self._begin(0)
@@ -47,7 +50,7 @@ class Fetcher:
         """Models are taken in their order."""
         try:
             ready = self._ahead.result()
-            self._fetch(index, on_devices=index)  # where there was no room beside the one before
+            self._fetch(index, on_devices=index)  # in case it did not fit on the disk earlier
             return ready
         finally:
             if index + 1 < len(self._models):
@@ -60,29 +63,33 @@ class Fetcher:
         return begun
 
     def _make_ready(self, index: int) -> Ready:
-        (order, checkpoint), study = self._models[index], self._study
-        sizes, placement = order.sizes, self._backend.placement(checkpoint)
-        settings = [self._setting(n).first(own.problems, own.orderings) for n, own in sizes.items()]
+        assignment, checkpoint = self._models[index]
+        study = self._study
+        sizes = assignment.sizes
+        placement = self._backend.placement(checkpoint)
+        settings = [
+            self._setting(name).first(size.problems, size.orderings) for name, size in sizes.items()
+        ]
         with checkpoint.unchanged():
             chat = study.chat(checkpoint, settings)
         prompts = {s.name: tokenise(study, checkpoint, chat, s, sizes[s.name]) for s in settings}
         self._fetch(index, on_devices=max(index - 1, 0))
-        placement = placement._replace(dtype=order.dtype or placement.dtype)
-        return Ready(order.model, checkpoint, placement, prompts)
+        placement = placement._replace(dtype=assignment.dtype or placement.dtype)
+        return Ready(assignment.model, checkpoint, placement, prompts)
 
     def _fetch(self, index: int, on_devices: int) -> None:
-        order, checkpoint = self._models[index]
+        assignment, checkpoint = self._models[index]
         active, later = self._footprints[on_devices : index + 1], self._footprints[index + 1 :]
-        is_here = order.needs_weights and self._disk.fetch(checkpoint, active, later)
+        is_here = assignment.needs_weights and self._disk.fetch(checkpoint, active, later)
         if is_here and self._digests_weights:
             with checkpoint.unchanged():
                 _ = checkpoint.weights  # so that the devices do not wait for the digest
 
 
-def _footprint(order: Assignment, checkpoint: Checkpoint) -> Footprint:
+def _footprint(assignment: Assignment, checkpoint: Checkpoint) -> Footprint:
     weights = 0
-    if order.needs_weights:
-        with contextlib.suppress(ModelError):  # the model is skipped for it in its turn
+    if assignment.needs_weights:
+        with contextlib.suppress(ModelError):  # it is reported when the model's turn comes
             weights = sum(checkpoint.to_download().values())
-    states = [state_bytes(checkpoint.outline, count) for count in order.vectors]
+    states = [state_bytes(checkpoint.outline, count) for count in assignment.vectors]
     return Footprint(weights, states, checkpoint.folder.resolve())

@@ -19,12 +19,12 @@ Obey = Callable[[Command], Record]
 
 
 class Mailbox(Protocol):
-    """Shared by all hosts. Where a host has died, its own thread ends a wait, and the process."""
+    """A store that all hosts share. If a host dies, a background thread ends the process."""
 
     def put(self, key: str, text: str) -> None: ...
 
     def take(self, key: str) -> str:
-        """Waits for it."""
+        """Waits until the key is there, and returns its text."""
 
     def has(self, folder: str) -> bool:
         """Whether any key starts with this."""
@@ -34,14 +34,20 @@ class Mailbox(Protocol):
 
 class Hosts:
     def __init__(self, index: int = 0, count: int = 1, mailbox: Mailbox | None = None) -> None:
-        self.index, self.count, self.is_leader = index, count, index == 0
+        self.index = index
+        self.count = count
+        self.is_leader = index == 0
         self._mailbox: Any = mailbox
         self._step = 0  # each command has the next number, and so has its answer
 
     @contextlib.contextmanager
     def leading(self, obey: Obey) -> Iterator[dict[str, str]]:
-        """On host 0. However it ends, the others are told, with the skipped models it is given."""
-        self._obey, skipped = obey, dict[str, str]()
+        """For host 0. At the end, it sends the others the error, or the skipped models.
+
+        The caller adds those models to the dict that this yields.
+        """
+        self._obey = obey
+        skipped = dict[str, str]()
         try:
             yield skipped
         except Exception as error:
@@ -50,7 +56,7 @@ class Hosts:
         self._stop(Stop(skipped=skipped))
 
     def ask(self, commands: Sequence[Command]) -> list[Any]:
-        """One for each host. All answer before any failure is raised, so none is out of step."""
+        """Takes a command for each host. Waits for all answers before raising, to stay in step."""
         self._step += 1
         for host, command in enumerate(commands[1:], 1):
             self._send(f"command/{self._step}/{host}", command)
@@ -73,7 +79,7 @@ class Hosts:
         for host, values in enumerate(others, 1):
             for name in first | values:
                 if first.get(name) != values.get(name):
-                    shown = [one_line(repr(each.get(name)), 60) for each in (first, values)]
+                    shown = [one_line(repr(facts.get(name)), 60) for facts in (first, values)]
                     raise UsageError(
                         f"hosts differ in {name}: {shown[0]} on host 0, {shown[1]} on host {host}; "
                         "give every host the same command, files and versions"

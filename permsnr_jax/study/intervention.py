@@ -38,7 +38,9 @@ class Intervention:
     """Follows a plain result with one on the held-out half for each subspace and scale."""
 
     def __init__(self, config: Config, settings: list[Setting]) -> None:
-        options, self._seed, self._rank = config.intervene, config.seed, config.intervene.rank
+        options = config.intervene
+        self._seed = config.seed
+        self._rank = config.intervene.rank
         if not config.keep_pooled:
             raise UsageError("--mode=intervene reads pooled states; set keep_pooled=True")
         if config.backend == "transformers":
@@ -86,7 +88,8 @@ class Intervention:
             )
 
     def targets(self, plain: Target) -> list[Target]:
-        root, first = self._root(plain).path, int(self._halves(plain)[1][0])
+        root = self._root(plain).path
+        first = int(self._halves(plain)[1][0])
         return [
             replace(
                 plain,
@@ -100,7 +103,9 @@ class Intervention:
     def is_concluded(self, plain: Target) -> bool:
         effects = self._root(plain).read(EFFECTS, upgrade.effects)
         measured = (
-            {(each.subspace, each.scale) for each in effects.conditions} if effects else set()
+            {(condition.subspace, condition.scale) for condition in effects.conditions}
+            if effects
+            else set()
         )
         return measured >= set(self._conditions)
 
@@ -127,29 +132,33 @@ class Intervention:
 
     def _root(self, target: Target) -> ResultFolder:
         """Other problems or orderings have other halves and directions, and their own folder."""
-        size, parent = target.size, target.folder.path / "interventions"
+        size = target.size
+        parent = target.folder.path / "interventions"
         is_drawn = drawn_stories(target.setting, self._seed) != target.setting.stories
         first = parent / (self._name + (DRAWN if is_drawn else "") + folder_suffix(target.setting))
-        own = parent / f"{first.name}_{size.problems}x{size.orderings}"
-        if files.exists(own / DIRECTIONS):
-            return ResultFolder(own)
+        sized = parent / f"{first.name}_{size.problems}x{size.orderings}"
+        if files.exists(sized / DIRECTIONS):
+            return ResultFolder(sized)
         runs = (ResultFolder(first / name).run() for name in files.listing(first))
         extents = {(run.problem_range[1], run.orderings) for run in runs if run}
-        return ResultFolder(first if extents <= {(size.problems, size.orderings)} else own)
+        return ResultFolder(first if extents <= {(size.problems, size.orderings)} else sized)
 
     def _estimate(self, plain: Target) -> Json:
-        pooled, (fitted, held_out) = kept_states(plain.folder), self._halves(plain)
-        states, found = pooled[fitted], Json({kind: [] for kind in SUBSPACES})
+        pooled = kept_states(plain.folder)
+        fitted, held_out = self._halves(plain)
+        states = pooled[fitted]
+        found = Json({kind: [] for kind in SUBSPACES})
         # The last layer follows the final norm, so it is not in the residual stream.
         for layer in self._layers or [1 + int(snr_terms(states).ratio[1:-1].argmax())]:
-            rng, own = np.random.default_rng([self._seed, layer]), states[:, :, layer]
-            subspaces = find_subspaces(own, pooled[held_out, :, layer], self._rank, rng)
-            for kind, each in subspaces.items():
+            rng = np.random.default_rng([self._seed, layer])
+            layer_states = states[:, :, layer]
+            subspaces = find_subspaces(layer_states, pooled[held_out, :, layer], self._rank, rng)
+            for kind, subspace in subspaces.items():
                 directions = Directions(
                     layer=layer,
-                    variance_share=variance_share(own, each.basis),
-                    centre=each.centre.tolist(),
-                    basis=each.basis.tolist(),
+                    variance_share=variance_share(layer_states, subspace.basis),
+                    centre=subspace.centre.tolist(),
+                    basis=subspace.basis.tolist(),
                 )
                 found[kind].append(directions.model_dump())
         return found
@@ -161,7 +170,8 @@ def steering(arch: Architecture, edited: ResultFolder, kind: str, scale: float) 
     basis = np.zeros((arch.layers, rank, arch.width), np.float32)
     centre = np.zeros((arch.layers, rank), np.float32)
     for subspace in subspaces:
-        block, rows = subspace.layer - 1, len(subspace.basis)  # layer 0 is the embedding
+        block = subspace.layer - 1  # layer 0 is the embedding
+        rows = len(subspace.basis)
         basis[block, :rows] = np.reshape(subspace.basis, (rows, arch.width))
         centre[block, :rows] = subspace.centre
     return Steering(basis, centre, np.float32(scale - 1) * basis.swapaxes(1, 2))

@@ -27,13 +27,12 @@ class Job:
 
     @classmethod
     def of(cls, study: Study, ready: Ready, target: Target) -> "Job":
-        """Refuses one that would not fit the chunks that are there."""
-        checkpoint, prompts, size = (
-            ready.checkpoint,
-            ready.prompts[target.setting.name],
-            target.size,
-        )
-        arch, before = checkpoint.outline, target.folder.run()
+        """Refuses a job whose tokens or sampling differ from those of the stored chunks."""
+        checkpoint = ready.checkpoint
+        prompts = ready.prompts[target.setting.name]
+        size = target.size
+        arch = checkpoint.outline
+        stored_run = target.folder.run()
         counted = parameter_count(arch) if isinstance(arch, Architecture) else 0  # until loaded
         subspace, scale = target.edit or (None, None)
         run = Run(
@@ -48,12 +47,12 @@ class Job:
             revision=checkpoint.commit,
             step=checkpoint.step,
             twin=checkpoint.is_twin,
-            weights=before.weights if before else None,
+            weights=stored_run.weights if stored_run else None,
             architecture=arch.family,
-            parameters=before.parameters if before else counted,
+            parameters=stored_run.parameters if stored_run else counted,
             backend=checkpoint.backend,
             dtype=ready.placement.dtype,
-            device=before.device if before else None,
+            device=stored_run.device if stored_run else None,
             tokenizer=checkpoint.tokenizer.name,
             prompt_style=prompts.chat.style,
             template_date=TEMPLATE_DATE,
@@ -69,35 +68,47 @@ class Job:
             scale=scale,
         )
         job = cls(target, checkpoint, prompts, run)
-        job._refuse_other_tokens(before)
+        job._refuse_other_tokens(stored_run)
         return job
 
     def noting(self, **changes: Any) -> "Job":
         return replace(self, run=self.run.changed(**changes))
 
     def record_start(self, store: Store) -> None:
-        writer, first = store.writer(self.target.folder), self.prompts.request((0, 0))
+        writer = store.writer(self.target.folder)
+        first = self.prompts.request((0, 0))
         writer.write(RUN, self.run.model_dump())
         writer.write("prompt.txt", self.prompts.chat.decode(first.tokens.tolist()))
 
-    def _refuse_other_tokens(self, before: Run | None) -> None:
+    def _refuse_other_tokens(self, stored_run: Run | None) -> None:
         """The same files can give other tokens under another version of transformers."""
-        folder, size, now, prompts = self.target.folder, self.target.size, self.run, self.prompts
-        for record in (folder.summary(), before):
+        folder = self.target.folder
+        size = self.target.size
+        now = self.run
+        prompts = self.prompts
+        for record in (folder.summary(), stored_run):
             if record and record.fault:
                 raise ModelError(f"its result in {now.setting} is wrong: {record.fault}")
-        held = folder.chunks.held()
-        lengths = {key: held[key].prompt_tokens for key in self.target.prompts() if key in held}
-        changed = {
-            "token ids": any(len(prompts.request(k).tokens) != n for k, n in lengths.items())
+        stored = folder.chunks.held()
+        lengths = {
+            prompt: stored[prompt].prompt_tokens
+            for prompt in self.target.prompts()
+            if prompt in stored
         }
-        if held and before:
-            problems, orderings = before.problem_range[1], before.orderings
+        changed = {
+            "token ids": any(
+                len(prompts.request(prompt).tokens) != length for prompt, length in lengths.items()
+            )
+        }
+        if stored and stored_run:
+            problems, orderings = stored_run.problem_range[1], stored_run.orderings
             if problems <= size.problems and orderings <= size.orderings:
-                changed["token ids"] |= before.tokens_digest != prompts.digest(problems, orderings)
-            changed["stop tokens"] = before.stop_tokens != now.stop_tokens
-            if before.sampling.max_new_tokens and size.new_tokens:
-                grown = before.sampling.changed(max_new_tokens=size.new_tokens)
+                changed["token ids"] |= stored_run.tokens_digest != prompts.digest(
+                    problems, orderings
+                )
+            changed["stop tokens"] = stored_run.stop_tokens != now.stop_tokens
+            if stored_run.sampling.max_new_tokens and size.new_tokens:
+                grown = stored_run.sampling.changed(max_new_tokens=size.new_tokens)
                 changed["sampling values"] = grown != now.sampling
         if what := next(filter(changed.get, changed), None):
             raise ModelError(

@@ -25,7 +25,9 @@ _FOREVER_MS = 1 << 40  # a peer may work for days; its death is noticed by the h
 
 class _Mailbox:
     def __init__(self, client: Any, index: int, count: int) -> None:
-        self._client, self._index, self._count = client, index, count
+        self._client = client
+        self._index = index
+        self._count = count
         self._done = threading.Event()
 
     def put(self, key: str, text: str) -> None:
@@ -47,17 +49,19 @@ class _Mailbox:
         jax.distributed.shutdown()
 
     def watch(self, patience: int) -> None:
-        """Beats, and ends this process once another host stops beating."""
+        """Sends a heartbeat, and ends this process once another host's heartbeat stops."""
         heard: dict[str, tuple[str, float]] = {}
         silent = f"has been silent for {patience} s (hosts.silence_seconds)"
         while not self._done.wait(patience / 10):
             # The store is in host 0. If that falls silent, these calls never return.
             with _deadline(patience, f"host 0 {silent}"):
-                own, beat = f"permsnr/alive/{self._index}", str(time.time())
-                self._client.key_value_set(own, beat, allow_overwrite=True)
+                beat_key = f"permsnr/alive/{self._index}"
+                beat = str(time.time())
+                self._client.key_value_set(beat_key, beat, allow_overwrite=True)
                 beats = dict(self._client.key_value_dir_get("permsnr/alive/"))
             for host in range(self._count):
-                key, now = f"permsnr/alive/{host}", time.monotonic()
+                key = f"permsnr/alive/{host}"
+                now = time.monotonic()
                 if key not in heard or heard[key][0] != beats.get(key, ""):
                     heard[key] = (beats.get(key, ""), now)
                 elif now - heard[key][1] > patience:

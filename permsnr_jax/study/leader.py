@@ -46,17 +46,23 @@ def run_study(
 
 class _Leader:
     def __init__(self, study: Study, store: Store, hosts: Hosts, worker: Worker) -> None:
-        self._study, self._store, self._hosts, self._worker = study, store, hosts, worker
-        self._failures, self._summariser = Failures(), Summariser(study, store)
-        self._span = 0.0, 1.0  # how much of the study is done, before and after the work in hand
-        worker.writer, worker.on_filled = store.writer, self._summariser.try_early
+        self._study = study
+        self._store = store
+        self._hosts = hosts
+        self._worker = worker
+        self._failures = Failures()
+        self._summariser = Summariser(study, store)
+        # The share of the study that is done, before and after the current work.
+        self._span = 0.0, 1.0
+        worker.writer = store.writer
+        worker.on_filled = self._summariser.try_early
 
     def run(self) -> dict[str, str]:
         with self._store.listed_once():
             survey.claim(self._study, self._store, self._worker.backend)
             missing = self._survey()
         self._ask_server()
-        # A summary can meet damage, or a device that is full. A second round mends both.
+        # A summary can fail on damaged files or a full device. A second round repairs both.
         with contextlib.closing(self._summariser):
             if self._work_through(missing):
                 self._summariser.forget_errors()
@@ -67,8 +73,9 @@ class _Leader:
         return self._failures.reasons
 
     def _ask_server(self) -> None:
-        """Every model is tried before any long work."""
-        study, runs = self._study, {}
+        """Probes every served model first, so that a bad one is reported before any long work."""
+        study = self._study
+        runs = {}
         for model in study.served:
             with self._failures.skipping(model):
                 runs[model] = ServedRun(study, self._store, model)
@@ -78,22 +85,25 @@ class _Leader:
 
     def _survey(self) -> list[tuple[protocol.Assignment, list[Target]]]:
         """Finished hub models need no network. Finished folders are checked for changes."""
-        study, store, hosts, failures = self._study, self._store, self._hosts, self._failures
+        study = self._study
+        store = self._store
+        hosts = self._hosts
+        failures = self._failures
         found = survey.unfinished(study, store, failures.reasons)
         hosts.agree(protocol.Open(run=store.manifest.run, sources=[i.source for i, _ in found]))
-        lacking = {}
+        missing = {}
         for inspect, settings in found:
             with failures.skipping(inspect.model, is_finished=inspect.is_finished):
                 hosts.agree(inspect)
-                own = self._worker.checkpoints[inspect.model]
-                backend = inspect.backend if inspect.is_finished else own.backend
-                store.register(inspect.model, own.commit, own.fingerprint, backend)
+                checkpoint = self._worker.checkpoints[inspect.model]
+                backend = inspect.backend if inspect.is_finished else checkpoint.backend
+                store.register(inspect.model, checkpoint.commit, checkpoint.fingerprint, backend)
                 if settings:
-                    lacking[inspect.model] = own, settings
+                    missing[inspect.model] = checkpoint, settings
         store.update()
         # JAX never gives back a GPU's memory, so torch has it first.
-        in_turn = sorted(lacking, key=lambda model: lacking[model][0].backend == "jax")
-        return [survey.take_stock(study, store, model, *lacking[model]) for model in in_turn]
+        in_turn = sorted(missing, key=lambda model: missing[model][0].backend == "jax")
+        return [survey.take_stock(study, store, model, *missing[model]) for model in in_turn]
 
     def _work_through(
         self, missing: list[tuple[protocol.Assignment, list[Target]]]
@@ -101,15 +111,16 @@ class _Leader:
         """Returns why summaries failed, by model."""
         if not missing:
             return {}
-        self._hosts.agree(protocol.Queue(assignments=[order for order, _ in missing]))
-        results, finished = sum(len(targets) for _, targets in missing), 0
-        for index, (order, targets) in enumerate(missing):
+        self._hosts.agree(protocol.Queue(assignments=[assignment for assignment, _ in missing]))
+        results = sum(len(targets) for _, targets in missing)
+        finished = 0
+        for index, (assignment, targets) in enumerate(missing):
             self._span = finished / results, (finished + len(targets)) / results
             finished += len(targets)
-            with self._failures.skipping(order.model):
+            with self._failures.skipping(assignment.model):
                 self._hosts.agree(protocol.Prepare(index=index))
                 self._complete(targets)
-                self._follow_up(order.model, targets)
+                self._follow_up(assignment.model, targets)
         return self._summariser.errors()
 
     def _follow_up(self, model: str, targets: list[Target]) -> None:
@@ -123,16 +134,18 @@ class _Leader:
                     follow_up.conclude(self._store, plain)
 
     def _complete(self, targets: list[Target]) -> None:
-        """Measures what they lack in one stream, and leaves their summaries to a thread."""
-        ready, hosts = self._worker.ready, self._hosts
-        jobs = [Job.of(self._study, ready, each) for each in targets if not each.is_final()]
+        """Measures what the targets lack in one stream. A thread then writes their summaries."""
+        ready = self._worker.ready
+        hosts = self._hosts
+        jobs = [Job.of(self._study, ready, target) for target in targets if not target.is_final()]
         gaps = [job.target.gaps(ready.checkpoint) for job in jobs]
         if any(gaps):
             parameters = hosts.ask([protocol.Load()] * hosts.count)[0].parameters
             facts = {"parameters": parameters, "device": ready.placement.device}
             facts["weights"] = ready.checkpoint.weights
             jobs = [
-                job.noting(**facts) if own else job for job, own in zip(jobs, gaps, strict=True)
+                job.noting(**facts) if job_gaps else job
+                for job, job_gaps in zip(jobs, gaps, strict=True)
             ]
         for job in jobs:
             job.record_start(self._store)
@@ -146,14 +159,17 @@ class _Leader:
         label = f"{self._worker.ready.model} on {', '.join(target.label for target in targets)}"
         common: Json = {"label": label, "edit": targets[0].edit, "progress": self._span}
         by_host = zip(*map(self._shares, targets, gaps), strict=True)
-        self._hosts.ask([protocol.Measure(shares=list(own), **common) for own in by_host])
+        self._hosts.ask([protocol.Measure(shares=list(shares), **common) for shares in by_host])
         self._span = self._span[1], self._span[1]
 
     def _shares(self, target: Target, gaps: list[Gap]) -> list[protocol.Share]:
         """Each host takes an equal share of the problems."""
-        folder, shares = str(target.folder.path.relative_to(self._store.path)), []
-        for problems in np.array_split(sorted({gap.key[0] for gap in gaps}), self._hosts.count):
+        folder = str(target.folder.path.relative_to(self._store.path))
+        shares = []
+        for problems in np.array_split(sorted({gap.prompt[0] for gap in gaps}), self._hosts.count):
             taken = set(problems.tolist())
-            own = [gap for gap in gaps if gap.key[0] in taken]
-            shares.append(protocol.Share(setting=target.setting.name, folder=folder, gaps=own))
+            host_gaps = [gap for gap in gaps if gap.prompt[0] in taken]
+            shares.append(
+                protocol.Share(setting=target.setting.name, folder=folder, gaps=host_gaps)
+            )
         return shares

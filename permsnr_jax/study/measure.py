@@ -18,7 +18,7 @@ from permsnr_jax.workdir.chunks import Row
 from permsnr_jax.workdir.folder import ResultFolder
 from permsnr_jax.workdir.writer import Writer
 
-_LARGEST = 1e18  # float32 ends near its square
+_LARGEST = 1e18  # its square is close to the largest float32
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +44,8 @@ def measure(
         for part, gaps, outcomes in _finished_chunks(model, parts, chunk_prompts, bar):
             if last:
                 last.result()
-            goes_on, left[part] = may_go_on(), left[part] - len(gaps)
+            goes_on = may_go_on()
+            left[part] -= len(gaps)
             last = thread.submit(_commit, part, gaps, outcomes, is_last=not left[part])
             if not goes_on:
                 break
@@ -55,15 +56,15 @@ def measure(
 def _finished_chunks(
     model: Loaded, parts: Sequence[Part], most: int, bar: Bar
 ) -> Iterator[tuple[Part, list[Gap], list[Outcome]]]:
-    """Like work is one stream, so slots drain neither between chunks nor between settings."""
+    """Similar work runs as one stream, so slots stay full across chunks and settings."""
     chunked = [
-        (part, _in_chunks(own, most))
+        (part, _in_chunks(alike, most))
         for samples in (False, True)
         for part in parts
-        if (own := [gap for gap in part.gaps if (gap.response is not None) == samples])
+        if (alike := [gap for gap in part.gaps if (gap.response is not None) == samples])
     ]
     works = [part.prompts.work_for([*itertools.chain(*chunks)]) for part, chunks in chunked]
-    for stream in in_streams([(own, how and how.sampling) for own, how in works]):
+    for stream in in_streams([(asked, how and how.sampling) for asked, how in works]):
         requests = [request for index in stream for request in works[index][0]]
         if generation := works[stream[0]][1]:
             identities = [how.identities for index in stream if (how := works[index][1])]
@@ -78,14 +79,14 @@ def _finished_chunks(
             bar.advance(len(outcome.tokens) + outcome.finished)
             arrived[number := numbers[outcome.index]].append(outcome)
             if len(arrived[number]) == len(chunks[number][1]):
-                yield *chunks[number], sorted(arrived.pop(number), key=lambda own: own.index)
+                yield *chunks[number], sorted(arrived.pop(number), key=lambda done: done.index)
 
 
 def _in_chunks(gaps: list[Gap], most: int) -> list[list[Gap]]:
     """A chunk's prompts lack the same poolings, and it never ends within a problem."""
     chunks: list[list[Gap]] = []
     by_poolings = sorted(gaps, key=lambda gap: gap.poolings)
-    for (poolings, _), group in itertools.groupby(by_poolings, lambda g: (g.poolings, g.key[0])):
+    for (poolings, _), group in itertools.groupby(by_poolings, lambda g: (g.poolings, g.prompt[0])):
         more = list(group)
         if not chunks or chunks[-1][0].poolings != poolings or len(chunks[-1]) + len(more) > most:
             chunks.append([])
@@ -94,10 +95,11 @@ def _in_chunks(gaps: list[Gap], most: int) -> list[list[Gap]]:
 
 
 def _commit(part: Part, gaps: Sequence[Gap], outcomes: Sequence[Outcome], is_last: bool) -> None:
-    prompts, rows = part.prompts, []
+    prompts = part.prompts
+    rows = []
     for gap, outcome in zip(gaps, outcomes, strict=True):
-        row = Row(problem=gap.key[0], ordering=gap.key[1], choice_scores=outcome.scores)
-        row["prompt_tokens"] = len(prompts.request(gap.key).tokens)
+        row = Row(problem=gap.prompt[0], ordering=gap.prompt[1], choice_scores=outcome.scores)
+        row["prompt_tokens"] = len(prompts.request(gap.prompt).tokens)
         if gap.response is not None:
             stops = prompts.sampling.stop
             text, tokens, finished = prompts.chat.response(outcome.tokens, outcome.finished, stops)
@@ -109,7 +111,7 @@ def _commit(part: Part, gaps: Sequence[Gap], outcomes: Sequence[Outcome], is_las
         for index, pooling in enumerate(prompts.size.poolings)
         if pooling in gaps[0].poolings
     }
-    if (largest := max((np.abs(each).max() for each in states.values()), default=0)) > _LARGEST:
+    if (largest := max((np.abs(pooled).max() for pooled in states.values()), default=0)) > _LARGEST:
         raise ModelError(
             f"its hidden states reach {largest:.0e}, and their squares would overflow; check the "
             "checkpoint's weights"

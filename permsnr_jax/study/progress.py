@@ -13,32 +13,37 @@ _FORMAT = "{l_bar}{bar}| {counts} [{elapsed}<{remaining}{postfix}]"
 
 
 class Bar(tqdm):
-    """Times from the first batch's end, because compiling lies before it.
+    """Its clock starts when the first batch ends, so that compile time is left out.
 
-    Reading a prompt moves it half of that prompt's way, and the response's tokens the other half.
+    Reading a prompt counts as half of its progress, and sampling the response as the other half.
     It has no label, because a terminal cuts off the end of a long line, and with it the figures.
     """
 
     def __init__(self, prompts: int, study: tuple[float, float], limit: int = 0) -> None:
-        """`study` is how much of it is done, before and after. `limit` is of new tokens."""
-        self._study, self._first, self._before, self._limit = study, 0.0, 0, max(limit, 1)
+        """`study` is the share of the study done before and after. `limit` is in new tokens."""
+        self._study = study
+        self._first = 0.0
+        self._before = 0
+        self._limit = max(limit, 1)
         self._read = self._tokens = self._unfinished = 0
-        self._first_tokens, self._reached = (0.0, 0), 0.0
+        self._first_tokens = (0.0, 0)
+        self._reached = 0.0
         options: dict[str, Any] = {"smoothing": 0, "mininterval": 0.5, "miniters": 0}
         super().__init__(total=prompts, bar_format=_FORMAT, **options)
 
     def advance(self, tokens: int = 0) -> None:
-        """A prompt is done, with a response of so many tokens."""
+        """Counts one finished prompt, whose response has `tokens` tokens."""
         self._first = self._first or time.monotonic()
         self._before += time.monotonic() - self._first < _BURST_SECONDS
         self._unfinished = max(self._unfinished - tokens, 0)
         self._show(1)
 
     def work(self, prompts: int, tokens: int) -> None:
-        """So many more prompts are read, and tokens sampled."""
+        """Counts further prompts that were read, and further tokens that were sampled."""
         if tokens and not self._tokens:
             self._first_tokens = time.monotonic(), tokens
-        self._read, self._tokens = self._read + prompts, self._tokens + tokens
+        self._read += prompts
+        self._tokens += tokens
         self._unfinished += tokens
         self._show(0)
 
@@ -49,7 +54,9 @@ class Bar(tqdm):
 
     @property
     def format_dict(self) -> Any:
-        shown, (before, after), total = dict(super().format_dict), self._study, self.total or 1
+        shown = dict(super().format_dict)
+        before, after = self._study
+        total = self.total or 1
         reached = (max(self._read, self.n) + self.n + self._unfinished / self._limit) / 2
         shown["n"] = self._reached = min(max(reached, self._reached), total)
         shown["counts"] = f"{self.n}/{total} prompts"

@@ -36,28 +36,31 @@ class Prompts:
     def work(self) -> Workload:
         return workload(self.requests, self.sampling.max_new_tokens if self.generation else 0)
 
-    def request(self, key: PromptId) -> Request:
-        return self.requests[self._place(key)]
+    def request(self, prompt: PromptId) -> Request:
+        return self.requests[self._place(prompt)]
 
     def digest(self, problems: int = 0, orderings: int = 0) -> str:
-        """Of the tokens of the first so many, or of all."""
+        """A hash of the tokens of the first `problems` and `orderings`. 0 means all."""
         extent = range(problems or self.size.problems), range(orderings or self.size.orderings)
-        tokens = np.concatenate([self.request(key).tokens for key in itertools.product(*extent)])
+        tokens = np.concatenate(
+            [self.request(prompt).tokens for prompt in itertools.product(*extent)]
+        )
         return hashlib.sha256(tokens.astype("<i4").data).hexdigest()
 
     def work_for(self, gaps: Sequence[Gap]) -> tuple[list[Request], Generation | None]:
         """All of these gaps lack a response, or none does."""
-        requests, generation = [], self.generation
+        requests = []
+        generation = self.generation
         for gap in gaps:
-            request = replace(self.request(gap.key), response=tuple(gap.response or ()))
+            request = replace(self.request(gap.prompt), response=tuple(gap.response or ()))
             requests.append(request if gap.choices else replace(request, continuations=()))
         if generation is None or gaps[0].response is None:
             return requests, None
-        identities = generation.identities[[self._place(gap.key) for gap in gaps]]
+        identities = generation.identities[[self._place(gap.prompt) for gap in gaps]]
         return requests, replace(generation, identities=identities)
 
-    def _place(self, key: PromptId) -> int:
-        return key[0] * self.size.orderings + key[1]
+    def _place(self, prompt: PromptId) -> int:
+        return prompt[0] * self.size.orderings + prompt[1]
 
 
 def tokenise(
@@ -73,7 +76,8 @@ def tokenise(
     ]
     check_context(requests, checkpoint.outline.context)
     asked = replace(study.sampling, max_new_tokens=size.new_tokens)
-    sampling, generation = resolve_sampling(asked, checkpoint.generation_config), None
+    sampling = resolve_sampling(asked, checkpoint.generation_config)
+    generation = None
     if size.new_tokens and not checkpoint.is_twin:
         identities = _identities(study.seed, requests, size.orderings)
         stopped = functools.partial(chat.holds, sampling.stop) if sampling.stop else None
@@ -87,18 +91,20 @@ def encode(chat: Chat, setting: Setting, poolings: Sequence[str], as_sets: bool)
         # In sorted order, so that orderings of the same items give the very same request.
         once = functools.cache(functools.partial(_as_set, chat, tuple(poolings)))
         return [
-            once(own, tuple(sorted(own.shown_lines(order)))) for own, order in setting.prompts()
+            once(problem, tuple(sorted(problem.shown_lines(ordering))))
+            for problem, ordering in setting.prompts()
         ]
     conversations = setting.conversations()
-    prompts, parts = chat.encode(conversations), []
+    prompts = chat.encode(conversations)
+    parts = []
     if names := [name for name in poolings if name in ("rules", "question")]:
         for problem, ordering in setting.prompts():
             texts = {"rules": problem.lines_text(ordering), "question": _question(problem)}
             parts.append([texts[name] for name in names])
     located = chat.token_spans(conversations, parts) if names else [[]] * len(prompts)
     return [
-        Request(tokens, _spans(len(tokens), poolings, dict(zip(names, own, strict=True))))
-        for tokens, own in zip(prompts, located, strict=True)
+        Request(tokens, _spans(len(tokens), poolings, dict(zip(names, spans, strict=True))))
+        for tokens, spans in zip(prompts, located, strict=True)
     ]
 
 

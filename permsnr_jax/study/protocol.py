@@ -21,14 +21,16 @@ class Weighed(Record):
 
 
 class Failure(Record):
-    """In place of any answer."""
+    """Sent in place of the answer when a command fails."""
 
     kind: str
     text: str
 
     @classmethod
     def of(cls, error: Exception, where: str = "") -> "Failure":
-        kind = next((name for name, own in _ERRORS.items() if isinstance(error, own)), None)
+        kind = next(
+            (name for name, error_type in _ERRORS.items() if isinstance(error, error_type)), None
+        )
         return cls(kind=kind or "ModelError", text=(str(error) if kind else reason(error)) + where)
 
     def error(self) -> Exception:
@@ -63,7 +65,7 @@ class Assignment(Record):
     """A model with work to do."""
 
     model: str
-    dtype: str | None  # where its results so far have one of their own
+    dtype: str | None  # of its stored results through torch, if it has any
     sizes: dict[str, StoredSize]  # of the settings that it has not finished
     vectors: list[int]  # for each of those, how many pooled states it lacks
     needs_weights: bool  # otherwise only summaries are missing

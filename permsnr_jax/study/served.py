@@ -33,7 +33,7 @@ class Errand(NamedTuple):
     """One request that is still to be made."""
 
     target: Target
-    key: PromptId
+    prompt: PromptId
     scores_choices: bool  # otherwise it asks for a response
     is_repeat: bool
 
@@ -68,10 +68,12 @@ def request_count(setting: Setting, size: Size, seed: int) -> int:
 
 
 class ServedRun:
-    """Making one checks the model, by its longest prompt. `complete` does the rest."""
+    """The constructor probes the model with its longest prompt. `complete` asks the rest."""
 
     def __init__(self, study: Study, store: Store, model: str) -> None:
-        self._study, self._store, self._name = study, store, model
+        self._study = study
+        self._store = store
+        self._name = model
         client = Client(study.server.url or "")
         self._model = ServedModel(client, model, study.sampling, study.prompt)
         check_served(study)
@@ -80,11 +82,11 @@ class ServedRun:
         settings = (store.setting(n).first(s.problems, s.orderings) for n, s in sizes.items())
         targets = (Target.of(store, model, setting) for setting in settings)
         self._targets = [target for target in targets if not target.is_final()]
-        self._errands = [errand for target in self._targets for errand in self._lacking(target)]
+        self._errands = [errand for target in self._targets for errand in self._missing(target)]
         for scores_choices in (True, False):
             if alike := [e for e in self._errands if e.scores_choices == scores_choices]:
                 self._probe(
-                    max(alike, key=lambda e: e.target.setting.problems[e.key[0]].characters)
+                    max(alike, key=lambda e: e.target.setting.problems[e.prompt[0]].characters)
                 )
 
     def complete(self) -> None:
@@ -96,19 +98,20 @@ class ServedRun:
         for target in self._targets:
             self._finish(target)
 
-    def _lacking(self, target: Target) -> Iterable[Errand]:
-        repeated, size = repeated_prompts(target.setting, self._study.seed), target.size
+    def _missing(self, target: Target) -> Iterable[Errand]:
+        repeated = repeated_prompts(target.setting, self._study.seed)
+        size = target.size
         for folder in (target.folder, target.folder.repeats):
             self._store.writer(folder).sweep()
         self._store.writer(target.folder).recover_rows()
-        for is_repeat, keys in ((False, target.prompts()), (True, repeated)):
+        for is_repeat, prompts in ((False, target.prompts()), (True, repeated)):
             chunks = (target.folder.repeats if is_repeat else target.folder).chunks.held()
-            for key in keys:
-                held = chunks.get(key, Held())
-                if size.forced_choice and not held.choice_scores:
-                    yield Errand(target, key, True, is_repeat)
-                if size.new_tokens and not held.response(size.new_tokens):
-                    yield Errand(target, key, False, is_repeat)
+            for prompt in prompts:
+                stored = chunks.get(prompt, Held())
+                if size.forced_choice and not stored.choice_scores:
+                    yield Errand(target, prompt, True, is_repeat)
+                if size.new_tokens and not stored.response(size.new_tokens):
+                    yield Errand(target, prompt, False, is_repeat)
 
     def _probe(self, errand: Errand) -> None:
         question = self._question(errand)
@@ -121,9 +124,10 @@ class ServedRun:
     def _ask_all(self) -> None:
         """An answer is stored before the next request leaves, so a kill loses only those in flight.
 
-        A request that fails gives up its place, so a server that is down ends the run.
+        A failed request is not replaced by another, so the run ends if the server is down.
         """
-        errands, places = iter(self._errands), self._study.server.concurrency
+        errands = iter(self._errands)
+        places = self._study.server.concurrency
         in_flight: dict[Future[Row], Errand] = {}
         failures: list[BaseException] = []
         with ThreadPoolExecutor(places) as pool, Bar(len(self._errands), (0, 1)) as bar:
@@ -146,9 +150,10 @@ class ServedRun:
             raise (refusals or failures)[0]
 
     def _question(self, errand: Errand) -> Question:
-        setting, (problem, ordering) = errand.target.setting, errand.key
+        setting = errand.target.setting
+        problem, ordering = errand.prompt
         asked = setting.problems[problem]
-        draw = zlib.crc32(repr((self._study.seed, errand.key, errand.is_repeat)).encode()) >> 1
+        draw = zlib.crc32(repr((self._study.seed, errand.prompt, errand.is_repeat)).encode()) >> 1
         messages = asked.messages(setting.bank(problem)[ordering])
         choices = asked.choices if errand.scores_choices else ()
         return Question(messages, choices, errand.target.size.new_tokens, draw)
@@ -159,7 +164,9 @@ class ServedRun:
             return self._row(errand, question, self._model.ask(question))
 
     def _row(self, errand: Errand, question: Question, reply: Reply) -> Row:
-        row = Row(problem=errand.key[0], ordering=errand.key[1], prompt_tokens=reply.prompt_tokens)
+        row = Row(
+            problem=errand.prompt[0], ordering=errand.prompt[1], prompt_tokens=reply.prompt_tokens
+        )
         if errand.scores_choices:
             return row | Row(choice_scores=self._model.scores(question, reply))
         text, finished, tokens = self._model.response(question, reply)
@@ -171,17 +178,19 @@ class ServedRun:
             self._store.writer(folder).commit(rows, {})
 
     def _finish(self, target: Target) -> None:
-        setting, size, study = target.setting, target.size, self._study
+        setting = target.setting
+        size = target.size
+        study = self._study
         for folder in (target.folder, target.folder.repeats):
             self._store.writer(folder).join_chunks()
         rows = target.rows(None)
         self._refuse_unseen(setting, rows)
-        held = target.folder.repeats.chunks.held()
-        by_key = {prompt_id(row): row for row in rows}
-        for key in repeated_prompts(setting, study.seed):
-            response = held[key].response(size.new_tokens) if size.new_tokens else None
+        stored = target.folder.repeats.chunks.held()
+        by_prompt = {prompt_id(row): row for row in rows}
+        for prompt in repeated_prompts(setting, study.seed):
+            response = stored[prompt].response(size.new_tokens) if size.new_tokens else None
             repeat = {name: response[name] for name in ("text", "finished")} if response else {}
-            by_key[key]["repeat"] = repeat | {"choice_scores": held[key].choice_scores}
+            by_prompt[prompt]["repeat"] = repeat | {"choice_scores": stored[prompt].choice_scores}
         values = self._model.sampling.values() | {"max_new_tokens": size.new_tokens}
         summary = Summary(
             model=self._name,
@@ -200,7 +209,7 @@ class ServedRun:
         self._store.writer(target.folder).finish(Final.of(summary, rows).marked(setting), None)
 
     def _refuse_unseen(self, setting: Setting, rows: Sequence[Row]) -> None:
-        """Such a label may be several tokens, and would then rank last in silence."""
+        """Refuses a label that never got a score: it may be several tokens, and would rank last."""
         scored = [row["choice_scores"] for row in rows if row["choice_scores"]]
         for word in _worded_choices(setting) if scored else ():
             index = setting.problems[0].choices.index(word)
@@ -213,7 +222,8 @@ def _naming(errand: Errand) -> Iterator[None]:
     try:
         yield
     except RefusedError as error:
-        setting, problem = errand.target.setting, errand.key[0]
+        setting = errand.target.setting
+        problem = errand.prompt[0]
         place = setting.problems[problem].place or f"problem {problem} of {setting.name}"
         raise ModelError(f"at {place}, {error}") from None
 

@@ -35,7 +35,7 @@ from permsnr_jax.workdir.size import Size
 
 log = logging.getLogger(__name__)
 
-# The problems stand in for these.
+# Hosts compare the problems themselves, so these paths may differ between them.
 _PATHS = ("task.file", "task.shots_file", "task.answers_file")
 
 
@@ -75,10 +75,8 @@ class Study:
                 f"{served[0]} needs its address; set server.url, as in http://127.0.0.1:8000/v1"
             )
         skipped = {} if skipped is None else skipped
-        settings, limit = (
-            make_settings(config.task, config.seed, config.prompt, skipped),
-            config.task.problems,
-        )
+        settings = make_settings(config.task, config.seed, config.prompt, skipped)
+        limit = config.task.problems
         if config.report.accuracy == "forced_choice_accuracy" and not config.forced_choice:
             raise UsageError("report.accuracy is forced choice; set controls.forced_choice=True")
         sizes = {setting.name: Size.asked(config, setting) for setting in settings}
@@ -118,8 +116,10 @@ class Study:
         for name in ("design", "score", "pattern"):
             if (value := self.recorded["task"][name]) != getattr(TaskOptions, name):
                 fixed[f"task.{name}"] = value
-        own = vars(self.prompt) | {"template_kwargs": dict(self.prompt.template_kwargs) or ()}
-        return fixed | {f"prompt.{k}": v for k, v in own.items() if v != getattr(PromptOptions, k)}
+        options = vars(self.prompt) | {"template_kwargs": dict(self.prompt.template_kwargs) or ()}
+        return fixed | {
+            f"prompt.{k}": v for k, v in options.items() if v != getattr(PromptOptions, k)
+        }
 
     def determinants(self, dtype: str) -> Json:
         """What all hosts must agree on before any work, the models' files and tokens aside."""
@@ -132,7 +132,7 @@ class Study:
             log.info("%s", remark)
 
     def check(self, checkpoint: Checkpoint) -> None:
-        """Refuses a model for what its configs say. It takes no time."""
+        """Refuses a model on its config files alone, which is quick."""
         checkpoint.announce()  # and refuses what is unsupported
         _ = checkpoint.lora
         resolve_sampling(self.sampling, checkpoint.generation_config)
@@ -140,7 +140,7 @@ class Study:
             follow_up.check(checkpoint)
 
     def chat(self, checkpoint: Checkpoint, settings: Iterable[Setting]) -> Chat:
-        """Tries one prompt of each setting, so that it takes no time to refuse a million."""
+        """Encodes only the longest prompt of each setting, so that a refusal comes quickly."""
         chat = Chat(checkpoint).using(self.prompt.template_kwargs, self.prompt.chat)
         for setting in settings:
             if checkpoint.reads_sets and setting.items.are_tools:

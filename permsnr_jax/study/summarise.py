@@ -28,7 +28,9 @@ class Summariser:
     """Has one thread, which takes results in turn."""
 
     def __init__(self, study: Study, store: Store) -> None:
-        self._study, self._store, self._thread = study, store, ThreadPoolExecutor(1)
+        self._study = study
+        self._store = store
+        self._thread = ThreadPoolExecutor(1)
         self._waiting: dict[ResultFolder, Job] = {}
         self._begun: list[tuple[str, Future[None]]] = []  # with their models
 
@@ -36,7 +38,7 @@ class Summariser:
         self._waiting[job.target.folder] = job
 
     def try_early(self, folder: ResultFolder) -> None:
-        """For when this host has done its share, and others may not have."""
+        """Called when this host's share is done. It does nothing if others are still working."""
         self.finish(self._waiting[folder], is_early=True)
 
     def finish(self, job: Job, is_early: bool = False) -> None:
@@ -74,7 +76,7 @@ class Summariser:
             # On a GPU, JAX's first program would take the memory that torch needs.
             with contextlib.nullcontext() if job.run.backend == "jax" else on_cpu():
                 summarise(job, self._study, self._store)
-        except DamagedError:  # in files that kept their size and time
+        except DamagedError:  # the damage left the files' size and time unchanged
             self._store.writer(folder).sweep(trust_stamps=False)
             raise
         except UsageError as error:  # states so large that their squares overflow
@@ -83,25 +85,30 @@ class Summariser:
 
 def summarise(job: Job, study: Study, store: Store) -> None:
     """Reads only the states whose SNR is not known already, and each of those once."""
-    target, folder, size = job.target, job.target.folder, job.target.size
-    earlier, has_snr = target.same_prompts(), not target.setting.why_no_snr()
+    target = job.target
+    folder = job.target.folder
+    size = job.target.size
+    earlier = target.same_prompts()
+    has_snr = not target.setting.why_no_snr()
     kept = not earlier or folder.has_states(earlier)
     stored = folder.controls(target.setting) if earlier else None
     wants_controls = study.with_controls and not target.edit and has_snr
-    lacking = lacking_controls(stored, size.poolings) if wants_controls else []
+    missing = lacking_controls(stored, size.poolings) if wants_controls else []
     known = {MEAN, *earlier.snr_by_pooling} if earlier else set()
     measured = earlier.model_dump(include=_TERMS) if earlier else Json(snr_by_pooling={})
-    controls, formula = stored, snr_formula(target.setting)
+    controls = stored
+    formula = snr_formula(target.setting)
     if formula == "by_place" and earlier and not earlier.snr_formula:  # until it is refreshed
-        formula, lacking = None, []
+        formula = None
+        missing = []
     labels = key_places(target.setting) if formula else None
     for pooling in size.poolings if has_snr else [MEAN]:
-        if pooling in known and not (kept and pooling in lacking):
+        if pooling in known and not (kept and pooling in missing):
             continue
         states = folder.chunks.by_layer(pooling, target.problems, size.orderings, labels)
         fields = snr_fields(target.setting, pooling, states)
         (measured if pooling == MEAN else measured["snr_by_pooling"]).update(fields)
-        if pooling in lacking:
+        if pooling in missing:
             controls = with_controls(controls, target.setting, study.seed, pooling, states)
         del states
     summary = Summary(
@@ -110,10 +117,8 @@ def summarise(job: Job, study: Study, store: Store) -> None:
         pooled_kept=study.keep_pooled and kept,
         snr_formula=formula,
     )
-    writer, final = (
-        store.writer(folder),
-        Final.of(summary, target.rows(job.checkpoint)).marked(target.setting),
-    )
+    writer = store.writer(folder)
+    final = Final.of(summary, target.rows(job.checkpoint)).marked(target.setting)
     writer.finish(final, None if controls is stored else controls)
     if not study.keep_pooled:
         writer.drop_states(final.summary)

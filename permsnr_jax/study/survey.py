@@ -37,7 +37,7 @@ def refuse_long_prompts(study: Study, workdir: Workdir, locate: Locate) -> None:
             return
         except UnreadablePromptError as error:
             refusals.append(f"{model}: {error}")
-        except Exception:  # the model is skipped for it in its turn
+        except Exception:  # it is reported when the model's turn comes
             log.debug("%s cannot be asked", model, exc_info=True)
     if refusals and not study.served:
         raise UsageError(f"no model can read these prompts. For {refusals[0]}")
@@ -48,7 +48,7 @@ def refuse_unread_keywords(study: Study, workdir: Workdir, locate: Locate) -> No
 
     def chats() -> Iterator[Chat]:
         for found in locate(distinct_models(study.models)).values():
-            with contextlib.suppress(ModelError, OSError):  # it is skipped for that in its turn
+            with contextlib.suppress(ModelError, OSError):  # reported when its turn comes
                 yield study.chat(found.result(), [])
 
     if study.prompt.template_kwargs and not (study.served or workdir.holds_work()):
@@ -58,22 +58,26 @@ def refuse_unread_keywords(study: Study, workdir: Workdir, locate: Locate) -> No
 def claim(study: Study, store: Store, backend: Backend) -> None:
     """Stores what was asked for, or more where a finished result is larger."""
     fixed = study.fixed(backend.dtype or store.manifest.fixed.get("dtype"))
-    sizes, kept = {}, []
+    sizes = {}
+    kept = []
     admitted = admit(store, fixed, study.settings, study.is_whole_file)
     for model in map(store.recorded_name, distinct_models(study.models)):
-        for field, asked, word, before in (
+        for field, wanted, word, stored in (
             ("backend", study.backend, "from", store.backend_of(model)),
             ("dtype", study.dtype, "in", store.dtype_of(model)),
         ):
-            if before and asked not in ("auto", before):
+            if stored and wanted not in ("auto", stored):
                 raise UsageError(
-                    f"{field} is {asked}, but {store.path} holds results of {model} {word} "
-                    f"{before}; use {field}=auto, or another --workdir"
+                    f"{field} is {wanted}, but {store.path} holds results of {model} {word} "
+                    f"{stored}; use {field}=auto, or another --workdir"
                 )
-    for least, stored in zip(study.sizes.values(), admitted.settings, strict=True):
-        size = sizes[stored.name] = least | (store.finished_size(stored.name) or least)
-        check_size(stored.first(size.problems, size.orderings), size)
-        kept += [(stored.name, k, v) for k, v in size.fields().items() if v != least.fields()[k]]
+    for wanted_size, setting in zip(study.sizes.values(), admitted.settings, strict=True):
+        finished = store.finished_size(setting.name)
+        size = sizes[setting.name] = wanted_size | (finished or wanted_size)
+        check_size(setting.first(size.problems, size.orderings), size)
+        kept += [
+            (setting.name, k, v) for k, v in size.fields().items() if v != wanted_size.fields()[k]
+        ]
     recheck = Recheck(store.manifest, list(sizes))
     about = {"fixed": fixed, "config": study.recorded, "run": uuid.uuid4().hex}
     file = without_line_count(admitted.settings[0].name)
@@ -81,9 +85,10 @@ def claim(study: Study, store: Store, backend: Backend) -> None:
     about["skipped"] = {name: reasons for name, reasons in skipped.items() if reasons}
     store.claim(admitted, sizes, **about, **backend.describe())
     backend.announce()
-    for each in kept:
+    for name, field, value in kept:
         log.warning(
-            "%s keeps %s = %s, which it has finished; for less, use another --workdir", *each
+            "%s keeps %s = %s, which it has finished; for less, use another --workdir",
+            *(name, field, value),
         )
     refresh(store, recheck, study.with_controls, outdated_only=True)
     study.remark()
@@ -93,18 +98,20 @@ def unfinished(
     study: Study, store: Store, skipped: Container[str]
 ) -> list[tuple[Inspect, list[Setting]]]:
     """Sweeps every result. Returns the models to look at, each with the settings that it lacks."""
-    sizes, found, finished = store.manifest.sizes, [], 0
+    sizes = store.manifest.sizes
+    found = []
+    finished = 0
     settings = [store.setting(n).first(size.problems, size.orderings) for n, size in sizes.items()]
     sources = {store.recorded_name(name): name for name in distinct_models(study.models)}
     for model, source in sources.items():
-        lacking = settings
+        missing = settings
         if model in store.manifest.models:
-            lacking = [s for s in settings if not _tidy(study, store, Target.of(store, model, s))]
-        finished += len(settings) - len(lacking)
-        if (lacking or not is_on_hub(source)) and model not in skipped:
+            missing = [s for s in settings if not _tidy(study, store, Target.of(store, model, s))]
+        finished += len(settings) - len(missing)
+        if (missing or not is_on_hub(source)) and model not in skipped:
             backend = store.backend_of(model) or study.backend
-            inspect = Inspect(model=model, source=source, backend=backend, is_finished=not lacking)
-            found.append((inspect, lacking))
+            inspect = Inspect(model=model, source=source, backend=backend, is_finished=not missing)
+            found.append((inspect, missing))
     if finished:
         log.info("reusing %d of %d results whole", finished, len(sources) * len(settings))
     return found
@@ -116,7 +123,8 @@ def _tidy(study: Study, store: Store, target: Target) -> bool:
     is_done = target.is_final(writer.sweep())
     for follow_up in study.follow_ups:
         final = [
-            each.is_final(store.writer(each.folder).sweep()) for each in follow_up.targets(target)
+            edited.is_final(store.writer(edited.folder).sweep())
+            for edited in follow_up.targets(target)
         ]
         is_done = is_done and all(final) and follow_up.is_concluded(target)
     if is_done and not study.keep_pooled and (summary := target.folder.summary()):
@@ -127,25 +135,26 @@ def _tidy(study: Study, store: Store, target: Target) -> bool:
 def take_stock(
     study: Study, store: Store, model: str, checkpoint: Checkpoint, settings: list[Setting]
 ) -> tuple[Assignment, list[Target]]:
-    targets, gaps = [Target.of(store, model, setting) for setting in settings], []
+    targets = [Target.of(store, model, setting) for setting in settings]
+    gaps = []
     for target in targets:
         store.writer(target.folder).recover_rows()
         gaps.append(target.gaps(checkpoint))
         if any(target.folder.chunks.records()):
             _say_what_is_reused(model, target, gaps[-1])
-    order = Assignment(
+    assignment = Assignment(
         model=model,
         dtype=store.dtype_of(model),
         sizes={target.setting.name: target.size for target in targets},
-        vectors=[sum(len(gap.poolings) for gap in own) for own in gaps],
+        vectors=[sum(len(gap.poolings) for gap in target_gaps) for target_gaps in gaps],
         needs_weights=any(gaps) or bool(study.follow_ups),
     )
-    return order, targets
+    return assignment, targets
 
 
 def _say_what_is_reused(model: str, target: Target, gaps: list[Gap]) -> None:
     problems = len(target.problems)
-    lacking = {
+    missing = {
         "pooled states": sum(bool(gap.poolings) for gap in gaps),
         "forced choice": sum(gap.choices for gap in gaps),
         "a response": sum(gap.response == [] for gap in gaps),
@@ -153,7 +162,7 @@ def _say_what_is_reused(model: str, target: Target, gaps: list[Gap]) -> None:
     }
     log.info(
         "resuming %s in %s: %d of %d problems are done; of %d prompts, %s; all else is reused",
-        *(model, target.setting.name, problems - len({gap.key[0] for gap in gaps}), problems),
+        *(model, target.setting.name, problems - len({gap.prompt[0] for gap in gaps}), problems),
         problems * target.size.orderings,
-        ", ".join(f"{n} lack {what}" for what, n in lacking.items() if n) or "none lacks anything",
+        ", ".join(f"{n} lack {what}" for what, n in missing.items() if n) or "none lacks anything",
     )

@@ -18,10 +18,10 @@ from permsnr_jax.workdir.size import Size
 class Gap:
     """What one prompt lacks."""
 
-    key: PromptId
+    prompt: PromptId
     poolings: tuple[str, ...]
     choices: bool
-    response: list[int] | None  # the tokens to go on from; None where none is lacking
+    response: list[int] | None  # the tokens to continue from; None if no response is missing
 
 
 def served_size(size: Size, setting: Setting) -> Size:
@@ -56,52 +56,59 @@ class Target:
         return itertools.product(self.problems, range(self.size.orderings))
 
     def is_final(self, chunks: Sequence[Chunk] | None = None) -> bool:
-        """`chunks` spares it reading their records again."""
+        """Pass `chunks` to avoid reading their records again."""
         final = self.folder.final()
         if final is None or final.summary.size != self.size:
             return False
         if not self.folder.has_states(final.summary):
             return True
-        held, wanted = self.folder.chunks.held(chunks), set(self.size.poolings)
-        return all(key in held and held[key].poolings >= wanted for key in self.prompts())
+        stored = self.folder.chunks.held(chunks)
+        wanted = set(self.size.poolings)
+        return all(
+            prompt in stored and stored[prompt].poolings >= wanted for prompt in self.prompts()
+        )
 
     def same_prompts(self) -> Summary | None:
         """An earlier summary of these very prompts: its SNRs still hold."""
-        own, extent = self.folder.summary(), ([self.first, self.size.problems], self.size.orderings)
-        return own if own and (own.problem_range, own.orderings) == extent else None
+        stored = self.folder.summary()
+        extent = ([self.first, self.size.problems], self.size.orderings)
+        return stored if stored and (stored.problem_range, stored.orderings) == extent else None
 
     def token_limit(self, checkpoint: Checkpoint | None, prompt_tokens: int) -> int:
         """0 where nothing is sampled: a random twin would only babble to the limit."""
-        if checkpoint is None:  # a server keeps its context length to itself
+        if checkpoint is None:  # a server does not report its context length
             return self.size.new_tokens
         room = max(checkpoint.outline.context - prompt_tokens, 1)
         return 0 if checkpoint.is_twin else min(self.size.new_tokens, room)
 
     def rows(self, checkpoint: Checkpoint | None) -> list[Row]:
         """One for each prompt, once there are no gaps."""
-        chunks, rows = self.folder.chunks.held(), []
+        chunks = self.folder.chunks.held()
+        rows = []
         for problem, ordering in self.prompts():
-            held = chunks[problem, ordering]
-            row = held.response(self.token_limit(checkpoint, held.prompt_tokens)) or Row()
-            row = row | Row(problem=problem, ordering=ordering, prompt_tokens=held.prompt_tokens)
-            row["choice_scores"] = held.choice_scores if self.size.forced_choice else []
+            stored = chunks[problem, ordering]
+            row = stored.response(self.token_limit(checkpoint, stored.prompt_tokens)) or Row()
+            row = row | Row(problem=problem, ordering=ordering, prompt_tokens=stored.prompt_tokens)
+            row["choice_scores"] = stored.choice_scores if self.size.forced_choice else []
             rows.append(row)
         return rows
 
     def gaps(self, checkpoint: Checkpoint) -> list[Gap]:
-        held, earlier, wanted = self.folder.chunks.held(), self.same_prompts(), self.size.poolings
+        chunks = self.folder.chunks.held()
+        earlier = self.same_prompts()
+        wanted = self.size.poolings
         if earlier and not self.folder.has_states(earlier):  # dropped on purpose
             wanted = tuple(pooling for pooling in wanted if pooling not in earlier.poolings)
         gaps = []
-        for key in self.prompts():
-            own = held.get(key, Held())
-            limit = self.token_limit(checkpoint, own.prompt_tokens)
+        for prompt in self.prompts():
+            stored = chunks.get(prompt, Held())
+            limit = self.token_limit(checkpoint, stored.prompt_tokens)
             gap = Gap(
-                key,
-                tuple(pooling for pooling in wanted if pooling not in own.poolings),
-                self.size.forced_choice and not own.choice_scores,
-                own.head_start(limit) if limit and not own.response(limit) else None,
+                prompt,
+                tuple(pooling for pooling in wanted if pooling not in stored.poolings),
+                self.size.forced_choice and not stored.choice_scores,
+                stored.head_start(limit) if limit and not stored.response(limit) else None,
             )
-            if gap.poolings or gap.choices or gap.response is not None or key not in held:
+            if gap.poolings or gap.choices or gap.response is not None or prompt not in chunks:
                 gaps.append(gap)
         return gaps

@@ -35,7 +35,10 @@ class Worker:
     ready: Ready  # from Prepare on
 
     def __init__(self, study: Study, path: str, hosts: Hosts, start: Callable[[], Backend]) -> None:
-        self._study, self._path, self._hosts, self._start = study, path, hosts, start
+        self._study = study
+        self._path = path
+        self._hosts = hosts
+        self._start = start
         self._located: dict[str, Future[Checkpoint]] = {}
         self._loaded: Loaded | None = None
         self.checkpoints: dict[str, Checkpoint] = {}  # those that Inspect has passed
@@ -44,18 +47,19 @@ class Worker:
         self.on_filled: Callable[[ResultFolder], None] = lambda folder: None
 
     def obey(self, command: protocol.Command) -> Record:
-        """By the method of the command's name."""
+        """Calls the method that is named after the command."""
         return getattr(self, f"_{type(command).__name__.lower()}")(command) or Facts()
 
     def locate(self, sources: Iterable[str]) -> dict[str, Future[Checkpoint]]:
-        study, sources = self._study, list(sources)
+        study = self._study
+        sources = list(sources)
         new = [source for source in sources if source not in self._located]
         self._located |= locate_all(new, study.tokenizer, study.backend)
         return {source: self._located[source] for source in sources}
 
     def _greet(self, command: protocol.Greet) -> Facts:
         self.backend = self._start()
-        if not self._hosts.is_leader:  # host 0 does once the workdir has accepted the run
+        if not self._hosts.is_leader:  # host 0 announces after the workdir accepts the run
             self.backend.announce()
         return Facts(values=self._study.determinants(self.backend.dtype))
 
@@ -76,7 +80,9 @@ class Worker:
         return Facts(values={f"the weights, config or tokenizer of {command.model}": fingerprint})
 
     def _queue(self, command: protocol.Queue) -> None:
-        models = [(order, self.checkpoints[order.model]) for order in command.assignments]
+        models = [
+            (assignment, self.checkpoints[assignment.model]) for assignment in command.assignments
+        ]
         is_leader = self._hosts.is_leader
         self._fetcher = Fetcher(self._study, self._workdir, self.backend, models, is_leader)
 
@@ -92,7 +98,9 @@ class Worker:
     def _load(self, command: protocol.Load) -> protocol.Weighed:
         model, checkpoint, (_, device, dtype), prompts = self.ready
         if self._loaded is None:
-            work = functools.reduce(operator.or_, (each.work for each in prompts.values()))
+            work = functools.reduce(
+                operator.or_, (tokenised.work for tokenised in prompts.values())
+            )
             work = replace(work, prompts=math.ceil(work.prompts / self._hosts.count))
             log.info("loading %s in %s on %s", model, dtype, device)
             with checkpoint.unchanged() as self._confirm_files:
@@ -102,11 +110,14 @@ class Worker:
         return protocol.Weighed(parameters=self._loaded.parameters)
 
     def _measure(self, command: protocol.Measure) -> None:
-        model, checkpoint, parts = self._loaded, self.ready.checkpoint, []
+        model = self._loaded
+        checkpoint = self.ready.checkpoint
+        parts = []
         assert model is not None
         for share in command.shares:
             folder = ResultFolder(self._workdir.path / share.folder)
-            prompts, filled = self.ready.prompts[share.setting], self.on_filled
+            prompts = self.ready.prompts[share.setting]
+            filled = self.on_filled
             parts.append(Part(prompts, share.gaps, self.writer(folder), filled))
             if command.edit:
                 model = model.steered(steering(checkpoint.architecture, folder, *command.edit))
@@ -117,10 +128,8 @@ class Worker:
             return not self._hosts.peer_has_failed()
 
         most = self._study.chunk_prompts or self.backend.chunk_prompts
-        count, limit = (
-            sum(len(p.gaps) for p in parts),
-            max(p.prompts.size.new_tokens for p in parts),
-        )
+        count = sum(len(p.gaps) for p in parts)
+        limit = max(p.prompts.size.new_tokens for p in parts)
         log.info("measuring %s", command.label)
         with Bar(count, command.progress, limit) as bar:
             measure(model, parts, most, bar, may_go_on)

@@ -1,4 +1,4 @@
-"""The rule that nothing in a workdir is ever mixed: what a run may add to one."""
+"""Decides what a run may add to a workdir, so that incompatible results are never mixed."""
 
 import collections
 import re
@@ -25,43 +25,45 @@ class Admitted(NamedTuple):
 
 
 def admit(
-    workdir: Workdir, fixed: Mapping[str, Any], asked: list[Setting], is_whole_file: bool
+    workdir: Workdir, fixed: Mapping[str, Any], wanted: list[Setting], is_whole_file: bool
 ) -> Admitted:
     """Refuses what would mix results. `is_whole_file` says that no limit cut the reading short."""
     manifest = workdir.manifest
-    for name in {setting.name for setting in asked} - {*manifest.settings, *manifest.sizes}:
+    for name in {setting.name for setting in wanted} - {*manifest.settings, *manifest.sizes}:
         found = files.listing(workdir.path / name)
         if files.exists(workdir.path / name) and not (workdir.exists and ORDERINGS in found):
             raise in_the_way(workdir.path / name)
     if not workdir.holds_work():
-        return Admitted(asked, {}, [])
+        return Admitted(wanted, {}, [])
     for field in [*fixed, *filter(_is_optional, manifest.fixed)]:
-        before, value = manifest.fixed.get(field), fixed.get(field)
+        stored_value, wanted_value = manifest.fixed.get(field), fixed.get(field)
         # Responses are only marked again for a pattern. A server's results have no dtype.
-        is_free = field == "task.pattern" or (field, before) == ("dtype", None)
-        if before != value and not is_free:
+        is_free = field == "task.pattern" or (field, stored_value) == ("dtype", None)
+        if stored_value != wanted_value and not is_free:
             raise UsageError(
-                f"{field} is {_shown(value)}, but {workdir.path} holds results for {field} = "
-                f"{_shown(before)}; change it back, or use another --workdir"
+                f"{field} is {_shown(wanted_value)}, but {workdir.path} holds results for "
+                f"{field} = {_shown(stored_value)}; change it back, or use another --workdir"
             )
-    stem = asked[0].name if len(asked) == 1 else without_line_count(asked[0].name)
-    asked = [_as_held_here(workdir, _as_named_here(workdir, s), is_whole_file) for s in asked]
-    known, joined = dict(manifest.settings), []
-    for setting in asked:
+    stem = wanted[0].name if len(wanted) == 1 else without_line_count(wanted[0].name)
+    wanted = [_as_held_here(workdir, _as_named_here(workdir, s), is_whole_file) for s in wanted]
+    known = dict(manifest.settings)
+    joined = []
+    for setting in wanted:
         if setting.name in known and not _begins_with(setting, known[setting.name]):
-            if held := _with_work(workdir, setting.name):
-                known[setting.name], setting = identity(held), _joined(workdir, held, setting)
+            if stored := _with_work(workdir, setting.name):
+                known[setting.name] = identity(stored)
+                setting = _joined(workdir, stored, setting)
             else:
                 del known[setting.name]
         joined.append(setting)
 
-    for name in known.keys() - {setting.name for setting in asked}:
+    for name in known.keys() - {setting.name for setting in wanted}:
         if is_of_first_version(manifest) and any(earlier_draws(manifest, workdir.setting(name))):
             raise _other_problems(workdir, name, None)
 
     # A file's problems are settings by their line count, so an edit can move some to another.
-    of_file = {n for n in (*known, *(s.name for s in asked)) if stem in (n, without_line_count(n))}
-    counts = {each.name: len(each.problems) for each in asked if each.name in of_file}
+    of_file = {n for n in (*known, *(s.name for s in wanted)) if stem in (n, without_line_count(n))}
+    counts = {setting.name: len(setting.problems) for setting in wanted if setting.name in of_file}
     has_gained = any(n not in known or count > known[n].problems for n, count in counts.items())
     for whole in joined:
         if has_gained and counts.get(whole.name, len(whole.problems)) < len(whole.problems):
@@ -76,7 +78,7 @@ def _is_optional(field: str) -> bool:
 
 
 def unspelt(problem: Problem) -> tuple[object, ...]:
-    """Its content, without the spelling of its answer or of its worked examples' answers."""
+    """The problem's content, ignoring how its answer and its examples' answers are spelt."""
     before = re.sub(r"(?m)^Answer: .*", lambda line: str(comparable(line[0])), problem.before)
     return replace(problem, before=before, answer=comparable(problem.answer)).content()
 
@@ -91,7 +93,8 @@ def _begins_with(setting: Setting, known: Identity) -> bool:
 
 def _as_named_here(workdir: Workdir, setting: Setting) -> Setting:
     """A file's setting has its line count in its name only while the file has several."""
-    stored, suffix = workdir.manifest.settings, f"-{len(setting.orderings[0])}lines"
+    stored = workdir.manifest.settings
+    suffix = f"-{len(setting.orderings[0])}lines"
     if setting.name not in stored:
         for name in stored.keys() & {setting.name + suffix, setting.name.removesuffix(suffix)}:
             if len(workdir.setting(name).orderings[0]) == len(setting.orderings[0]):
@@ -99,65 +102,73 @@ def _as_named_here(workdir: Workdir, setting: Setting) -> Setting:
     return setting
 
 
-def _as_held_here(workdir: Workdir, asked: Setting, is_whole_file: bool) -> Setting:
+def _as_held_here(workdir: Workdir, wanted: Setting, is_whole_file: bool) -> Setting:
     """Problems with results keep their numbers, and the spelling of answers such as TRUE."""
-    known = workdir.manifest.settings.get(asked.name)
-    if known is None or _begins_with(asked, known):
-        return asked
-    if (held := _with_work(workdir, asked.name)) is None:
-        return asked
+    known = workdir.manifest.settings.get(wanted.name)
+    if known is None or _begins_with(wanted, known):
+        return wanted
+    if (stored := _with_work(workdir, wanted.name)) is None:
+        return wanted
     waiting = collections.defaultdict[object, collections.deque[int]](collections.deque)
-    for number, stored in enumerate(held.problems):
-        waiting[unspelt(stored)].append(number)
-    by_number, new = {}, []
-    for problem in asked.problems:
+    for number, stored_problem in enumerate(stored.problems):
+        waiting[unspelt(stored_problem)].append(number)
+    by_number = {}
+    new = []
+    for problem in wanted.problems:
         if numbers := waiting[unspelt(problem)]:
-            stored = held.problems[number := numbers.popleft()]
-            by_number[number] = replace(problem, before=stored.before, answer=stored.answer)
+            stored_problem = stored.problems[number := numbers.popleft()]
+            by_number[number] = replace(
+                problem, before=stored_problem.before, answer=stored_problem.answer
+            )
         else:
             new.append(problem)
-    if asked.banks:  # its pairs are neighbours, so its problems must come as they were drawn
-        return asked
-    finished = workdir.finished_size(asked.name)
+    if wanted.banks:  # its pairs are neighbours, so its problems must come as they were drawn
+        return wanted
+    finished = workdir.finished_size(wanted.name)
     if not (is_whole_file or new) and finished and max(by_number) < finished.problems:
-        # A sample of problems that are finished is only a way of asking for less.
-        by_number = dict(enumerate(held.problems[: finished.problems])) | by_number
-    return replace(asked, problems=(*map(by_number.__getitem__, sorted(by_number)), *new))
+        # A sample of finished problems only asks for less, so all the finished ones are kept.
+        by_number = dict(enumerate(stored.problems[: finished.problems])) | by_number
+    return replace(wanted, problems=(*map(by_number.__getitem__, sorted(by_number)), *new))
 
 
 def _with_work(workdir: Workdir, name: str) -> Setting | None:
-    """The stored setting, as far as any model has come in it."""
+    """The stored setting, cut to the problems and orderings that some model has work for."""
     reached = []
     for model in workdir.manifest.models:
         folder = workdir.result(name, model)
         reached += [(p + 1, o + 1) for p, o in folder.chunks.held()]
         # Even an edited summary may be all that is left of some work.
-        if extent := folder.read(SUMMARY, lambda own: (own["problems"], own["orderings"])):
+        if extent := folder.read(
+            SUMMARY, lambda summary: (summary["problems"], summary["orderings"])
+        ):
             reached.append(extent)
     return workdir.setting(name).first(*map(max, zip(*reached, strict=True))) if reached else None
 
 
-def _joined(workdir: Workdir, held: Setting, asked: Setting) -> Setting:
-    if identity(as_far_as(asked, identity(held))) != identity(as_far_as(held, identity(asked))):
-        pairs = enumerate(zip(held.problems, asked.problems, strict=False))
+def _joined(workdir: Workdir, stored: Setting, wanted: Setting) -> Setting:
+    if identity(as_far_as(wanted, identity(stored))) != identity(
+        as_far_as(stored, identity(wanted))
+    ):
+        pairs = enumerate(zip(stored.problems, wanted.problems, strict=False))
         index = next((i for i, (old, new) in pairs if unspelt(old) != unspelt(new)), None)
-        if index is None and asked.design.places_needed:
+        if index is None and wanted.design.places_needed:
             raise UsageError(
                 f"task.orderings spaces the positions, and {workdir.path} holds results for "
                 "others; change it back, or use another --workdir"
             )
-        raise _other_problems(workdir, asked.name, index)
-    problems = asked.problems + held.problems[len(asked.problems) :]
+        raise _other_problems(workdir, wanted.name, index)
+    problems = wanted.problems + stored.problems[len(wanted.problems) :]
     whole = replace(
-        asked, problems=problems, orderings=max(asked.orderings, held.orderings, key=len)
+        wanted, problems=problems, orderings=max(wanted.orderings, stored.orderings, key=len)
     )
-    if not asked.banks:
+    if not wanted.banks:
         return whole
-    covering = (own for own in (asked, held) if len(own.problems) == len(problems))
+    covering = (setting for setting in (wanted, stored) if len(setting.problems) == len(problems))
     if (banks := next((o.banks for o in covering if o.orderings == whole.orderings), None)) is None:
         raise UsageError(
-            f"{workdir.path / asked.name} holds {len(held.problems)} problems in "
-            f"{len(held.orderings)} orderings; to add to one, ask for at least as many of the other"
+            f"{workdir.path / wanted.name} holds {len(stored.problems)} problems in "
+            f"{len(stored.orderings)} orderings; to add to one, ask for at least as many of the "
+            "other"
         )
     return replace(whole, banks=banks)
 

@@ -23,7 +23,7 @@ from permsnr_jax.workdir.records import SERVED, Json
 
 T = TypeVar("T")
 
-RIGHT, WRONG = ("right",), ("wrong",)  # meanings that no answer is equal to
+RIGHT, WRONG = ("right",), ("wrong",)  # tuples, so that no real answer equals them
 NO_CALL = ("no call",)
 
 
@@ -44,7 +44,7 @@ class Answers:
     _measured: dict[object, Any] = field(default_factory=dict, init=False)
 
     def measured(self, compute: Callable[["Answers"], T]) -> T:
-        """A table, a sentence and a figure all ask for it, and it is computed once."""
+        """Caches `compute(self)`, because tables, sentences and figures ask for the same values."""
         if compute not in self._measured:
             self._measured[compute] = compute(self)
         return self._measured[compute]
@@ -84,11 +84,14 @@ class Answers:
 
     @cached_property
     def _can_call(self) -> bool:
-        """Then a response without a call is the model's choice, and not our failure to read it."""
+        """If the model ever calls a tool, a response with no call is a choice, not a misreading."""
         return self.setting.items.are_tools and any(row["extracted"] for row in self.rows)
 
     def _meaning(self, row: Json, problem: int, ordering: int) -> Hashable:
-        """An option is one answer under any letter. Wrong texts may be one in other words."""
+        """What is compared across orderings: an option without its letter, or RIGHT or WRONG.
+
+        Wrong free texts all count as WRONG, because they may be one answer in different words.
+        """
         if row["correct"]:
             return RIGHT
         if row["extracted"] is None:
@@ -144,10 +147,10 @@ class Answers:
 
     @cached_property
     def distances(self) -> np.ndarray:
-        """Kendall's, over all the lines."""
+        """Kendall distances between the orderings, over all the lines."""
         banks = np.array(self.setting.banks or [self.setting.orderings])
-        own = list(self.setting.samples) if self.setting.banks else [0] * len(self.hits)
-        return behaviour.kendall_distances(banks)[own]
+        bank_indices = list(self.setting.samples) if self.setting.banks else [0] * len(self.hits)
+        return behaviour.kendall_distances(banks)[bank_indices]
 
     @cached_property
     def needed_distances(self) -> np.ndarray | None:
@@ -165,7 +168,7 @@ class Answers:
 
     @cached_property
     def _indices(self) -> dict[Answer, int]:
-        return {comparable(each): i for i, each in enumerate(self.setting.problems[0].choices)}
+        return {comparable(choice): i for i, choice in enumerate(self.setting.problems[0].choices)}
 
     def index_of(self, answer: Answer | None) -> int:
         return -1 if answer is None else self._indices.get(comparable(answer), -1)
@@ -175,7 +178,8 @@ class Answers:
 
 
 def answers_by_measure(setting: Setting, final: Final) -> dict[str, Answers]:
-    summary, found = final.summary, {}
+    summary = final.summary
+    found = {}
     is_served = summary.backend == SERVED
     again = [row | row["repeat"] for row in final.measurements if "repeat" in row]
     if final.responses:

@@ -60,7 +60,7 @@ class Held:
     responses: list[Row] = field(default_factory=list)
 
     def response(self, limit: int) -> Row | None:
-        """The one that a run with this token limit gives."""
+        """The stored response that a run with this token limit would give, if there is one."""
         for row in self.responses:
             if row["tokens"] < limit if row["finished"] else row["tokens"] == limit:
                 return row
@@ -93,11 +93,11 @@ class Chunks:
         with_states = set(files.listing(self.folder / "pooled"))
         for record in self.records() if records is None else records:
             for row in record["rows"]:
-                own = found[prompt_id(row)]
-                own.prompt_tokens = row["prompt_tokens"]
-                own.poolings.update(record["checksums"] if record["name"] in with_states else ())
-                own.choice_scores = own.choice_scores or row["choice_scores"]
-                own.responses += [row] if "text" in row else []
+                stored = found[prompt_id(row)]
+                stored.prompt_tokens = row["prompt_tokens"]
+                stored.poolings.update(record["checksums"] if record["name"] in with_states else ())
+                stored.choice_scores = stored.choice_scores or row["choice_scores"]
+                stored.responses += [row] if "text" in row else []
         return dict(found)
 
     def inspect(self, trust_stamps: bool) -> tuple[list[Chunk], list[str], list[str]]:
@@ -134,7 +134,7 @@ class Chunks:
     def by_layer(
         self, pooling: str, problems: range, orderings: int, labels: np.ndarray | None = None
     ) -> States:
-        """The same, for statistics that take a layer at a time. Large ones wait on the disk.
+        """As `states`, for statistics that take a layer at a time. Large arrays go to the disk.
 
         `labels` gives each prompt another place on the second axis than its ordering's.
         """
@@ -156,7 +156,11 @@ class Chunks:
         missing = set(itertools.product(problems, range(orderings)))
         sources: list[tuple[Chunk, dict[int, PromptId]]] = []
         for record in self.records():
-            wanted = {i: k for i, k in enumerate(map(prompt_id, record["rows"])) if k in missing}
+            wanted = {
+                i: prompt
+                for i, prompt in enumerate(map(prompt_id, record["rows"]))
+                if prompt in missing
+            }
             if wanted and pooling in record["checksums"] and record["name"] in stored:
                 sources.append((record, wanted))
                 missing.difference_update(wanted.values())
@@ -170,7 +174,7 @@ class Chunks:
         def place(source: tuple[Chunk, dict[int, PromptId]]) -> None:
             part = self._read(source[0], pooling, layers)
             shape = (len(problems), orderings, *part.shape[1:])
-            whole = made.setdefault(None, make(shape))  # the first thread's stays
+            whole = made.setdefault(None, make(shape))  # all threads use the first array made
             for index, (problem, ordering) in source[1].items():
                 label = ordering if labels is None else int(labels[problem, ordering])
                 whole[problem - problems.start, label] = part[index]

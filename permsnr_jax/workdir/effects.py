@@ -25,7 +25,8 @@ from permsnr_jax.workdir.folder import ResultFolder
 from permsnr_jax.workdir.marking import Final, forced_choices
 from permsnr_jax.workdir.records import Condition, Directions, Effects
 
-EFFECTS, DIRECTIONS = "effects.json", "subspaces.json"
+EFFECTS = "effects.json"
+DIRECTIONS = "subspaces.json"
 
 _BY_STORY = "_by-story"
 DRAWN = "_drawn"  # in a folder without it, the halves are the first and the last stories
@@ -70,7 +71,7 @@ class Edits:
         replaced = {name.replace(DRAWN, "") for name in names if DRAWN in name}
         roots = (ResultFolder(parent / name) for name in names if name not in replaced)
         found = (cls(root, plain, final, setting) for root in roots)
-        return [each for each in found if each.edited]
+        return [edits for edits in found if edits.edited]
 
     @property
     def holds_stories_out(self) -> bool:
@@ -81,11 +82,11 @@ class Edits:
         """The finished runs that measured the most."""
         found = []
         for folder in (ResultFolder(self.root.path / n) for n in files.listing(self.root.path)):
-            own = folder.summary()
-            if own and own.size.extent == self.final.summary.size.extent:
-                found.append((own.size, (own.subspace or "", own.scale or 0.0), folder))
+            summary = folder.summary()
+            if summary and summary.size.extent == self.final.summary.size.extent:
+                found.append((summary.size, (summary.subspace or "", summary.scale or 0.0), folder))
         largest = max((size for size, _, _ in found), default=None)
-        found.sort(key=lambda each: (SUBSPACES.index(each[1][0]), each[1][1]))
+        found.sort(key=lambda run: (SUBSPACES.index(run[1][0]), run[1][1]))
         return {edit: folder for size, edit, folder in found if size == largest}
 
     def stored(self) -> Effects | None:
@@ -117,7 +118,9 @@ class Edits:
         edited = {edit: self._hits(final) for edit, final in finals.items() if final}
         conditions = [c for c in effects.conditions if (c.subspace, c.scale) in edited]
         plain = self._hits(self.final)
-        plain = {name: plain[name] for name in plain if all(name in own for own in edited.values())}
+        plain = {
+            name: plain[name] for name in plain if all(name in hits for hits in edited.values())
+        }
         marking = self.final.summary.model_dump(include={"scoring_rules", "marks_digest"})
         effects = effects.changed(conditions=conditions, interval_rules=INTERVAL_RULES, **marking)
         samples = Samples(self._held_out(np.array(self.setting.samples)))
@@ -141,7 +144,8 @@ class Edits:
         return values[self.held_out - len(self.setting.problems) + len(values)]
 
     def _hits(self, final: Final) -> Measures:
-        found, shape = {}, (-1, len(self.setting.orderings))
+        found = {}
+        shape = (-1, len(self.setting.orderings))
         for name, rows in {
             "accuracy": final.responses,
             "forced_choice_accuracy": forced_choices(self.setting, final.measurements),
@@ -152,21 +156,26 @@ class Edits:
 
 
 def is_no_match(condition: Condition, effects: Effects) -> bool:
-    """A matched control that holds another share of the variance tells nothing apart."""
+    """Whether a matched control holds too different a share of the variance to be compared."""
     if condition.subspace != "matched":
         return False
-    shares = {each.subspace: each.held_out_share for each in effects.conditions}
+    shares = {other.subspace: other.held_out_share for other in effects.conditions}
     ordering, matched = shares.get("ordering"), shares["matched"]
     return ordering is None or matched is None or abs(matched - ordering) > _MISMATCH * ordering
 
 
-def _condition(kind: str, scale: float, own: list[Directions], held_out: np.ndarray) -> Condition:
-    shares = [variance_share(held_out[:, :, each.layer], np.array(each.basis)) for each in own]
+def _condition(
+    kind: str, scale: float, subspaces: list[Directions], held_out: np.ndarray
+) -> Condition:
+    shares = [
+        variance_share(held_out[:, :, subspace.layer], np.array(subspace.basis))
+        for subspace in subspaces
+    ]
     return Condition(
         subspace=kind,
         scale=scale,
-        rank=max(len(each.basis) for each in own),
-        variance_share=float(np.mean([each.variance_share for each in own])),
+        rank=max(len(subspace.basis) for subspace in subspaces),
+        variance_share=float(np.mean([subspace.variance_share for subspace in subspaces])),
         held_out_share=float(np.mean(shares)),
     )
 
@@ -180,12 +189,20 @@ def _with_changes(
 ) -> Effects:
     """With the plain run's measures, and each edit's changes in them."""
     conditions = []
-    for each in effects.conditions:
-        own, ordering = edited[each.subspace, each.scale], edited.get(("ordering", each.scale))
-        change, contrast = {name: difference(own[name], plain[name]) for name in plain}, None
-        if ordering is not None and ordering is not own and not is_no_match(each, effects):
-            contrast = {name: difference(ordering[name], own[name]) for name in plain}
-            contrast = (each.ordering_minus or {}) | contrast
-        conditions.append(each.changed(change=each.change | change, ordering_minus=contrast))
+    for condition in effects.conditions:
+        measures = edited[condition.subspace, condition.scale]
+        ordering = edited.get(("ordering", condition.scale))
+        change = {name: difference(measures[name], plain[name]) for name in plain}
+        contrast = None
+        if (
+            ordering is not None
+            and ordering is not measures
+            and not is_no_match(condition, effects)
+        ):
+            contrast = {name: difference(ordering[name], measures[name]) for name in plain}
+            contrast = (condition.ordering_minus or {}) | contrast
+        conditions.append(
+            condition.changed(change=condition.change | change, ordering_minus=contrast)
+        )
     baseline = effects.baseline | {name: interval(values) for name, values in plain.items()}
     return effects.changed(baseline=baseline, conditions=conditions)

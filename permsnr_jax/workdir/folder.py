@@ -18,8 +18,11 @@ from permsnr_jax.workdir.marking import Final
 from permsnr_jax.workdir.records import Controls, Json, Run, Summary
 from permsnr_jax.workdir.size import MEAN
 
-RUN, SUMMARY, CONTROLS = "run.json", "summary.json", "controls.json"
-RESPONSES, MEASUREMENTS = "responses.jsonl", "measurements.jsonl"
+RUN = "run.json"
+SUMMARY = "summary.json"
+CONTROLS = "controls.json"
+RESPONSES = "responses.jsonl"
+MEASUREMENTS = "measurements.jsonl"
 
 Read = TypeVar("Read")
 
@@ -47,11 +50,11 @@ class ResultFolder:
         return self.read(RUN, upgrade.run)
 
     def summary(self) -> Summary | None:
-        """If what it measured is unedited. Its rows may have changed since."""
+        """None if it is absent or its measurements were edited. Its rows are not checked."""
         return self.read(SUMMARY, upgrade.summary)
 
     def final(self, marked: bool = True) -> Final | None:
-        """None unless the result is final and unedited. Without `marked`, its marks may be."""
+        """None unless the result is final and unedited. `marked=False` allows edited marks."""
         with contextlib.suppress(*files.MALFORMED):
             if summary := self.summary():
                 final = Final(summary, *self.rows())
@@ -70,7 +73,7 @@ class ResultFolder:
         return self.read(CONTROLS, lambda stored: upgrade.controls(stored, setting))
 
     def has_states(self, summary: Summary) -> bool:
-        """Not where they were dropped, or deleted as a whole."""
+        """False if the states were dropped, or their whole folder was deleted."""
         return summary.pooled_kept and files.exists(self.path / "pooled")
 
     def states(self, summary: Summary, pooling: str = MEAN, layers: slice = EVERY) -> np.ndarray:

@@ -31,7 +31,7 @@ def lost(folder: epath.Path) -> StorageError:
 
 @contextlib.contextmanager
 def locked(folder: epath.Path) -> Iterator[Callable[[], None]]:
-    """Gives what to call before each write. It raises if the lock has been lost."""
+    """Yields a function to call before each write. That raises if the lock has been lost."""
     with contextlib.ExitStack() as stack:
         try:
             if files.is_remote(folder):
@@ -68,13 +68,17 @@ class _Lease:
     """
 
     def __init__(self, folder: epath.Path) -> None:
-        self._folder, self._path, self._owner = folder, folder / LOCK, uuid.uuid4().hex.encode()
+        self._folder = folder
+        self._path = folder / LOCK
+        self._owner = uuid.uuid4().hex.encode()
         self._renewed = 0.0  # by the wall clock, which runs on while a machine sleeps
-        self._released, self._turn = threading.Event(), threading.Lock()
+        self._released = threading.Event()
+        self._turn = threading.Lock()
         self._renewer = threading.Thread(target=self._keep_renewing, daemon=True)
 
     def __enter__(self) -> "_Lease":
-        found, deadline = self._read()[0], time.monotonic() + STALE_SECONDS
+        found = self._read()[0]
+        deadline = time.monotonic() + STALE_SECONDS
         while found and time.monotonic() < deadline:
             time.sleep(RENEW_SECONDS / 2)
             if (now := self._read()[0]) not in (found, 0):
@@ -121,7 +125,7 @@ class _Lease:
         with files.writing(self._path), contextlib.suppress(FileExistsError):
             text = b"%s %f" % (self._owner, now)
             bucket.replace_generation(os.fspath(self._path), text, generation)
-        # A write that got through may be sent again, and be refused.
+        # A write that succeeded may be retried and then refused, so read back who owns the file.
         is_ours = self._read()[1]
         self._renewed = now if is_ours else 0.0
         return is_ours

@@ -35,7 +35,7 @@ class Final:
         return cls(summary, responses, measurements)
 
     def marked(self, setting: Setting) -> "Final":
-        """By today's rules, and with the ids that the problems now have."""
+        """Marked by the current rules, and with the ids that the problems now have."""
         responses = with_marks(setting, sampled(self.responses), self.summary.opens_thinking)
         chosen = [row["correct"] for row in forced_choices(setting, self.measurements)]
         scores = _response_scores(responses) | {"forced_choice_accuracy": _share(chosen)}
@@ -60,7 +60,8 @@ class Final:
         return self.summary.rows_checksum == rows_checksum(self.responses, self.measurements)
 
     def marks_hold(self) -> bool:
-        scores, expected = self.summary.scores, self.summary.scores_checksum
+        scores = self.summary.scores
+        expected = self.summary.scores_checksum
         adds_up = _response_scores(self.responses).items() <= scores.items()
         return adds_up and expected in (None, checksum([scores, self.responses]))
 
@@ -80,8 +81,8 @@ def with_marks(setting: Setting, responses: list[Json], opens_thinking: bool = F
 
 def measured_part(setting: Setting, summary: Summary) -> Setting:
     first, last = summary.problem_range
-    own = setting.first(last, summary.orderings)
-    return replace(own, problems=own.problems[first:]) if first else own
+    part = setting.first(last, summary.orderings)
+    return replace(part, problems=part.problems[first:]) if first else part
 
 
 def by_story(setting: Setting, summary: Summary) -> Summary:
@@ -121,7 +122,7 @@ def rows_checksum(responses: list[Json], measurements: list[Json]) -> int:
 
 
 def _marks_digest(setting: Setting) -> int:
-    """Of all that marks depend on, and that may change beside the same prompts."""
+    """A checksum of what marks depend on and can change while the prompts stay the same."""
     problems = [(_id(p), p.needed, p.names_needed, p.intermediates) for p in setting.problems]
     return checksum([RULES, setting.pattern, setting.stories, problems])
 

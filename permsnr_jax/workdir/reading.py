@@ -22,7 +22,9 @@ from permsnr_jax.workdir.records import FORMAT_VERSION, Identity, Json, Manifest
 from permsnr_jax.workdir.size import Size
 
 MANIFEST = "manifest.json"
-ORDERINGS, PROBLEMS, PROMPTS = "orderings.jsonl", "problems.jsonl", "prompts.jsonl"
+ORDERINGS = "orderings.jsonl"
+PROBLEMS = "problems.jsonl"
+PROMPTS = "prompts.jsonl"
 PLACES = "places.json"
 
 
@@ -30,9 +32,11 @@ class Workdir:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = files.as_path(path)
         try:
-            self.manifest, self.exists = self._read_manifest(), True
+            self.manifest = self._read_manifest()
+            self.exists = True
         except files.ABSENT:
-            self.manifest, self.exists = Manifest(), False
+            self.manifest = Manifest()
+            self.exists = False
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Self:
@@ -46,30 +50,30 @@ class Workdir:
         return files.listed_once([self.path / name for name in self.manifest.settings])
 
     def finished_size(self, setting: str) -> Size | None:
-        """The smallest that holds every finished result."""
+        """The smallest size that covers every finished result."""
         summaries = (self.result(setting, model).summary() for model in self.manifest.models)
         sizes = [summary.size for summary in summaries if summary]
         return functools.reduce(operator.or_, sizes) if sizes else None
 
     def stored_config(self) -> Json:
-        """The latest run's, for one host."""
+        """The latest run's config, without its host options."""
         values: Json = self.manifest.config | {"hosts": {}}
         models = self.manifest.models.values()
-        if all(each.backend != "transformers" for each in models) and self.holds_work():
-            # This is what auto meant where the work began.
+        if all(entry.backend != "transformers" for entry in models) and self.holds_work():
+            # Use the dtype that "auto" resolved to on the machine where the work began.
             values["dtype"] = self.manifest.fixed["dtype"] or values["dtype"]
         return values
 
     def temperature(self) -> float | None:
-        """That of its results, if it has any."""
+        """The sampling temperature of its results, if it has any."""
         has_results = any(folder.summary() for *_, folder in self.results()) or self.holds_work()
         return self.manifest.fixed["sampling.temperature"] if has_results else None
 
     def holds_work(self, model: str | None = None) -> bool:
         return any(
             files.exists(folder.path / SUMMARY) or any(folder.chunks.records())
-            for _, own, folder in self.results()
-            if model in (None, own)
+            for _, name, folder in self.results()
+            if model in (None, name)
         )
 
     def backend_of(self, model: str) -> str | None:
@@ -78,10 +82,10 @@ class Workdir:
         return entry.backend if entry and self.holds_work(model) else None
 
     def dtype_of(self, model: str) -> str | None:
-        """Of a model's results through torch, which may differ from the workdir's."""
+        """The dtype of a model's results through torch, which may differ from the workdir's."""
         if self.backend_of(model) != "transformers":
             return None
-        runs = (folder.run() for _, own, folder in self.results() if own == model)
+        runs = (folder.run() for _, name, folder in self.results() if name == model)
         return next((run.dtype for run in runs if run), self.manifest.fixed["dtype"])
 
     def recorded_name(self, model: str) -> str:
@@ -114,14 +118,15 @@ class Workdir:
             by_pair: dict[int, list[Ordering]] = {}
             for row in files.read_json_lines(self.path / name / ORDERINGS):
                 by_pair.setdefault(row.get("pair", 0), []).append(tuple(row["lines"]))
-            banks, fixed = tuple(map(tuple, by_pair.values())), self.manifest.fixed
-            design, score = (
-                DESIGNS[fixed.get("task.design", "random")],
-                fixed.get("task.score", "auto"),
-            )
+            banks = tuple(map(tuple, by_pair.values()))
+            fixed = self.manifest.fixed
+            design = DESIGNS[fixed.get("task.design", "random")]
+            score = fixed.get("task.score", "auto")
             pattern = fixed.get("task.pattern")
-            own = banks if design.is_paired else ()
-            setting = Setting(name, problems, tuple(by_pair[0]), design, score, own, pattern)
+            paired_banks = banks if design.is_paired else ()
+            setting = Setting(
+                name, problems, tuple(by_pair[0]), design, score, paired_banks, pattern
+            )
             setting = as_far_as(setting, self.manifest.settings[name])
             if identity(setting) != self.manifest.settings[name]:
                 raise ValueError("they differ from the manifest")

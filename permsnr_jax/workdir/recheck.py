@@ -33,31 +33,33 @@ log = logging.getLogger(__name__)
 INPUT_RULES = 2  # goes up whenever a file or a checkpoint may be read in another way
 
 _RECURRENT = re.compile(r"mamba2?|falcon_mamba|rwkv|xlstm")  # their layer 0 was not the embedding
-_DELETE = "in the workdir, and run again"  # ends a fault that nothing else mends
+_DELETE = "in the workdir, and run again"  # ends the message of a fault that cannot be repaired
 
 Made = TypeVar("Made", bound=Run)
 
 
 class _Unknown(Exception):
-    """What is not at hand for the check."""
+    """Names what the check needs and cannot find."""
 
 
 class Recheck:
-    """It asks no hub for a model."""
+    """Looks for known faults of earlier releases. It uses only models that are on the disk."""
 
     def __init__(self, manifest: Manifest, admitted: Collection[str] = ()) -> None:
         """Takes the manifest as it was before this run replaced its config.
 
         `admitted` names the settings that have just been compared with their file.
         """
-        self._manifest, self._admitted = manifest, admitted
+        self._manifest = manifest
+        self._admitted = admitted
         self._fresh = functools.cache(self._read_again)
 
     def checked(self, model: str, folder: ResultFolder, setting: Setting, made: Made) -> Made:
-        """With any `fault`. Under today's `input_rules`, the verdict is final."""
+        """`made` with its `fault` set. One that has the current `input_rules` is not rechecked."""
         if made.input_rules == INPUT_RULES or (made.fault or "").endswith(_DELETE):
             return made
-        setting, is_sound = setting.first(made.problem_range[1], made.orderings), False
+        setting = setting.first(made.problem_range[1], made.orderings)
+        is_sound = False
         try:
             made = made.changed(fault=next(self._file_faults(setting), None))
             is_sound = not made.fault  # other columns can still mend a file's reading
@@ -85,7 +87,8 @@ class Recheck:
 
     def _read_again(self) -> set[object] | UsageError:
         """Every problem of the file, with the examples and the moves that earlier releases had."""
-        task, prompt = replace(self._config.task, fixed=""), self._config.prompt
+        task = replace(self._config.task, fixed="")
+        prompt = self._config.prompt
         try:
             problems = examples = read_problems(task.file or "", task, prompt=prompt)
             if task.shots_file:
@@ -122,7 +125,8 @@ class Recheck:
             yield "its layers were counted from the first block, not the embedding"
         if not (is_oldest or has_scores or made.prompt_style == "no template"):
             return
-        checkpoint, prompt = self._checkpoint(model), self._config.prompt
+        checkpoint = self._checkpoint(model)
+        prompt = self._config.prompt
         if is_oldest and made.architecture == "olmo3" and self._had_wrong_rotaries(checkpoint):
             yield "its rotary scaling was applied to the wrong layers"
         try:

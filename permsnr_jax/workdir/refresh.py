@@ -32,7 +32,8 @@ def refresh(
     store: Store, recheck: Recheck, wants_controls: bool, outdated_only: bool = False
 ) -> None:
     """Marks saved responses again, and computes from saved states what a result lacks."""
-    settings, changed = functools.cache(store.setting), list[int]()
+    settings = functools.cache(store.setting)
+    changed = list[int]()
     for name, model, folder in store.results():
         writer = store.writer(folder)
         if (final := folder.final(marked=False)) is None:
@@ -55,7 +56,7 @@ def refresh(
 
 
 def _mark(writer: Writer, final: Final, setting: Setting, changed: list[int]) -> Final:
-    """Tells `changed` how many responses went from right to wrong, or back."""
+    """Appends to `changed` how many responses went from right to wrong, or back."""
     writer.write_marks(marked := final.marked(setting))
     pairs = zip(final.responses, marked.responses, strict=True)
     changed.append(sum(before.get("correct") != after["correct"] for before, after in pairs))
@@ -87,17 +88,19 @@ def _from_states(
         writer.remove(CONTROLS)
         return summary
     controls = folder.controls(setting)
-    lacking = lacking_controls(controls, summary.poolings) if wants_controls else []
-    stale, labels = [], key_places(setting)
+    missing = lacking_controls(controls, summary.poolings) if wants_controls else []
+    stale = []
+    labels = key_places(setting)
     if summary.snr_formula != snr_formula(setting):
         stale = summary.poolings
     elif summary.snr_shuffled is None and has_shuffles(setting):
         stale = [MEAN]
-    if not (lacking or stale) or not folder.has_states(summary):
+    if not (missing or stale) or not folder.has_states(summary):
         return summary
     log.info("reading the pooled states of %s, for statistics that it lacks", folder.path)
-    fields, further = Json(snr_formula=snr_formula(setting)), dict(summary.snr_by_pooling)
-    for pooling in dict.fromkeys([*stale, *lacking]):
+    fields = Json(snr_formula=snr_formula(setting))
+    further = dict(summary.snr_by_pooling)
+    for pooling in dict.fromkeys([*stale, *missing]):
         try:
             size = range(summary.problems), summary.orderings
             states = folder.chunks.by_layer(pooling, *size, labels)
@@ -106,13 +109,13 @@ def _from_states(
             return summary
         # On a GPU, JAX's first program would take the memory that torch may need.
         with on_cpu():
-            if pooling in stale and labels is None:  # what it had stays as it was published
+            if pooling in stale and labels is None:  # keep the published SNR as it is
                 fields["snr_shuffled"] = shuffled_snr(setting, states)
             elif pooling in stale:
                 (fields if pooling == MEAN else further).update(
                     snr_fields(setting, pooling, states)
                 )
-            if pooling in lacking and (
+            if pooling in missing and (
                 controls := with_controls(controls, setting, summary.seed, pooling, states)
             ):
                 writer.write(CONTROLS, controls.model_dump())

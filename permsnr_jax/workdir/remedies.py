@@ -16,7 +16,8 @@ from permsnr_jax.tasks.scoring import without_key
 from permsnr_jax.tasks.text_answers import comparable
 from permsnr_jax.workdir.answers import Answers
 
-_PRIOR_SHARE, _FEWEST_FOR_PRIOR = 0.05, 20  # of the questions
+_PRIOR_SHARE = 0.05  # of the questions
+_FEWEST_FOR_PRIOR = 20
 
 
 class Remedied(NamedTuple):
@@ -36,7 +37,8 @@ class Remedies:
 
     def all(self) -> Iterator[Remedied]:
         """The first is no remedy. A result with one ordering has none at all."""
-        setting, scores = self.answers.setting, self.answers.scores
+        setting = self.answers.setting
+        scores = self.answers.scores
         if len(setting.orderings) < 2:
             return
         yield self._none()
@@ -64,7 +66,8 @@ class Remedies:
     @property
     def has_usual_order(self) -> bool:
         """Whether a user would get the reference. Elsewhere it is a draw, or made from the key."""
-        setting, items = self.answers.setting, self.answers.setting.items
+        setting = self.answers.setting
+        items = self.answers.setting.items
         is_special = items.are_generated or items.are_examples or items.are_candidates
         return not (is_special or setting.design.arranges_needed)
 
@@ -81,21 +84,25 @@ class Remedies:
         return np.array(drawn_samples(self.answers.setting, self.answers.seed))
 
     def _none(self) -> Remedied:
-        answers, count = self.answers, len(self.answers.setting.orderings)
+        answers = self.answers
+        count = len(self.answers.setting.orderings)
         given = [self._named(index) for index in range(0, len(answers.rows), count)]
         hits = answers.hits.astype(float)
         return Remedied("none", 1, given, hits[:, 0], self._usual(hits), answers.changed)
 
     def _vote(self) -> Remedied:
-        setting, count = self.answers.setting, len(self.answers.setting.orderings)
+        setting = self.answers.setting
+        count = len(self.answers.setting.orderings)
         is_whole = self._has_all_rotations or setting.stands_for_all_orderings
-        given, hits, changes = [], [], []
+        given = []
+        hits = []
+        changes = []
         for problem, row in enumerate(self.answers.hits.astype(float)):
             votes = [self._ballot(problem, ordering) for ordering in range(count)]
             winners = [votes.index(vote) for vote in remedies.commonest(votes)]
             given.append(self._named(problem * count + winners[0]) if winners else None)
             hits.append(row[winners].mean() if winners else 0)
-            # Another start gives the same whole set of orderings, and only breaks a tie otherwise.
+            # With all orderings, only a tie can change the vote. Otherwise two halves are compared.
             parts = [votes] if is_whole and not setting.banks else [votes[::2], votes[1::2]]
             meanings = dict(zip(votes, self.answers.given[problem], strict=True))
             outcomes = {meanings[v] for part in parts for v in remedies.commonest(part)} - {None}
@@ -105,10 +112,11 @@ class Remedies:
         )
 
     def _ballot(self, problem: int, ordering: int) -> Hashable:
-        """Marking joins the answers that are right, and those that are wrong. A vote must not."""
+        """The answer as a vote. Unlike marking, it keeps different right or wrong answers apart."""
         setting = self.answers.setting
         row = self.answers.rows[problem * len(setting.orderings) + ordering]
-        asked, answer = setting.problems[problem], row["extracted"]
+        asked = setting.problems[problem]
+        answer = row["extracted"]
         if isinstance(asked.answer, str) and (not asked.choices or setting.score == "contains"):
             answer = without_key(
                 asked, row["text"], row["finished"], setting.score, setting.pattern
@@ -118,9 +126,11 @@ class Remedies:
         return setting.items.meaning(asked, setting.bank(problem)[ordering], comparable(answer))
 
     def _average(self) -> Remedied:
-        setting, orders = self.answers.setting, choice_orders(self.answers.setting)
+        setting = self.answers.setting
+        orders = choice_orders(self.answers.setting)
         picks = remedies.averaged(self._shown, orders)
-        given, hits = list(map(_picked, setting.problems, picks)), (picks * self._is_right).sum(1)
+        given = list(map(_picked, setting.problems, picks))
+        hits = (picks * self._is_right).sum(1)
         is_known = picks.any(1) & self._has_all_rotations
         changes = np.where(is_known, np.count_nonzero(picks, 1) > 1, np.nan)
         return Remedied("average", len(setting.orderings), given, hits, hits, changes)
@@ -134,7 +144,7 @@ class Remedies:
 
     @cached_property
     def _letter_prior(self) -> tuple[np.ndarray, np.ndarray] | None:
-        """With the questions that it was not fitted on."""
+        """The prior over the letters, and which questions it was not fitted on."""
         setting = self.answers.setting
         if not (self.answers.scores and setting.items.are_lettered and self._has_all_rotations):
             return None
@@ -190,7 +200,8 @@ class Remedies:
 
     def _named(self, prompt: int) -> Answer | None:
         """Its answer, as its option's text where it has one."""
-        setting, answer = self.answers.setting, self.answers.rows[prompt]["extracted"]
+        setting = self.answers.setting
+        answer = self.answers.rows[prompt]["extracted"]
         asked = setting.asked(*divmod(prompt, len(setting.orderings)))
         forms = list(map(comparable, asked.choices))
         is_choice = comparable(answer) in forms

@@ -61,8 +61,8 @@ class Results:
                 "that with --mode=report"
             )
         return [
-            {key: value for key, value in own.items() if not isinstance(value, list | dict)}
-            for own in map(Summary.model_dump, summaries)
+            {key: value for key, value in fields.items() if not isinstance(value, list | dict)}
+            for fields in map(Summary.model_dump, summaries)
         ]
 
     def summary(self, model: str | None = None, setting: str | None = None) -> dict[str, Any]:
@@ -102,7 +102,8 @@ class Results:
         A problem file's other columns come first.
         """
         final = self._finished(model, setting)[1]
-        rows, asked = final.measurements, self._setting(final.summary.setting)
+        rows = final.measurements
+        asked = self._setting(final.summary.setting)
         for row, chosen in zip(rows, forced_choices(asked, rows), strict=False):
             row["choices"] = list(asked.problems[row["problem"]].choices)
             row |= {
@@ -134,7 +135,8 @@ class Results:
         That is None without a key, and for a problem that the remedy was fitted on.
         """
         final, remedies = self._remedies(model, setting)
-        has_keys, rows = remedies.answers.setting.has_keys, []
+        has_keys = remedies.answers.setting.has_keys
+        rows = []
         for remedied in remedies.all():
             for problem, hit in enumerate(remedied.hits.tolist()):
                 row = {"problem": problem, "remedy": remedied.name}
@@ -143,7 +145,7 @@ class Results:
         return self._with_columns(final, rows)
 
     def prior(self, model: str | None = None, setting: str | None = None) -> dict[Any, float]:
-        """Each letter's, to divide its probability by, or each label's, to subtract from it."""
+        """The prior of each letter (divide its probability by it) or label (subtract it)."""
         if (prior := self._remedies(model, setting)[1].prior()) is None:
             raise UsageError(
                 "a prior takes the scores of labels, or 20 questions whose every letter was scored "
@@ -180,10 +182,8 @@ class Results:
         return folder.states(summary, pooling, slice(layer % count, layer % count + 1))[:, :, 0]
 
     def _finished(self, model: str | None, setting: str | None) -> tuple[ResultFolder, Final]:
-        model, setting = (
-            _pick("model", model, self.models),
-            _pick("setting", setting, self.settings),
-        )
+        model = _pick("model", model, self.models)
+        setting = _pick("setting", setting, self.settings)
         folder = self._workdir.result(setting, model)
         if (final := folder.final()) is None:
             raise UsageError(f"{model} is not finished in {setting}; run the study again")

@@ -31,12 +31,12 @@ def snr_formula(setting: Setting) -> str | None:
 
 
 def has_shuffles(setting: Setting) -> bool:
-    """Whether the states' labels are orderings, of which two are left beside the reference."""
+    """Whether the states are labelled by ordering, with two or more besides the reference."""
     return len(setting.orderings) > 2 and key_places(setting) is None
 
 
 def snr_fields(setting: Setting, pooling: str, states: States) -> Json:
-    """Of a summary. Those of a further pooling belong under `snr_by_pooling`."""
+    """A summary's SNR fields. Those of a further pooling belong under `snr_by_pooling`."""
     terms = terms_of(setting, states)
     if pooling != MEAN:
         return {pooling: terms.ratio.tolist()}
@@ -51,7 +51,7 @@ def shuffled_snr(setting: Setting, states: States) -> float | None:
 
 
 def controls_digests(setting: Setting) -> dict[str, int]:
-    """Of which prompts the states are, and of what the orderings' features are made from."""
+    """Checksums of the prompts behind the states, and of the inputs of the orderings' features."""
     places = key_places(setting)
     labels = [] if places is None else [places.tolist()]
     return {
@@ -63,7 +63,7 @@ def controls_digests(setting: Setting) -> dict[str, int]:
 
 
 def lacking_controls(stored: Controls | None, poolings: Sequence[str]) -> list[str]:
-    """The poolings that have none by today's rules."""
+    """The poolings that have no controls by the current rules."""
     if stored is None or stored.outdated:
         return list(poolings)
     return [name for name in poolings[1:] if f"pooled_{name}_null_p" not in stored.values]
@@ -88,5 +88,7 @@ def with_controls(
         values = pair_controls(states, seed, stories)["values"]
     else:
         values = pooling_controls(states, seed, stories)
-    own = {f"pooled_{pooling}_{n}": v for n, v in values.items() if n.startswith(("null_", "snr_"))}
-    return stored.changed(values=stored.values | own)
+    added = {
+        f"pooled_{pooling}_{n}": v for n, v in values.items() if n.startswith(("null_", "snr_"))
+    }
+    return stored.changed(values=stored.values | added)

@@ -60,7 +60,7 @@ class Store(Workdir):
         files.write_json(self.path / MANIFEST, self.manifest.model_dump())
 
     def claim(self, admitted: Admitted, sizes: Mapping[str, Size], **about: Any) -> None:
-        """Wherever a kill falls, the manifest describes a beginning of the settings' files."""
+        """Writes in an order that keeps the manifest true of the files if the run is killed."""
         self.update(settings=admitted.known, sizes=sizes, **about)
         for setting in admitted.settings:
             self._write_setting(setting, sizes[setting.name])
@@ -116,7 +116,8 @@ class Store(Workdir):
             files.write_json(self.path / setting.name / PLACES, {"places": places})
 
     def _new_folder_name(self, model: str) -> str:
-        name, taken = folder_name(model), {e.folder.lower() for e in self.manifest.models.values()}
+        name = folder_name(model)
+        taken = {e.folder.lower() for e in self.manifest.models.values()}
         return f"{name}-{_short_digest(model)}" if name.lower() in taken else name
 
 

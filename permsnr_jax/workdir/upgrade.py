@@ -42,16 +42,20 @@ _CONTROLS = (  # how their names start
 
 
 def manifest(stored: Json) -> Manifest:
-    fixed, config, settings = stored["fixed"], stored["config"], stored["settings"]
+    fixed = stored["fixed"]
+    config = stored["config"]
+    settings = stored["settings"]
     if not config["bench"].pop("peers", True):
         config["bench"]["peer_ways"] = []
     if stored["format_version"] == 1:
         size = {name: fixed.pop(name) for name in _ONCE_FIXED}
-        stored["sizes"] = {name: own | size for name, own in settings.items()}
+        stored["sizes"] = {name: identity | size for name, identity in settings.items()}
         task = config["task"]
         if task["file"] and task["problems"] == 100:  # even where more of the file was used
-            task["problems"] = max(100, sum(own["task.problems"] for own in settings.values()))
-    models = {name: {"backend": "jax"} | own for name, own in stored["models"].items()}
+            task["problems"] = max(
+                100, sum(identity["task.problems"] for identity in settings.values())
+            )
+    models = {name: {"backend": "jax"} | entry for name, entry in stored["models"].items()}
     return Manifest.model_validate(stored | {"format_version": FORMAT_VERSION, "models": models})
 
 
@@ -68,7 +72,8 @@ def earlier_draws(manifest: Manifest, setting: Setting) -> Iterator[str]:
     """What version 0.1.0 chose in a way that can bias a finding. Later runs refuse those."""
     if not is_of_first_version(manifest):
         return
-    task, first = manifest.config["task"], setting.problems[0]
+    task = manifest.config["task"]
+    first = setting.problems[0]
     if first.items.are_generated:
         if setting.design.varies_tau and len(first.lines) > len(first.needed):
             yield "its orderings move the answer's last rule along with tau"
@@ -117,12 +122,13 @@ def controls(stored: Json, setting: Setting) -> Controls:
     stored = {"rules": 1, "stories": len(setting.problems)} | stored
     void: tuple[str, ...] = ()
     if stored["stories"] != setting.story_count:
-        void = ("snr_", "null_", "corrected", "shuffled_")  # they took problems for samples
+        void = ("snr_", "null_", "corrected", "shuffled_")  # they treated problems as independent
     elif stored["rules"] == 3:
         stored = stored | {"rules": RULES, "values": _with_room(stored["values"], setting)}
     elif stored["rules"] != RULES:
-        void = ("snr_", "corrected_", "shuffled_corrected_")  # those intervals fell short
-    digests, wanted = stored.get("digests"), controls_digests(setting)
+        void = ("snr_", "corrected_", "shuffled_corrected_")  # those intervals were too narrow
+    digests = stored.get("digests")
+    wanted = controls_digests(setting)
     if not digests and key_places(setting) is not None:
         raise ValueError("they are of states that were labelled by their rotation")
     if digests and digests["prompts"] != wanted["prompts"]:
@@ -153,8 +159,11 @@ def _with_room(values: Json, setting: Setting) -> Json:
 
 def subspaces(stored: Json) -> dict[str, list[Directions]]:
     return {
-        kind: [Directions.model_validate({"layer": each.get("level")} | each) for each in own]
-        for kind, own in stored.items()
+        kind: [
+            Directions.model_validate({"layer": directions.get("level")} | directions)
+            for directions in layers
+        ]
+        for kind, layers in stored.items()
     }
 
 
@@ -163,7 +172,7 @@ def effects(stored: Json) -> Effects:
     if stored.get("interval_rules") != INTERVAL_RULES:
         groups = [c.get(name, {}) for c in conditions for name in ("change", "ordering_minus")]
         for estimates in (stored["baseline"], *groups):
-            estimates |= {name: each[:1] for name, each in estimates.items()}
+            estimates |= {name: estimate[:1] for name, estimate in estimates.items()}
     return Effects.model_validate({"layers": stored.get("levels")} | stored)
 
 

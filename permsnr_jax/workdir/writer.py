@@ -78,14 +78,12 @@ class Writer:
             expected = self.folder.read(SUMMARY, lambda stored: stored["rows_checksum"])
             responses, measurements = self.folder.rows()
             if expected == rows_checksum(responses, measurements):
-                held, by_key = (
-                    self.folder.chunks.held(),
-                    {prompt_id(r): r for r in sampled(responses)},
-                )
+                stored = self.folder.chunks.held()
+                by_prompt = {prompt_id(r): r for r in sampled(responses)}
                 rows = [
-                    r | by_key.get(prompt_id(r), {})
+                    r | by_prompt.get(prompt_id(r), {})
                     for r in measurements
-                    if prompt_id(r) not in held
+                    if prompt_id(r) not in stored
                 ]
         if rows:
             self.commit(rows, {})
@@ -95,7 +93,8 @@ class Writer:
 
         Without `controls`, those that are stored stay if they are of the same prompts.
         """
-        before, summary = self.folder.summary(), final.summary
+        before = self.folder.summary()
+        summary = final.summary
         if controls or not (before and before.size.extent[:2] == summary.size.extent[:2]):
             self.remove(CONTROLS)
         self.write(MEASUREMENTS, files.json_lines(final.measurements))

@@ -23,8 +23,10 @@ class Changes(NamedTuple):
 
 
 def compute(answers: Answers) -> Changes:
-    counts, given = ~np.isnan(answers.changed), [x for row in answers.given for x in row]
-    first, changing = answers.setting.problems[0], None
+    counts = ~np.isnan(answers.changed)
+    given = [x for row in answers.given for x in row]
+    first = answers.setting.problems[0]
+    changing = None
     if counts.any() and not answers.is_sampled:
         changing = ratio(np.nan_to_num(answers.changed), counts, answers.samples).estimate
     return Changes(

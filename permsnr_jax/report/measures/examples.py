@@ -19,7 +19,8 @@ class Pulls(NamedTuple):
 
 
 def compute(answers: Answers) -> Pulls | None:
-    setting, leads = answers.setting, {}
+    setting = answers.setting
+    leads = {}
     if answers.picks is None or not setting.items.are_examples:
         return None
     labels = [

@@ -48,7 +48,7 @@ class Measure(Generic[T]):
     meanings: Mapping[str, str] = field(default_factory=dict)  # of columns, for the table's note
     panel: Panel[T] | None = None
     sentences: Callable[[Mapping[Who, T], Claims], Iterable[str]] = lambda found, claims: ()
-    # Of the claim that the order matters, allowing for every test that the measure makes.
+    # The p-value of the claim that the order matters, corrected for the measure's number of tests.
     p: Callable[[T], float | None] = lambda value: None
     needs_keys: bool = True
 

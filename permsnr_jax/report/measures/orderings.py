@@ -18,7 +18,9 @@ class Orderings(NamedTuple):
 
 
 def compute(answers: Answers) -> Orderings | None:
-    setting, first, rows = answers.setting, answers.setting.problems[0], []
+    setting = answers.setting
+    first = answers.setting.problems[0]
+    rows = []
     if setting.banks:
         return None
     for index, hits in enumerate(answers.hits.T):

@@ -26,7 +26,9 @@ class Picks(NamedTuple):
 def compute(answers: Answers) -> Picks | None:
     if (picks := answers.picks) is None:
         return None
-    setting, first, rows = answers.setting, answers.setting.problems[0], []
+    setting = answers.setting
+    first = answers.setting.problems[0]
+    rows = []
     keys = answers.as_picks([problem.under(order).answer for problem, order in setting.prompts()])
     for index, choice in enumerate(first.choices):
         row: Row = {"choice": f"place {index + 1}" if setting.items.are_tools else choice}
@@ -41,7 +43,8 @@ def compute(answers: Answers) -> Picks | None:
 
 def _leads(answers: Answers, picks: np.ndarray, rows: list[Row]) -> Iterator[tuple[str, Lead]]:
     """A place is favoured if an option is picked more often for standing there."""
-    shown, first = choice_orders(answers.setting), answers.setting.problems[0]
+    shown = choice_orders(answers.setting)
+    first = answers.setting.problems[0]
     options = np.where(picks < 0, -1, np.take_along_axis(shown, picks[..., None], -1)[..., 0])
     for place, row in enumerate(rows[: len(first.lines)]):
         pull, _ = behaviour.pull(options, shown[..., place], answers.samples)

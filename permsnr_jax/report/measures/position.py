@@ -27,7 +27,8 @@ class Positions(NamedTuple):
 
 
 def compute(answers: Answers) -> Positions | None:
-    setting, first = answers.setting, answers.setting.problems[0]
+    setting = answers.setting
+    first = answers.setting.problems[0]
     if not (by_kind := answer_positions(setting)):
         return None
     rows: list[Row] = []
@@ -47,7 +48,8 @@ def compute(answers: Answers) -> Positions | None:
 
 
 def _leads(answers: Answers, positions: np.ndarray, among: str) -> Iterator[tuple[str, Lead]]:
-    setting, hits = answers.setting, answers.hits
+    setting = answers.setting
+    hits = answers.hits
     are_drawn = setting.design.is_drawn and not setting.stands_for_all_orderings
     for position in np.unique(positions).tolist():
         there = positions == position

@@ -14,14 +14,16 @@ class Gains(NamedTuple):
     means: dict[str, float]
     effects: dict[str, Ratio | None]
     agreement: Estimate | None
-    stands_in: bool  # for the spread, which needs orderings that the problems share
+    stands_in: bool  # these tests replace the spread's, which needs shared orderings
 
 
 def compute(answers: Answers) -> Gains:
     agreement = None if answers.is_sampled else answers.agreement
     if not answers.setting.has_keys:
         return Gains({}, {}, agreement, False)
-    setting, hits, flat = answers.setting, answers.hits, np.zeros(answers.hits.shape)
+    setting = answers.setting
+    hits = answers.hits
+    flat = np.zeros(answers.hits.shape)
     # A distance from the reference means nothing where the reference is arbitrary.
     is_graded = setting.design.is_drawn and not setting.items.are_examples
     in_order = flat if answers.needed_distances is None else answers.needed_distances == 0

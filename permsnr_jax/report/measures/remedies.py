@@ -39,10 +39,13 @@ class Gains(NamedTuple):
 
 
 def compute(answers: Answers) -> Gains | None:
-    setting, remedies = answers.setting, Remedies(answers)
+    setting = answers.setting
+    remedies = Remedies(answers)
     if not (found := list(remedies.all())):
         return None
-    rows, gains, copying = [], {}, set()
+    rows = []
+    gains = {}
+    copying = set()
     by_position = position_baseline(setting) or 0
     repeats = ((p, *pair) for p, row in answers.repeated.items() for pair in row.items())
     is_noisy = answers.is_sampled or any(answers.given[p][o] != again for p, o, again in repeats)
@@ -78,7 +81,7 @@ def _rstd(answers: Answers, hits: np.ndarray) -> float | None:
 
 
 def sentences(found: Mapping[Who, Gains], claims: Claims) -> Iterator[str]:
-    """Each remedy of each result takes a part of the risk, which allows for the choice."""
+    """ALPHA is split over all remedies of all results, because the best one is picked from them."""
     if not (tests := sum(len(result.gains) for result in found.values())):
         return
     by_remedy: dict[str, dict[Who, float]] = {}

@@ -30,7 +30,7 @@ def compute(answers: Answers) -> Ranked | None:
 
 
 def p_value(ranked: Ranked) -> float | None:
-    """Where answers are not sampled, any change in them says more."""
+    """Only for examples or sampled answers. Elsewhere, a changed answer is stronger evidence."""
     return ranked.spread.spread_p if ranked.of_examples or ranked.is_sampled else None
 
 

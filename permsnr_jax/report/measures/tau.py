@@ -18,11 +18,15 @@ class Taus(NamedTuple):
 
 
 def compute(answers: Answers) -> Taus | None:
-    setting, hits, samples = answers.setting, answers.hits, answers.samples
+    setting = answers.setting
+    hits = answers.hits
+    samples = answers.samples
     if not setting.design.varies_tau:
         return None
     distances = answers.distances if answers.needed_distances is None else answers.needed_distances
-    taus, first, size = (1 - 2 * distances[0]).round(9), setting.problems[0], {}
+    taus = (1 - 2 * distances[0]).round(9)
+    first = setting.problems[0]
+    size = {}
     if first.items.are_generated:
         depth = len(first.needed)
         size = {"depth": depth, "distractors": len(first.lines) // depth - 1}
@@ -41,7 +45,8 @@ def compute(answers: Answers) -> Taus | None:
 
 
 def sentences(found: Mapping[Who, Taus], claims: Claims) -> Iterator[str]:
-    values, leads = {}, {}
+    values = {}
+    leads = {}
     for who, (rows, p) in found.items():
         if p is not None:
             counted = who._replace(orderings=rows[0]["orderings"] + rows[-1]["orderings"])

@@ -22,7 +22,8 @@ class Verdicts(NamedTuple):
 
 
 def compute(answers: Answers) -> Verdicts | None:
-    setting, picks = answers.setting, answers.picks
+    setting = answers.setting
+    picks = answers.picks
     if (
         not setting.items.are_candidates
         or picks is None

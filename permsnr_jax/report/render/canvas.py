@@ -55,13 +55,13 @@ def _font_of(character: str) -> str | None:
     for path in sorted(paths, key=lambda path: -sum(word in path for word in ("Sans", "Regular"))):
         with contextlib.suppress(RuntimeError, OSError):  # such as a font of bitmaps
             if (font := font_manager.get_font(path)).get_char_index(ord(character)):
-                font_manager.fontManager.addfont(path)  # its list may predate the font
+                font_manager.fontManager.addfont(path)  # its cached list may lack the font
                 return font.family_name
     return None
 
 
 def fitted(name: str, width: int) -> str:
-    """In at most three lines of so many Latin letters, with no glyph that would be missing."""
+    """Wraps a name to at most three lines of `width` Latin letters, and escapes missing glyphs."""
     name = "".join(c if _font_of(c) else c.encode("unicode_escape").decode() for c in name)
     wide = sum(unicodedata.east_asian_width(character) in "WF" for character in name)
     width = max(width * len(name) // max(len(name) + wide, 1), 4)
@@ -81,8 +81,8 @@ def grid(count: int, most: int, height: float, extra: float) -> tuple[Figure, li
 def legend(figure: Figure, axes: Sequence[Axes], columns: int = 3) -> None:
     handles = {
         label: handle
-        for each in axes
-        for handle, label in zip(*each.get_legend_handles_labels(), strict=True)
+        for panel in axes
+        for handle, label in zip(*panel.get_legend_handles_labels(), strict=True)
     }
     figure.legend(handles.values(), handles.keys(), loc="outside upper center", ncols=columns)
 

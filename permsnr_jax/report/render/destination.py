@@ -25,7 +25,8 @@ class Destination:
 
     def __init__(self, path: epath.Path, tables: Iterable[Table], figures: str, flag: str) -> None:
         """`figures` is a pattern of their names, and `flag` is what chose the folder."""
-        self.path, self._flag = path, flag
+        self.path = path
+        self._flag = flag
         pattern = re.compile(
             rf"tables/({'|'.join(table.name for table in tables)})\.(csv|md|tex)"
             rf"|figures/({figures})(_page\d+)?\.(png|pdf)"
@@ -57,7 +58,10 @@ class Destination:
         self._found = {}
 
     def write(self, contents: Mapping[str, str | bytes]) -> None:
-        """The ledger goes first, and holds the old digest too, so a kill disowns no file."""
+        """Writes the ledger first, with each file's old and new digest.
+
+        If the process is killed halfway, every file is then still known to be ours.
+        """
         found = self._read(contents)
         self._ledger |= self._stored_ledger()  # another report may have been made during a run
         self._refuse_theirs(found)
@@ -73,7 +77,7 @@ class Destination:
                 files.write_file(self.path / name, data)
 
     def remove_all_but(self, kept: Collection[str]) -> None:
-        """What an earlier report drew from other models would pass for part of this one."""
+        """Removes stale tables and figures, which would look like part of this report."""
         stale = [n for n in self._ledger if re.fullmatch(r"(tables|figures)/[^/]+", n)]
         for name, data in self._read([name for name in stale if name not in kept]).items():
             if _digest(data) in self._ledger[name]:

@@ -22,6 +22,6 @@ def look(index: int) -> dict[str, Any]:
 
 
 def with_bars(axes: "Axes", x: Any, estimates: Sequence[Estimate | None], **style: Any) -> None:
-    value, low, high = np.array([own or Estimate(np.nan) for own in estimates], float).T
+    value, low, high = np.array([estimate or Estimate(np.nan) for estimate in estimates], float).T
     errors = np.nan_to_num([value - low, high - value])
     axes.errorbar(x, value, errors, markersize=3, linewidth=1, elinewidth=0.6, **style)

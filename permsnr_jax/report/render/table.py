@@ -12,7 +12,7 @@ import numpy as np
 
 from permsnr_jax.analysis.intervals import Estimate
 
-_SMALLEST = 1e-6  # that is shown
+_SMALLEST = 1e-6  # the smallest value that is shown
 _LATEX = {char: "\\" + char for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -53,7 +53,7 @@ class Table:
 
     @property
     def columns(self) -> list[str]:
-        """Those with a value in some row."""
+        """The names of the columns that have a value in some row."""
         names = dict.fromkeys(name for row in self.rows for name in row)
         return [name for name in names if any(row.get(name) is not None for row in self.rows)]
 
@@ -109,20 +109,26 @@ class Table:
 
     def latex(self, names: Mapping[str, str] | None = None) -> str:
         """It needs the packages booktabs and graphicx. `names` has short ones for long cells."""
-        heads, columns, kinds = [], [], ""
+        heads = []
+        columns = []
+        kinds = ""
         for name, (head, *cells) in zip(
             self._shown(), zip(*self.cells(), strict=True), strict=True
         ):
-            values, head = [row.get(name) for row in self.rows], _as_latex(head)
+            values = [row.get(name) for row in self.rows]
+            head = _as_latex(head)
             if not any(isinstance(value, int | float | Estimate) for value in values):
-                parts, kind = [[_as_latex((names or {}).get(c, c)) for c in cells]], "l"
+                parts = [[_as_latex((names or {}).get(c, c)) for c in cells]]
+                kind = "l"
             elif any(isinstance(value, Estimate) for value in values):
                 numbers, _, ends = zip(*(c.partition(" [") for c in cells), strict=True)
                 intervals = [_signed(f"[{end}") if end else "" for end in ends]
-                parts, kind = [_aligned(numbers), intervals], "r@{ }l"
+                parts = [_aligned(numbers), intervals]
+                kind = "r@{ }l"
                 head = rf"\multicolumn{{2}}{{c}}{{{head}}}"
             else:
-                parts, kind = [_aligned(cells)], "r"
+                parts = [_aligned(cells)]
+                kind = "r"
             heads.append(head)
             columns += parts
             kinds += kind
