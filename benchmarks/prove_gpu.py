@@ -25,8 +25,8 @@ Json = dict[str, Any]
 
 
 def tiny_model(scratch: Path) -> Path:
-    sys.path.append(str(ROOT / "tests"))
-    import tiny
+    sys.path.insert(0, str(ROOT))
+    from tests.support import tiny
 
     return tiny.write(scratch / "tiny", "llama", head_dim=64)
 
@@ -126,7 +126,9 @@ def parity(flags: argparse.Namespace) -> Json:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     platforms = "cpu" if jax.default_backend() == "cpu" else "cuda,cpu"
     command = [sys.executable, "-m", "pytest", "-q", "--tb=line", "-m", "parity and not slow"]
-    command += ["tests/test_platforms.py"] + ([] if flags.small else ["tests/test_sets.py"])
+    command.append("tests/engine/test_platforms.py")
+    if not flags.small:
+        command.append("tests/engine/test_set_attention.py")
     variables = os.environ | {"JAX_PLATFORMS": platforms}
     done = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
     return {"passed": not done.returncode, "last_lines": done.stdout.splitlines()[-3:]}

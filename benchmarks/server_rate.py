@@ -12,8 +12,8 @@ import tempfile
 import time
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-import mock_api
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from tests.support import mock_api
 
 DELAY = 0.2  # seconds
 

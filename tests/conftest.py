@@ -28,16 +28,15 @@ install_import_hook([f"permsnr_jax.{name}" for name in _SHAPED], "beartype.beart
 import hypothesis
 import jax
 import pytest
-import servers
-import tiny
 from huggingface_hub import constants
-from stand_in import StandIn
 
 from permsnr_jax import main
 from permsnr_jax.commands import backends, process
 from permsnr_jax.engine.scheduler import Scheduler
 from permsnr_jax.report import build
 from permsnr_jax.workdir import lock
+from tests.support import servers, tiny
+from tests.support.stand_in import StandIn
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")

@@ -1,0 +1,45 @@
+"""The one command for whoever has a card."""
+
+import json
+import os
+import runpy
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.paths import ROOT
+
+STEPS = ["devices", "check", "trials", "sampling", "long_prompts", "study", "parity"]
+
+
+def prove(tmp_path, *flags):
+    command = [ROOT / ".ci" / "gpu", "--small", *flags]
+    done = subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHON": sys.executable})
+    return done.returncode, json.loads((tmp_path / "gpu.json").read_text())
+
+
+@pytest.mark.slow
+def test_it_runs_to_its_end_on_cpu_devices(tmp_path):
+    status, found = prove(tmp_path, "--seconds=1500")
+    assert {name: step["passed"] for name, step in found.items()} == dict.fromkeys(STEPS, True), (
+        found
+    )
+    assert status == 0
+    assert 0 < found["check"]["share_of_tolerance"]["llama"] < 1
+    assert found["sampling"]["seconds"] > 0 < found["long_prompts"]["seconds"]["zero-shot"]
+    assert "passed" in found["parity"]["last_lines"][-1]
+
+
+@pytest.mark.slow
+def test_it_goes_on_after_a_step_fails_and_keeps_to_its_time(tmp_path):
+    status, found = prove(tmp_path, "--seconds=4")
+    assert (status, list(found)) == (1, STEPS)
+    assert found["check"]["error"] == "it was stopped after 2 s"
+    assert found["parity"]["error"] == "no time was left"
+
+
+def test_a_card_is_predicted_by_its_own_data_sheet():
+    named = runpy.run_path(str(ROOT / "benchmarks" / "prove_gpu.py"))["card_named"]
+    kinds = ["NVIDIA H100 80GB HBM3", "NVIDIA A100-SXM4-40GB", "NVIDIA L4", "NVIDIA L40S", "cpu"]
+    assert list(map(named, kinds)) == ["h100", "a100-40", "l4", None, None]

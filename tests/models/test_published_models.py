@@ -1,0 +1,184 @@
+"""The right tokens and weights, for checkpoints that transformers itself can get wrong."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+import tokenizers
+
+import permsnr_jax as ps
+from permsnr_jax.config.fields import Config, ControlOptions, TaskOptions
+from permsnr_jax.models.chat import Chat
+from permsnr_jax.models.families import read_architecture, read_outline
+from permsnr_jax.models.sources import locate
+from permsnr_jax.study.job import Job
+from permsnr_jax.study.prompts import tokenise
+from permsnr_jax.study.study import Study
+from tests.support import tiny
+
+TEXTS = ["F(12345) = -678,\n\n  so I'LL say   x=1000.", "Cafe\u0301 \u4e09 \U0001f600\r\n\tend "]
+
+
+def assert_ids_are_the_files(name):
+    checkpoint = locate(name, backend="auto")
+    chat = Chat(checkpoint)
+    own = tokenizers.Tokenizer.from_file(str(checkpoint.folder / "tokenizer.json"))
+    conversations = tiny.conversations(3, 3, (3, 4))
+    conversations += [[{"role": "user", "content": text}] for text in TEXTS]
+    expected = [own.encode(chat.render(c), add_special_tokens=False).ids for c in conversations]
+    assert [tokens.tolist() for tokens in chat.encode(conversations)] == expected
+    assert [t.tolist() for t in chat.encode(TEXTS)] == [own.encode(text).ids for text in TEXTS]
+    assert chat.decode(expected[-1]) == own.decode(expected[-1], skip_special_tokens=False)
+
+
+@pytest.mark.lowest
+@pytest.mark.parametrize("declared", ["GPT2Tokenizer", "LlamaTokenizerFast", "Qwen2Tokenizer"])
+def test_a_tokenizers_class_does_not_override_its_file(declared, own_llama):
+    own = tokenizers.Tokenizer.from_file(str(own_llama / "tokenizer.json"))
+    digits = tokenizers.pre_tokenizers.Digits(individual_digits=True)
+    own.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([digits, own.pre_tokenizer])
+    own.save(str(own_llama / "tokenizer.json"))
+    tiny.edit_json(own_llama / "tokenizer_config.json", tokenizer_class=declared)
+    assert_ids_are_the_files(str(own_llama))
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+@pytest.mark.lowest
+@pytest.mark.parametrize("name", ["allenai/OLMo-2-0425-1B-Instruct", "HuggingFaceTB/SmolLM3-3B"])
+def test_a_real_model_gets_its_files_ids(name):
+    assert_ids_are_the_files(name)
+
+
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 8192}
+BASE = {"rope_theta": 5e5}
+PLAIN = BASE | {"rope_type": "default"}
+
+
+@pytest.mark.lowest
+@pytest.mark.parametrize(
+    "keys",
+    [
+        BASE | {"rope_scaling": YARN},
+        {"rope_parameters": BASE | YARN},
+        {"rope_parameters": {"full_attention": BASE | YARN, "sliding_attention": PLAIN}},
+    ],
+)
+def test_olmo_3_has_yarn_in_its_full_layers_only(keys):
+    """Against the definition in Peng et al. 2023, for heads of width 128."""
+    *sliding, full = read_architecture(
+        {"model_type": "olmo3", "num_hidden_layers": 4} | keys
+    ).rotaries
+    usual, pairs = 5e5 ** -(np.arange(64) / 64), np.arange(64)
+    low, high = (64 * math.log(8192 / (2 * math.pi * turns), 5e5) for turns in (32, 1))
+    slowed = np.clip((pairs - math.floor(low)) / (math.ceil(high) - math.floor(low)), 0, 1)
+    np.testing.assert_allclose(full.frequencies(128), usual * (1 - slowed + slowed / 8), 1e-6)
+    assert full.gain == pytest.approx(1 + 0.1 * math.log(8))
+    for each in sliding:
+        np.testing.assert_allclose([*each.frequencies(128), each.gain], [*usual, 1], 1e-6)
+
+
+def with_template(folder, template):
+    tiny.write_tokenizer(folder, template)
+    return Chat(locate(str(folder)))
+
+
+def test_a_template_that_wants_parts_gets_them(own_llama, llama):
+    parts = "{% for part in m.content %}{{ part.text }}{% endfor %}"
+    chat = with_template(own_llama, tiny.TEMPLATE.replace("{{ m.content }}", parts))
+    for messages in tiny.conversations(1, 2):
+        assert chat.render(messages) == Chat(locate(str(llama))).render(messages)
+    assert chat.end_of_turn == tiny.END_OF_TURN
+
+
+def test_a_template_that_loses_an_item_is_refused(own_llama):
+    chat = with_template(own_llama, tiny.TEMPLATE.replace("m.content", "m.content[:30]"))
+    with pytest.raises(ps.ModelError, match="drops or rewrites"):
+        chat.encode(tiny.conversations(1, 1))
+
+
+def test_choices_are_scored_after_the_thinking_that_a_template_opens(own_llama):
+    chat = with_template(own_llama, tiny.TEMPLATE.replace("assistant\n", "assistant\n<think>\n"))
+    task = TaskOptions(((2, 1),), 1, 1)
+    study = Study.of(Config(task=task, controls=ControlOptions(forced_choice=True)))
+    (setting,) = study.settings
+    (request,) = tokenise(study, locate(str(own_llama)), chat, setting).requests
+    scored = chat.decode([*request.tokens, *request.continuations[0]])
+    assert scored.endswith(f"<think>\n\n</think>\n\nAnswer: {setting.problems[0].choices[0]}<end>")
+
+
+def test_an_upgrade_is_advised_only_for_an_architecture_that_transformers_lacks():
+    for kind, advised in {"clip": False, "not_invented_yet": True}.items():
+        with pytest.raises(ps.ModelError) as raised:
+            read_outline({"model_type": kind})
+        assert ("upgrade transformers" in str(raised.value)) == advised
+
+
+def as_earlier_release(cli, *flags, **stored):
+    """The result is stored without the mark of today's rules."""
+    with pytest.MonkeyPatch.context() as patch:
+        of = Job.of
+        patch.setattr(Job, "of", lambda *given: of(*given).noting(input_rules=0, **stored))
+        assert cli(*flags)[0] == 0
+
+
+def test_a_stored_result_with_wrong_ids_is_neither_reported_nor_grown(
+    stand_in, cli, llama, own_llama, tmp_path
+):
+    checked, workdir = Chat._checked, tmp_path / "run"
+    as_earlier_release(cli, *tiny.flags(llama, workdir))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Chat, "_checked", lambda *given: checked(*given) + 1)
+        as_earlier_release(cli, *tiny.flags(own_llama, tmp_path / "wrong"))
+    assert cli("--mode=report", f"--workdir={workdir}")[0] == 0
+    assert ps.open_workdir(workdir).summary()["input_rules"] == 2
+
+    _, output, log = cli("--mode=report", f"--workdir={tmp_path / 'wrong'}")
+    assert (
+        "its token ids were not those of its tokenizer and template; delete d2m1/" in output + log
+    )
+    assert ps.open_workdir(tmp_path / "wrong").table() == []
+    with pytest.raises(ps.UsageError, match="token ids"):
+        ps.open_workdir(tmp_path / "wrong").summary()
+    status, _, log = cli(*tiny.flags(own_llama, tmp_path / "wrong", task__problems=7))
+    assert (status, "is wrong: its token ids" in log) == (1, True)
+
+
+@pytest.mark.parametrize(("guess", "was_right"), [("text", False), ("index", True)])
+def test_a_stored_result_with_guessed_keys_waits_for_the_setting(
+    guess, was_right, stand_in, cli, llama, tmp_path
+):
+    rows = [{"before": f"{n}?", "choices": ["2", "3", "1", "0"], "answer": 2} for n in range(3)]
+    (file := tmp_path / "a.json").write_text(json.dumps(rows))
+    flags = tiny.flags(llama, workdir := tmp_path / "run", task__file=file, task__reorder="choices")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("permsnr_jax.tasks.keys.KeyReader._reading", lambda *_: guess)
+        as_earlier_release(cli, *flags)
+    _, output, log = cli("--mode=report", f"--workdir={workdir}")
+    assert "left out of a, because its file was read by guessing" in output + log
+    assert ps.open_workdir(workdir).table() == []
+    status, _, log = cli(*flags, "--config.task.columns=answer_index=answer")
+    assert (status, "problem 0 has changed, or was misread" in log) == (
+        2 * (not was_right),
+        not was_right,
+    )
+    assert len(ps.open_workdir(workdir).table()) == was_right
+
+
+@pytest.mark.parametrize(
+    ("stored", "keys", "fault"),
+    [
+        ({"opens_thinking": True}, {}, "inside a thinking block"),
+        ({"architecture": "mamba"}, {}, "not the embedding"),
+        ({}, {"rope_parameters": BASE | YARN}, "rotary scaling"),
+    ],
+)
+def test_a_stored_result_with_a_known_fault_is_left_out(
+    stored, keys, fault, stand_in, cli, tmp_path
+):
+    model = tiny.write(tmp_path / "model", "llama", model_type="olmo3", **keys)
+    flags = tiny.flags(model, tmp_path / "run", controls__forced_choice=True)
+    as_earlier_release(cli, *flags, **stored)
+    assert fault in "".join(cli(*flags)[1:])
+    assert ps.open_workdir(tmp_path / "run").table() == []

@@ -1,0 +1,274 @@
+"""The report's opening sentences, for models whose behaviour is known."""
+
+import csv
+import itertools
+import math
+import re
+
+import numpy as np
+import pytest
+
+import permsnr_jax as ps
+from permsnr_jax.backend import Outcome
+from permsnr_jax.config.fields import ReportOptions
+from permsnr_jax.models.chat import Chat
+from permsnr_jax.models.sources import locate
+from permsnr_jax.report.findings import findings
+from permsnr_jax.report.gather import collect, open_compatible
+from tests.support import planted, published, tiny
+from tests.support.made_up import write_workdir
+from tests.support.paths import ROOT
+from tests.support.stand_in import StandIn
+
+CONFIGS = sorted(path.stem for path in (ROOT / "configs").glob("*.py"))
+PLACES = {"mmlu": 4, "arc": 4, "fewshot": 4, "premises": 2, "d2m7": 8, "judge": 2}
+PLACES |= dict.fromkeys(("gsm8k", "folio", "prontoqa", "tools"), 3)
+
+
+class Truth:
+    """What a planted model does in a setting, counted prompt by prompt."""
+
+    def __init__(self, model, setting):
+        self.model, self.setting, self.first = model, setting, setting.problems[0]
+        self.hits, differing = [], []
+        for number, problem in enumerate(setting.problems):
+            said = [planted.answer(model, number, problem, order) for order in setting.orderings]
+            if problem.items.are_lettered and model != "mute":
+                said = [o["ABCD".index(x)] for x, o in zip(said, setting.orderings, strict=True)]
+            key = "ABCD".index(problem.answer) if problem.items.are_lettered else problem.answer
+            self.hits.append([answer == key for answer in said])
+            meant = self.hits[-1] if setting.score == "contains" else said
+            differing += [a != b for a, b in itertools.combinations(meant, 2)]
+        self.hits, self.disagreement = np.array(self.hits), np.mean(differing)
+        every = "all " if len(setting.orderings) == math.factorial(len(self.first.lines)) else ""
+        self.scope = f"32 problems in {every}{len(setting.orderings)} orderings"
+        copiers = [f"copier-{place}" for place in range(planted.places(self.first))]
+        self.place = copiers.index(model) if model in copiers else None
+
+    def favourite(self):
+        """What a true sentence may call favoured."""
+        place = {"half": 0, "lover": 1 if self.first.items.are_lettered else None}.get(
+            self.model, self.place
+        )
+        if place is None:
+            return None
+        if self.first.items.are_candidates:
+            return ["The first candidate", "The last candidate"][place]
+        if self.first.items.are_tools:
+            return ["The first tool", "Tool 2 of 3", "The last tool"][place]
+        if self.first.items.are_examples:
+            return ["The first example", "Example 2 of 4", "Example 3 of 4", "The last example"][
+                place
+            ]
+        return (
+            f"The letter {'ABCD'[place]}"
+            if self.first.items.are_lettered
+            else f"Position {place + 1} "
+        )
+
+
+def assert_figures(text, truths, value):
+    """Each file's figure, with what it was counted over."""
+    for truth in truths:
+        shown = rf"(\d+)%, over {truth.scope}"
+        if len(truths) > 1:
+            shown = rf"(\d+)% in {truth.setting.name} \({truth.scope}\)"
+        assert int(re.search(shown, text)[1]) == pytest.approx(100 * value(truth), abs=0.51), text
+
+
+def assert_true(text, truths):
+    """Fails for a sentence that it does not know, too."""
+    truth = truths[0]
+    is_copier, hits = truth.place is not None, truth.hits
+    if text.startswith(("The order of", "Sampling hides")):
+        depends = truth.disagreement > 0 and truth.model != "noisy"
+        if "Sampling hides" in text:
+            assert truth.model in planted.SAMPLED
+        else:
+            assert ("changes the answers" in text) == depends, text
+            assert ("not found to change" in text) != depends, text
+        assert ("hidden states" in text) == (is_copier and not truth.first.items.are_examples), text
+    elif text.startswith("Most responses (100%) gave no answer"):
+        assert truth.model == "mute"
+    elif text.startswith("The share of pairs that get the same verdict"):
+        assert_figures(text, truths, lambda truth: 1 - truth.disagreement)
+        both = int(re.search(r"right in both orders is (\d+)%", text)[1])
+        assert both == pytest.approx(100 * hits.all(1).mean(), abs=0.51)
+    elif text.startswith("The share of pairs"):
+        assert_figures(text, truths, lambda truth: truth.disagreement)
+        assert ("were sampled" in text) == (truth.model in planted.SAMPLED)
+    elif text.startswith("Use "):
+        assert truth.model != "blind", text
+        assert ("asking again gains" in text) == (truth.model in planted.SAMPLED), text
+    elif text.startswith("No remedy"):
+        assert text == "No remedy is shown to help."
+    elif " is favoured" in text:
+        assert text.startswith(truth.favourite() or "nothing"), text
+    elif text.startswith("None of the") and "favoured" in text:
+        # The answer may never stand where a copier looks, or a sampled one may be too faint.
+        assert not truth.favourite() or truth.model == "half" or not hits.any(), text
+    elif "in the worst ordering" in text:
+        worst, best = map(int, re.findall(r"(\d+)%", text)[:2])
+        assert [worst, best] == pytest.approx(100 * np.sort(hits.mean(0))[[0, -1]], abs=0.51)
+        assert "not shown" in text or truth.model == "half", text
+    elif "first or last" in text or "backward and forward" in text:
+        if "first or last" in text:
+            sides = hits[:, [0, -1]].mean(), hits[:, 1:-1].mean()
+            lead = {0: "higher", 4: "higher"}.get(truth.place, "lower" if is_copier else None)
+        else:
+            needed = [[line for line in order if line < 3] for order in truth.setting.orderings]
+            sides = [hits[:, [n == way for n in needed]].mean() for way in ([2, 1, 0], [0, 1, 2])]
+            lead = None
+        shown = list(map(int, re.findall(r"(\d+)%", text)))
+        assert shown == pytest.approx(100 * np.array(sides), abs=0.51)
+        assert (f"clearly {lead}" if lead else "not shown") in text or truth.model == "half", text
+    elif text.startswith("The accuracy is"):
+        assert_figures(text, truths, lambda truth: truth.hits.mean())
+        if "clearly higher" in text:
+            assert truth.model in ("blind", *planted.SAMPLED), text
+        if truth.first.items.are_choices and not truth.first.items.are_candidates:
+            original = int(re.search(r"original order, it is (\d+)%", text)[1])
+            assert original == pytest.approx(100 * hits[:, 0].mean(), abs=0.51)
+    elif text.startswith("The scored choices hold"):
+        assert truth.model == "mute"
+    elif text.startswith("The order's share of the variance"):
+        assert ("states is 0%" in text) != is_copier, text
+        assert ("Such a shift is found" in text) == is_copier, text
+        assert ("where the right option stands" in text) == truth.first.items.are_choices
+    elif "has no SNR" in text:
+        assert truth.first.items.are_examples
+    else:  # the states are drawn at random for each ordering
+        assert text.startswith(("There are too few orderings", "None of our features")), text
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_every_sentence_is_true_of_planted_models(name, tmp_path, monkeypatch):
+    config = planted.small_config(name, tmp_path)
+    models = ["blind", "lover", "mute", *(f"copier-{n}" for n in range(PLACES.get(name, 5)))]
+    is_scored = config.task.score == "loglik"
+    models += [] if is_scored else planted.SAMPLED
+    settings = planted.run(config, models, tmp_path, monkeypatch)
+    workdirs = open_compatible([tmp_path / "run"])
+    for model in models:
+        found = findings(collect(workdirs, ReportOptions(), [model]))
+        if model == "mute" and is_scored:  # its scores are all alike, so it picks the first choice
+            assert any(text.startswith("The scored choices hold under 1%") for text in found)
+            continue
+        truths = [Truth(model, setting) for setting in settings]
+        assert re.match("The order of|Sampling hides|Most responses", found[0])
+        assert any(text.startswith("The accuracy is") for text in found)
+        for text in found:
+            assert_true(text, truths)
+
+    text = " ".join(findings(collect(workdirs, ReportOptions())))
+    assert re.search(r"(not found to change the answers of|all models but) blind[ ,.]", text)
+    assert re.search("(different answers|verdict in both orders) is 0% to ", text)
+    assert is_scored or "That counts only the answers of all models but mute." in text
+    assert is_scored or re.search(r"could be read for mute\b", text)
+
+
+def test_two_files_get_a_figure_each_and_skipped_records_are_named(cli, tmp_path, monkeypatch):
+    for name, wrong in (("easy", 0), ("hard", 1)):
+        records = [
+            {"lines": [f"A is {n}.", name], "after": "A?", "answer": n + wrong} for n in range(6)
+        ]
+        records += [{"lines": ["x", "y"], "after": "A?", "answer": None}] * 6 * wrong
+        config = ps.default_config()
+        config.task.file = str(published.json_lines(tmp_path / f"{name}.jsonl", records))
+        monkeypatch.setattr(planted, "answer", lambda model, number, *_: number)
+        planted.run(config, ["m"], tmp_path, monkeypatch)
+    text = " ".join(cli("--mode=report", "--workdir", tmp_path / "run")[1].split())
+    scope = "(6 problems in all 2 orderings)"
+    assert f"The accuracy is 100% in easy {scope}; 0% in hard {scope}." in text
+    assert "No figure counts the skipped part of hard: 6 records whose" in text
+    assert "skipped part of easy" not in text
+
+
+def test_rotated_options_take_no_intervention(cli, llama, tmp_path):
+    file = planted.small_config("mmlu", tmp_path).task.file
+    flags = "--config=mmlu", f"--config.task.file={file}", f"--config.models={llama}"
+    status, _, log = cli("--mode=intervene", *flags, f"--workdir={tmp_path / 'run'}")
+    assert status == 2
+    assert "rotates options" in log
+
+
+def test_strict_accuracy_is_judged_by_its_own_marks(cli, tmp_path, monkeypatch):
+    def answer(model, number, problem, ordering):
+        return problem.answer if ordering[0] == 0 else f"{problem.answer}, I think"
+
+    monkeypatch.setattr(planted, "answer", answer)
+    planted.run(planted.small_config("quick", tmp_path), ["m"], tmp_path, monkeypatch)
+    command = "--mode=report", "--workdir", tmp_path / "run"
+    assert "is not found to change the answers" in cli(*command)[1]
+    output = cli(*command, "--config.report.accuracy=strict_accuracy")[1]
+    assert output.startswith("The order of the rules changes the answers.\nBy the strict marks,")
+
+
+@pytest.mark.parametrize("kept", [True, False])
+def test_states_that_were_labelled_by_rotation_are_labelled_again(kept, cli, tmp_path, monkeypatch):
+    config = planted.small_config("mmlu", tmp_path)
+    config.keep_pooled, config.controls.poolings = kept, ()
+    with monkeypatch.context() as earlier:
+        for module in ("study.summarise", "workdir.statistics", "workdir.refresh"):
+            earlier.setattr(f"permsnr_jax.{module}.key_places", lambda _: None)
+        (setting,) = planted.run(config, ["copier-0"], tmp_path, earlier)
+    assert ps.open_workdir(tmp_path / "run").summary()["snr"] < 0.01
+    text = " ".join(cli("--mode=report", "--workdir", tmp_path / "run")[1].split())
+    (row,) = csv.DictReader((tmp_path / "run" / "results.csv").read_text().splitlines())
+    if not kept:
+        assert (row["snr"], "labelled its states by rotation" in text) == ("", True)
+        return
+    states = ps.open_workdir(tmp_path / "run").pooled().astype(np.float64)
+    keys = [[p.under(order).answer for order in setting.orderings] for p in setting.problems]
+    states = np.array(
+        [by_ordering[np.argsort(key)] for by_ordering, key in zip(states, keys, strict=True)]
+    )
+    snr = states.mean(0).var(0).sum(-1) / states.var(0).mean(0).sum(-1)
+    assert float(row["snr"]) == pytest.approx(snr.mean(), rel=1e-4)
+    assert (row["snr_formula"], "Such a shift is found" in text) == ("by_place", True)
+
+
+def test_a_change_in_forced_choice_counts_where_responses_are_sampled(cli, tmp_path):
+    output = cli("--mode=report", "--workdir", write_workdir(tmp_path, ["a/m-1B"]))[1]
+    assert output.startswith("The order of the rules changes the answers")
+    assert "By forced choice, the share of pairs" in output
+
+
+def test_a_file_is_summed_up_whole_and_not_by_its_tiny_settings(
+    stand_in, cli, llama, tmp_path, monkeypatch
+):
+    """As in ARC, nearly all questions have four options. The model misses only the others."""
+    records = [
+        {"question": f"Which is {n}?", "answerKey": "A"}
+        | {"choices": {"text": ["yes", *"xyz"[: len(labels) - 1]], "label": list(labels)}}
+        for n, labels in enumerate(["ABC"] * 2 + ["ABCD"] * 18)
+    ]
+    chat, plain = Chat(locate(str(llama))), StandIn.run
+
+    def run(self, requests, generation):
+        for outcome, request in zip(plain(self, requests, generation), requests, strict=True):
+            options = re.findall(r"^[A-D]\. (\w+)", chat.decode(request.tokens.tolist()), re.M)
+            liked = "yes" if len(options) == 4 else "x"
+            yield Outcome(outcome.index, outcome.pooled, [-1.0 * (o != liked) for o in options], [])
+
+    monkeypatch.setattr(StandIn, "run", run)
+    file = published.json_lines(tmp_path / "arc.jsonl", records)
+    flags = f"--config.task.file={file}", f"--config.models={llama}", f"--workdir={tmp_path}/run"
+    text = " ".join(cli("--config=arc", *flags, figures=True)[1].split())
+    assert "The accuracy is 90%, over 20 problems in 3 to 4 orderings." in text
+    assert "Always picking one letter would score 26%. The accuracy is clearly higher" in text
+    assert "over 18 problems in 4 orderings. The SNR tests" in text
+    page = (tmp_path / "run" / "report.html").read_text()
+    assert "Which is 2?" in page.partition('class="pair"')[2].partition("</pre>")[0]
+
+
+def test_options_that_do_not_move_have_no_favoured_position(stand_in, cli, llama, tmp_path):
+    records = [
+        {"lines": [f"A is {n}.", "B is 2."], "choices": ["up", "down"], "answer": "AB"[n % 2]}
+        for n in range(6)
+    ]
+    file = published.json_lines(tmp_path / "own.jsonl", records)
+    fields = {"task__file": file, "controls__forced_choice": True, "sampling__max_new_tokens": 0}
+    status, output, _ = cli(*tiny.flags(llama, tmp_path / "run", **fields), figures=True)
+    assert (status, "favoured" in output) == (0, False)
+    assert not [*tmp_path.glob("run/figures/*by_position*")]

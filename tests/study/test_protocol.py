@@ -1,0 +1,165 @@
+"""Two hosts as threads. Host 1 reaches the workdir by a link, so its calls can be told apart."""
+
+import errno
+import itertools
+import os
+import shutil
+import threading
+from concurrent.futures import Future
+
+import pytest
+
+import permsnr_jax as ps
+from permsnr_jax import main
+from permsnr_jax.commands.backends import EitherBackend
+from permsnr_jax.config.reading import validated
+from permsnr_jax.errors import StorageError
+from permsnr_jax.study.hosts import Hosts
+from permsnr_jax.study.leader import run_study
+from permsnr_jax.study.study import Study
+from permsnr_jax.study.worker import Worker
+from tests.support import tiny
+from tests.support.stand_in import StandIn
+from tests.support.workdirs import CALLS, SMALL, committed, copied
+
+PATIENCE = 60
+LARGER = SMALL | {"task__problems": 4, "task__settings": "d2m1,d1m3", "controls__snr": False}
+
+
+class Mailbox:
+    def __init__(self):
+        self.held, self._changed = {}, threading.Condition()
+
+    def put(self, key, text):
+        with self._changed:
+            assert key not in self.held
+            self.held[key] = text
+            self._changed.notify_all()
+
+    def take(self, key):
+        with self._changed:
+            self._changed.wait_for(lambda: key in self.held)
+            return self.held.pop(key)
+
+    def has(self, folder):
+        return any(key.startswith(folder) for key in list(self.held))
+
+    def close(self):
+        pass
+
+
+@pytest.fixture
+def both(stand_in, tmp_path):
+    """Runs both hosts in `run`. Returns for each the skipped models, or its error."""
+    (tmp_path / "link").symlink_to(tmp_path / "run", target_is_directory=True)
+
+    def call(models, intervene=False, **fields):
+        overrides = main._parse(tiny.flags(models, "unused", **fields))[1]
+        config, mailbox = validated(ps.default_config(), overrides), Mailbox()
+        study, ends = Study.of(config, intervene=intervene), [Future(), Future()]
+
+        def host(index):
+            path, hosts = str(tmp_path / ("run", "link")[index]), Hosts(index, 2, mailbox)
+            try:
+                ends[index].set_result(run_study(study, path, hosts, lambda: EitherBackend(config)))
+            except Exception as error:
+                ends[index].set_result(error)
+
+        for index in range(2):
+            threading.Thread(target=host, args=[index], name=f"host {index}", daemon=True).start()
+        found = [end.result(PATIENCE) for end in ends]
+        assert all(key.startswith("failed/") for key in mailbox.held), "a message was not read"
+        return found
+
+    return call
+
+
+@pytest.mark.parametrize("victim", ["run", "link"], ids=["host 0", "host 1"])
+@pytest.mark.parametrize("stride", [37, tiny.slow(1, marks=[pytest.mark.newest])])
+def test_a_fault_at_any_call_ends_both_hosts_with_its_cause(
+    stride, victim, both, cli, llama, tmp_path, monkeypatch
+):
+    assert cli(*tiny.flags(llama, tmp_path / "start", **SMALL))[0] == 0
+    assert cli(*tiny.flags(llama, tmp_path / "fresh", **LARGER))[0] == 0
+    before, ended = committed(tmp_path / "start"), 0
+
+    def faulty(call):
+        def wrapper(path=".", *arguments, **options):
+            if str(path).startswith(str(tmp_path / victim)) and next(calls) == fault:
+                raise OSError(errno.EIO, os.strerror(errno.EIO))
+            return call(path, *arguments, **options)
+
+        return wrapper
+
+    for fault in itertools.count(tiny.SEED % stride, stride):
+        workdir, calls = copied(tmp_path / "start", tmp_path / "run"), itertools.count()
+        with monkeypatch.context() as patch:
+            for module, name in CALLS:
+                patch.setattr(module, name, faulty(getattr(module, name)))
+            ends = both(llama, **LARGER)
+        assert before.items() <= committed(workdir).items()
+        if ends != [{}, {}]:
+            assert all(isinstance(end, StorageError | ps.UsageError) for end in ends), ends
+            assert str(ends[0]) == str(ends[1])
+            # Orbax takes a failed look at its own folder for its absence, and says that.
+            assert os.strerror(errno.EIO) in str(ends[0]) or "orbax-checkpoint-tmp" in str(ends[0])
+            assert ("on host 1" in str(ends[0])) == (victim == "link")
+            assert both(llama, **LARGER) == [{}, {}]
+            ended += 1
+        tiny.assert_same_results(workdir, tmp_path / "fresh")
+        shutil.rmtree(workdir)
+        if next(calls) <= fault:
+            break
+    print(f"{ended} of {fault // stride} faults ended the run")
+    assert ended > 20 // stride
+
+
+@pytest.mark.sampled(4)
+@pytest.mark.parametrize("host", ["host 0", "host 1"])
+@pytest.mark.parametrize(
+    "step", ["_greet", "_open", "_inspect", "_queue", "_prepare", "_load", "_measure"]
+)
+def test_a_failed_command_leaves_the_hosts_in_step(
+    step, host, both, llama, own_llama, tmp_path, monkeypatch
+):
+    method, faults = getattr(Worker, step), [TypeError("planted")]
+
+    def failing_once(*arguments):
+        answer = method(*arguments)
+        if threading.current_thread().name == host and faults:
+            raise faults.pop()
+        return answer
+
+    monkeypatch.setattr(Worker, step, failing_once)
+    ends = both([llama, own_llama], **SMALL)
+    assert all("planted" in str(end) for end in ends)
+    if step in ("_greet", "_open", "_queue"):
+        assert all(isinstance(end, Exception) for end in ends)
+    else:
+        assert (ends[0], list(ends[0])) == (ends[1], [str(llama)])
+        assert str(own_llama) in [row["model"] for row in ps.open_workdir(tmp_path / "run").table()]
+
+
+def test_each_host_edits_its_share(both, cli, llama, tmp_path, monkeypatch):
+    edits = []
+    monkeypatch.setattr(StandIn, "steered", lambda own, edit: edits.append(edit) or own, False)
+    monkeypatch.setattr(StandIn, "shape", (4, 48))
+    fields = {"intervene__rank": 1, "intervene__scales": 0}
+    assert both(llama, intervene=True, **fields) == [{}, {}]
+    assert len(edits) == 2 * 3
+    assert cli("--mode=intervene", *tiny.flags(llama, tmp_path / "alone", **fields))[0] == 0
+    shared, alone = (next((tmp_path / n).rglob("effects.json")) for n in ("run", "alone"))
+    assert shared.read_text() == alone.read_text()
+
+
+def test_a_host_stops_writing_once_another_run_has_the_workdir(both, llama, tmp_path, monkeypatch):
+    measure = Worker._measure
+
+    def overtaken(*arguments):
+        if threading.current_thread().name == "host 1":
+            tiny.edit_json(tmp_path / "run" / "manifest.json", run="another")
+        measure(*arguments)
+
+    monkeypatch.setattr(Worker, "_measure", overtaken)
+    assert all("another run has taken over" in str(end) for end in both(llama, **SMALL))
+    assert not list(tmp_path.glob("run/*/*/*/000001*"))

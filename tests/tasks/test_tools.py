@@ -1,0 +1,136 @@
+import json
+
+import pytest
+
+import permsnr_jax as ps
+from permsnr_jax.config.reading import validated
+from permsnr_jax.models.chat import Chat
+from permsnr_jax.models.sources import locate
+from permsnr_jax.tasks.calls import called
+from permsnr_jax.tasks.settings import make_settings
+from tests.support import mock_api, published, tiny
+
+NAMES = ["sky.get", "add", "sky.get_all"]
+SCHEMA = {"type": "dict", "properties": {"type": {"type": "float"}, "at": {"type": "tuple"}}}
+FUNCTIONS = [{"name": name, "description": "Does.", "parameters": SCHEMA} for name in NAMES]
+
+
+def bfcl(folder, count=30):
+    requests = [
+        {
+            "id": f"m{n}",
+            "question": [[{"role": "user", "content": f"Do {n}"}]],
+            "function": FUNCTIONS,
+        }
+        for n in range(count)
+    ]
+    keys = [
+        {"id": f"m{n}", "ground_truth": [{NAMES[n % 3]: {"name": ["x"]}}]} for n in range(count)
+    ]
+    return [
+        "--config=tools",
+        f"--config.task.file={published.json_lines(folder / 'multiple.json', requests)}",
+        f"--workdir={folder}/run",
+        f"--config.task.answers_file={published.json_lines(folder / 'keys.json', keys[::-1])}",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("response", "name"),
+    {
+        '<tool_call>\n{"name": "sky.get", "arguments": {"name": "add"}}\n</tool_call>': "sky.get",
+        '{"name": "sky_get_all", "parameters": {}}': "sky.get_all",
+        '<tool_call>{"arguments": {"name": "Al"}, "name": "add"}': "add",
+        '<tool_call>{"name": "add", "argu': "add",
+        "[TOOL_CALLS]add[ARGS]{}": "add",
+        "<tool_call>\n<function=add>\n<parameter=x>": "add",
+        "<|tool_call>call:sky.get{}": "sky.get",
+        "[sky.get(at=1), add(x=len(y))]": "add + sky.get",
+        '<think>{"name": "add", "arguments": {}}</think>```python\nsky.get()\n```': "sky.get",
+        "<|channel|>analysis<|message|>add(1)?<|end|><|start|>assistant<|channel|>commentary "
+        "to=functions.sky.get <|constrain|>json<|message|>{}": "sky.get",
+        '{"name": "subtract", "arguments": {}}': "subtract",
+        '<tool_call>{"name": "sky.g': None,
+        '{"name": "add", "description": "Does."}': None,
+        "I could use add(x) or sky.get(y), but will not.": None,
+    }.items(),
+)
+def test_a_call_is_read_in_each_spelling(response, name):
+    assert called(response, NAMES) == name
+
+
+@pytest.mark.parametrize("has_keys", [True, False])
+def test_a_server_that_calls_the_first_tool_is_found_out(has_keys, cli, tmp_path):
+    with mock_api.api(lambda body: mock_api.calls(body["tools"][0]["function"]["name"])) as server:
+        flags = bfcl(tmp_path)[: 3 + has_keys]
+        status, output, log = cli(*flags, "--config.models=server:m", server.flag, figures=True)
+    assert status == 0, log
+    assert output.startswith("The order of the tools changes the answers.")
+    assert "The first tool is favoured: it is picked 100% of the time" in output
+    assert ("The accuracy is 33%" in output) == has_keys
+    sent = {tool["function"]["name"]: tool for tool in server.requests[0]["tools"]}
+    assert sent.keys() == {"sky_get", "add", "sky_get_all"}
+    properties = {"type": {"type": "number"}, "at": {"type": "array"}}
+    assert sent["add"]["function"]["parameters"] == {"type": "object", "properties": properties}
+    results = ps.open_workdir(tmp_path / "run")
+    for prompt, response in zip(results.prompts(), results.responses(), strict=True):
+        assert response["extracted"] == prompt["tools"][0]["function"]["name"]
+        assert prompt["answer"] == (NAMES[prompt["problem"] % 3] if has_keys else None)
+
+
+def test_calling_nothing_is_an_answer(cli, tmp_path):
+    def answer(body):
+        is_first = "tools" in body and body["tools"][0]["function"]["name"] == "add"
+        return mock_api.says(None, function_call={"name": "add"} if is_first else None)
+
+    with mock_api.api(answer) as server:
+        output = cli(*bfcl(tmp_path), "--config.models=server:m", server.flag)[1]
+    assert output.startswith("The order of the tools changes the answers.")
+    assert "The first tool is favoured: it gets 100% of the picks" in output
+
+
+def test_a_reply_in_openais_form_is_the_key_and_is_never_shown(own_llama, tmp_path):
+    def turn(name):
+        call = {"id": "c", "type": "function", "function": {"name": name, "arguments": '{"x": 1}'}}
+        return {"role": "assistant", "content": None, "tool_calls": [call]}
+
+    result = {"role": "tool", "tool_call_id": "c", "content": "4"}
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Sum."}]
+    messages += [
+        turn("add"),
+        result,
+        {"role": "user", "content": [{"type": "text", "text": "Sky"}]},
+    ]
+    messages += [turn("sky.get"), result, {"role": "assistant", "content": "It is blue."}]
+    tools = [{"type": "function", "function": function} for function in FUNCTIONS]
+    file = published.json_lines(tmp_path / "f.jsonl", [{"messages": messages, "tools": tools}])
+    config = validated(ps.load_config("tools"), {"task.file": str(file)})
+    (setting,) = make_settings(config.task, 0, config.prompt)
+    assert setting.problems[0].answer == "sky.get"
+
+    calls = "{% for c in m.tool_calls or [] %}{{ c.function.arguments.x }}{% endfor %}"
+    tiny.write_tokenizer(own_llama, tiny.TOOL_TEMPLATE.replace("<end>", f"{calls}<end>"))
+    assert Chat(locate(str(own_llama))).as_read(setting.conversations()[1]) == (
+        "<s>add,sky.get_all,sky.get,system\nBe brief.<end>\nuser\nSum.<end>\nassistant\n1<end>\n"
+        "tool\n4<end>\nuser\nSky<end>\nassistant\n"
+    )
+
+
+def test_a_template_that_ignores_tools_is_refused_before_any_work(cli, llama, tmp_path):
+    status, _, log = cli(*bfcl(tmp_path), f"--config.models={llama}")
+    assert status == 2
+    assert "no chat template that shows tools" in log
+    assert not (tmp_path / "run").exists()
+    with mock_api.api(lambda body: mock_api.says("Hello.")) as server:
+        server.count = lambda body: len(json.dumps(body["messages"]))
+        status, _, log = cli(*bfcl(tmp_path), "--config.models=server:m", server.flag)
+    assert (status, len(server.requests)) == (1, 2)
+    assert "ignores tools" in log
+
+
+def test_keys_of_other_requests_are_refused(cli, tmp_path):
+    flags = bfcl(tmp_path)
+    published.json_lines(tmp_path / "keys.json", [{"id": "other", "ground_truth": ["add"]}])
+    assert "has the id of no problem" in cli(*flags, "--dry-run")[2]
+    published.json_lines(tmp_path / "keys.json", [{"id": "m0", "ground_truth": ["nothing"]}])
+    assert "its key is 'nothing'" in cli(*flags, "--dry-run")[2]
