@@ -75,7 +75,8 @@ def test_a_trainers_runs_give_a_trajectory(cli, llama, tmp_path, monkeypatch):
     assert [row["step"] for row in table("results.csv")] == ["4", "8", "12", "", "4", "8"]
     assert "needs at least 3 models, has 2" in output
     assert [row["run"] for row in table("tables/trajectory.csv")] == ["runs/a"] * 3 + ["runs/b"] * 2
-    assert "counted twice" not in output
+    assert "Of each training run, only the last checkpoint counts" in output
+    assert "has the same weights as" not in output, "a run's final save is its last checkpoint"
     for figure in ("trajectory", "snr_by_layer_and_step"):
         assert (tmp_path / "study" / "figures" / f"d2m1_{figure}.pdf").exists()
     with pytest.raises(ps.ModelError, match=r"such as runs/b/checkpoint-8"):
