@@ -22,7 +22,7 @@ from permsnr_jax.models.catalog import SET, split_prefix
 from permsnr_jax.workdir.reading import Workdir
 
 # A mode returns a reason for each failed model. `report` is separate: it takes several workdirs.
-_MODES: dict[str, Callable[[Config, str], dict[str, str]]] = {
+MODES: dict[str, Callable[[Config, str], dict[str, str]]] = {
     "run": run.run_and_report,
     "intervene": functools.partial(run.run_and_report, intervene=True),
     "plan": plan.run_plan,
@@ -79,9 +79,7 @@ def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, str]]:
     add("--config", metavar="NAME", help="a config below, or a file (the workdir's own, or quick)")
     add("--fields", action="store_true", help="explain every field that --config.FIELD can set")
     add("--workdir", metavar="DIR", action="append", help="where results go (runs/NAME)")
-    add(
-        "--mode", default="run", choices=[*_MODES, "report"], metavar="MODE", help="see below (run)"
-    )
+    add("--mode", default="run", choices=[*MODES, "report"], metavar="MODE", help="see below (run)")
     add("--output", metavar="DIR", help="where --mode=report writes (the workdir)")
     add("--dry-run", action="store_true", help="show a prompt and check the models; run nothing")
     add("--verbose", action="store_true", help="log the traceback of a model that fails")
@@ -152,7 +150,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise UsageError(f"--mode={flags.mode} runs on one host; drop the hosts.* fields")
         if flags.mode != "bench":  # the benchmark may have to share the GPU with transformers
             request_gpu_memory(of_free=config.hosts == HostOptions() and not config.plan.topology)
-        return 1 if _MODES[flags.mode](config, workdirs[0]) else 0
+        return 1 if MODES[flags.mode](config, workdirs[0]) else 0
     except (UsageError, ModelError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else UNFINISHED

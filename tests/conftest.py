@@ -33,7 +33,7 @@ from huggingface_hub import constants
 from permsnr_jax import main
 from permsnr_jax.commands import backends, process
 from permsnr_jax.engine.scheduler import Scheduler
-from permsnr_jax.report import build
+from permsnr_jax.report import writing
 from permsnr_jax.workdir import lock
 from tests.support import servers, tiny
 from tests.support.stand_in import StandIn
@@ -126,7 +126,7 @@ def cli(capsys, monkeypatch):
         capsys.readouterr()
         with monkeypatch.context() as patch:
             if not figures:
-                patch.setattr(build, "_write_files", lambda *_: None)
+                patch.setattr(writing, "write_files", lambda *_: None)
             status = main.main(list(map(str, arguments)))
         return status, *capsys.readouterr()
 

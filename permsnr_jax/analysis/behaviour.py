@@ -17,7 +17,7 @@ from permsnr_jax.analysis.intervals import (
     slope,
 )
 
-_SHUFFLES = 999
+SHUFFLES = 999  # of the orderings' labels, for a permutation test
 
 
 def kendall_distances(places: np.ndarray) -> np.ndarray:
@@ -69,9 +69,9 @@ def spread(hits: np.ndarray, samples: Samples) -> Spread:
     sums = sums[np.ptp(sums, axis=1) > 0]
     rng = np.random.default_rng(0)
     found = sums.sum(0).std()
-    null = np.array([rng.permuted(sums, axis=1).sum(0).var() for _ in range(_SHUFFLES)])
+    null = np.array([rng.permuted(sums, axis=1).sum(0).var() for _ in range(SHUFFLES)])
     reached = int((np.sqrt(null) >= found - 1e-12).sum())
-    p = (1 + reached) / (1 + _SHUFFLES)
+    p = (1 + reached) / (1 + SHUFFLES)
     # If no shuffle reaches the spread, a gamma distribution fitted to the null gives a smaller p.
     if not reached and null.var():
         scale = null.var() / null.mean()

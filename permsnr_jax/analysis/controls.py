@@ -27,7 +27,7 @@ RULES = 4  # goes up whenever a control may get another value
 
 _DRAWN_PROBLEMS, _DRAWN_ORDERINGS = 40, 6
 # Stories are paired within groups of at most this size, which gives the noise to within a percent.
-_PAIRED = 512
+PAIRED_STORIES = 512
 
 
 @confirmed
@@ -43,16 +43,16 @@ def snr_controls(
     Each entry of `values` has a value `by_layer` and for the `average` over layers.
     """
     rng = np.random.default_rng(seed)
-    found = _measure(states, 0, stories, rng)
+    found = terms_by_layer(states, 0, stories, rng)
     columns = _null(found) | _corrected(found) | _plain_interval(found)
     if has_reference and states.shape[1] > 2:
-        shuffled = _measure(states, 1, stories, rng, with_products=bool(features))
+        shuffled = terms_by_layer(states, 1, stories, rng, with_products=bool(features))
         shuffled_columns = _null(shuffled) | _corrected(shuffled)
         columns |= {f"shuffled_{name}": column for name, column in shuffled_columns.items()}
         if features and "corrected" in shuffled_columns:
             columns |= explained(shuffled["products"], shuffled_columns, features, rng)
     layers = (states[:, :, n] for n in range(states.shape[2]))
-    found |= _stacked([jax.device_get(_variants(layer)) for layer in layers])
+    found |= _stacked([jax.device_get(variant_terms(layer)) for layer in layers])
     columns["standardised"] = with_average(found["standardised"])
     total = np.maximum(found["problem"] + found["ordering"] + found["interaction"], 1e-300)
     for part in ("problem", "ordering", "interaction"):
@@ -68,7 +68,7 @@ def snr_controls(
 @confirmed
 def pooling_controls(states: States, seed: int, stories: Stories) -> dict[str, Any]:
     """For a further pooling: the values of its null and its interval."""
-    found = _measure(states, 0, stories, np.random.default_rng(seed))
+    found = terms_by_layer(states, 0, stories, np.random.default_rng(seed))
     return as_values(_null(found) | _plain_interval(found))
 
 
@@ -76,7 +76,7 @@ def _stacked(by_layer: list[dict[str, Any]]) -> dict[str, np.ndarray]:
     return {key: np.array([terms[key] for terms in by_layer], np.float64) for key in by_layer[0]}
 
 
-def _measure(
+def terms_by_layer(
     states: States,
     first: int,
     stories: Stories,
@@ -97,7 +97,7 @@ def _measure(
     variances = []
     for index in range(layers):
         layer = story_states(states[:, first:, index], stories)
-        found.append(terms := jax.device_get(_against_null(layer, shuffles)))
+        found.append(terms := jax.device_get(null_terms(layer, shuffles)))
         if with_products:
             terms["products"] = jax.device_get(_centre_products(layer.means[:, :MOST_SHUFFLES]))
         noise = _pair_noise(terms.pop("pairs"), terms["own"], terms["cross"], orderings)
@@ -133,9 +133,11 @@ def _energy(vectors: Array) -> Array:
 
 
 @jax.jit
-def _against_null(
+def null_terms(
     layer: StoryStates, shuffles: Int[Array, "shuffles stories orderings"]
 ) -> dict[str, Array]:
+    """One layer's terms of the SNR, of its null and of its interval."""
+
     def with_others(rows: Array) -> Array:
         """Each story's products with all the other stories, summed."""
         return (rows * (rows.sum(0, keepdims=True) - rows)).sum(-1).mean(-1)
@@ -180,7 +182,7 @@ def _centre_products(states: Float[Array, "stories orderings width"]) -> Array:
 
 def _in_pairs(rows: Array) -> Float[Array, "groups size size"]:
     """Products within groups of stories. They are dealt in turn, as a file may be sorted."""
-    groups = -(-len(rows) // _PAIRED)
+    groups = -(-len(rows) // PAIRED_STORIES)
     dealt = rows[: len(rows) // groups * groups].reshape(-1, groups, rows.shape[1])
     return jnp.einsum("agw,bgw->gab", dealt, dealt, precision=lax.Precision.HIGHEST)
 
@@ -204,7 +206,8 @@ def _relabelled_between(effects: Array, shuffles: Array) -> Array:
 
 
 @jax.jit
-def _variants(states: Float[Array, "problems orderings width"]) -> dict[str, Array]:
+def variant_terms(states: Float[Array, "problems orderings width"]) -> dict[str, Array]:
+    """One layer's standardised SNR, and its variance by problem, ordering and interaction."""
     states = centred(states)
     spread = jnp.sqrt(jnp.square(states).mean((0, 1), keepdims=True))
     # A dimension that varies by rounding error alone is left out, not blown up.

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from permsnr_jax.errors import UsageError
 
-_PERMUTATIONS = 19_999
+PERMUTATIONS = 19_999  # a p-value tries every permutation up to this many, and else draws them
 
 
 class UndefinedCorrelationError(UsageError):
@@ -49,10 +49,10 @@ def partial_p_value(rho: float, models: int) -> float:
 def permutation_p_value(accuracy: ArrayLike, snr: ArrayLike) -> float:
     """Two-sided, for Spearman's rho. It is exact up to seven models."""
     x, y = _unit_ranks(3, accuracy=accuracy, SNR=snr)
-    if math.factorial(len(x)) <= _PERMUTATIONS:
+    if math.factorial(len(x)) <= PERMUTATIONS:
         null = np.array([*itertools.permutations(x)]) @ y
     else:
-        draws = np.random.default_rng(0).permuted(np.tile(x, (_PERMUTATIONS, 1)), axis=1)
+        draws = np.random.default_rng(0).permuted(np.tile(x, (PERMUTATIONS, 1)), axis=1)
         null = np.append(draws @ y, np.inf)  # the observed order is one of them
     return float(np.mean(np.abs(null) >= abs(x @ y) - 1e-10))  # so that ties stay ties
 

@@ -24,7 +24,8 @@ log = logging.getLogger(__name__)
 OURS = "ours"
 
 _COMPILE_EVENTS = ("jaxpr_to_mlir_module_duration", "backend_compile_duration")
-_CPU_PRODUCTS = [(1536, 576, 288), (512, 1536, 4096), (2048,) * 3]
+# The sizes of the matrix products that measure a CPU's peak rate.
+CPU_PRODUCTS = [(1536, 576, 288), (512, 1536, 4096), (2048,) * 3]
 _PRODUCT_SECONDS = 0.4
 
 
@@ -111,7 +112,7 @@ class Limit:
     def __init__(self, dtype: np.dtype, peers: Any | None) -> None:
         devices = jax.local_devices()
         on_cpu = devices[0].platform == "cpu"
-        sizes = _CPU_PRODUCTS if on_cpu else [(4096,) * 3, (8192,) * 3]
+        sizes = CPU_PRODUCTS if on_cpu else [(4096,) * 3, (8192,) * 3]
         self._products = [(2 * np.prod(s) * len(devices), _multiplier(*s, dtype)) for s in sizes]
         if peers is not None and (peers.DEVICE == "cpu") == on_cpu:
             self._products += [(2 * np.prod(s), peers.multiplier(*s, dtype.name)) for s in sizes]

@@ -14,7 +14,7 @@ from permsnr_jax.errors import ModelError, UsageError, one_line
 
 log = logging.getLogger(__name__)
 
-_GPU_FILES = "/dev/nvidia[0-9]*"
+GPU_FILES = "/dev/nvidia[0-9]*"  # a machine with an NVIDIA card has one for each
 _ASK_TORCH = """import torch
 print(torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu")"""
 
@@ -29,13 +29,13 @@ def for_jax(dtype: str) -> Placement:
 
 def for_torch(dtype: str) -> Placement:
     """torch may see a GPU where JAX does not, and the other way round."""
-    device = _torch_device()
+    device = torch_device()
     automatic = "float32" if device == "cpu" else "bfloat16"
     return Placement("torch", device, automatic if dtype == "auto" else dtype)
 
 
 def warn_of_idle_gpu(placement: Placement) -> None:
-    if placement.device.endswith("cpu") and glob.glob(_GPU_FILES):
+    if placement.device.endswith("cpu") and glob.glob(GPU_FILES):
         fixes = {
             "JAX": "install the cuda13 or cuda12 extra, or unset JAX_PLATFORMS",
             "torch": "install a build of torch for the driver's version of CUDA",
@@ -47,8 +47,8 @@ def warn_of_idle_gpu(placement: Placement) -> None:
 
 
 @functools.cache
-def _torch_device() -> str:
-    """Asked in another process, because torch is never loaded beside JAX."""
+def torch_device() -> str:
+    """The card's name, or "cpu". Asked in another process: torch is never loaded beside JAX."""
     _refuse_two_nccls()
     asked = subprocess.run([sys.executable, "-P", "-c", _ASK_TORCH], capture_output=True, text=True)
     if asked.returncode:

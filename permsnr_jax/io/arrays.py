@@ -27,7 +27,7 @@ from permsnr_jax.io.files import (
 
 EVERY = slice(None)
 
-_FILE_BYTES = 1 << 27  # an array is stored in pieces of about this size
+FILE_BYTES = 1 << 27  # an array is stored in pieces of about this size
 
 
 def save_arrays(folder: epath.Path, arrays: Mapping[str, np.ndarray]) -> None:
@@ -109,7 +109,7 @@ def _array_handlers() -> Any:
 
         async def serialize(self, values: Any, infos: Any, args: Any = None) -> list[Any]:
             for array, info in zip(values, infos, strict=True):
-                rows = math.ceil(len(array) / math.ceil(array.nbytes / _FILE_BYTES))
+                rows = math.ceil(len(array) / math.ceil(array.nbytes / FILE_BYTES))
                 spec = {
                     "driver": "zarr",
                     "kvstore": {"driver": "file", "path": os.fspath(info.parent_dir / info.name)},

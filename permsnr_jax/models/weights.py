@@ -17,7 +17,7 @@ from permsnr_jax.models.quantised import widened
 from permsnr_jax.models.stored_experts import by_expert
 from permsnr_jax.models.tensors import HEAD, read_headers, refuse_narrow
 
-_ELEMENTS_PER_READ = 1 << 22
+ELEMENTS_PER_READ = 1 << 22  # a large tensor is read in pieces of about this size
 _READERS = 4
 
 
@@ -95,7 +95,7 @@ class SafetensorsReader:
             reads = []
             for origin, target in zip(origins(self.arch, name, shape), layers, strict=True):
                 target = target.T if origin.transposed else target
-                rows = max(1, _ELEMENTS_PER_READ // target[0].size) if target.ndim > 1 else 1 << 30
+                rows = max(1, ELEMENTS_PER_READ // target[0].size) if target.ndim > 1 else 1 << 30
                 rows = len(target) if of_experts else rows  # an expert is read whole anyway
                 reads += [
                     pool.submit(self._read_rows, origin, start, rows, target)

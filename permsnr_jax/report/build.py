@@ -1,4 +1,4 @@
-"""Writes results.csv, tables/, figures/ and report.html."""
+"""Makes a report: shows its findings and main tables, and then writes its files."""
 
 import contextlib
 import logging
@@ -8,21 +8,13 @@ from collections.abc import Callable, Sequence
 
 from permsnr_jax.config.fields import ReportOptions
 from permsnr_jax.io import files
-from permsnr_jax.report import paper_tables
-from permsnr_jax.report.answer_tables import accuracy_tables, measure_tables, order_tables
-from permsnr_jax.report.comparison import comparison_table, differences
-from permsnr_jax.report.correlation_tables import correlation_tables
+from permsnr_jax.report import paper_tables, writing
 from permsnr_jax.report.entries import Collection
-from permsnr_jax.report.file_tables import file_tables
 from permsnr_jax.report.findings import findings
 from permsnr_jax.report.gather import collect, open_compatible
-from permsnr_jax.report.intervention_tables import intervention_tables
 from permsnr_jax.report.measures import MEASURES
 from permsnr_jax.report.render.destination import Destination
-from permsnr_jax.report.render.table import Table
-from permsnr_jax.report.seeds import seed_tables
-from permsnr_jax.report.sets import set_table
-from permsnr_jax.report.snr_tables import explained_table, snr_tables
+from permsnr_jax.report.sections import all_tables, main_tables
 from permsnr_jax.workdir.reading import Workdir
 from permsnr_jax.workdir.upgrade import may_lack_ledger
 
@@ -45,7 +37,7 @@ def destination(
     stored = [name for workdir in workdirs for name in workdir.manifest.settings]
     flag = "--output" if output or joins else "--workdir"
     nothing = Collection([], "accuracy", workdirs[0].manifest, [], [])
-    sections = _all_tables(nothing, _main_tables(nothing))
+    sections = all_tables(nothing, main_tables(nothing))
     tables = [
         table
         for key in sections
@@ -81,39 +73,10 @@ def write_report(
         _report(collect(workdirs, options, only), target or destination(workdirs), show, said)
 
 
-def _main_tables(collection: Collection) -> dict[str, list[Table]]:
-    """The tables that the terminal shows, by section."""
-    return {
-        "order": [*measure_tables(collection, "order", main=True), *file_tables(collection)],
-        "paper": [
-            paper_tables.overall(collection),
-            paper_tables.headline(collection),
-            paper_tables.table_one(collection),
-        ],
-        "comparison": [comparison_table(list(differences(collection)))],
-        "seeds": seed_tables(collection),
-        "sets": [set_table(collection)],
-        "interventions": intervention_tables(collection),
-    }
-
-
-def _all_tables(collection: Collection, main: dict[str, list[Table]]) -> dict[str, list[Table]]:
-    *first, by_group = main["order"]
-    return main | {
-        "order": [*first, *order_tables(collection), by_group],
-        "remedies": measure_tables(collection, "remedies"),
-        "training": [paper_tables.trajectory(collection)],
-        "accuracy": accuracy_tables(collection),
-        "snr": snr_tables(collection),
-        "explained": [explained_table(collection)],
-        "correlation": correlation_tables(collection),
-    }
-
-
 def _report(
     collection: Collection, target: Destination, show: Callable[[str], None], said: Sequence[str]
 ) -> None:
-    main = _main_tables(collection)
+    main = main_tables(collection)
     found = findings(collection)
     shown = (table.defined() for group in main.values() for table in group if not table.is_long)
     parts = ["\n".join(textwrap.fill(text, 100) for text in found) or "No result is finished."]
@@ -125,34 +88,5 @@ def _report(
     show("\n\n".join(filter(None, [*parts, "\n".join(notes)])))
     results = paper_tables.results(collection)
     target.write({"results.csv": results.csv(paper_tables.RESULT_COLUMNS)})
-    _write_files(collection, target, found, main)
+    writing.write_files(collection, target, found, main)
     log.info("the report is %s", target.path / "report.html")
-
-
-def _write_files(
-    collection: Collection, target: Destination, found: list[str], main: dict[str, list[Table]]
-) -> None:
-    # Imported late: matplotlib takes a second, and the results are shown first.
-    from permsnr_jax.report.figures import draw_all
-    from permsnr_jax.report.overview import for_paper, page
-
-    tables = {
-        section: [table for table in group if table.defined().rows]
-        for section, group in _all_tables(collection, main).items()
-    }
-    by_name = {table.name: table for group in tables.values() for table in group}
-    pictures = draw_all(collection, by_name)
-    contents: dict[str, str | bytes] = {}
-    for name, table in by_name.items():
-        contents[f"tables/{name}.csv"] = table.csv()
-        if not table.is_long:
-            contents[f"tables/{name}.md"] = table.markdown()
-            contents[f"tables/{name}.tex"] = for_paper(table, collection)
-    for picture in (picture for group in pictures.values() for picture in group):
-        contents |= {
-            f"figures/{picture.name}.png": picture.png,
-            f"figures/{picture.name}.pdf": picture.pdf,
-        }
-    contents["report.html"] = page(collection, found, tables, pictures, contents)
-    target.write(contents)
-    target.remove_all_but(contents)

@@ -18,7 +18,7 @@ from permsnr_jax.workdir.chunks import Row
 from permsnr_jax.workdir.folder import ResultFolder
 from permsnr_jax.workdir.writer import Writer
 
-_LARGEST = 1e18  # its square is close to the largest float32
+LARGEST_STATE = 1e18  # its square is close to the largest float32
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,7 +111,8 @@ def _commit(part: Part, gaps: Sequence[Gap], outcomes: Sequence[Outcome], is_las
         for index, pooling in enumerate(prompts.size.poolings)
         if pooling in gaps[0].poolings
     }
-    if (largest := max((np.abs(pooled).max() for pooled in states.values()), default=0)) > _LARGEST:
+    largest = max((np.abs(pooled).max() for pooled in states.values()), default=0)
+    if largest > LARGEST_STATE:
         raise ModelError(
             f"its hidden states reach {largest:.0e}, and their squares would overflow; check the "
             "checkpoint's weights"

@@ -107,8 +107,8 @@ def test_pairs_within_groups_give_the_noise_that_all_pairs_do(monkeypatch):
     def noise(width):  # a new width is compiled afresh
         states = np.random.default_rng(0).standard_normal((401, 4, 2, 8), np.float32)
         padded = np.pad(states, [(0, 0)] * 3 + [(0, width - 8)])
-        return controls._measure(padded, 0, range(401), np.random.default_rng(0))["pairwise"]
+        return controls.terms_by_layer(padded, 0, range(401), np.random.default_rng(0))["pairwise"]
 
     whole = noise(8)
-    monkeypatch.setattr(controls, "_PAIRED", 150)
+    monkeypatch.setattr(controls, "PAIRED_STORIES", 150)
     assert 1e-4 < np.abs(noise(9) / whole - 1).max() < 0.03

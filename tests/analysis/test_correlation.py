@@ -76,7 +76,7 @@ def test_sizes_and_families_of_the_papers_models():
 
 @pytest.mark.slow
 def test_correlations_keep_their_level(monkeypatch):
-    monkeypatch.setattr(correlation, "_PERMUTATIONS", 199)
+    monkeypatch.setattr(correlation, "PERMUTATIONS", 199)
     found = calibration.rates(calibration.correlation_trials(np.random.default_rng(0), 400))
     assert (len(found), calibration.misses(found, luck=0.01)) == (12, {})
 

@@ -12,7 +12,7 @@ from tests.support.states import simulate
 def test_intervals_cover_and_tests_keep_their_level(design, monkeypatch):
     for module in (controls, pairs):  # the fewest with which a p-value can be 0.05
         monkeypatch.setattr(module, "SHUFFLES", 19)
-    monkeypatch.setattr(behaviour, "_SHUFFLES", 19)
+    monkeypatch.setattr(behaviour, "SHUFFLES", 19)
     rng, size = np.random.default_rng(0), calibration.DESIGNS[design]
     # Too few trials to judge each case alone, as the whole simulation does.
     trials = [*calibration.answer_trials(rng, *size, 50), *calibration.snr_trials(rng, *size, 100)]

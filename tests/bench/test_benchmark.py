@@ -14,7 +14,7 @@ from tests.support import tiny
 
 @pytest.mark.slow
 def test_the_benchmark_reports_every_part(cli, llama, tmp_path, monkeypatch):
-    monkeypatch.setattr("permsnr_jax.bench.timing._CPU_PRODUCTS", [(256,) * 3])
+    monkeypatch.setattr("permsnr_jax.bench.timing.CPU_PRODUCTS", [(256,) * 3])
     fields = {
         "bench__rounds": 1,
         "bench__peer_batches": "2,8",

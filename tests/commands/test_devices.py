@@ -15,7 +15,7 @@ from tests.support.stand_in import StandIn
 @pytest.fixture
 def idle_gpu(tmp_path, monkeypatch):
     (tmp_path / "nvidia0").touch()
-    monkeypatch.setattr(devices, "_GPU_FILES", str(tmp_path / "nvidia[0-9]*"))
+    monkeypatch.setattr(devices, "GPU_FILES", str(tmp_path / "nvidia[0-9]*"))
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def torch_finds(monkeypatch):
         return StandIn(None).load(SimpleNamespace(architecture=checkpoint.architecture), None)
 
     monkeypatch.setattr(backends, "TransformersModel", load)
-    return lambda name: monkeypatch.setattr(devices, "_torch_device", lambda: name) or loaded
+    return lambda name: monkeypatch.setattr(devices, "torch_device", lambda: name) or loaded
 
 
 def test_a_runs_first_line_names_its_devices(stand_in, cli, llama, tmp_path):
@@ -70,10 +70,10 @@ def test_torch_is_asked_in_a_process_of_its_own(tmp_path, monkeypatch):
     cuda = "is_available=lambda: True, get_device_name=lambda: 'H100'"
     (tmp_path / "torch.py").write_text(f"import types; cuda = types.SimpleNamespace({cuda})")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    assert devices._torch_device.__wrapped__() == "H100"
+    assert devices.torch_device.__wrapped__() == "H100"
     (tmp_path / "torch.py").write_text("raise ImportError('undefined symbol')")
     with pytest.raises(ps.ModelError, match="ImportError: undefined symbol"):
-        devices._torch_device.__wrapped__()
+        devices.torch_device.__wrapped__()
 
 
 def test_two_versions_of_nccl_are_refused_where_it_is_loaded(tmp_path, monkeypatch):
@@ -90,6 +90,6 @@ def test_two_versions_of_nccl_are_refused_where_it_is_loaded(tmp_path, monkeypat
         (folder / "METADATA").write_text(f"Name: nvidia-nccl-cu{version}\nVersion: 2.0\n")
         monkeypatch.syspath_prepend(folder.parent)
     assert gpus(1) == "1 x H100"
-    for call in (lambda: gpus(2), devices._torch_device.__wrapped__):
+    for call in (lambda: gpus(2), devices.torch_device.__wrapped__):
         with pytest.raises(ps.UsageError, match="overwritten each other"):
             call()

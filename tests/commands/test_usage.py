@@ -57,7 +57,7 @@ def test_bad_usage_gets_one_line_and_status_2(cli, llama, tmp_path, flag, messag
 )
 def test_the_demos_sizes_are_for_the_demo_alone(flags, expected, cli, monkeypatch):
     configs = []
-    monkeypatch.setitem(main._MODES, "run", lambda config, _: configs.append(config))
+    monkeypatch.setitem(main.MODES, "run", lambda config, _: configs.append(config))
     assert cli(*flags)[0] == 0
     ((models, task, sampling),) = ((c.models, c.task, c.sampling) for c in configs)
     assert (len(models), task.problems, task.orderings, sampling.max_new_tokens) == expected

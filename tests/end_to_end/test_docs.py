@@ -37,7 +37,7 @@ def test_the_help_is_short_and_names_every_mode_and_config(capsys):
         main.main(["--help"])
     text = capsys.readouterr().out
     assert len(text.splitlines()) <= 50
-    assert all(re.search(rf"^  {mode} +\w", text, re.M) for mode in [*main._MODES, "report"])
+    assert all(re.search(rf"^  {mode} +\w", text, re.M) for mode in [*main.MODES, "report"])
     assert all(path.stem in text for path in (ROOT / "configs").glob("*.py"))
 
 

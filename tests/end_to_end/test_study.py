@@ -84,7 +84,7 @@ def test_a_model_that_overflows_the_snr_costs_only_itself(
     cli, llama, own_llama, tmp_path, monkeypatch, found_in
 ):
     if found_in == "the summary":
-        monkeypatch.setattr("permsnr_jax.study.measure._LARGEST", np.inf)
+        monkeypatch.setattr("permsnr_jax.study.measure.LARGEST_STATE", np.inf)
     tensors = load_file(own_llama / "model.safetensors")
     tensors["model.embed_tokens.weight"] *= np.float32(1e25)
     save_file(tensors, own_llama / "model.safetensors")

@@ -15,6 +15,7 @@ from permsnr_jax.engine.platforms import CPU, GPU, TPU
 from permsnr_jax.engine.runner import Runner
 from permsnr_jax.models.sources import locate
 from tests.support import tiny
+from tests.support.jax_model import load_both
 
 FLOAT32, BFLOAT16 = jnp.dtype("float32"), jnp.dtype("bfloat16")
 _rng = np.random.default_rng(1)
@@ -165,14 +166,20 @@ def test_the_next_round_starts_before_the_last_is_read(windowed, monkeypatch):
 
 @pytest.mark.slow
 def test_when_memory_runs_out_the_rest_runs_in_a_smaller_pool(windowed, monkeypatch):
-    pools, sample = [], Driver.sample
+    pools, pages = [], {}
+    start, sample = Driver.__init__, Driver.sample
+
+    def recording(self, stacks, mesh, shapes, sampling):
+        pages[self] = shapes.pages
+        start(self, stacks, mesh, shapes, sampling)
 
     def short_of_memory(self, rows):
-        pools.append(self._shapes.pages)
+        pools.append(pages[self])
         if len(pools) > 20 and pools[-1] >= enough * pools[0]:
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
         return sample(self, rows)
 
+    monkeypatch.setattr(Driver, "__init__", recording)
     monkeypatch.setattr(Driver, "sample", short_of_memory)
     enough = 1
     assert_same(run(windowed[0], batch=(5, 3)), windowed[1])
@@ -214,10 +221,10 @@ def test_a_response_stops_at_the_context_length(tmp_path):
 def test_bfloat16_stays_close_and_widens_neither_weights_nor_pool(tmp_path):
     folder = tiny.write(tmp_path, "llama", num_hidden_layers=24, vocab_size=128 * 1024)
     prompts = [request.tokens for request in REQUESTS[:2]]
-    half = ps.load(folder, dtype="bfloat16")
+    half, in_engine = load_both(folder, dtype="bfloat16")
     assert 1e-4 < tiny.relative_error(half.pool(prompts), ps.load(folder).pool(prompts)) < 0.05
     assert len(half.generate(prompts[:1], max_new_tokens=3)[0].tokens) == 3
-    placed = half._loaded.runner
+    placed = in_engine.runner
     sizes = placed.shapes_for(REQUESTS[:1], Generation(Sampling(), (), np.zeros((1, 3))))
     traced = tracing.trace_programs(
         placed.stacks[0], placed.mesh, sizes.with_pool(sizes.slots, 2000), Sampling()
@@ -231,6 +238,7 @@ def test_bfloat16_stays_close_and_widens_neither_weights_nor_pool(tmp_path):
 
 
 def test_cpu_devices_share_one_copy_of_the_weights(llama):
-    for parameter in jax.tree.leaves(ps.load(llama)._loaded.runner.stacks):
+    _, in_engine = load_both(llama)
+    for parameter in jax.tree.leaves(in_engine.runner.stacks):
         shards = parameter.addressable_shards
         assert (len(shards), len({s.data.unsafe_buffer_pointer() for s in shards})) == (4, 1)

@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 from jax.experimental.pallas import mosaic_gpu
 
-import permsnr_jax as ps
 from permsnr_jax.backend import Generation, Request, workload
 from permsnr_jax.config.fields import BatchOptions, Sampling
 from permsnr_jax.engine import decode, fused, hopper, kernel_trial, platforms
@@ -24,6 +23,7 @@ from permsnr_jax.engine.verify.compare import compare
 from permsnr_jax.models.chat import Chat
 from permsnr_jax.models.sources import locate
 from tests.support import kernel_cases, planted_kernel, tiny
+from tests.support.jax_model import load_both
 from tests.support.kernel_cases import HEADS, IDENTITIES, REQUESTS, STEPS
 
 BFLOAT16 = jnp.dtype("bfloat16")
@@ -167,8 +167,8 @@ def covered(tmp_path_factory):
 
 
 @pytest.fixture
-def load(covered, tmp_path, monkeypatch, caplog):
-    """Loads the model on a pretended Hopper, with a fault in the kernel. Also returns the log."""
+def load_on_hopper(covered, tmp_path, monkeypatch, caplog):
+    """Loads the model on a pretended Hopper, with a planted fault. Also gives its platform."""
     hardware, script = hopper_at_hand(), Path(planted_kernel.__file__)
     monkeypatch.setattr(Hardware, "at_hand", lambda: hardware)
     monkeypatch.setattr("permsnr_jax.engine.backend.check_attention", lambda *_: None)
@@ -178,9 +178,20 @@ def load(covered, tmp_path, monkeypatch, caplog):
     def call(fault, dtype="bfloat16", **options):
         caplog.clear()
         monkeypatch.setattr(kernel_trial, "COMMAND", [sys.executable, script, fault])
-        model = ps.load(covered, dtype, **options)
+        model, in_engine = load_both(covered, dtype, **options)
+        return model, in_engine.runner.hardware.platform
+
+    return call
+
+
+@pytest.fixture
+def load(load_on_hopper, caplog):
+    """Returns the model, whether it uses the kernel, and what the log says of the kernel."""
+
+    def call(*arguments, **options):
+        model, platform = load_on_hopper(*arguments, **options)
         lines = [record.getMessage() for record in caplog.records if "kernel" in record.msg]
-        return model, model._loaded.runner.hardware.platform.kernel, lines
+        return model, platform.kernel, lines
 
     return call
 
@@ -210,12 +221,12 @@ def test_a_kernel_that_fails_its_trial_is_not_used(fault, said, load, monkeypatc
     assert model.generate(prompts, max_new_tokens=8) == usual.generate(prompts, max_new_tokens=8)
 
 
-def test_a_sound_kernel_is_tried_once_for_each_card_version_and_shape(load, monkeypatch):
+def test_a_sound_kernel_is_tried_once_for_each_card_version_and_shape(load, tmp_path, monkeypatch):
     assert load("none")[1:] == (True, [])
     assert load("crash")[1:] == (True, [])
-    asked, heads = [], Heads(2, 3, 32, 0.0)
-    verdict = {"tried": True, "objection": ""}
-    monkeypatch.setattr(kernel_trial, "_in_child", lambda *given: asked.append(given) or verdict)
+    trials, heads = tmp_path / "trials", Heads(2, 3, 32, 0.0)
+    counting = """echo >> "$0"; echo '{"tried": true, "objection": ""}'"""
+    monkeypatch.setattr(kernel_trial, "COMMAND", ["sh", "-c", counting, trials])
     for card, own in [("cpu", heads), ("other", heads), ("cpu", heads._replace(group=4))] * 2:
         kernel_trial.objection("kernel", card, own, True)
     monkeypatch.setattr(jax, "__version__", "9.9")
@@ -223,7 +234,7 @@ def test_a_sound_kernel_is_tried_once_for_each_card_version_and_shape(load, monk
     monkeypatch.setattr(kernel_trial.cuda, "driver_version", lambda: "another driver")
     kernel_trial.objection("kernel", "cpu", heads, True)
     kernel_trial.objection("cudnn", "cpu", heads, True)
-    assert len(asked) == 5
+    assert len(trials.read_text().splitlines()) == 5
 
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGKILL"])
@@ -252,24 +263,25 @@ def test_the_choice_can_be_forced_where_the_kernel_covers_the_shape(load):
 @needs_interpreter
 @pytest.mark.slow
 @pytest.mark.newest
-def test_the_real_kernel_is_right_in_its_trial(monkeypatch):
+def test_the_real_kernel_is_right_in_its_trial(tmp_path, monkeypatch):
     small = "from permsnr_jax.engine import kernel_trial, trial_work\n"
     small += "trial_work.POOL_BYTES = 1 << 18; kernel_trial.serve()"
     monkeypatch.setattr(kernel_trial, "COMMAND", [sys.executable, "-c", small])
-    verdict = kernel_trial._in_child("kernel", Heads(1, 7, 128, 0.0), interpreted=True)
-    assert "times as long" in verdict["objection"], "an interpreter is only slow"
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    objection = kernel_trial.objection("kernel", "cpu", Heads(1, 7, 128, 0.0), interpreted=True)
+    assert "times as long" in objection, "an interpreter is only slow"
 
 
 @pytest.fixture
-def load_with_cudnn(load, monkeypatch, caplog):
+def load_with_cudnn(load_on_hopper, monkeypatch, caplog):
     """On a pretended card whose cuDNN is XLA. The sampling kernel takes no trial."""
     monkeypatch.setattr(fused, "covers", lambda *_: True)
     monkeypatch.setattr(fused, "CUDNN", fused.XLA)
 
     def call(fault, attention="kernel"):
-        model = load(fault, batch_attention=attention)[0]
+        model, platform = load_on_hopper(fault, batch_attention=attention)
         lines = [record.getMessage() for record in caplog.records if "cuDNN" in record.msg]
-        return model, model._loaded.runner.hardware.platform.fused, lines
+        return model, platform.fused, lines
 
     return call
 

@@ -14,6 +14,7 @@ from permsnr_jax.engine import driver, platforms, stream
 from permsnr_jax.engine.hardware import Hardware
 from permsnr_jax.engine.verify import compare, plain_model
 from tests.support import tiny
+from tests.support.jax_model import load_both
 
 FIELDS = {"controls__forced_choice": True, "controls__poolings": "rules,last_token"}
 FIELDS |= {"sampling__repetition_penalty": 1.5, "controls__snr": False, "task__problems": 2}
@@ -112,15 +113,16 @@ def test_a_model_is_checked_once_and_like_models_share_programs(cli, llama, tmp_
 
 
 def test_a_device_that_gets_the_reference_wrong_is_not_its_own_judge(llama, monkeypatch):
-    on_device, confirmed, compute = plain_model._on_device, [], compare.compute
-    monkeypatch.setattr(plain_model, "_on_device", lambda *a: on_device(*a) * 1.001)
+    program, confirmed, compute = plain_model.plain_program, [], compare.compute
+    monkeypatch.setattr(plain_model, "plain_program", lambda *a: program(*a) * 1.001)
     monkeypatch.setattr(compare, "compute", lambda *a: [compute(*a), confirmed.append(a[2])])
     ps.load(llama).pool([[5, 6, 7, 8, 9], [5, 9, 10]])
     assert confirmed == [False]
 
 
 def test_an_edited_model_is_checked_for_itself(llama, monkeypatch):
-    model, requests = ps.load(llama)._loaded, [Request(np.arange(5, 10))]
+    _, model = load_both(llama)
+    requests = [Request(np.arange(5, 10))]
     steering = Steering(*(np.ones(s, np.float32) / 9 for s in [(3, 1, 48), (3, 1), (3, 48, 1)]))
     assert len([*model.run(requests, None), *model.steered(steering).run(requests, None)]) == 2
     FAULTS["mean"][1](monkeypatch)
@@ -132,8 +134,8 @@ def test_an_edited_model_is_checked_for_itself(llama, monkeypatch):
     ("module", "program", "compute"),
     [
         (snr, "layer_terms", lambda states: snr.snr_terms(states).between.tolist()),
-        (controls, "_against_null", lambda states: controls.snr_controls(states, 0, range(6))),
-        (controls, "_variants", lambda states: controls.snr_controls(states, 0, range(6))),
+        (controls, "null_terms", lambda states: controls.snr_controls(states, 0, range(6))),
+        (controls, "variant_terms", lambda states: controls.snr_controls(states, 0, range(6))),
     ],
 )
 def test_statistics_that_a_device_gets_wrong_come_from_the_cpu(

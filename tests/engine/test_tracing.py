@@ -55,8 +55,8 @@ def test_lowered_programs_keep_float32_where_it_matters(platform):
     traced = tracing.trace_programs(abstract_decoder(ARCH, mesh, BFLOAT16), mesh, sizes, Sampling())
     states = jax.ShapeDtypeStruct((5, 4, 48), FLOAT32)
     traced["snr"] = snr.layer_terms.trace(states)
-    traced["variants"] = controls._variants.trace(states)
-    traced["controls"] = controls._against_null.trace(
+    traced["variants"] = controls.variant_terms.trace(states)
+    traced["controls"] = controls.null_terms.trace(
         story_states(np.zeros((5, 4, 48), np.float32), range(5)), np.zeros((2, 5, 4), np.int32)
     )
     lines = {name: lowered(program) for name, program in traced.items()}

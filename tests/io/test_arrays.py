@@ -13,7 +13,7 @@ def test_an_array_in_several_files_reads_as_orbax_reads_it(tmp_path, monkeypatch
     import orbax.checkpoint as ocp
     from etils import epath
 
-    monkeypatch.setattr(arrays, "_FILE_BYTES", 50)
+    monkeypatch.setattr(arrays, "FILE_BYTES", 50)
     array, folder = (
         np.arange(70).reshape(7, 10).astype(ml_dtypes.bfloat16),
         epath.Path(tmp_path / "a"),

@@ -175,7 +175,7 @@ def test_mxfp4_is_widened_as_its_format_says(stand_in, cli, tmp_path):
 def test_fp8_is_widened_as_its_format_says(name, block, options, tmp_path, monkeypatch):
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
-    monkeypatch.setattr("permsnr_jax.models.weights._ELEMENTS_PER_READ", 500)
+    monkeypatch.setattr("permsnr_jax.models.weights.ELEMENTS_PER_READ", 500)
     wide, narrow = (
         on_torch.write(tmp_path / n, CASES[name], **options) for n in ("wide", "narrow")
     )

@@ -74,7 +74,7 @@ def test_matches_transformers(name, tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", ["pythia", "olmo3", "gemma2"])
 def test_a_split_model_on_a_tpus_layout_gives_transformers_logits(name, tmp_path, monkeypatch):
     """Four parts pad the query heads and copy the key heads. Greedy tokens would hide a cap."""
-    monkeypatch.setattr("permsnr_jax.models.weights._ELEMENTS_PER_READ", 500)
+    monkeypatch.setattr("permsnr_jax.models.weights.ELEMENTS_PER_READ", 500)
     folder, requests = write(tmp_path, CASES[name]), [Request(np.array(PROMPTS[0]), logit_steps=4)]
     hardware = dataclasses.replace(Hardware.at_hand(), platform=platforms.TPU)
     arch, read = locate(str(folder)).open_weights()

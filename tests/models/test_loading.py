@@ -17,6 +17,7 @@ from permsnr_jax.models.sampling import resolve_sampling
 from permsnr_jax.models.sources import converted
 from permsnr_jax.models.sources.twin import random_reader
 from tests.support import tiny
+from tests.support.jax_model import load_both
 
 NORM = "model.norm.weight"
 
@@ -99,10 +100,11 @@ def test_missing_and_damaged_files_are_named(own_llama):
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16])
 def test_half_precision_files_are_read_exactly(own_llama, dtype, monkeypatch):
-    monkeypatch.setattr("permsnr_jax.models.weights._ELEMENTS_PER_READ", 1000)
+    monkeypatch.setattr("permsnr_jax.models.weights.ELEMENTS_PER_READ", 1000)
     tensors = {k: v.astype(dtype) for k, v in load_file(own_llama / "model.safetensors").items()}
     change_tensors(own_llama, **tensors)
-    found = ps.load(own_llama, dtype="float32")._loaded.runner.stacks[0].embedding[...]
+    _, in_engine = load_both(own_llama, dtype="float32")
+    found = in_engine.runner.stacks[0].embedding[...]
     np.testing.assert_array_equal(found, tensors["model.embed_tokens.weight"].astype(np.float32))
 
 

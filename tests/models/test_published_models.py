@@ -15,6 +15,7 @@ from permsnr_jax.models.sources import locate
 from permsnr_jax.study.job import Job
 from permsnr_jax.study.prompts import tokenise
 from permsnr_jax.study.study import Study
+from permsnr_jax.tasks.keys import KeyReader
 from tests.support import tiny
 
 TEXTS = ["F(12345) = -678,\n\n  so I'LL say   x=1000.", "Cafe\u0301 \u4e09 \U0001f600\r\n\tend "]
@@ -126,10 +127,10 @@ def as_earlier_release(cli, *flags, **stored):
 def test_a_stored_result_with_wrong_ids_is_neither_reported_nor_grown(
     stand_in, cli, llama, own_llama, tmp_path
 ):
-    checked, workdir = Chat._checked, tmp_path / "run"
+    encode, workdir = Chat.encode, tmp_path / "run"
     as_earlier_release(cli, *tiny.flags(llama, workdir))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Chat, "_checked", lambda *given: checked(*given) + 1)
+        patch.setattr(Chat, "encode", lambda *given: [ids + 1 for ids in encode(*given)])
         as_earlier_release(cli, *tiny.flags(own_llama, tmp_path / "wrong"))
     assert cli("--mode=report", f"--workdir={workdir}")[0] == 0
     assert ps.open_workdir(workdir).summary()["input_rules"] == 2
@@ -152,8 +153,13 @@ def test_a_stored_result_with_guessed_keys_waits_for_the_setting(
     rows = [{"before": f"{n}?", "choices": ["2", "3", "1", "0"], "answer": 2} for n in range(3)]
     (file := tmp_path / "a.json").write_text(json.dumps(rows))
     flags = tiny.flags(llama, workdir := tmp_path / "run", task__file=file, task__reorder="choices")
+    index = KeyReader.index
+
+    def guessing(reader, options, role, key):
+        return index(reader, options, f"answer_{guess}", key)
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("permsnr_jax.tasks.keys.KeyReader._reading", lambda *_: guess)
+        patch.setattr(KeyReader, "index", guessing)
         as_earlier_release(cli, *flags)
     _, output, log = cli("--mode=report", f"--workdir={workdir}")
     assert "left out of a, because its file was read by guessing" in output + log

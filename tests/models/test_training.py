@@ -169,7 +169,7 @@ ADAPTERS = {
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("kind", ADAPTERS)
 def test_an_adapter_is_merged_as_peft_applies_it(kind, tmp_path, monkeypatch):
-    monkeypatch.setattr("permsnr_jax.models.weights._ELEMENTS_PER_READ", 1000)
+    monkeypatch.setattr("permsnr_jax.models.weights.ELEMENTS_PER_READ", 1000)
     family, options = ADAPTERS[kind]
     base = tiny.write(tmp_path / "models" / "base", family)
     torch.manual_seed(0)

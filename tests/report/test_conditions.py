@@ -59,7 +59,7 @@ def test_a_planted_difference_has_its_size_and_equal_conditions_have_none(cli, t
 
 
 def test_the_snrs_difference_is_paired_by_story(cli, tmp_path, monkeypatch):
-    normal, snrs = planted._normal, []
+    normal, snrs = planted.normal_states, []
     for name, strength in {"weak": 1, "strong": 2, "again": 1}.items():
         config = planted.small_config("d2m4", tmp_path)
         config.prompt.suffix = name
@@ -67,7 +67,7 @@ def test_the_snrs_difference_is_paired_by_story(cli, tmp_path, monkeypatch):
         def scaled(*seed, strength=strength):
             return normal(*seed) * (strength if len(seed) > 2 else 1)
 
-        monkeypatch.setattr(planted, "_normal", scaled)
+        monkeypatch.setattr(planted, "normal_states", scaled)
         planted.run(config, ["copier-0"], tmp_path, monkeypatch)
         snrs.append(ps.open_workdir((tmp_path / "run").rename(tmp_path / name)).summary()["snr"])
     (strong, again), output = compared(cli, *(tmp_path / n for n in ("weak", "strong", "again")))

@@ -10,10 +10,10 @@ from concurrent.futures import Future
 import pytest
 
 import permsnr_jax as ps
-from permsnr_jax import main
 from permsnr_jax.commands.backends import EitherBackend
 from permsnr_jax.config.reading import validated
 from permsnr_jax.errors import StorageError
+from permsnr_jax.study import protocol
 from permsnr_jax.study.hosts import Hosts
 from permsnr_jax.study.leader import run_study
 from permsnr_jax.study.study import Study
@@ -54,7 +54,8 @@ def both(stand_in, tmp_path):
     (tmp_path / "link").symlink_to(tmp_path / "run", target_is_directory=True)
 
     def call(models, intervene=False, **fields):
-        overrides = main._parse(tiny.flags(models, "unused", **fields))[1]
+        _, *flags = tiny.flags(models, "unused", **fields)
+        overrides = dict(flag.removeprefix("--config.").split("=", 1) for flag in flags)
         config, mailbox = validated(ps.default_config(), overrides), Mailbox()
         study, ends = Study.of(config, intervene=intervene), [Future(), Future()]
 
@@ -117,23 +118,27 @@ def test_a_fault_at_any_call_ends_both_hosts_with_its_cause(
 @pytest.mark.sampled(4)
 @pytest.mark.parametrize("host", ["host 0", "host 1"])
 @pytest.mark.parametrize(
-    "step", ["_greet", "_open", "_inspect", "_queue", "_prepare", "_load", "_measure"]
+    "step", ["Greet", "Open", "Inspect", "Queue", "Prepare", "Load", "Measure"]
 )
 def test_a_failed_command_leaves_the_hosts_in_step(
     step, host, both, llama, own_llama, tmp_path, monkeypatch
 ):
-    method, faults = getattr(Worker, step), [TypeError("planted")]
+    obey, faults = Worker.obey, [TypeError("planted")]
 
-    def failing_once(*arguments):
-        answer = method(*arguments)
-        if threading.current_thread().name == host and faults:
+    def failing_once(worker, command):
+        answer = obey(worker, command)
+        if (
+            type(command) is getattr(protocol, step)
+            and threading.current_thread().name == host
+            and faults
+        ):
             raise faults.pop()
         return answer
 
-    monkeypatch.setattr(Worker, step, failing_once)
+    monkeypatch.setattr(Worker, "obey", failing_once)
     ends = both([llama, own_llama], **SMALL)
     assert all("planted" in str(end) for end in ends)
-    if step in ("_greet", "_open", "_queue"):
+    if step in ("Greet", "Open", "Queue"):
         assert all(isinstance(end, Exception) for end in ends)
     else:
         assert (ends[0], list(ends[0])) == (ends[1], [str(llama)])
@@ -153,13 +158,13 @@ def test_each_host_edits_its_share(both, cli, llama, tmp_path, monkeypatch):
 
 
 def test_a_host_stops_writing_once_another_run_has_the_workdir(both, llama, tmp_path, monkeypatch):
-    measure = Worker._measure
+    obey = Worker.obey
 
-    def overtaken(*arguments):
-        if threading.current_thread().name == "host 1":
+    def overtaken(worker, command):
+        if isinstance(command, protocol.Measure) and threading.current_thread().name == "host 1":
             tiny.edit_json(tmp_path / "run" / "manifest.json", run="another")
-        measure(*arguments)
+        return obey(worker, command)
 
-    monkeypatch.setattr(Worker, "_measure", overtaken)
+    monkeypatch.setattr(Worker, "obey", overtaken)
     assert all("another run has taken over" in str(end) for end in both(llama, **SMALL))
     assert not list(tmp_path.glob("run/*/*/*/000001*"))

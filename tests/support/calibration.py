@@ -295,7 +295,7 @@ def misses(found, luck=0.0):
 
 
 def main(trials=1000):
-    behaviour._SHUFFLES = 39  # a permutation test has the same level with fewer
+    behaviour.SHUFFLES = 39  # a permutation test has the same level with fewer
     rng, missed = np.random.default_rng(0), {}
     groups = [
         (name, simulate(rng, *design, trials))

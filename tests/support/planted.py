@@ -142,7 +142,7 @@ def run(config, models, folder, monkeypatch):
             for index, request in enumerate(requests):
                 number, problem, ordering = prompts[request.tokens.tobytes()]
                 said = answer(self.model, number, problem, ordering)
-                states = _normal(number, zlib.crc32(self.model.encode()))
+                states = normal_states(number, zlib.crc32(self.model.encode()))
                 if self.model.startswith("copier"):
                     key = (
                         [ord(problem.under(ordering).answer)]
@@ -151,7 +151,7 @@ def run(config, models, folder, monkeypatch):
                     )
                     if problem.items.are_tools:
                         key = [ordering.index(problem.choices.index(problem.answer))]
-                    states += 0.5 * _normal(*key, 0, 0)
+                    states += 0.5 * normal_states(*key, 0, 0)
                 scores = [-9.0 * (choice != said) for choice in problem.choices]
                 text = "..." if said is None else said if problem.accepted else f"Answer: {said}"
                 text = f"[{said}()]" if said and problem.items.are_tools else text
@@ -164,5 +164,5 @@ def run(config, models, folder, monkeypatch):
     return study.settings
 
 
-def _normal(*seed):
+def normal_states(*seed):
     return np.random.default_rng(seed).standard_normal((1, *StandIn.shape), np.float32)

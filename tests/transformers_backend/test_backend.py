@@ -28,11 +28,15 @@ def moe(tmp_path_factory):
     return on_torch.write(tmp_path_factory.mktemp("moe"), MOE, max_shard_size="90KB")
 
 
+def load_into(worker, folder):
+    checkpoint = locate(str(folder))
+    files = [folder / name for name in checkpoint.weight_files]
+    return worker.load(checkpoint.config, files, "float32", None)
+
+
 def loaded(folder):
     """Without a process of its own, which takes seconds to start."""
-    checkpoint, worker = locate(str(folder)), Worker()
-    files = [folder / name for name in checkpoint.weight_files]
-    worker.load(checkpoint.config, files, "float32", None)
+    load_into(worker := Worker(), folder)
     return worker
 
 
@@ -220,4 +224,5 @@ def test_a_reply_does_not_depend_on_the_batch_even_for_rwkv(tmp_path):
 
 
 def test_a_sound_model_keeps_its_batches(moe):
-    assert not loaded(moe)._responses_mix()
+    _, _, responses_mix = load_into(Worker(), moe)
+    assert not responses_mix

@@ -49,7 +49,7 @@ def test_the_position_baseline_of_a_file_is_its_commonest_choice():
 
 
 def test_results_give_every_table(stand_in, cli, llama, own_llama, tmp_path, monkeypatch):
-    monkeypatch.setattr(arrays, "_FILE_BYTES", 200)  # so that a layer is gathered from pieces
+    monkeypatch.setattr(arrays, "FILE_BYTES", 200)  # so that a layer is gathered from pieces
     fields = {"chunk_prompts": 12, "report__exclude": own_llama}
     assert cli(*tiny.flags([llama, own_llama], tmp_path / "run", **fields))[0] == 0
     assert cli("--mode=report", "--workdir", tmp_path / "run")[0] == 0
