@@ -86,9 +86,11 @@ def test_more_questions_on_the_same_stories_add_no_evidence(
 def test_a_control_that_needs_four_problems_needs_four_stories(stand_in, cli, llama, tmp_path):
     assert study(cli, llama, tmp_path / "run", 3, 4)[0] == 0
     found = ps.open_workdir(tmp_path / "run").controls()
-    assert ("null_p" in found, {"corrected", "snr_low"} & found.keys()) == (True, set())
+    assert "null_p" in found
+    assert {"corrected", "snr_low"} & found.keys() == set()
     status, _, log = study(cli, llama, tmp_path / "run", 3, 4, "--mode=intervene")
-    assert (status, "too few" in log) == (2, True)
+    assert status == 2, log
+    assert "too few" in log
 
 
 def test_one_story_has_no_snr_anywhere(stand_in, cli, llama, tmp_path):

@@ -61,7 +61,8 @@ def test_a_study_unlike_the_papers_is_timed_on_the_same_work(cli, llama, tmp_pat
     short = {"bench__rounds": 1, "bench__peer_batches": 2, "bench__peer_ways": "paper"}
     flags = tiny.flags(llama, tmp_path, sampling__temperature=0, **short, **fields)
     status, output, log = cli("--mode=bench", *flags)
-    assert (status, note in output) == (0, True), log
+    assert status == 0, log
+    assert note in output
     (measured,) = json.loads((tmp_path / "bench.json").read_text())["models"].values()
     for ours, theirs in measured["parts"].values():
         assert ours["rounds"][0]["tokens"] == theirs["rounds"][0]["tokens"] > 0

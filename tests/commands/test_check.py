@@ -97,13 +97,11 @@ def test_the_mode_checks_what_is_on_disk_and_asks_no_hub(cli, llama, tmp_path, m
     one_device = Hardware.at_hand(1)
     monkeypatch.setattr(Hardware, "at_hand", lambda: one_device)
     arguments = ["--mode=check", *tiny.flags([llama, "org/absent", "gs://b/m"], tmp_path)]
-    status, output, _ = cli(*arguments)
+    status, output, log = cli(*arguments)
     report = json.loads((tmp_path / "check.json").read_text())
-    assert (status, report["passed"], list(report["skipped"])) == (
-        0,
-        True,
-        ["org/absent", "gs://b/m"],
-    )
+    assert status == 0, log
+    assert report["passed"] is True
+    assert list(report["skipped"]) == ["org/absent", "gs://b/m"]
     assert [row["quantity"] for row in report["verdicts"] if row["case"] == str(llama)] == [
         "pooled states",
         "further poolings",
@@ -115,8 +113,9 @@ def test_the_mode_checks_what_is_on_disk_and_asks_no_hub(cli, llama, tmp_path, m
     assert "3 of 3 cases pass" in output  # the random model is also read as a set
 
     plant(monkeypatch, wrong_position)
-    status, output, _ = cli(*arguments)
-    assert (status, json.loads((tmp_path / "check.json").read_text())["passed"]) == (1, False)
+    status, output, log = cli(*arguments)
+    assert status == 1, log
+    assert json.loads((tmp_path / "check.json").read_text())["passed"] is False
     assert f"FAILED {llama}: beyond rounding in logits" in output
     assert "as a set: beyond rounding in logits" in output
 

@@ -19,7 +19,8 @@ def test_a_failed_read_keeps_an_earlier_conversion(cli, llama, tmp_path, monkeyp
 
     monkeypatch.setattr(SafetensorsReader, "__call__", failing)
     status, _, log = cli(*arguments)
-    assert (status, "Input/output error" in log) == (1, True)
+    assert status == 1, log
+    assert "Input/output error" in log
     assert (ps.load(target).pool([[5, 6]]) == expected).all()
     assert not list(tmp_path.rglob("*.partial"))
 
@@ -32,6 +33,8 @@ def test_a_checkpoint_that_is_saved_over_is_not_converted(cli, own_llama, tmp_pa
     status, output, log = cli(
         "--mode=convert", f"--config.models={own_llama}", "--workdir", tmp_path
     )
-    assert (status, output, "its files changed" in log) == (1, "", True)
+    assert status == 1, log
+    assert output == ""
+    assert "its files changed" in log
     with pytest.raises(ps.ModelError, match="its files changed"):
         ps.load(own_llama)

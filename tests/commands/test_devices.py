@@ -35,7 +35,8 @@ def torch_finds(monkeypatch):
 def test_a_runs_first_line_names_its_devices(stand_in, cli, llama, tmp_path):
     for orderings in (4, 2):  # the second has a warning to give
         status, _, log = cli(*tiny.flags(llama, tmp_path, task__orderings=orderings))
-        assert (status, log.splitlines()[0]) == (0, "running through JAX on 4 x cpu in float32")
+        assert status == 0, log
+        assert log.splitlines()[0] == "running through JAX on 4 x cpu in float32", log
     assert ps.open_workdir(tmp_path).summary()["device"] == "4 x cpu"
 
 
@@ -46,13 +47,15 @@ def test_a_gpu_that_goes_unused_is_pointed_out(
     for device, warns in {"cpu": True, "H100": False}.items():
         torch_finds(device)
         log = cli(*tiny.flags(llama, tmp_path / device, backend="transformers"))[2]
-        assert ("GPU, but torch runs on the CPU" in log, "but JAX" in log) == (warns, False)
+        assert ("GPU, but torch runs on the CPU" in log) == warns, log
+        assert "but JAX" not in log
 
 
 def test_torch_has_its_own_dtype_and_device(torch_finds, cli, llama, own_llama, tmp_path):
     loaded, workdir = torch_finds("H100"), tmp_path / "run"
     status, _, log = cli(*tiny.flags(llama, workdir, backend="transformers"))
-    assert (status, log.splitlines()[0]) == (0, "running through torch on H100 in bfloat16")
+    assert status == 0, log
+    assert log.splitlines()[0] == "running through torch on H100 in bfloat16", log
     summary = ps.open_workdir(workdir).summary()
     assert (loaded, summary["dtype"], summary["device"]) == (["bfloat16"], "bfloat16", "H100")
     assert json.loads((workdir / "manifest.json").read_text())["devices"]["kind"] == "H100"
@@ -63,7 +66,9 @@ def test_torch_has_its_own_dtype_and_device(torch_finds, cli, llama, own_llama, 
     assert cli("--workdir", workdir, "--config.task.problems=7")[0] == 0
     assert loaded == ["bfloat16"] * 5
     status, _, log = cli("--workdir", workdir, "--config.dtype=float32")
-    assert (status, log.count("\n"), "in bfloat16; use dtype=auto" in log) == (2, 1, True)
+    assert status == 2, log
+    assert log.count("\n") == 1, log
+    assert "in bfloat16; use dtype=auto" in log
 
 
 def test_torch_is_asked_in_a_process_of_its_own(tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ def test_a_report_refuses_a_field_that_it_would_ignore(stand_in, cli, llama, tmp
     assert cli(*flags)[0] == cli("--mode=report", *flags, "--config.batch.slots=7")[0] == 0
     for flag in ("task.score=contains", "task.pattern=(a)", "task.problems=3", "seed=1"):
         status, _, log = cli("--mode=report", f"--workdir={tmp_path}", f"--config.{flag}")
-        assert status == 2
+        assert status == 2, log
         assert f"a report shows what was run, with {flag.partition('=')[0]} = " in log
 
 
@@ -40,7 +40,9 @@ def test_a_report_refuses_a_field_that_it_would_ignore(stand_in, cli, llama, tmp
 )
 def test_bad_usage_gets_one_line_and_status_2(cli, llama, tmp_path, flag, message):
     status, output, log = cli(*tiny.flags(llama, tmp_path / "run"), flag)
-    assert (status, output, log.count("\n")) == (2, "", 1)
+    assert status == 2, log
+    assert output == ""
+    assert log.count("\n") == 1, log
     assert message in log
     assert not (tmp_path / "run").exists()
 

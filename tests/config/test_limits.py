@@ -43,7 +43,9 @@ def test_a_process_refuses_it(llama, tmp_path, fields, file, message):
     resource.prlimit(process.pid, resource.RLIMIT_DATA, (3 << 30, 3 << 30))
     output, log = process.communicate(timeout=120)
     (tmp_path / "own.jsonl").unlink(missing_ok=True)
-    assert (process.returncode, output, log.count("\n")) == (2, "", 1), log
+    assert process.returncode == 2, log
+    assert output == ""
+    assert log.count("\n") == 1, log
     assert message in log
     assert not (tmp_path / "run").exists()
 
@@ -138,5 +140,6 @@ def test_a_fault_far_into_a_file_is_placed(tmp_path):
 def test_prompts_that_only_some_models_can_read_skip_the_others(stand_in, cli, llama, tmp_path):
     short = tiny.write(tmp_path / "short", "llama", max_position_embeddings=16)
     status, _, log = cli(*tiny.flags([short, llama], tmp_path / "run"))
-    assert (status, f"skipping {short}: the longest prompt of d2m1 has" in log) == (1, True)
+    assert status == 1, log
+    assert f"skipping {short}: the longest prompt of d2m1 has" in log
     assert len(list(tmp_path.glob("run/*/*/summary.json"))) == 1

@@ -27,7 +27,8 @@ def test_a_misspelt_field_in_a_config_file(cli, tmp_path):
     text = "import permsnr_jax as ps\ndef get_config():\n  ps.default_config().task.problem = 3\n"
     (tmp_path / "mine.py").write_text(text)
     status, _, log = cli("--config", tmp_path / "mine.py")
-    assert (status, log.count("\n")) == (2, 1)
+    assert status == 2, log
+    assert log.count("\n") == 1, log
     assert "problems" in log
 
 
@@ -38,10 +39,12 @@ def test_a_bundled_config_runs_by_name(path, stand_in, cli, tmp_path):
     flags = [f"--config.models={model}", "--config.task.problems=2", "--config.task.orderings=2"]
     status, _, log = cli(f"--config={path.stem}", *flags, f"--workdir={tmp_path}")
     if "task.file=FILE" in path.read_text():
-        assert (status, "set task.file" in log) == (2, True)
+        assert status == 2, log
+        assert "set task.file" in log
     else:
         names = ps.open_workdir(tmp_path).settings
-        assert (status, len(ps.open_workdir(tmp_path).table())) == (0, len(names))
+        assert status == 0, log
+        assert len(ps.open_workdir(tmp_path).table()) == len(names)
         assert path.stem in names or not re.fullmatch(r"d\dm\d", path.stem)
 
 

@@ -117,7 +117,7 @@ def test_a_dead_host_ends_the_other_and_the_run_resumes(
         assert hosts[1 - victim].returncode == 75
         assert f"error: host {victim} has been silent for 5 s" in log
     status, _, log = cli(*tiny.flags(llama, tmp_path / "run", **fields))
-    assert status == 0
+    assert status == 0, log
     assert "resuming" in log
     assert cli(*tiny.flags(llama, tmp_path / "unbroken", chunk_prompts=400, **fields))[0] == 0
     tiny.assert_same_results(tmp_path / "run", tmp_path / "unbroken")
@@ -145,7 +145,8 @@ def test_a_failed_read_on_host_1_ends_both(start_host, port, llama, tmp_path):
     leader = start_host(0, llama, tmp_path)
     worker = subprocess.run(command, capture_output=True, text=True, timeout=100)
     logs = leader.communicate(timeout=30)[1], worker.stderr
-    assert (leader.returncode, worker.returncode) == (75, 75)
+    assert leader.returncode == 75
+    assert worker.returncode == 75
     assert all("planted" in log.splitlines()[-1] for log in logs)
 
 

@@ -185,7 +185,8 @@ def test_nothing_is_rented_until_all_is_checked(launch, fault, message):
     more = {"bucket": ["--workdir=gs://other/run"], "file": ["--", f"--config={__file__}"]}
     coming = {"describe_fails": [fault == "login"], "dry_runs": [int(fault == "study")]}
     assert launch("tpu.sh", "all", *SLICE, *more.get(fault, ()), **coming) == 2
-    assert (launch.steps, message in launch.output.splitlines()[-1]) == ("", True)
+    assert launch.steps == ""
+    assert message in launch.output.splitlines()[-1]
 
 
 @pytest.mark.slow
@@ -224,7 +225,8 @@ def test_a_rehearsal_of_a_bad_night(launch, cli, hub, bucket, tmp_path):
     flags = tiny.flags([f"org/{name}" for name in names], "", **fields)[1:]
     status = launch("tpu.sh", "all", *SLICE, "--spot", "--", *flags, delete_fails=[False, True])
 
-    assert (status, launch.slice) == (0, None), launch.output
+    assert status == 0, launch.output
+    assert launch.slice is None
     assert launch.steps == "create scp permsnr delete create scp permsnr permsnr delete delete"
     assert "error: host 1 has been silent" in launch.output
     assert "Traceback" not in launch.output

@@ -34,7 +34,8 @@ def test_it_runs_to_its_end_on_cpu_devices(tmp_path):
 @pytest.mark.slow
 def test_it_goes_on_after_a_step_fails_and_keeps_to_its_time(tmp_path):
     status, found = prove(tmp_path, "--seconds=4")
-    assert (status, list(found)) == (1, STEPS)
+    assert status == 1
+    assert list(found) == STEPS
     assert found["check"]["error"] == "it was stopped after 2 s"
     assert found["parity"]["error"] == "no time was left"
 

@@ -18,7 +18,7 @@ from tests.support import tiny
 @pytest.mark.lowest
 def test_a_run_writes_the_promised_files(cli, llama, tmp_path):
     status, output, log = cli(*tiny.flags(llama, tmp_path), figures=True)
-    assert status == 0
+    assert status == 0, log
     for name in ("report.html", "tables/accuracy.tex", "figures/d2m1_snr_by_layer.pdf"):
         assert (tmp_path / name).stat().st_size
     assert f"measuring {llama} on d2m1\n" in log
@@ -67,7 +67,7 @@ def test_failed_models_are_skipped_and_memory_is_freed(
     status, output, log = cli(
         *tiny.flags([own_llama, llama, tmp_path / "absent", other, f"{llama}/"], tmp_path / "run")
     )
-    assert status == 1
+    assert status == 1, log
     assert (output + log).count("not finite at layer 2") == 1
     assert "2 model(s) were skipped" in output
     assert log.index("no such folder") < log.index("loading")
@@ -92,7 +92,8 @@ def test_a_model_that_overflows_the_snr_costs_only_itself(
         *tiny.flags([own_llama, llama], tmp_path / "run", task__settings="d2m1,d1m3")
     )
     results = ps.open_workdir(tmp_path / "run")
-    assert (status, list(results.failures)) == (1, [str(own_llama)])
+    assert status == 1, log
+    assert list(results.failures) == [str(own_llama)]
     assert (output + log).count(results.failures[str(own_llama)]) == 1
     assert [row["model"] for row in results.table()] == [str(llama)] * 2
 
@@ -109,9 +110,11 @@ def test_a_small_study_has_the_responses_of_a_larger_one(cli, llama, tmp_path):
 
 
 def test_a_twin_has_other_weights_and_stays_out_of_correlations(cli, llama, tmp_path):
-    status, output, _ = cli(*tiny.flags([llama, f"random:{llama}"], tmp_path))
+    status, output, log = cli(*tiny.flags([llama, f"random:{llama}"], tmp_path))
     real, twin = ps.open_workdir(tmp_path).table()
-    assert (status, twin["twin"], twin["accuracy"]) == (0, True, None)
+    assert status == 0, log
+    assert twin["twin"] is True
+    assert twin["accuracy"] is None
     assert 0 < twin["snr"] != real["snr"]
     assert "needs at least 3 models, has 1" in output
 

@@ -213,5 +213,6 @@ def test_an_unknown_topology_is_refused(cli, topology, tmp_path):
     status, _, log = cli(
         "--mode=plan", f"--config.plan.topology={topology}", f"--workdir={tmp_path}"
     )
-    assert (status, log.count("\n")) == (2, 1)
+    assert status == 2, log
+    assert log.count("\n") == 1, log
     assert "h100:8" in log

@@ -214,7 +214,9 @@ def test_a_kernel_that_fails_its_trial_is_not_used(fault, said, load, monkeypatc
         monkeypatch.setattr(kernel_trial, "SECONDS", 10)
     monkeypatch.setattr(hopper, "attend", None)
     model, uses_kernel, (line,) = load(fault)
-    assert (uses_kernel, said in line, "XLA's attention" in line) == (False, True, True)
+    assert uses_kernel is False
+    assert said in line
+    assert "XLA's attention" in line
     assert load("none")[1:] == (False, [line]), "the verdict is kept"
     # The self-check compares these with the plain reference, too.
     prompts, usual = [[5, 6, 7, 8], [5, 9, 10]], load("crash", batch_attention="xla")[0]
@@ -249,7 +251,8 @@ def test_a_trial_that_is_interrupted_from_outside_is_not_remembered(name, tmp_pa
 @pytest.mark.slow
 def test_a_trial_that_could_not_start_is_held_again(load):
     _, uses_kernel, (line,) = load("card full")
-    assert (uses_kernel, "could not be tried" in line) == (False, True)
+    assert uses_kernel is False
+    assert "could not be tried" in line
     assert load("none")[1]
 
 
@@ -257,7 +260,8 @@ def test_the_choice_can_be_forced_where_the_kernel_covers_the_shape(load):
     assert load("crash", batch_attention="kernel")[1:] == (True, [])
     assert load("crash", batch_attention="xla")[1:] == (False, [])
     _, uses_kernel, (line,) = load("crash", "float32", batch_attention="kernel")
-    assert (uses_kernel, "does not cover heads of width 32 in float32" in line) == (False, True)
+    assert uses_kernel is False
+    assert "does not cover heads of width 32 in float32" in line
 
 
 @needs_interpreter
@@ -332,5 +336,7 @@ def test_what_cudnn_covers(capability, dtype, changes, expected, covered):
 @pytest.mark.parametrize("mode", ["run", "check", "plan"])
 def test_the_kernel_is_refused_without_a_hopper(mode, cli, llama, tmp_path):
     status, _, log = cli(f"--mode={mode}", *tiny.flags(llama, tmp_path, batch__attention="kernel"))
-    assert (status, log.count("\n"), "needs a Hopper GPU" in log) == (2, 1, True)
+    assert status == 2, log
+    assert log.count("\n") == 1, log
+    assert "needs a Hopper GPU" in log
     assert not list(tmp_path.iterdir())

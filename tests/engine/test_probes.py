@@ -74,8 +74,8 @@ def test_an_intervention_matches_a_forward_hook(cli, llama, tmp_path):
         "--mode=intervene",
         *tiny.flags(llama, tmp_path, task__problems=12, sampling__temperature=0, **fields),
     ]
-    status, output, _ = cli(*arguments, figures=True)
-    assert status == 0
+    status, output, log = cli(*arguments, figures=True)
+    assert status == 0, log
     assert "Interventions" in output
     assert list(tmp_path.glob("figures/*intervention*.png"))
     (root,) = tmp_path.glob("*/*/interventions/*")

@@ -127,7 +127,9 @@ def test_equal_sets_are_computed_once_and_letters_keep_them_apart(
 def test_what_cannot_be_a_set_is_refused_by_name(family, fields, message, cli, tmp_path):
     model = tiny.write(tmp_path / "model", family)
     status, _, log = cli(*tiny.flags(f"set:{model}", tmp_path / "run", **fields))
-    assert (status, message in log, f"set:{model}" in log) == (1, True, True)
+    assert status == 1, log
+    assert message in log
+    assert f"set:{model}" in log
 
 
 def test_spans_give_the_states_of_single_items(llama):

@@ -11,10 +11,11 @@ RUN = "gs://bucket/run"
 @pytest.mark.slow
 def test_a_bucket_holds_workdirs_and_converted_checkpoints(cli, llama, bucket, tmp_path):
     for _ in range(2):
-        status, output, _ = cli(
+        status, output, log = cli(
             "--mode=convert", f"--config.models={llama}", "--workdir=gs://bucket"
         )
-        assert (status, output[:5]) == (0, "gs://")
+        assert status == 0, log
+        assert output[:5] == "gs://"
     for model, workdir in ((output.strip(), RUN), (llama, tmp_path)):
         assert cli(*tiny.flags(model, workdir))[0] == 0
     tiny.assert_same_results(RUN, tmp_path)
@@ -62,7 +63,9 @@ def test_a_refused_read_is_no_damage(stand_in, cli, llama, bucket):
     before = dict(bucket.objects)
     bucket.fault = lambda _, path: 400 if path.endswith("000002.json") else None
     status, _, log = cli(*tiny.flags(llama, RUN))
-    assert (status, "Traceback" in log, "nothing was deleted" in log) == (75, False, True)
+    assert status == 75, log
+    assert "Traceback" not in log
+    assert "nothing was deleted" in log
     assert before.keys() == bucket.objects.keys()
 
 
@@ -70,4 +73,6 @@ def test_a_refused_read_is_no_damage(stand_in, cli, llama, bucket):
 def test_a_bucket_that_cannot_be_written_is_bad_usage(cli, llama, bucket, name):
     bucket.fault = lambda method, _: 403 if (method, name) == ("POST", "bucket") else None
     status, _, log = cli(*tiny.flags(llama, f"gs://{name}/run"))
-    assert (status, log.count("\n"), "Storage Object User" in log) == (2, 1, True)
+    assert status == 2, log
+    assert log.count("\n") == 1, log
+    assert "Storage Object User" in log

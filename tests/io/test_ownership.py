@@ -37,7 +37,10 @@ def test_a_report_is_refused_where_a_file_is_in_its_way(cli, workdir, tmp_path, 
     plant(tmp_path / "paper", name)
     before = contents(tmp_path)
     status, output, log = cli("--mode=report", "--workdir", workdir, "--output", tmp_path / "paper")
-    assert (status, output, log.count("\n"), contents(tmp_path)) == (2, "", 1, before)
+    assert status == 2, log
+    assert output == ""
+    assert log.count("\n") == 1, log
+    assert contents(tmp_path) == before
     assert f"{tmp_path / 'paper' / name} is in the way" in log
 
 
@@ -55,7 +58,8 @@ def test_a_run_is_refused_before_any_work(
     monkeypatch.setattr(StandIn, "load", None)
     status, _, log = cli(*tiny.flags(llama, tmp_path))
     (tmp_path / ".lock").touch()
-    assert (status, "is in the way" in log) == (2, True)
+    assert status == 2, log
+    assert "is in the way" in log
     assert contents(tmp_path) == before | {tmp_path / ".lock": b""}
 
 
@@ -102,11 +106,15 @@ def test_a_report_from_before_the_ledger_is_set_aside(cli, tmp_path):
 def test_a_modes_own_file_may_be_the_users(cli, llama, tmp_path, mode):
     (path := tmp_path / f"{mode}.json").write_text(theirs := json.dumps({"model": "mine"}))
     status, _, log = cli(f"--mode={mode}", *tiny.flags(llama, tmp_path))
-    assert (status, "is in the way" in log, path.read_text()) == (2, True, theirs)
+    assert status == 2, log
+    assert "is in the way" in log
+    assert path.read_text() == theirs
 
 
 def test_a_conversion_leaves_the_users_folder_alone(cli, hub, llama, tmp_path):
     hub.models["open"] = {path.name: path.read_bytes() for path in llama.iterdir()}
     plant(target := tmp_path / "converted" / "org--open", "config.json")
     status, _, log = cli("--mode=convert", "--config.models=org/open", f"--workdir={tmp_path}")
-    assert (status, "is in the way" in log, [*contents(target).values()]) == (2, True, [THEIRS])
+    assert status == 2, log
+    assert "is in the way" in log
+    assert [*contents(target).values()] == [THEIRS]

@@ -27,7 +27,8 @@ def test_a_checkpoint_that_is_saved_over_joins_no_chunks(
     models = [llama, own_llama] if when == "before it is read" else own_llama
     status, _, log = cli(*tiny.flags(models, workdir, task__problems=8, **fields))
     assert set(workdir.glob("*/own*/chunks/*")) == chunks
-    assert (status, "its files changed while it was in use" in log) == (1, True)
+    assert status == 1, log
+    assert "its files changed while it was in use" in log
 
 
 def test_files_that_keep_their_content_have_not_changed(own_llama):

@@ -93,7 +93,8 @@ def test_a_fault_in_any_kind_of_request_passes(hub, fault, monkeypatch):
 def test_a_dry_run_checks_access_and_writes_nothing(hub, cli, tmp_path, monkeypatch):
     flags = ["--dry-run", *tiny.flags(["org/open", "org/gated"], tmp_path / "run")]
     status, output, log = cli(*flags)
-    assert (status, output.splitlines()[-1]) == (1, "1 of 2 models can run.")
+    assert status == 1, log
+    assert output.splitlines()[-1] == "1 of 2 models can run.", output
     assert log.startswith("skipping org/gated: gated")
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     assert cli(*flags)[0] == 0
@@ -127,7 +128,7 @@ def test_a_moved_branch_is_refused_and_pinning_continues(hub, cut_network, cli, 
     assert ps.open_workdir(tmp_path / "run").summary()["revision"] == FIRST
     hub.main, more = SECOND, {"task__settings": "d2m1,d1m3", "sampling__max_new_tokens": 6}
     status, _, log = cli(*tiny.flags("org/open", tmp_path / "run", **more))
-    assert status == 2
+    assert status == 2, log
     assert f"name it org/open@{FIRST}" in log
     assert cli(*tiny.flags(f"org/open@{FIRST}", tmp_path / "run", **more))[0] == 0
     assert [row["model"] for row in ps.open_workdir(tmp_path / "run").table()] == ["org/open"] * 2
@@ -136,9 +137,13 @@ def test_a_moved_branch_is_refused_and_pinning_continues(hub, cut_network, cli, 
 
 
 def test_plan_reports_access_and_fetches_no_weights(hub, cli, tmp_path):
-    status, output, _ = cli("--mode=plan", *tiny.flags(["org/open", "org/gated"], tmp_path / "run"))
+    status, output, log = cli(
+        "--mode=plan", *tiny.flags(["org/open", "org/gated"], tmp_path / "run")
+    )
     rows = {line.split()[0]: line.split() for line in output.splitlines()}
-    assert (status, rows["org/open"][1], rows["org/gated"][1]) == (1, "reachable", "gated")
+    assert status == 1, log
+    assert rows["org/open"][1] == "reachable"
+    assert rows["org/gated"][1] == "gated"
     assert int(rows["org/open"][3]) > int(rows["org/open"][4]) > 0
     assert "part-1.safetensors" not in hub.fetched
     (written,) = (tmp_path / "run").iterdir()
@@ -149,7 +154,7 @@ def test_plan_reports_access_and_fetches_no_weights(hub, cli, tmp_path):
 
 def test_plan_without_the_hub_uses_built_in_shapes_and_says_so(cut_network, cli, tmp_path):
     cut_network()
-    status, output, _ = cli(
+    status, output, log = cli(
         "--mode=plan",
         "--config=d2m4",
         f"--workdir={tmp_path}",
@@ -157,6 +162,6 @@ def test_plan_without_the_hub_uses_built_in_shapes_and_says_so(cut_network, cli,
         "--config.dtype=bfloat16",
         "--config.models=" + ",".join(list(paper_models())[:1]),
     )
-    assert status == 0
+    assert status == 0, log
     assert "no hub*" in output
     assert "built-in shapes" in output

@@ -138,10 +138,10 @@ def test_a_converted_checkpoint_gives_the_same_results_on_any_mesh(cli, tmp_path
     source = tiny.write(tmp_path / "source", family)
     prompts = tiny.conversations(1, 2)
     expected = ps.load(source).pool(prompts)
-    status, output, _ = cli(
+    status, output, log = cli(
         "--mode=convert", f"--config.models={source}", f"--workdir={tmp_path / 'run'}"
     )
-    assert status == 0
+    assert status == 0, log
     source.rename(tmp_path / "gone")
     for parts in (1, 4):
         assert (

@@ -143,7 +143,8 @@ def test_a_stored_result_with_wrong_ids_is_neither_reported_nor_grown(
     with pytest.raises(ps.UsageError, match="token ids"):
         ps.open_workdir(tmp_path / "wrong").summary()
     status, _, log = cli(*tiny.flags(own_llama, tmp_path / "wrong", task__problems=7))
-    assert (status, "is wrong: its token ids" in log) == (1, True)
+    assert status == 1, log
+    assert "is wrong: its token ids" in log
 
 
 @pytest.mark.parametrize(("guess", "was_right"), [("text", False), ("index", True)])
@@ -165,10 +166,8 @@ def test_a_stored_result_with_guessed_keys_waits_for_the_setting(
     assert "left out of a, because its file was read by guessing" in output + log
     assert ps.open_workdir(workdir).table() == []
     status, _, log = cli(*flags, "--config.task.columns=answer_index=answer")
-    assert (status, "problem 0 has changed, or was misread" in log) == (
-        2 * (not was_right),
-        not was_right,
-    )
+    assert status == 2 * (not was_right), log
+    assert ("problem 0 has changed, or was misread" in log) == (not was_right), log
     assert len(ps.open_workdir(workdir).table()) == was_right
 
 

@@ -106,7 +106,8 @@ def test_revisions_on_the_hub_are_steps_of_one_run(stand_in, cli, hub, tmp_path)
     models = ["org/open@step2000", "org/open@step512", "org/open"]
     status, output, _ = cli(*tiny.flags(models, tmp_path / "run"))
     rows = ps.open_workdir(tmp_path / "run").table()
-    assert (status, "needs at least 3 models, has 1)" in output) == (0, True), output
+    assert status == 0, output
+    assert "needs at least 3 models, has 1)" in output
     assert [(row["step"], row["revision"][0]) for row in rows] == [
         (2000, "c"),
         (512, "d"),

@@ -54,7 +54,7 @@ def test_a_planted_difference_has_its_size_and_equal_conditions_have_none(cli, t
     assert "No difference between the conditions is shown." in compared(cli, plain, same)[1]
 
     status, _, log = cli("--mode=report", f"--workdir={plain}", f"--workdir={other}")
-    assert status == 2
+    assert status == 2, log
     assert "differ in their problems, of which they share 99" in log
 
 

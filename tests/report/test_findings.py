@@ -188,7 +188,7 @@ def test_rotated_options_take_no_intervention(cli, llama, tmp_path):
     file = planted.small_config("mmlu", tmp_path).task.file
     flags = "--config=mmlu", f"--config.task.file={file}", f"--config.models={llama}"
     status, _, log = cli("--mode=intervene", *flags, f"--workdir={tmp_path / 'run'}")
-    assert status == 2
+    assert status == 2, log
     assert "rotates options" in log
 
 
@@ -216,7 +216,8 @@ def test_states_that_were_labelled_by_rotation_are_labelled_again(kept, cli, tmp
     text = " ".join(cli("--mode=report", "--workdir", tmp_path / "run")[1].split())
     (row,) = csv.DictReader((tmp_path / "run" / "results.csv").read_text().splitlines())
     if not kept:
-        assert (row["snr"], "labelled its states by rotation" in text) == ("", True)
+        assert row["snr"] == ""
+        assert "labelled its states by rotation" in text
         return
     states = ps.open_workdir(tmp_path / "run").pooled().astype(np.float64)
     keys = [[p.under(order).answer for order in setting.orderings] for p in setting.problems]
@@ -225,7 +226,8 @@ def test_states_that_were_labelled_by_rotation_are_labelled_again(kept, cli, tmp
     )
     snr = states.mean(0).var(0).sum(-1) / states.var(0).mean(0).sum(-1)
     assert float(row["snr"]) == pytest.approx(snr.mean(), rel=1e-4)
-    assert (row["snr_formula"], "Such a shift is found" in text) == ("by_place", True)
+    assert row["snr_formula"] == "by_place"
+    assert "Such a shift is found" in text
 
 
 def test_a_change_in_forced_choice_counts_where_responses_are_sampled(cli, tmp_path):
@@ -269,6 +271,7 @@ def test_options_that_do_not_move_have_no_favoured_position(stand_in, cli, llama
     ]
     file = published.json_lines(tmp_path / "own.jsonl", records)
     fields = {"task__file": file, "controls__forced_choice": True, "sampling__max_new_tokens": 0}
-    status, output, _ = cli(*tiny.flags(llama, tmp_path / "run", **fields), figures=True)
-    assert (status, "favoured" in output) == (0, False)
+    status, output, log = cli(*tiny.flags(llama, tmp_path / "run", **fields), figures=True)
+    assert status == 0, log
+    assert "favoured" not in output
     assert not [*tmp_path.glob("run/figures/*by_position*")]

@@ -168,8 +168,8 @@ def test_a_report_leaves_out_the_models_that_it_is_told_to(cli, hostile, tmp_pat
     (workdir / "figures" / "mine.png").touch()
 
     def reported(*flags, figures=False):
-        status, output, _ = cli("--mode=report", "--workdir", workdir, *flags, figures=figures)
-        assert status == 0
+        status, output, log = cli("--mode=report", "--workdir", workdir, *flags, figures=figures)
+        assert status == 0, log
         return [row["model"] for row in read_csv(workdir / "results.csv")], output
 
     assert reported("--config.report.exclude==*,c-2B")[0] == ["a/b-1B", "a/d-3B"]
@@ -183,7 +183,8 @@ def test_a_report_leaves_out_the_models_that_it_is_told_to(cli, hostile, tmp_pat
     assert len(reported()[0]) == 4
     for field in ("models", "report.exclude"):
         status, _, log = cli("--mode=report", "--workdir", workdir, f"--config.{field}=a/typo")
-        assert (status, f"{field} names a/typo" in log) == (2, True)
+        assert status == 2, log
+        assert f"{field} names a/typo" in log
     assert (
         "a report shows what was run, with seed = 0"
         in cli("--mode=report", "--workdir", workdir, "--config.seed=3")[2]
@@ -239,10 +240,10 @@ def test_a_report_rescores_and_joins_workdirs_finished_or_not(cli, tmp_path):
     right = json.loads(summary.read_text())
     summary.write_text(json.dumps(right | {"accuracy": -1}))
 
-    status, output, _ = cli(
+    status, output, log = cli(
         "--mode=report", "--workdir", first, "--workdir", second, "--config.report.sizes=a/c-2B=9"
     )
-    assert status == 0
+    assert status == 0, log
     assert "a/e-4B is not finished" in output
     rows = read_csv(first / "combined" / "results.csv")
     assert float(rows[0]["accuracy"]) == right["accuracy"]
@@ -250,7 +251,7 @@ def test_a_report_rescores_and_joins_workdirs_finished_or_not(cli, tmp_path):
 
     other = write_workdir(tmp_path / "other", ["a/f-1B"], problems=7, seed=1)
     status, _, log = cli("--mode=report", "--workdir", first, "--workdir", other)
-    assert status == 2
+    assert status == 2, log
     assert "differ in task.problems" in log
 
 
@@ -258,8 +259,9 @@ def test_a_report_rescores_and_joins_workdirs_finished_or_not(cli, tmp_path):
 def test_a_report_shows_the_spread_between_seeds(cli, tmp_path):
     models = ["a/b-1B", "a/c-2B", "a/d-3B", "a/e-4B"]
     workdirs = [write_workdir(tmp_path / str(seed), models, seed=seed) for seed in range(3)]
-    status, output, _ = cli("--mode=report", *(f"--workdir={w}" for w in workdirs), figures=True)
-    assert (status, "Results across seeds" in output) == (0, True)
+    status, output, log = cli("--mode=report", *(f"--workdir={w}" for w in workdirs), figures=True)
+    assert status == 0, log
+    assert "Results across seeds" in output
     combined, tables = workdirs[0] / "combined", [ps.open_workdir(w).table() for w in workdirs]
     assert [row["seed"] for row in read_csv(combined / "results.csv")] == list("000011112222")
     for row, *own in zip(read_csv(combined / "tables" / "seeds.csv"), *tables, strict=True):
@@ -290,10 +292,11 @@ def test_equal_weights_count_once(stand_in, cli, llama, tmp_path):
     ].strip()
 
     models = [llama, *others, copy, resaved, nearly, converted]
-    status, output, _ = cli(*tiny.flags(models, tmp_path / "run", task__problems=2))
+    status, output, log = cli(*tiny.flags(models, tmp_path / "run", task__problems=2))
     collection = collect(open_compatible([tmp_path / "run"]), ReportOptions())
     assert [entry.number for entry in collection.by_setting()["d2m1"]] == [1, 2, 3, 6]
-    assert (status, output.count("has the same weights as tiny-1B")) == (0, 3)
+    assert status == 0, log
+    assert output.count("has the same weights as tiny-1B") == 3, output
     assert len(read_csv(tmp_path / "run" / "results.csv")) == 7
 
 

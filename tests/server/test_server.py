@@ -136,7 +136,7 @@ def test_a_server_that_ignores_the_name_or_changes_its_model_is_refused(cli, tmp
         assert cli(*study(tmp_path, server))[0] == 0
         server.model = "m-2027"
         status, _, log = cli(*study(tmp_path, server, task__problems=7))
-    assert status == 2
+    assert status == 2, log
     assert "holds results of m-2026" in log
 
 

@@ -55,7 +55,9 @@ def test_only_the_studys_own_downloads_make_room(disk, hub, cli, tmp_path, size)
     locate("org/m0").fetch()
     disk.size = size + 0.6
     status, _, log = cli(*flags(tmp_path / "run"))
-    assert (status, disk.peak, "will not suffice" in log) == (0, size, False), log
+    assert status == 0, log
+    assert disk.peak == size
+    assert "will not suffice" not in log
     assert {"m0", "m3"} <= set(disk.held())
     weights = [path for verb, path in hub.requests if verb == "GET" and ".safetensors" in path]
     assert len(weights) == len(NAMES)
@@ -65,7 +67,8 @@ def test_a_later_run_of_the_workdir_makes_room_and_another_workdir_does_not(disk
     disk.size = 2.6
     assert cli(*flags(tmp_path / "run", NAMES[:2]))[0] == 0
     status, _, log = cli(*flags(tmp_path / "other", NAMES[2:]))
-    assert (status, disk.held()) == (1, NAMES[:2])
+    assert status == 1, log
+    assert disk.held() == NAMES[:2]
     assert log.index("will not suffice") < log.index("skipping org/m2: its weights take")
     killed = Path(constants.HF_HUB_CACHE, "models--org--m0", "blobs", "0f.1a.incomplete")
     killed.touch()
@@ -113,7 +116,9 @@ def test_nothing_is_removed_where_that_makes_too_little_room(disk, hub, cli, tmp
     assert cli(*flags(tmp_path / "run", ["m0"]))[0] == 0
     disk.size = 2.6
     status, _, log = cli(*flags(tmp_path / "run", ["m1"]))
-    assert (status, disk.held(), "its weights take" in log) == (1, ["m0"], True)
+    assert status == 1, log
+    assert disk.held() == ["m0"]
+    assert "its weights take" in log
 
 
 def test_a_download_that_is_going_on_is_left_alone(disk, cli, tmp_path):

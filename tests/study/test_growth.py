@@ -162,7 +162,8 @@ def test_asking_for_less_discards_nothing(stand_in, cli, terse, tmp_path, comput
     computed.clear()
     less = {"task__problems": 2, "task__orderings": 3, "sampling__max_new_tokens": 0}
     status, _, log = cli(*tiny.flags(terse, tmp_path / "run", **less))
-    assert (status, computed) == (0, [])
+    assert status == 0, log
+    assert computed == []
     assert "keeps task.problems = 6" in log
     assert "reusing 1 of 1 results" in log
     assert_equals_fresh(tmp_path / "run", before)
@@ -211,7 +212,8 @@ def test_a_file_grows_at_its_end_only(stand_in, cli, terse, tmp_path, computed):
     assert (ran("abc", "def", "ghij", "klm")[0], len(computed)) == (0, 8)
     assert [row["problems"] for row in ps.open_workdir(tmp_path / "run").table()] == [3, 1]
     status, _, log = ran("abc", "xyz", "ghij", "klm")
-    assert (status, computed) == (2, [])
+    assert status == 2, log
+    assert computed == []
     assert "task has other problems" in log
     assert cli("--workdir", tmp_path / "run", "--config.task.settings=d1m3")[0] == 0
     assert ps.open_workdir(tmp_path / "run").settings[-1] == "d1m3"
@@ -233,8 +235,8 @@ def test_a_model_that_has_not_grown_is_left_out_of_correlations(
     stand_in, cli, terse, llama, tmp_path
 ):
     assert cli(*tiny.flags([terse, llama], tmp_path))[0] == 0
-    status, output, _ = cli(*tiny.flags(terse, tmp_path, task__orderings=5), figures=True)
-    assert status == 0
+    status, output, log = cli(*tiny.flags(terse, tmp_path, task__orderings=5), figures=True)
+    assert status == 0, log
     assert f"{llama} has not grown with d2m1" in output
     assert "needs at least 3 models, has 1" in output
     assert [row["orderings"] for row in ps.open_workdir(tmp_path).table()] == [5, 4]
@@ -244,7 +246,7 @@ def test_other_tokens_are_not_mixed_in(stand_in, cli, terse, tmp_path):
     assert cli(*tiny.flags(terse, tmp_path))[0] == 0
     tiny.edit_json(next(tmp_path.glob("*/*/run.json")), tokens_digest="of another tokenizer")
     status, _, log = cli(*tiny.flags(terse, tmp_path, task__problems=7))
-    assert status == 1
+    assert status == 1, log
     assert "its token ids differ" in log
 
 
@@ -299,8 +301,8 @@ def test_format_version_2_opens_whole_and_grows(cli, tmp_path, monkeypatch, comp
 def test_interventions_of_two_sizes_are_kept_apart(cli, llama, tmp_path):
     def intervened(workdir, **size):
         fields = {"intervene__rank": 1, "intervene__scales": 0, "sampling__max_new_tokens": 0}
-        status, output, _ = cli("--mode=intervene", *tiny.flags(llama, workdir, **fields, **size))
-        assert status == 0
+        status, output, log = cli("--mode=intervene", *tiny.flags(llama, workdir, **fields, **size))
+        assert status == 0, log
         return output[output.index("Interventions") :]
 
     small = intervened(tmp_path / "run")

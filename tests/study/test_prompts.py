@@ -31,7 +31,8 @@ def test_each_field_reaches_the_prompt_and_is_part_of_a_result(stand_in, cli, ow
     for name in fields:
         others = {key: value for key, value in fields.items() if key != name}
         status, _, log = cli("--config=d2m4", *tiny.flags(own_llama, tmp_path / "run", **others))
-        assert (status, log.split()[1]) == (2, name.replace("__", "."))
+        assert status == 2, log
+        assert log.split()[1] == name.replace("__", "."), log
     assert cli(*tiny.flags(own_llama, tmp_path / "plain"))[0] == 0
     assert (
         cli("--mode=report", "--workdir", tmp_path / "plain", "--workdir", tmp_path / "run")[0] == 2
@@ -71,8 +72,10 @@ def test_a_keyword_that_no_template_reads_is_refused(stand_in, cli, llama, own_l
 
 
 def test_the_flag_none_is_never_sent_as_a_word(cli, llama, tmp_path):
-    status, output, _ = cli("--dry-run", *tiny.flags(llama, tmp_path, prompt__system="None"))
-    assert (status, "system\nYou are solving" in output, "None" in output) == (0, True, False)
+    status, output, log = cli("--dry-run", *tiny.flags(llama, tmp_path, prompt__system="None"))
+    assert status == 0, log
+    assert "system\nYou are solving" in output
+    assert "None" not in output
     for name in ("prompt__suffix", "task__separator", "sampling__stop"):
         assert "is None; use" in cli("--dry-run", *tiny.flags(llama, tmp_path, **{name: "None"}))[2]
 
@@ -81,7 +84,7 @@ def test_a_dry_run_finds_the_longest_prompt_in_tokens(cli, llama, tmp_path):
     records = [{"lines": ["a", text], "answer": 1} for text in (" rules" * 100, "\u2603" * 200)]
     (path := tmp_path / "own.json").write_text(json.dumps(records))
     status, _, log = cli("--dry-run", *tiny.flags(llama, tmp_path, task__file=path))
-    assert status == 1
+    assert status == 1, log
     assert "past the context length of 512" in log
 
 

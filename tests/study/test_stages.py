@@ -34,7 +34,7 @@ def test_fetching_and_summarising_run_beside_the_devices(
     status, _, log = cli(
         *tiny.flags([llama, own_llama], tmp_path / "run", controls__poolings="rules")
     )
-    assert status == 0
+    assert status == 0, log
     assert len(reads) == len(set(reads)) == 2 * 6 * 2
     assert "study 50%" in log
     assert "study 100%" in log

@@ -96,11 +96,9 @@ def test_each_layout_runs_to_a_report_in_each_format(layout, stand_in, cli, llam
             row["snr"]
             for row in csv.DictReader(io.StringIO((tmp_path / "csv/results.csv").read_text()))
         ]
-        assert ("\nOverall\n" in output, overall["problems"], shown) == (
-            True,
-            "3",
-            [overall["snr"], ""],
-        )
+        assert "\nOverall\n" in output
+        assert overall["problems"] == "3"
+        assert shown == [overall["snr"], ""]
     elif layout == "folio":
         assert first["user"].startswith('Ann is 0.\nOwls, "all" fly.\n\nAnn flies.\n\nGiven')
         assert [row["answer"] for row in prompts[0][0][::2]] == ["True", "Uncertain", "Uncertain"]
@@ -179,7 +177,8 @@ def test_any_damage_gives_problems_or_one_line(layout, suffix, tmp_path_factory,
     try:
         assert all(len(problem.lines) > 1 for problem in read(layout, path))
     except ps.UsageError as error:
-        assert ("\n" in str(error), path.name in str(error)) == (False, True)
+        assert "\n" not in str(error)
+        assert path.name in str(error)
 
 
 CAPITALS = [
@@ -239,6 +238,7 @@ def test_one_story_is_remarked_on(stand_in, cli, llama, tmp_path):
     records = [{"lines": ["a\nb", "c"], "after": q, "answer": 1} for q in "xyz"]
     fields = {"task__file": write(tmp_path / "a.jsonl", records), "task__separator": r"\n--\n"}
     status, output, log = cli(*tiny.flags(llama, tmp_path, **fields))
-    assert (status, "snr" in output.split("\n")[1]) == (0, False)
+    assert status == 0, log
+    assert "snr" not in output.split("\n")[1]
     assert "a has no SNR: all its problems share their premises" in log
     assert ps.open_workdir(tmp_path).prompts()[1]["user"] == "c\n--\na\nb\n\nx"

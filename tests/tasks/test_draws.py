@@ -169,8 +169,8 @@ def test_an_earlier_workdir_is_reported_unless_it_was_wrong(
 ):
     (path,) = Path(name).glob("*/*/summary.json")
     before = json.loads(path.read_text())
-    status, output, _ = cli("--mode=report", f"--workdir={name}")
-    assert status == 0
+    status, output, log = cli("--mode=report", f"--workdir={name}")
+    assert status == 0, log
     assert note in output
     assert ("0.1.0" in output or "left out of" in output) == bool(note)
     rows = [(row["snr"], row["forced_choice_accuracy"]) for row in ps.open_workdir(name).table()]
@@ -182,8 +182,9 @@ def test_an_earlier_workdir_is_reported_unless_it_was_wrong(
 
 
 def test_the_first_problems_of_an_earlier_workdir_grow_into_the_whole_file(earlier, stand_in, cli):
-    status, output, _ = cli("--workdir=first", "--config.task.problems=None")
-    assert (status, ps.open_workdir("first").summary()["problems"]) == (0, 6)
+    status, output, log = cli("--workdir=first", "--config.task.problems=None")
+    assert status == 0, log
+    assert ps.open_workdir("first").summary()["problems"] == 6
     assert "0.1.0" not in output
 
 

@@ -435,8 +435,9 @@ def test_a_dry_run_shows_what_the_model_reads(cli, llama, tmp_path):
     rows = quiz((["fox", "owl\x1b"], "A"), (["x", "All of the above"], "B"), (["y", "z"], "B"))
     (file := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
     flags = tiny.flags(llama, tmp_path / "run", task__file=file, task__reorder="choices")
-    status, output, _ = cli("--dry-run", *flags)
-    assert (status, (tmp_path / "run").exists()) == (0, False)
+    status, output, log = cli("--dry-run", *flags)
+    assert status == 0, log
+    assert not (tmp_path / "run").exists()
     for shown in (
         "user\nPick one.\n\nA) fox\nB) owl\\x1b<end>\nassistant\n\n--- The key is A) fox",
         "user\nPick one.\n\nA) owl\\x1b\nB) fox<end>\nassistant\n\n--- The key is B) fox",

@@ -265,15 +265,17 @@ def test_a_study_grows_into_the_one_that_was_run_at_once(name, stand_in, cli, ll
     status, _, log = cli(
         *flags, *own, "--config.prompt.chat=False", "--config.task.design=independent"
     )
-    assert (status, "holds results for" in log) == (2, True)
+    assert status == 2, log
+    assert "holds results for" in log
 
 
 def test_the_original_order_counts_every_question(stand_in, cli, llama, tmp_path):
     flags = "--config=mmlu", f"--config.task.file={FILES['mmlu'](tmp_path)}"
-    status, output, _ = cli(
+    status, output, log = cli(
         *flags, f"--config.models={llama}", f"--workdir={tmp_path}/w", figures=True
     )
-    assert (status, "refer to each other (2 in all)" in output) == (0, True)
+    assert status == 0, log
+    assert "refer to each other (2 in all)" in output
     results = ps.open_workdir(tmp_path / "w")
     rows = [row for name in results.settings for row in results.measurements(setting=name)]
     first = [row for row in rows if not row["ordering"]]

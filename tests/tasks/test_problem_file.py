@@ -160,7 +160,7 @@ def test_line_counts_become_settings_and_all_problems_are_used(stand_in, cli, ll
         "--config.sampling.max_new_tokens=0",
         f"--workdir={tmp_path / 'run'}",
     )
-    assert status == 0
+    assert status == 0, log
     assert "separate settings" in log
     assert "3 lines have only 6 orderings" in log
     found = [

@@ -230,7 +230,8 @@ def test_results_of_earlier_rules_are_marked_again(stand_in, cli, llama, tmp_pat
         assert ps.open_workdir(tmp_path).summary()["accuracy"] == 1
         log = cli(*command)[2]
         wrong = sum(not row["correct"] for row in ps.open_workdir(tmp_path).responses())
-        assert (wrong > 20, f"{wrong} mark(s) changed" in log) == (True, True)
+        assert wrong > 20
+        assert f"{wrong} mark(s) changed" in log
     assert "rescored" not in cli(*tiny.flags(llama, tmp_path))[2]
 
 

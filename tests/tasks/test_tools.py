@@ -118,13 +118,14 @@ def test_a_reply_in_openais_form_is_the_key_and_is_never_shown(own_llama, tmp_pa
 
 def test_a_template_that_ignores_tools_is_refused_before_any_work(cli, llama, tmp_path):
     status, _, log = cli(*bfcl(tmp_path), f"--config.models={llama}")
-    assert status == 2
+    assert status == 2, log
     assert "no chat template that shows tools" in log
     assert not (tmp_path / "run").exists()
     with mock_api.api(lambda body: mock_api.says("Hello.")) as server:
         server.count = lambda body: len(json.dumps(body["messages"]))
         status, _, log = cli(*bfcl(tmp_path), "--config.models=server:m", server.flag)
-    assert (status, len(server.requests)) == (1, 2)
+    assert status == 1, log
+    assert len(server.requests) == 2
     assert "ignores tools" in log
 
 

@@ -45,7 +45,9 @@ def test_a_mixture_of_experts_runs_a_whole_study(cli, moe, llama, tmp_path):
     fields = {"sampling__temperature": 0, "task__problems": 3}
     fields |= {"controls__forced_choice": True, "controls__poolings": "last_token"}
     status, output, log = cli(*tiny.flags([llama, moe], tmp_path, **fields), figures=True)
-    assert (status, log.count("runs through transformers"), "backend" in output) == (0, 1, True)
+    assert status == 0, log
+    assert log.count("runs through transformers") == 1, log
+    assert "backend" in output
     results, expected, chat = (
         ps.open_workdir(tmp_path),
         on_torch.load(moe),
@@ -73,7 +75,8 @@ def test_the_back_ends_agree_and_are_never_mixed(cli, llama, tmp_path):
     np.testing.assert_allclose(*map(tiny.choice_scores, tmp_path.iterdir()), atol=1e-3)
     for held, asked in (("jax", "transformers"), ("transformers", "jax")):
         status, _, log = cli(*tiny.flags(llama, tmp_path / held, backend=asked, **fields))
-        assert (status, log.startswith(f"error: backend is {asked}")) == (2, True)
+        assert status == 2, log
+        assert log.startswith(f"error: backend is {asked}"), log
     longer = fields | {"sampling__max_new_tokens": 9}
     for backend in ("jax", "transformers"):  # auto goes on as the result began
         assert cli(*tiny.flags(llama, tmp_path / backend, **longer))[0] == 0
@@ -188,7 +191,8 @@ def test_what_it_cannot_do_is_refused_before_any_work(cli, moe, llama, tmp_path,
     assert not (tmp_path / "no").exists()
     flags = tiny.flags([moe, f"random:{moe}"], tmp_path / "run", intervene__rank=1)
     status, _, log = cli("--mode=intervene", *flags)
-    assert (status, "loading" in log) == (1, False)
+    assert status == 1, log
+    assert "loading" not in log
     assert "interventions need the JAX" in log
     assert "random twins" in log
     assert cli("--mode=plan", *tiny.flags([llama, moe], tmp_path / "run"))[0] == 0

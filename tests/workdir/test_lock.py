@@ -57,7 +57,7 @@ def test_a_lease_that_another_run_took_first_is_in_use(bucket):
 def test_a_workdir_in_use_is_refused(cli, llama, tmp_path):
     with lock.locked(files.as_path(tmp_path)):
         status, _, log = cli(*tiny.flags(llama, tmp_path))
-    assert status == 2
+    assert status == 2, log
     assert "in use" in log
 
 
@@ -71,7 +71,8 @@ def test_a_report_beside_a_run_changes_no_result(stand_in, cli, llama, tmp_path)
     before = contents(tmp_path)
     with lock.locked(files.as_path(tmp_path)):
         status, output, log = cli("--mode=report", "--workdir", tmp_path)
-    assert (status, contents(tmp_path)) == (0, before)
+    assert status == 0, log
+    assert contents(tmp_path) == before
     assert "in use by another run, so its results are reported as they are stored" in log
     assert "tiny-1B" in output
     assert "marked by earlier rules" in output
@@ -98,7 +99,8 @@ def test_a_stalled_holder_of_a_lease_writes_nothing_more(
     monkeypatch.setattr(StandIn, "run", stalling)
     status, _, log = cli(*tiny.flags(llama, "gs://bucket/run"))
     assert bucket.objects == left
-    assert (status, "another run has taken over" in log) == (75, True)
+    assert status == 75, log
+    assert "another run has taken over" in log
 
 
 def test_only_what_the_lock_gives_can_write_to_a_workdir():

@@ -85,9 +85,10 @@ def test_earlier_results_gain_todays_statistics(mode, cli, tmp_path, monkeypatch
     states = results.pooled()
     if mode == "dropped":
         shutil.rmtree(next(tmp_path.glob("workdir/*/*/pooled")))
-    status, output, _ = cli(f"--mode={mode.replace('dropped', 'report')}", "--workdir=workdir")
+    status, output, log = cli(f"--mode={mode.replace('dropped', 'report')}", "--workdir=workdir")
     after = results.controls()
-    assert (status, "length_regressed" in after) == (0, False)
+    assert status == 0, log
+    assert "length_regressed" not in after
     assert results.summary()["position_baseline"] >= 0.5
     assert ("are outdated" in output) == ("corrected_low" not in after) == (mode == "dropped")
     if mode != "dropped":

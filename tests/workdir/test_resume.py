@@ -63,10 +63,11 @@ def test_changes_that_would_mix_results_are_refused(cli, own_llama, finished):
     }
     for field, value in changes.items():
         status, _, log = cli(*tiny.flags(own_llama, finished[0], **{field: value}))
-        assert (status, log.split()[1]) == (2, field.replace("__", "."))
+        assert status == 2, log
+        assert log.split()[1] == field.replace("__", "."), log
     tiny.write(own_llama, "llama", seed=5)
     status, _, log = cli(*tiny.flags(own_llama, finished[0]))
-    assert status == 2
+    assert status == 2, log
     assert "the weights" in log
     tiny.assert_same_results(*finished[:2])
 
@@ -122,7 +123,7 @@ def test_a_full_disk_ends_the_run_and_loses_nothing(
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", fsync)
         status, _, log = cli(*tiny.flags(own_llama, tmp_path / "full"))
-    assert status == 75
+    assert status == 75, log
     assert "the disk is full" in log.splitlines()[-1]
     assert cli(*tiny.flags(own_llama, tmp_path / "full", chunk_prompts=12))[0] == 0
     assert sorted(problem for commit in commits for problem in commit[2:]) == list(range(6))

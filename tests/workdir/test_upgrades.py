@@ -61,12 +61,14 @@ def test_it_resumes_and_reports_in_its_own_folder(cli):
     assert "rename it to mine.jsonl" in cli("--workdir=workdir")[2]
     shutil.move("mine.csv", "mine.jsonl")
     status, output, log = cli("--workdir=workdir", "--config.task.file=mine.jsonl", figures=True)
-    assert (status, "reusing 3 of 3 results" in log) == (0, True), log
+    assert status == 0, log
+    assert "reusing 3 of 3 results" in log
     assert f"in {SHARED}: an earlier release's intervention did not keep stories apart" in output
     assert SHARED not in Path("workdir/tables/interventions.csv").read_text()
 
     after = stored(SEPARATE, "interventions/*/effects.json")
-    assert (after["layers"], "levels" in after) == (before["levels"], False)
+    assert after["layers"] == before["levels"]
+    assert "levels" not in after
     for own, earlier in zip(
         *([e["baseline"], *(c["change"] for c in e["conditions"])] for e in (after, before)),
         strict=True,
@@ -85,7 +87,8 @@ def test_it_resumes_and_reports_in_its_own_folder(cli):
 @pytest.mark.slow
 def test_it_grows_once_its_file_is_named_for_what_it_holds(cli):
     status, _, log = cli("--workdir=workdir", "--config.task.orderings=5")
-    assert (status, "rename it to mine.jsonl" in log) == (2, True)
+    assert status == 2, log
+    assert "rename it to mine.jsonl" in log
     lines = Path("mine.csv").read_text().splitlines()[:-2]  # an intervention refuses one story
     Path("mine.jsonl").write_text("\n".join(lines))
     flags = ["--workdir=workdir", "--config.task.file=mine.jsonl"]
@@ -93,7 +96,8 @@ def test_it_grows_once_its_file_is_named_for_what_it_holds(cli):
     assert stored(SHARED, "interventions/*_by-story/effects.json")["held_out_problems"] == 6
     Path("mine.jsonl").write_text("\n".join([*lines, lines[0].replace("F(0)", "F(9)")]))
     status, _, log = cli(*flags)
-    assert (status, "6 of 7 problems are done" in log) == (0, True)
+    assert status == 0, log
+    assert "6 of 7 problems are done" in log
     answers = [row["answer"] for row in ps.open_workdir("workdir").prompts(SEPARATE)[::4]]
     assert answers == ["TRUE"] * 6 + ["True"]
 
@@ -137,6 +141,6 @@ def test_format_version_1_opens_whole_and_resumes(cli, tmp_path, monkeypatch):
     (folder / "summary.json").unlink()
     (folder / "chunks" / "000002.json").unlink()
     status, _, log = cli(*tiny.flags("./checkpoint", "workdir", task__problems=4, chunk_prompts=8))
-    assert status == 0
+    assert status == 0, log
     assert "2 of 4 problems are done" in log
     tiny.assert_same_results("workdir", FIXTURES / "v1" / "workdir")
