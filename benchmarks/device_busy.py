@@ -20,14 +20,17 @@ from permsnr_jax.study.hosts import Hosts
 from permsnr_jax.study.leader import run_study
 from permsnr_jax.study.study import Study
 
-SECONDS_A_PROMPT, BATCH, RESPONSE = 0.025, 50, list(range(100, 400))
+SECONDS_A_PROMPT = 0.025
+BATCH = 50
+RESPONSE = list(range(100, 400))
 LEVELS, WIDTH = 33, 4096  # Llama-3.1-8B's
 
 
 class Delay:
     """A back end that works only while it is waited for, so every pause of the host counts."""
 
-    dtype, chunk_prompts = "bfloat16", 500
+    dtype = "bfloat16"
+    chunk_prompts = 500
 
     def __init__(self) -> None:
         self.batches: list[tuple[float, float]] = []  # start and duration
@@ -62,7 +65,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="tokenizer")
     parser.add_argument("--problems", type=int, default=100)
-    flags, device = parser.parse_args(), Delay()
+    flags = parser.parse_args()
+    device = Delay()
     checkpoint = locate(flags.model)
     checkpoint.fetch()
     with tempfile.TemporaryDirectory() as scratch:

@@ -32,7 +32,8 @@ CONFIGS = {  # transformers' defaults give the rest
 
 
 def main() -> None:
-    target, sampling = find_target("h100"), Sampling()
+    target = find_target("h100")
+    sampling = Sampling()
     (setting,) = make_settings(TaskOptions(), 0)
     requests = [Request(rough_tokens(messages)) for messages in setting.conversations()]
     work = workload(requests, sampling.max_new_tokens)
@@ -46,7 +47,8 @@ def main() -> None:
             split, DTYPE
         )
 
-        layers, tile = compiled.modules["pass_layers"], shapes.platform.tokens
+        layers = compiled.modules["pass_layers"]
+        tile = shapes.platform.tokens
         kernels = layers.executed({"tiles": 1, "key_blocks": 1})
         flops = sum(
             n * product_flops(part) for kernel, n in kernels for part in layers.parts(kernel)

@@ -42,9 +42,12 @@ from permsnr_jax.models.placement import Split
 from permsnr_jax.models.sources.twin import random_reader
 from permsnr_jax.study.study import Study
 
-MEDIAN_LENGTH, SIGMA, RUNAWAY_SHARE = 350, 0.5, 0.02
+MEDIAN_LENGTH = 350
+SIGMA = 0.5
+RUNAWAY_SHARE = 0.02
 HOST_LINK = 25e9  # bytes a second, for the pages of paused responses
-DTYPE, STOP = jnp.dtype("bfloat16"), 1
+DTYPE = jnp.dtype("bfloat16")
+STOP = 1
 
 Stream = list[list[Request]]  # each setting's
 Modules = Callable[[tuple[int, int] | None], Mapping[str, Module]]  # by sampling's extent
@@ -54,13 +57,17 @@ class Stopping:
     """Stands before a driver, and gives the scheduler tokens that stop at the drawn lengths."""
 
     def __init__(self, driver: Any, shapes: Shapes, lengths: np.ndarray) -> None:
-        self._driver, self._shapes, self._lengths = driver, shapes, lengths
+        self._driver = driver
+        self._shapes = shapes
+        self._lengths = lengths
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._driver, name)
 
     def sample(self, per_copy: Sequence[Rows]) -> tuple[Any, None]:
-        (rows,), shapes, sampled = per_copy, self._shapes, self._driver.sample(per_copy)[0]
+        (rows,) = per_copy
+        shapes = self._shapes
+        sampled = self._driver.sample(per_copy)[0]
         steps = rows.step[:, None] + np.arange(shapes.platform.steps)
         tokens = np.zeros((shapes.slots, shapes.platform.steps), np.int32)
         tokens[: len(steps)] = STOP * (steps >= self._lengths[rows.identity[:, 1], None])
@@ -79,8 +86,10 @@ class Counter:
     copies = 1
 
     def __init__(self, gauge: Gauge, modules: Modules, prompts: int) -> None:
-        self._gauge, self._modules = gauge, modules
-        self._waiting, self._part = prompts, "sampling"
+        self._gauge = gauge
+        self._modules = modules
+        self._waiting = prompts
+        self._part = "sampling"
         self.seconds: dict[str, float] = dict.fromkeys(("prompts", "sampling", "tail"), 0.0)
 
     def forward(self, trees: Sequence[Tree], fills: Any) -> Measured:
@@ -106,11 +115,14 @@ class Counter:
         self._transfer(len(pages[0]), "put_pages")
 
     def _transfer(self, pages: int, *programs: str) -> None:
-        gauge, modules = self._gauge, self._modules(None)
-        each = sum(gauge.seconds(modules[name]) for name in programs)
+        gauge = self._gauge
+        modules = self._modules(None)
+        per_transit = sum(gauge.seconds(modules[name]) for name in programs)
         if len(programs) == 1:
-            each += PAGES_IN_TRANSIT * gauge.shapes.page_bytes(gauge.split, DTYPE) / HOST_LINK
-        self.seconds[self._part] += -(-pages // PAGES_IN_TRANSIT) * each
+            per_transit += (
+                PAGES_IN_TRANSIT * gauge.shapes.page_bytes(gauge.split, DTYPE) / HOST_LINK
+            )
+        self.seconds[self._part] += -(-pages // PAGES_IN_TRANSIT) * per_transit
 
 
 def response_lengths(count: int, limit: int) -> np.ndarray:
@@ -121,8 +133,9 @@ def response_lengths(count: int, limit: int) -> np.ndarray:
 
 def generate(driver: Any, shapes: Shapes, stream: Stream, sampling: Sampling) -> int:
     """Returns the count of new tokens."""
-    requests, limit = [request for own in stream for request in own], sampling.max_new_tokens
-    lengths = np.concatenate([response_lengths(len(own), limit) for own in stream])
+    requests = [request for of_setting in stream for request in of_setting]
+    limit = sampling.max_new_tokens
+    lengths = np.concatenate([response_lengths(len(of_setting), limit) for of_setting in stream])
     identities = np.array([(0, index, 0) for index in range(len(requests))], np.uint32)
     stopping: Any = Stopping(driver, shapes, lengths)
     generation = Generation(sampling, (STOP,), identities)
@@ -141,10 +154,12 @@ def main(arguments: Sequence[str] | None = None) -> float:
     parser.add_argument("--set", nargs="+", default=[], metavar="FIELD=VALUE")
     flags = parser.parse_args(arguments)
     overrides = dict(field.split("=", 1) for field in flags.set)
-    config, programs = validated(load_config(flags.config), overrides), set()
-    sampling, settings = config.sampling, Study.of(config).settings
+    config = validated(load_config(flags.config), overrides)
+    programs = set()
+    sampling = config.sampling
+    settings = Study.of(config).settings
     batch = dataclasses.replace(config.batch, attention=flags.attention)
-    prompts = [[Request(rough_tokens(c)) for c in each.conversations()] for each in settings]
+    prompts = [[Request(rough_tokens(c)) for c in setting.conversations()] for setting in settings]
     streams = {
         " ".join(settings[index].name for index in stream): [prompts[index] for index in stream]
         for stream in in_streams([(requests, None) for requests in prompts])
@@ -153,14 +168,16 @@ def main(arguments: Sequence[str] | None = None) -> float:
     hardware = Hardware.at_hand(1) if flags.measure else find_target(flags.card).hardware
 
     def work(name: str) -> Workload:
-        return workload([r for own in streams[name] for r in own], sampling.max_new_tokens)
+        return workload(
+            [r for of_setting in streams[name] for r in of_setting], sampling.max_new_tokens
+        )
 
     @functools.cache
     def price(arch: Architecture, name: str) -> tuple[dict[str, float], int]:
         suited = hardware.with_attention(flags.attention, Split(arch), DTYPE, True, planning=True)
         mesh = suited.mesh_for(arch, DTYPE, work(name), 1)
         shapes = suited.shapes_for(arch, DTYPE, work(name), mesh, batch)
-        programs.update((arch, shapes, each) for each in ("prompts", *shapes.extents()))
+        programs.update((arch, shapes, extent) for extent in ("prompts", *shapes.extents()))
 
         @functools.cache
         def modules(extent: tuple[int, int] | None) -> Mapping[str, Module]:
@@ -172,17 +189,20 @@ def main(arguments: Sequence[str] | None = None) -> float:
 
     def measure(arch: Architecture, name: str) -> tuple[dict[str, float], int]:
         gc.collect()  # the last model's weights go before this one's come
-        read, start = random_reader(arch, 0, repeating=True), time.perf_counter()
+        read = random_reader(arch, 0, repeating=True)
+        start = time.perf_counter()
         runner = Runner.place(arch, read, DTYPE, work(name), 1, batch, hardware)
         shapes = runner.hardware.shapes_for(arch, DTYPE, work(name), runner.mesh, batch)
         programs.update((arch.as_compiled(), shapes, e) for e in ("prompts", *shapes.extents()))
         (driver := Driver(runner.stacks, runner.mesh, shapes, sampling)).idle()
-        kind, begun = "the kernel" if shapes.platform.kernel else "XLA", time.perf_counter()
+        kind = "the kernel" if shapes.platform.kernel else "XLA"
+        begun = time.perf_counter()
         print(f"  {begun - start:.0f} s to load and compile, with {kind} and {shapes.slots} slots")
         tokens = generate(driver, shapes, streams[name], sampling)
         return {"with the host's work": time.perf_counter() - begun}, tokens
 
-    total, device = collections.Counter[str](), hardware.devices[0].device_kind
+    total = collections.Counter[str]()
+    device = hardware.devices[0].device_kind
     print(
         f"Measured on {device}," if flags.measure else f"Predicted for {flags.card},", "in seconds:"
     )

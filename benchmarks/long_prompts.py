@@ -38,11 +38,13 @@ def requests_of(work: str, problems: int) -> list[Request]:
         return rng.integers(10, 30_000, length, np.int32)
 
     starts = [text(500 if work == "five-shot" else 20) for _ in range(4)]  # one for each subject
-    letters, end = tuple(text(4)[:, None]), text(3)
+    letters = tuple(text(4)[:, None])
+    end = text(3)
     requests = []
     for number in range(problems):
         if work == "documents":
-            items, question = [text(140) for _ in range(20)], text(12)
+            items = [text(140) for _ in range(20)]
+            question = text(12)
             shown = (
                 [starts[0], *(items[i] for i in o), question] for o in positions_bank(20, 5, 1)
             )
@@ -69,8 +71,11 @@ def main(arguments: Sequence[str] | None = None) -> dict[str, float]:
     flags = parser.parse_args(arguments)
     request_gpu_memory(of_free=flags.measure)
     hardware = Hardware.at_hand(1) if flags.measure else find_target(flags.card).hardware
-    arch, card = read_architecture(paper_models()[flags.model]["config"]), CARDS[flags.card]
-    batch, runner, seconds = BatchOptions(attention=flags.attention), None, {}
+    arch = read_architecture(paper_models()[flags.model]["config"])
+    card = CARDS[flags.card]
+    batch = BatchOptions(attention=flags.attention)
+    runner = None
+    seconds = {}
     for name in flags.only or PROBLEMS:
         requests = requests_of(name, flags.problems or PROBLEMS[name])
         work = workload(requests, 0)

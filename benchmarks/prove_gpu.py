@@ -72,7 +72,8 @@ def trials(flags: argparse.Namespace) -> Json:
     from permsnr_jax.engine.trial_work import Heads
     from permsnr_jax.models.families import read_architecture
 
-    device, arch = jax.local_devices()[0], read_architecture(paper_models()[MODEL]["config"])
+    device = jax.local_devices()[0]
+    arch = read_architecture(paper_models()[MODEL]["config"])
     heads = Heads(arch.kv_heads, arch.heads // arch.kv_heads, arch.head_width, arch.score_cap)
     covered = {"kernel": is_hopper(device), "cudnn": fused.covers(device, arch, jax.numpy.bfloat16)}
     objections = {
@@ -153,7 +154,8 @@ def in_child(name: str, seconds: float, *arguments: str) -> Json:
     with tempfile.TemporaryDirectory() as scratch:
         command = [sys.executable, __file__, f"--step={name}", f"--scratch={scratch}"]
         command += [f"--seconds={seconds}", *arguments]
-        variables, start = os.environ | {"HF_HUB_OFFLINE": "1"}, time.monotonic()
+        variables = os.environ | {"HF_HUB_OFFLINE": "1"}
+        start = time.monotonic()
         child = subprocess.Popen(command, env=variables, start_new_session=True)
         try:
             found = {"passed": False, "error": f"it ended with status {child.wait(seconds)}"}
@@ -188,13 +190,15 @@ def card_named(kind: str) -> str | None:
 
 
 def prove(flags: argparse.Namespace) -> bool:
-    end, report = time.monotonic() + flags.seconds, dict[str, Json]()
+    end = time.monotonic() + flags.seconds
+    report = dict[str, Json]()
 
     def run(name: str, share: float, *arguments: str) -> Json:
         seconds = min(share * flags.seconds, end - time.monotonic())
         return in_child(name, seconds, *arguments, *(["--small"] if flags.small else []))
 
-    predictions, card = {}, flags.card
+    predictions = {}
+    card = flags.card
     with ThreadPoolExecutor(len(PREDICTED)) as beside:
         for step, share in STEPS.items():
             print(f"== {(name := step.__name__)}", flush=True)

@@ -19,7 +19,9 @@ from pathlib import Path
 import numpy as np
 from scipy import stats
 
-MODEL, QUESTIONS, BATCHES = "HuggingFaceTB/SmolLM2-135M", 200, (1, 4, 16)
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+QUESTIONS = 200
+BATCHES = (1, 4, 16)
 WORKS = {  # each one's config and flags
     "zero-shot": ("mmlu", {}),
     "five-shot": ("mmlu", {"prompt.shots": "5"}),
@@ -46,8 +48,12 @@ def write_questions(path: Path, config: str) -> None:
         for subject in ("anatomy", "world_religions"):
             options = np.reshape(texts(2 * count, 7, 0.6), (-1, 4)).tolist()
             for number, question in enumerate(texts(count // 2, 30, 1.3)):
-                own = {"question": f"{question}?", "choices": options[number], "answer": number % 4}
-                yield {"subject": subject} | own
+                record = {
+                    "question": f"{question}?",
+                    "choices": options[number],
+                    "answer": number % 4,
+                }
+                yield {"subject": subject} | record
 
     examples = path.with_name("examples.jsonl"), 4 if config == "fewshot" else 10
     for name, count in ((path, QUESTIONS), examples):
@@ -66,8 +72,10 @@ def ours(name: str, flags: dict[str, str]) -> tuple[float, float, Asked, np.ndar
 
     request_cpu_devices()
     config = validated(load_config(name), flags | {"dtype": "float32"})
-    study, checkpoint = Study.of(config), locate(MODEL)
-    chat, setting = study.chat(checkpoint, study.settings), study.settings[0]
+    study = Study.of(config)
+    checkpoint = locate(MODEL)
+    chat = study.chat(checkpoint, study.settings)
+    setting = study.settings[0]
     prompts = tokenise(study, checkpoint, chat, setting)
     model = JaxBackend(config).load(checkpoint, prompts.work)
     model.runner.warm_up(model.runner.shapes_for(prompts.requests, None), None)
@@ -144,7 +152,7 @@ def main() -> None:
                 theirs, batch, found = pool.submit(
                     peer, folder, asked, options.peer_tokens
                 ).result()
-                error = max(np.abs(np.subtract(scores[i], own)).max() for i, own in found.items())
+                error = max(np.abs(np.subtract(scores[i], row)).max() for i, row in found.items())
                 print(
                     f"  lm-eval at batch size {batch}, from {len(found)} prompts: {theirs:.0f} s, "
                     f"or {theirs / seconds:.1f}x. Scores differ by at most {error:.1e}.",

@@ -27,13 +27,15 @@ def main() -> None:
     parser.add_argument("--new-tokens", type=int, default=128)
     flags = parser.parse_args()
 
-    model, chat = ps.load(flags.model, flags.dtype), Chat(locate(flags.model))
+    model = ps.load(flags.model, flags.dtype)
+    chat = Chat(locate(flags.model))
     setting = Study.of(Config(task=TaskOptions(((2, 4),), problems=2, orderings=50))).settings[0]
     prompts = [tokens.tolist() for tokens in chat.encode(setting.conversations())]
     greedy = [r.tokens for r in model.generate(prompts[:2], max_new_tokens=8, temperature=0.0)]
 
     def ours(new_tokens: int) -> dict[str, Any]:
-        start, tokens = time.perf_counter(), 0
+        start = time.perf_counter()
+        tokens = 0
         if new_tokens > 1:
             replies = model.generate(prompts, max_new_tokens=new_tokens, **SAMPLING)
             tokens = sum(len(reply.tokens) for reply in replies)
@@ -55,9 +57,11 @@ def main() -> None:
         print(f"  ours, with compiling: {ours(new_tokens)}", flush=True)
         rates: dict[str, list[float]] = {"ours": [], "OpenVINO": []}
         for _ in range(flags.rounds):
-            for (name, own), way in zip(rates.items(), (ours, theirs), strict=True):
+            for (name, measured), way in zip(rates.items(), (ours, theirs), strict=True):
                 found = way(new_tokens)
-                own.append((found["tokens"] if new_tokens > 1 else len(prompts)) / found["seconds"])
+                measured.append(
+                    (found["tokens"] if new_tokens > 1 else len(prompts)) / found["seconds"]
+                )
                 print(f"  {name}: {found}", flush=True)
         first, second = map(median, rates.values())
         print(f"{part}: ours {first:.2f}, OpenVINO {second:.2f}, {first / second:.2f}x", flush=True)

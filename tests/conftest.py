@@ -57,8 +57,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if sampled := item.get_closest_marker("sampled"):
             cases[item.originalname, *sampled.args].append(item)
-    for (name, count), own in cases.items():
-        for item in random.Random(f"{name} {tiny.SEED}").sample(own, len(own))[count:]:
+    for (name, count), group in cases.items():
+        for item in random.Random(f"{name} {tiny.SEED}").sample(group, len(group))[count:]:
             item.add_marker(pytest.mark.slow)
 
 

@@ -19,10 +19,10 @@ def test_the_corrected_snr_is_unbiased(strength, problems, monkeypatch):
     effects = strength * rng.standard_normal((8, trials, 24))
     states = simulate(rng, effects, problems)
     found = controls.snr_controls(states, 0, range(problems))["values"]
-    for name, own in {"corrected": effects, "shuffled_corrected": effects[1:]}.items():
+    for name, counted in {"corrected": effects, "shuffled_corrected": effects[1:]}.items():
         value = np.array(found[name]["by_layer"])
         assert abs(value.mean() - strength**2) < 3 * stats.sem(value)
-        truth = own.var(0, ddof=1).mean()  # of these very orderings
+        truth = counted.var(0, ddof=1).mean()  # of these very orderings
         assert found[f"{name}_low"]["average"] < truth < found[f"{name}_high"]["average"]
     if strength < 0.2:
         assert ps.permutation_snr(states).mean() > strength**2 + 10 * stats.sem(value)
@@ -34,7 +34,7 @@ def test_the_null_p_value_is_uniform_without_an_effect():
         controls.snr_controls(simulate(rng, np.zeros((5, 2, 8)), 10), seed, range(10))
         for seed in range(300)
     ]
-    p_values = [each["values"]["null_p"]["average"] for each in found]
+    p_values = [trial["values"]["null_p"]["average"] for trial in found]
     assert stats.kstest(p_values, "uniform").pvalue > 0.01
     effects = np.zeros((5, 2, 8))
     effects[0] = 2
@@ -47,7 +47,10 @@ def test_the_other_controls_match_float64_transcriptions():
     rng = np.random.default_rng(0)
     states = simulate(rng, 0.5 * rng.standard_normal((5, 1, 70)), 12) * np.arange(1, 71) + 50
     values = controls.snr_controls(states.astype(np.float32), 0, range(12))["values"]
-    found, flat = {name: each["average"] for name, each in values.items()}, states.reshape(60, 70)
+    found, flat = (
+        {name: control["average"] for name, control in values.items()},
+        states.reshape(60, 70),
+    )
     assert found["standardised"] == pytest.approx(
         tiny.float64_snr(stats.zscore(flat).reshape(states.shape))[0], 1e-4
     )
@@ -68,7 +71,7 @@ def test_measures_of_order_invariance():
     )
     hits, in_order = np.array([[1, 0, 1], [1, 0, 0]], bool), np.array([[1, 0, 1]] * 2, bool)
     effects = behaviour.order_effects(hits, np.array([distances] * 2), in_order, samples)
-    assert [each.value for each in effects.values()] == pytest.approx([0.75, -1, 0.5])
+    assert [effect.value for effect in effects.values()] == pytest.approx([0.75, -1, 0.5])
     assert behaviour.agreement([[1, 1, 2], [None, None, 3]], samples).value == pytest.approx(1 / 3)
 
 
@@ -78,10 +81,12 @@ def test_the_subspaces_are_what_they_claim():
     states = simulate(rng, 3 * rng.standard_normal((8, 1, 2)) @ planted, 40)[:, :, 0] + 7
     states += 5 * rng.standard_normal((40, 1, 3)) @ np.linalg.qr(rng.standard_normal((60, 3)))[0].T
     found = subspaces.find_subspaces(states[:20], states[20:], 2, rng)
-    for name, each in found.items():
-        own = states[20:] if name == "matched" else states[:20]
-        np.testing.assert_allclose(each.basis @ each.basis.T, np.eye(2), atol=1e-8)
-        np.testing.assert_allclose(each.centre, (own @ each.basis.T).mean((0, 1)), atol=1e-6)
+    for name, subspace in found.items():
+        fitted_on = states[20:] if name == "matched" else states[:20]
+        np.testing.assert_allclose(subspace.basis @ subspace.basis.T, np.eye(2), atol=1e-8)
+        np.testing.assert_allclose(
+            subspace.centre, (fitted_on @ subspace.basis.T).mean((0, 1)), atol=1e-6
+        )
     assert np.square(found["ordering"].basis @ planted.T).sum() > 1.9
     held_out = states[20:].reshape(-1, 60).astype(float)
     share = (held_out @ found["ordering"].basis.T).var(0).sum() / held_out.var(0).sum()

@@ -20,8 +20,8 @@ def planted(setting, parts, rng):
     """States in which each feature [orderings, count] has its share of an SNR of 0.2."""
     effects = np.zeros((len(setting.orderings), WIDTH))
     for share, feature in parts:
-        own = (feature - feature.mean(0)) @ rng.standard_normal((feature.shape[1], WIDTH))
-        effects += own * np.sqrt(0.2 * share / own[1:].var(0).mean())
+        shift = (feature - feature.mean(0)) @ rng.standard_normal((feature.shape[1], WIDTH))
+        effects += shift * np.sqrt(0.2 * share / shift[1:].var(0).mean())
     states = effects[None] + rng.standard_normal((len(setting.problems), *effects.shape))
     return states[:, :, None].astype(np.float32)
 
@@ -75,21 +75,26 @@ def test_too_few_shuffles_are_said_to_be(stand_in, cli, llama, tmp_path):
     )
     assert low["average"] < snr < high["average"]
     rng = np.random.default_rng(0)
-    shuffled = [tiny.float64_snr([rng.permutation(own) for own in states]) for _ in range(300)]
+    shuffled = [
+        tiny.float64_snr([rng.permutation(of_problem) for of_problem in states]) for _ in range(300)
+    ]
     assert null["average"] == pytest.approx(np.mean(shuffled), 0.05)
 
 
 def test_each_pair_of_problems_has_its_own_shuffles(stand_in, cli, llama, tmp_path):
     fields = {"task__settings": "d2m4", "task__design": "independent"}
     for workdir, size in (("grown", (3, 3)), ("grown", (9, 5)), ("whole", (9, 5))):
-        own = dict(zip(("task__problems", "task__orderings"), size, strict=True))
-        status, output, log = cli(*tiny.flags(llama, tmp_path / workdir, **fields | own))
+        size_fields = dict(zip(("task__problems", "task__orderings"), size, strict=True))
+        status, output, log = cli(*tiny.flags(llama, tmp_path / workdir, **fields | size_fields))
         assert status == 0, log
     tiny.assert_same_results(tmp_path / "grown", tmp_path / "whole")
     assert "corrected SNR" in output
     results = ps.open_workdir(tmp_path / "whole")
     shown = np.reshape([row["user"].splitlines()[2:12] for row in results.prompts()], (9, 5, 10))
-    banks = [tuple(tuple(map(list(own[0]).index, lines)) for lines in own) for own in shown]
+    banks = [
+        tuple(tuple(map(list(of_problem[0]).index, lines)) for lines in of_problem)
+        for of_problem in shown
+    ]
     assert banks[0:8:2] == banks[1::2]
     assert len({ordering for bank in banks for ordering in bank}) == 1 + 5 * 4
     assert [tuple(row["lines"]) for row in results.orderings() if row["pair"] == 4] == [*banks[8]]

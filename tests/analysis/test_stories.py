@@ -70,12 +70,12 @@ def test_more_questions_on_the_same_stories_add_no_evidence(
         workdir = tmp_path / f"q{questions}"
         flags = "--mode=intervene", "--config.intervene.rank=1", "--config.intervene.scales=0"
         assert study(cli, llama, workdir, 6, questions, *flags, figures=True)[0] == 0
-        own = {name: c["average"] for name, c in ps.open_workdir(workdir).controls().items()}
+        values = {name: c["average"] for name, c in ps.open_workdir(workdir).controls().items()}
         for name in ("accuracy", "invariance", "interventions"):
             for index, row in enumerate(table(workdir, f"tables/{name}.csv")):
                 ends = (key for key in row if key.endswith(("_low", "_high")) and row[key])
-                own |= {(name, index, key): float(row[key]) for key in ends}
-        found.append(own)
+                values |= {(name, index, key): float(row[key]) for key in ends}
+        found.append(values)
     assert found[1] == pytest.approx(found[0], rel=1e-3, abs=1e-6)
     assert found[1]["null_p"] > 0.05
     assert found[1]["corrected_low"] < 0 < found[1]["corrected_high"]
@@ -121,7 +121,7 @@ def test_one_story_has_no_snr_anywhere(stand_in, cli, llama, tmp_path):
 )
 def test_what_makes_a_story(reorder, changes, expected, tmp_path):
     record = {"lines": ["a", "b"], "after": "So?", "choices": ["yes", "no"], "answer": "yes"}
-    (path := tmp_path / "a.json").write_text(json.dumps([record | each for each in changes]))
+    (path := tmp_path / "a.json").write_text(json.dumps([record | change for change in changes]))
     (setting,) = make_settings(TaskOptions(file=str(path), reorder=reorder), 0)
     assert setting.story_count == expected
 
@@ -139,18 +139,20 @@ def test_the_controls_of_uneven_stories_match_float64_transcriptions():
     found = controls.snr_controls(states.astype(np.float32), 7, UNEVEN)["values"]
     labels = np.broadcast_to(np.arange(4, dtype=np.int32), (controls.SHUFFLES, 5, 4))
     null = [
-        tiny.float64_snr([row[own[story]] for row, story in zip(states, UNEVEN, strict=True)])[0]
-        for own in np.random.default_rng(7).permuted(labels, axis=-1)
+        tiny.float64_snr(
+            [row[relabelling[story]] for row, story in zip(states, UNEVEN, strict=True)]
+        )[0]
+        for relabelling in np.random.default_rng(7).permuted(labels, axis=-1)
     ]
     assert found["null_mean"]["average"] == pytest.approx(np.mean(null), 1e-4)
     assert found["null_p"]["average"] == (1 + np.sum(null >= expected[0] - 1e-9)) / 200
 
     def corrected(kept):
-        own = [states[story == UNEVEN][:, :, 0] for story in kept]
-        means = np.array([each.mean(0) for each in own])
-        effects, pairs = means - means.mean(1, keepdims=True), ~np.eye(len(own), dtype=bool)
+        by_story = [states[story == UNEVEN][:, :, 0] for story in kept]
+        means = np.array([of_story.mean(0) for of_story in by_story])
+        effects, pairs = means - means.mean(1, keepdims=True), ~np.eye(len(by_story), dtype=bool)
         signal, cross = (np.einsum("spw,tpw->st", x, x)[pairs].mean() / 4 for x in (effects, means))
-        return signal * 4 / 3 / (np.mean([np.square(x).sum(-1).mean() for x in own]) - cross)
+        return signal * 4 / 3 / (np.mean([np.square(x).sum(-1).mean() for x in by_story]) - cross)
 
     without = [corrected(np.delete(range(5), story)) for story in range(5)]
     assert found["corrected"]["average"] == pytest.approx(

@@ -44,7 +44,7 @@ def test_import_starts_no_backend_and_cpu_devices_follow_cores(variables, expect
     done = subprocess.run(
         [sys.executable, "-c", code], env=os.environ | variables, capture_output=True, text=True
     )
-    assert done.returncode == 0
+    assert done.returncode == 0, done.stderr
     assert done.stderr == ""
 
 

@@ -145,8 +145,8 @@ def test_a_failed_read_on_host_1_ends_both(start_host, port, llama, tmp_path):
     leader = start_host(0, llama, tmp_path)
     worker = subprocess.run(command, capture_output=True, text=True, timeout=100)
     logs = leader.communicate(timeout=30)[1], worker.stderr
-    assert leader.returncode == 75
-    assert worker.returncode == 75
+    assert leader.returncode == 75, logs
+    assert worker.returncode == 75, logs
     assert all("planted" in log.splitlines()[-1] for log in logs)
 
 
@@ -185,12 +185,14 @@ def test_hosts_find_each_other_under_slurm_and_need_one_workdir(llama, tmp_path,
 def test_hosts_that_disagree_stop_before_any_work(difference, start_host, tmp_path):
     hosts = []
     for index in range(2):
-        own = {"seed": 0, "the problems": 0, "the weights": 0} | {difference: index}
-        cwd = tiny.write(tmp_path / str(index) / "model", "llama", seed=own["the weights"]).parent
+        variant = {"seed": 0, "the problems": 0, "the weights": 0} | {difference: index}
+        cwd = tiny.write(
+            tmp_path / str(index) / "model", "llama", seed=variant["the weights"]
+        ).parent
         (cwd / "own.jsonl").write_text(
-            f'{{"lines": ["a", "b"], "after": "?", "answer": {own["the problems"]}}}'
+            f'{{"lines": ["a", "b"], "after": "?", "answer": {variant["the problems"]}}}'
         )
-        fields = {"seed": own["seed"], "task__file": "own.jsonl"}
+        fields = {"seed": variant["seed"], "task__file": "own.jsonl"}
         hosts.append(start_host(index, "./model", tmp_path / "run", cwd=cwd, **fields))
     statuses, outputs = finish(hosts)
     assert statuses == [2, 2], outputs

@@ -180,7 +180,9 @@ def test_nothing_is_rented_until_all_is_checked(launch, fault, message):
         (launch.root / "in-agent").unlink()
     if fault == "command":
         (launch.root / "bin" / "permsnr").unlink()
-        others = [each for each in os.get_exec_path() if not shutil.which("permsnr", path=each)]
+        others = [
+            folder for folder in os.get_exec_path() if not shutil.which("permsnr", path=folder)
+        ]
         launch.variables["PATH"] = os.pathsep.join([str(launch.root / "bin"), *others])
     more = {"bucket": ["--workdir=gs://other/run"], "file": ["--", f"--config={__file__}"]}
     coming = {"describe_fails": [fault == "login"], "dry_runs": [int(fault == "study")]}
@@ -203,7 +205,7 @@ def test_a_rehearsal_of_a_bad_night(launch, cli, hub, bucket, tmp_path):
 
     def caches():
         blobs = (list(home.glob(".cache/*/hub/*/blobs/*")) for home in tmp_path.glob("worker*"))
-        return [sum(path.stat().st_size == weights for path in own) for own in blobs]
+        return [sum(path.stat().st_size == weights for path in of_worker) for of_worker in blobs]
 
     def written(name):
         if name.endswith("/summary.json"):

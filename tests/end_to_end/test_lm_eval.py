@@ -41,9 +41,9 @@ def test_the_original_order_is_lm_evals(model, shots, tmp_path):
     examples = [(s, f"Is {n} odd?", ["Yes", "No", "So", "Lo"], n) for s in subjects for n in (1, 0)]
     for subject in subjects:
         files = {
-            split: str(published.mmlu_parquet(tmp_path / f"{split}-{subject}.parquet", own))
+            split: str(published.mmlu_parquet(tmp_path / f"{split}-{subject}.parquet", of_subject))
             for split, questions in (("test", published.QUESTIONS), ("dev", examples))
-            for own in [[each for each in questions if each[0] == subject]]
+            for of_subject in [[question for question in questions if question[0] == subject]]
         }
         task = {"include": str(definitions / f"mmlu_{subject}.yaml"), "task": subject, "tag": []}
         task |= {"dataset_path": "parquet", "dataset_name": None}

@@ -21,17 +21,27 @@ def write(folder, words, slope=0):
     words = {"<s>": (0, "<s>"), "</s>": (0, "</s>"), ":": (0, ":")} | words
     ids, count = {word: index for index, word in enumerate(words)}, len(words)
     tiny.write(folder, "gpt2", n_embd=WIDTH, n_layer=1, n_head=1, vocab_size=count)
-    own = {k: np.zeros_like(v) for k, v in load_file(folder / "model.safetensors").items()}
+    tensors = {k: np.zeros_like(v) for k, v in load_file(folder / "model.safetensors").items()}
     meant, itself = 3 + np.arange(count), 3 + count + np.arange(count)
     # Two large features give every token the same norm, so that normalising changes nothing.
-    own["wte.weight"][:, :2], own["h.0.ln_1.weight"][:] = (100, -100), 100 * (2 / WIDTH) ** 0.5
+    tensors["wte.weight"][:, :2], tensors["h.0.ln_1.weight"][:] = (
+        (100, -100),
+        100 * (2 / WIDTH) ** 0.5,
+    )
     for index, (salience, meaning) in enumerate(words.values()):
-        own["wte.weight"][index, [2, meant[ids[meaning]], itself[index]]] = salience / 1000, 1, 1
-    own["wpe.weight"][:, 2] = slope / 1000 * np.arange(len(own["wpe.weight"]))
-    own["h.0.attn.c_attn.bias"][0], own["h.0.attn.c_attn.weight"][2, WIDTH] = WIDTH**0.5, 1000
-    own["h.0.attn.c_attn.weight"][meant, 2 * WIDTH + meant] = 1
-    own["h.0.attn.c_proj.weight"][meant, itself], own["ln_f.weight"][itself] = 20, 10
-    save_file(own, folder / "model.safetensors")
+        tensors["wte.weight"][index, [2, meant[ids[meaning]], itself[index]]] = (
+            salience / 1000,
+            1,
+            1,
+        )
+    tensors["wpe.weight"][:, 2] = slope / 1000 * np.arange(len(tensors["wpe.weight"]))
+    tensors["h.0.attn.c_attn.bias"][0], tensors["h.0.attn.c_attn.weight"][2, WIDTH] = (
+        WIDTH**0.5,
+        1000,
+    )
+    tensors["h.0.attn.c_attn.weight"][meant, 2 * WIDTH + meant] = 1
+    tensors["h.0.attn.c_proj.weight"][meant, itself], tensors["ln_f.weight"][itself] = 20, 10
+    save_file(tensors, folder / "model.safetensors")
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(ids))
     spelt = sorted((word.replace(".", r"\.") for word in list(words)[3:]), key=len, reverse=True)
     kept = tokenizers.Regex(rf":|\b(?:{'|'.join(spelt)})\b")

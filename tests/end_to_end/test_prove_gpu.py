@@ -25,7 +25,7 @@ def test_it_runs_to_its_end_on_cpu_devices(tmp_path):
     assert {name: step["passed"] for name, step in found.items()} == dict.fromkeys(STEPS, True), (
         found
     )
-    assert status == 0
+    assert status == 0, found
     assert 0 < found["check"]["share_of_tolerance"]["llama"] < 1
     assert found["sampling"]["seconds"] > 0 < found["long_prompts"]["seconds"]["zero-shot"]
     assert "passed" in found["parity"]["last_lines"][-1]
@@ -34,7 +34,7 @@ def test_it_runs_to_its_end_on_cpu_devices(tmp_path):
 @pytest.mark.slow
 def test_it_goes_on_after_a_step_fails_and_keeps_to_its_time(tmp_path):
     status, found = prove(tmp_path, "--seconds=4")
-    assert status == 1
+    assert status == 1, found
     assert list(found) == STEPS
     assert found["check"]["error"] == "it was stopped after 2 s"
     assert found["parity"]["error"] == "no time was left"

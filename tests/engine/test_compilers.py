@@ -179,7 +179,9 @@ ENTRY %main (w: bf16[4,4096,4096]) -> f32[8] {
   ROOT %put = bf16[4,4096,4096]{2,1,0} dynamic-update-slice(%w, %x, %n)
 }"""
     module = Module(SimpleNamespace(as_text=lambda: text))
-    seconds = [kernel_seconds(module, each, CARDS["h100"]) for each, _ in module.executed({})]
+    seconds = [
+        kernel_seconds(module, instruction, CARDS["h100"]) for instruction, _ in module.executed({})
+    ]
     moved = 2 * 4096 * 4096 + 6 * 4096 * 8 + 4, 4 * 4096 * 8 + 4
     thin, put = (3e-6 + count / 2.85e12 for count in moved)
     wide = 3e-6 + 2 * 4096**3 / (0.657 * 67e12)
@@ -204,7 +206,9 @@ def test_every_program_lowers_for_a_tpu(llama):
         for name in (*FORWARD, *SAMPLING, "take_pages", "put_pages"):
             patch.setattr(programs, name, exporting(name, getattr(programs, name)))
         assert trace_programs(decoder, mesh, shapes, Sampling()).keys() == exported.keys()
-    assert {(each.platforms, each.nr_devices) for each in exported.values()} == {(("tpu",), 4)}
+    assert {(lowered.platforms, lowered.nr_devices) for lowered in exported.values()} == {
+        (("tpu",), 4)
+    }
     assert "HIGHEST" in exported["pass_layers"].mlir_module(), "pooling stays in float32"
 
 

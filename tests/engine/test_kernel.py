@@ -59,7 +59,7 @@ def assert_matches_transformers(folder, family, parts, monkeypatch, pauses):
     assert (shapes.platform.kernel, shapes.prefix_pages, bool(pauses)) == (True, 2, True)
 
     verdicts = compare(runner, REQUESTS, outcomes, generation)
-    verdict = next(each for each in verdicts if each.quantity == "logits")
+    verdict = next(candidate for candidate in verdicts if candidate.quantity == "logits")
     expected = np.load(kernel_cases.SAVED)[family]
     found = np.array([outcome.logits for outcome in outcomes])[..., : kernel_cases.KEPT_LOGITS]
     error = np.sqrt(np.square(found - expected).mean(-1) / expected.var()).max()
@@ -229,8 +229,8 @@ def test_a_sound_kernel_is_tried_once_for_each_card_version_and_shape(load, tmp_
     trials, heads = tmp_path / "trials", Heads(2, 3, 32, 0.0)
     counting = """echo >> "$0"; echo '{"tried": true, "objection": ""}'"""
     monkeypatch.setattr(kernel_trial, "COMMAND", ["sh", "-c", counting, trials])
-    for card, own in [("cpu", heads), ("other", heads), ("cpu", heads._replace(group=4))] * 2:
-        kernel_trial.objection("kernel", card, own, True)
+    for card, shape in [("cpu", heads), ("other", heads), ("cpu", heads._replace(group=4))] * 2:
+        kernel_trial.objection("kernel", card, shape, True)
     monkeypatch.setattr(jax, "__version__", "9.9")
     kernel_trial.objection("kernel", "cpu", heads, True)
     monkeypatch.setattr(kernel_trial.cuda, "driver_version", lambda: "another driver")

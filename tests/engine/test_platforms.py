@@ -35,12 +35,12 @@ _PREFIX, _STEM = _rng.integers(3, 380, 140), _rng.integers(3, 380, 60)
 _CHOICES = (np.array([5, 6, 7]), np.array([5, 9]))
 REQUESTS = [
     Request(
-        np.concatenate([_PREFIX, _STEM[:shared], _rng.integers(3, 380, own - shared)]),
+        np.concatenate([_PREFIX, _STEM[:shared], _rng.integers(3, 380, length - shared)]),
         spans=((100, 170),),
         continuations=_CHOICES,
         logit_steps=STEPS,
     )
-    for shared, own in zip(_rng.integers(0, 60, 10), _rng.integers(105, 120, 10), strict=True)
+    for shared, length in zip(_rng.integers(0, 60, 10), _rng.integers(105, 120, 10), strict=True)
 ]
 
 
@@ -86,7 +86,7 @@ def place(model, platform, dtype, parts=2):
 
 def case(*values):
     """The first tier has each head width and each platform once."""
-    marks = [pytest.mark.lowest] * (values == (64, "GPU", "bfloat16"))
+    marks = [pytest.mark.lowest] if values == (64, "GPU", "bfloat16") else []
     marks += [pytest.mark.parity] if "GPU" in values[1] else []
     is_first = values in [
         (64, "TPU", "float32"),
@@ -99,7 +99,7 @@ def case(*values):
 
 @pytest.mark.parametrize(
     ("model", "name", "dtype"),
-    [case(*each) for each in itertools.product(MODELS, PLATFORMS, ("float32", "bfloat16"))],
+    [case(*values) for values in itertools.product(MODELS, PLATFORMS, ("float32", "bfloat16"))],
     indirect=["model"],
 )
 def test_a_platform_matches_transformers(model, name, dtype, pauses):
@@ -131,7 +131,7 @@ def test_a_platform_matches_transformers(model, name, dtype, pauses):
         distances = (np.abs(found - exact[i]).max() for i, found in ((1, scores), (2, logits)))
         return np.array([tiny.relative_error(pooled, exact[0]), *distances])
 
-    exact = [np.array(each) for each in zip(*measured(expected), strict=True)]
+    exact = [np.array(quantity) for quantity in zip(*measured(expected), strict=True)]
     # In bfloat16, the bound is what rounding does to transformers itself.
     allowed = (
         [1e-5, 2e-4, 2e-4] if dtype == "float32" else 1.5 * errors(measured(expected.bfloat16()))

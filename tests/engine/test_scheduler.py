@@ -48,7 +48,7 @@ def simulate(responses, spare, slots, steps, lag):
         for source, target in table.compact(table.used):
             restore([target], contents([source]))
 
-        owned = [page for own in table.owned.values() for page in own]
+        owned = [page for row_pages in table.owned.values() for page in row_pages]
         assert sorted(owned) == list(range(SHARED, table.used)), "leaked, or owned twice"
         assert len(planned.rows) <= slots
         assert planned.rows or scheduler.idle

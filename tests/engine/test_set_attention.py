@@ -44,7 +44,7 @@ def assert_matches_transformers(name, platform, folder):
     runner = Runner.place(arch, read, np.dtype("float32"), work, 1, batch, hardware)
     generation = Generation(Sampling(0.0, max_new_tokens=STEPS), (), np.zeros((3, 3), np.uint32))
     shapes = dataclasses.replace(runner.shapes_for(REQUESTS, generation), logit_group=1)
-    outcomes = sorted(runner.run(REQUESTS, generation, shapes), key=lambda own: own.index)
+    outcomes = sorted(runner.run(REQUESTS, generation, shapes), key=lambda outcome: outcome.index)
     for request, found in zip(REQUESTS, outcomes, strict=True):
         length, items = len(request.tokens), request.items
         states, logits = on_torch.as_set(expected, [*request.tokens, *found.tokens], items)
@@ -53,8 +53,10 @@ def assert_matches_transformers(name, platform, folder):
         np.testing.assert_allclose(found.logits, logits[length - 1 : -1], atol=3e-4)
         assert found.tokens == logits[length - 1 : -1].argmax(-1).tolist()
         for choice, score in zip(_CHOICES, found.scores, strict=True):
-            own = on_torch.as_set(expected, [*request.tokens, *choice], items)[1].log_softmax(-1)
-            picked = own[length - 1 : -1][range(len(choice)), choice.tolist()]
+            log_probabilities = on_torch.as_set(expected, [*request.tokens, *choice], items)[
+                1
+            ].log_softmax(-1)
+            picked = log_probabilities[length - 1 : -1][range(len(choice)), choice.tolist()]
             assert score == pytest.approx(picked.sum().item(), abs=3e-4)
     assert all(verdict.passed for verdict in compare(runner, REQUESTS, outcomes, generation))
 
@@ -76,13 +78,13 @@ def test_the_call_to_cudnn_masks_items_and_windows(tmp_path):
 def test_the_text_before_each_item_and_the_rest_are_tokenised_apart(llama):
     chat, (setting,) = Chat(locate(str(llama))), make_settings(TaskOptions(((2, 1),), 1, 3), 0)
     first, *others = encode(chat, setting, ("rules", "question"), as_sets=True)
-    pieces = [chat.decode(own.tolist()) for own in np.split(first.tokens, first.items)]
+    pieces = [chat.decode(piece.tolist()) for piece in np.split(first.tokens, first.items)]
     problem, whole = setting.problems[0], chat.render(setting.conversations()[0])
     assert pieces[1:-1] == sorted(f"{line}\n" for line in problem.lines)
     assert whole == pieces[0] + "".join(f"{line}\n" for line in problem.lines) + pieces[-1]
     assert first.spans[0] == (first.items[0], first.items[-1])
     assert chat.decode(first.tokens[slice(*first.spans[1])].tolist()) == problem.after
-    assert all(np.array_equal(own.tokens, first.tokens) for own in others)
+    assert all(np.array_equal(other.tokens, first.tokens) for other in others)
 
 
 def test_a_set_model_gives_one_answer_and_no_snr(cli, llama, tmp_path):
@@ -109,7 +111,7 @@ def test_equal_sets_are_computed_once_and_letters_keep_them_apart(
     stand_in, cli, llama, tmp_path, monkeypatch
 ):
     counts, run = [], StandIn.run
-    monkeypatch.setattr(StandIn, "run", lambda *own: counts.append(len(own[1])) or run(*own))
+    monkeypatch.setattr(StandIn, "run", lambda *given: counts.append(len(given[1])) or run(*given))
     assert cli(*tiny.flags(f"set:{llama}", tmp_path / "rules", task__orderings=20))[0] == 0
     flags = "--config=arc", f"--config.task.file={published.arc(tmp_path / 'arc.jsonl', count=2)}"
     _, output, _ = cli(*flags, f"--config.models=set:{llama},{llama}", f"--workdir={tmp_path}/arc")
@@ -135,9 +137,9 @@ def test_what_cannot_be_a_set_is_refused_by_name(family, fields, message, cli, t
 def test_spans_give_the_states_of_single_items(llama):
     model, prompts = ps.load(llama), [_TOKENS[:40].tolist(), _TOKENS[5:30].tolist()]
     spans, expected = [[(0, 40), (7, 9)], [(24, 25), (3, 20)]], on_torch.load(llama)
-    for found, prompt, own in zip(model.pool(prompts, spans=spans), prompts, spans, strict=True):
+    for found, prompt, ranges in zip(model.pool(prompts, spans=spans), prompts, spans, strict=True):
         states = on_torch.states(expected, prompt)
-        assert tiny.relative_error(found, [states[:, a:b].mean(1) for a, b in own]) < 1e-4
+        assert tiny.relative_error(found, [states[:, a:b].mean(1) for a, b in ranges]) < 1e-4
     assert "".join(model.tokens("F(1) = 2")) == "<s>F(1) = 2"
     for bad in ([[(0, 41)], [(0, 1)]], [[(3, 3)], [(0, 1)]], [[(0, 1)]], [(0, 1), (0, 1)]):
         with pytest.raises(ps.UsageError, match="span"):

@@ -30,11 +30,11 @@ def test_each_distinct_prefix_is_one_node(prompts, trees, most):
     intake, runs = Intake(requests, trees, sizes), []
     while intake.waiting:
         runs += intake.next_batch()
-    assert sorted(index for each in runs for index in each) == list(range(len(prompts)))
-    for each in runs:
-        tree = build_tree([requests[index] for index in each], sizes)
-        assert tree.used[0] == count_nodes([requests[index] for index in each])
-        for path, index in zip(tree.path_of, each, strict=False):
+    assert sorted(index for indices in runs for index in indices) == list(range(len(prompts)))
+    for indices in runs:
+        tree = build_tree([requests[index] for index in indices], sizes)
+        assert tree.used[0] == count_nodes([requests[index] for index in indices])
+        for path, index in zip(tree.path_of, indices, strict=False):
             nodes = np.flatnonzero((tree.first <= path) & (path < tree.last))
             assert tree.tokens[nodes].tolist() == prompts[index]
             assert tree.positions[nodes].tolist() == list(range(len(nodes)))

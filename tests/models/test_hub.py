@@ -19,12 +19,14 @@ pytestmark = pytest.mark.lowest
 
 @pytest.fixture(autouse=True)
 def models(hub, llama):
-    own = servers.files_of(llama)
-    own["part-1.safetensors"] = own.pop("model.safetensors")
-    own["model.safetensors.index.json"] = b'{"weight_map": {"any": "part-1.safetensors"}}'
-    hub.needed = set(own)
-    own |= dict.fromkeys(["consolidated.safetensors", "original/config.json", "model.bin"], b"no")
-    hub.models = {"open": own, "gated": own}
+    served = servers.files_of(llama)
+    served["part-1.safetensors"] = served.pop("model.safetensors")
+    served["model.safetensors.index.json"] = b'{"weight_map": {"any": "part-1.safetensors"}}'
+    hub.needed = set(served)
+    served |= dict.fromkeys(
+        ["consolidated.safetensors", "original/config.json", "model.bin"], b"no"
+    )
+    hub.models = {"open": served, "gated": served}
 
 
 @pytest.fixture

@@ -24,22 +24,26 @@ TEXTS = ["F(12345) = -678,\n\n  so I'LL say   x=1000.", "Cafe\u0301 \u4e09 \U000
 def assert_ids_are_the_files(name):
     checkpoint = locate(name, backend="auto")
     chat = Chat(checkpoint)
-    own = tokenizers.Tokenizer.from_file(str(checkpoint.folder / "tokenizer.json"))
+    from_file = tokenizers.Tokenizer.from_file(str(checkpoint.folder / "tokenizer.json"))
     conversations = tiny.conversations(3, 3, (3, 4))
     conversations += [[{"role": "user", "content": text}] for text in TEXTS]
-    expected = [own.encode(chat.render(c), add_special_tokens=False).ids for c in conversations]
+    expected = [
+        from_file.encode(chat.render(c), add_special_tokens=False).ids for c in conversations
+    ]
     assert [tokens.tolist() for tokens in chat.encode(conversations)] == expected
-    assert [t.tolist() for t in chat.encode(TEXTS)] == [own.encode(text).ids for text in TEXTS]
-    assert chat.decode(expected[-1]) == own.decode(expected[-1], skip_special_tokens=False)
+    assert [t.tolist() for t in chat.encode(TEXTS)] == [
+        from_file.encode(text).ids for text in TEXTS
+    ]
+    assert chat.decode(expected[-1]) == from_file.decode(expected[-1], skip_special_tokens=False)
 
 
 @pytest.mark.lowest
 @pytest.mark.parametrize("declared", ["GPT2Tokenizer", "LlamaTokenizerFast", "Qwen2Tokenizer"])
 def test_a_tokenizers_class_does_not_override_its_file(declared, own_llama):
-    own = tokenizers.Tokenizer.from_file(str(own_llama / "tokenizer.json"))
+    from_file = tokenizers.Tokenizer.from_file(str(own_llama / "tokenizer.json"))
     digits = tokenizers.pre_tokenizers.Digits(individual_digits=True)
-    own.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([digits, own.pre_tokenizer])
-    own.save(str(own_llama / "tokenizer.json"))
+    from_file.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([digits, from_file.pre_tokenizer])
+    from_file.save(str(own_llama / "tokenizer.json"))
     tiny.edit_json(own_llama / "tokenizer_config.json", tokenizer_class=declared)
     assert_ids_are_the_files(str(own_llama))
 
@@ -76,8 +80,8 @@ def test_olmo_3_has_yarn_in_its_full_layers_only(keys):
     slowed = np.clip((pairs - math.floor(low)) / (math.ceil(high) - math.floor(low)), 0, 1)
     np.testing.assert_allclose(full.frequencies(128), usual * (1 - slowed + slowed / 8), 1e-6)
     assert full.gain == pytest.approx(1 + 0.1 * math.log(8))
-    for each in sliding:
-        np.testing.assert_allclose([*each.frequencies(128), each.gain], [*usual, 1], 1e-6)
+    for rotary in sliding:
+        np.testing.assert_allclose([*rotary.frequencies(128), rotary.gain], [*usual, 1], 1e-6)
 
 
 def with_template(folder, template):
@@ -166,7 +170,7 @@ def test_a_stored_result_with_guessed_keys_waits_for_the_setting(
     assert "left out of a, because its file was read by guessing" in output + log
     assert ps.open_workdir(workdir).table() == []
     status, _, log = cli(*flags, "--config.task.columns=answer_index=answer")
-    assert status == 2 * (not was_right), log
+    assert status == (0 if was_right else 2), log
     assert ("problem 0 has changed, or was misread" in log) == (not was_right), log
     assert len(ps.open_workdir(workdir).table()) == was_right
 

@@ -176,7 +176,7 @@ def test_an_adapter_is_merged_as_peft_applies_it(kind, tmp_path, monkeypatch):
     torch.manual_seed(0)
     adapted = peft.get_peft_model(on_torch.load(base), peft.LoraConfig(r=4, **options))
     with torch.no_grad():
-        for parameter in (each for each in adapted.parameters() if each.requires_grad):
+        for parameter in (weight for weight in adapted.parameters() if weight.requires_grad):
             parameter += 0.1 * torch.randn_like(parameter)
     adapted.save_pretrained(tmp_path / "adapter")
     assert_matches(tmp_path / "adapter", adapted)
@@ -185,7 +185,9 @@ def test_an_adapter_is_merged_as_peft_applies_it(kind, tmp_path, monkeypatch):
     merged = loading.load(
         checkpoint.config, [base / "model.safetensors"], "float32", checkpoint.lora
     )
-    found, expected = (on_torch.logits(each, PROMPTS[0], PROMPTS[1]) for each in (merged, adapted))
+    found, expected = (
+        on_torch.logits(version, PROMPTS[0], PROMPTS[1]) for version in (merged, adapted)
+    )
     np.testing.assert_allclose(found, expected, atol=2e-4)
 
 
@@ -261,7 +263,7 @@ def test_leftovers_of_several_saves_say_what_is_wrong(llama, own_llama):
 def test_a_sentencepiece_model_alone_is_a_tokenizer(own_llama, config):
     import sentencepiece
 
-    texts = [message["content"] for each in tiny.conversations(8, 1) for message in each]
+    texts = [message["content"] for messages in tiny.conversations(8, 1) for message in messages]
     for file in own_llama.glob("tokenizer*"):
         file.unlink()
     with open(own_llama / "tokenizer.model", "wb") as file:

@@ -146,7 +146,7 @@ def test_accuracy_by_position_counts_what_the_prompts_show(hostile):
     rows = read_csv(hostile / "tables" / "accuracy_by_position.csv")
     wanted = {"model": "a/b-1B", "measure": "accuracy", "among": "final rules"}.items()
     found = {int(row["position"]): float(row["accuracy"]) for row in rows if row.items() >= wanted}
-    assert found == {position: np.mean(own) for position, own in hits.items()}
+    assert found == {position: np.mean(at_position) for position, at_position in hits.items()}
 
 
 def test_numbers_print_without_exponents():
@@ -264,9 +264,9 @@ def test_a_report_shows_the_spread_between_seeds(cli, tmp_path):
     assert "Results across seeds" in output
     combined, tables = workdirs[0] / "combined", [ps.open_workdir(w).table() for w in workdirs]
     assert [row["seed"] for row in read_csv(combined / "results.csv")] == list("000011112222")
-    for row, *own in zip(read_csv(combined / "tables" / "seeds.csv"), *tables, strict=True):
+    for row, *seed_rows in zip(read_csv(combined / "tables" / "seeds.csv"), *tables, strict=True):
         for name in ("accuracy", "snr"):
-            values = [each[name] for each in own]
+            values = [seed_row[name] for seed_row in seed_rows]
             assert float(row[f"{name}_sd"]) == pytest.approx(stats.tstd(values))
             assert float(row[f"{name}_mean"]) == pytest.approx(stats.tmean(values))
     rhos = [stats.spearmanr([(r["accuracy"], r["snr"]) for r in table])[0] for table in tables]
@@ -281,7 +281,8 @@ def test_equal_weights_count_once(stand_in, cli, llama, tmp_path):
     tensors = load_file(llama / "model.safetensors")
     tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].copy()
     save_file(
-        {f"module.{name}": each for name, each in tensors.items()}, resaved / "model.safetensors"
+        {f"module.{name}": tensor for name, tensor in tensors.items()},
+        resaved / "model.safetensors",
     )
     tiny.edit_json(resaved / "generation_config.json", top_k=3)
     tensors = load_file(llama / "model.safetensors")

@@ -124,7 +124,9 @@ def test_nothing_is_removed_where_that_makes_too_little_room(disk, hub, cli, tmp
 def test_a_download_that_is_going_on_is_left_alone(disk, cli, tmp_path):
     assert cli(*flags(tmp_path / "run", ["m0"]))[0] == 0
     cache, disk.size = Path(constants.HF_HUB_CACHE), 1.9
-    parts = [cache / "models--org--m0" / "blobs" / f"0f{own}.incomplete" for own in ("", ".1a")]
+    parts = [
+        cache / "models--org--m0" / "blobs" / f"0f{ending}.incomplete" for ending in ("", ".1a")
+    ]
     for part in parts:
         part.touch()
     with filelock.FileLock(cache / ".locks" / "models--org--m0" / "0f.lock"):

@@ -73,14 +73,14 @@ def killed_at(count, monkeypatch, call):
 
 def assert_equals_fresh(grown, fresh):
     tiny.assert_same_results(grown, fresh)
-    found, expected = (ps.open_workdir(each).summary() for each in (grown, fresh))
+    found, expected = (ps.open_workdir(workdir).summary() for workdir in (grown, fresh))
     for name, snr in expected["snr_by_pooling"].items():
         np.testing.assert_allclose(found["snr_by_pooling"][name], snr, rtol=1e-3, atol=1e-9)
     for name in ("poolings", "sampling", "cut_off", "forced_choice_accuracy", "tokens_digest"):
         assert found[name] == expected[name]
     null = [
-        json.loads(next(each.glob("*/*/controls.json")).read_text())["values"]["null_mean"]
-        for each in map(Path, (grown, fresh))
+        json.loads(next(workdir.glob("*/*/controls.json")).read_text())["values"]["null_mean"]
+        for workdir in map(Path, (grown, fresh))
     ]
     assert null[0]["average"] == pytest.approx(null[1]["average"], 1e-3)
 
@@ -117,7 +117,9 @@ def grow_at_random(seed, steps, cli, model, tmp_path, monkeypatch, computed):
     with monkeypatch.context() as patch:
         patch.setattr(Writer, "commit", recording)
         for step in range(steps):
-            last = ["sampling__max_new_tokens"] * (step == steps - 1)  # so that some are continued
+            last = (
+                ["sampling__max_new_tokens"] if step == steps - 1 else []
+            )  # so that some are continued
             for field in rng.sample(list(size), rng.choice([1, 2])) + last:
                 if field == "controls__poolings":
                     size[field] += "," + rng.choice(["rules", "last_token", "question"])
@@ -203,7 +205,7 @@ def test_dropped_states_are_recomputed_only_for_a_new_snr(stand_in, cli, terse, 
 
 def test_a_file_grows_at_its_end_only(stand_in, cli, terse, tmp_path, computed):
     def ran(*lines):
-        rows = ({"lines": list(each), "after": "So?", "answer": 1} for each in lines)
+        rows = ({"lines": list(letters), "after": "So?", "answer": 1} for letters in lines)
         (tmp_path / "own.jsonl").write_text("\n".join(map(json.dumps, rows)))
         computed.clear()
         return cli(*tiny.flags(terse, tmp_path / "run", task__file=tmp_path / "own.jsonl"))
@@ -359,7 +361,7 @@ def test_a_models_settings_are_one_stream_that_changes_no_result(cli, terse, tmp
     ],
 )
 def test_only_like_work_shares_a_stream(second, sampling, streams):
-    def requests(prefix, own, token):
-        return [Request(np.array([token] * prefix + [each] * own)) for each in (1, 2)]
+    def requests(prefix, rest, token):
+        return [Request(np.array([token] * prefix + [last] * rest)) for last in (1, 2)]
 
     assert in_streams([(requests(100, 50, 7), None), (requests(*second), sampling)]) == streams

@@ -147,7 +147,7 @@ def test_a_failed_command_leaves_the_hosts_in_step(
 
 def test_each_host_edits_its_share(both, cli, llama, tmp_path, monkeypatch):
     edits = []
-    monkeypatch.setattr(StandIn, "steered", lambda own, edit: edits.append(edit) or own, False)
+    monkeypatch.setattr(StandIn, "steered", lambda model, edit: edits.append(edit) or model, False)
     monkeypatch.setattr(StandIn, "shape", (4, 48))
     fields = {"intervene__rank": 1, "intervene__scales": 0}
     assert both(llama, intervene=True, **fields) == [{}, {}]

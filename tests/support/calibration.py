@@ -66,11 +66,11 @@ def outcome(estimate, truth):
 
 def normal(rng, stories, *shape):
     """Standard normal [problems, *shape], and alike within a story."""
-    own = rng.standard_normal((len(stories), *shape))
+    individual = rng.standard_normal((len(stories), *shape))
     if len(set(stories)) == len(stories):
-        return own
+        return individual
     shared = rng.standard_normal((max(stories) + 1, *shape))[stories]
-    return np.sqrt(SHARED) * shared + np.sqrt(1 - SHARED) * own
+    return np.sqrt(SHARED) * shared + np.sqrt(1 - SHARED) * individual
 
 
 def _slope(chances, feature):
@@ -166,7 +166,7 @@ def draw_states(rng, stories, effects, trials):
 
 
 def _by_layer(found):
-    return {name: np.array(each["by_layer"]) for name, each in found["values"].items()}
+    return {name: np.array(control["by_layer"]) for name, control in found["values"].items()}
 
 
 def _ends(found, name, case, truth):
@@ -178,9 +178,9 @@ def snr_trials(rng, stories, orderings, independent, trials):
     for case, signal in SIGNALS.items():
         count = trials if signal[0] else max(trials, 1000)  # so that 5% can be told from 7%
         trial = _independent_snr if independent else _shared_snr
-        for name, own, found in trial(rng, stories, orderings, signal, count):
+        for name, detail, found in trial(rng, stories, orderings, signal, count):
             if not name.endswith("_p") or not signal[0]:
-                yield name, f"{case}, {own}" if own else case, found
+                yield name, f"{case}, {detail}" if detail else case, found
 
 
 def rare_trials(rng, stories, orderings, independent, trials, snr=6, share=0.05):
@@ -226,8 +226,8 @@ def _shared_snr(rng, stories, orderings, signal, trials, banks=4):
         found = _by_layer(controls.snr_controls(states, 0, stories))
         plain = subspaces.jackknife_snr(states, stories)
         yield from _ends(found, "snr", "", plain[0].mean())
-        for name, own in {"corrected": effects, "shuffled_corrected": effects[1:]}.items():
-            yield from _ends(found, name, "", own.var(0, ddof=1).mean())
+        for name, counted in {"corrected": effects, "shuffled_corrected": effects[1:]}.items():
+            yield from _ends(found, name, "", counted.var(0, ddof=1).mean())
         yield from _nulls(found)
         is_rare = rng.random((max(stories) + 1, 1, plain.shape[1])) < 0.05
         for case, hit in {
@@ -273,12 +273,12 @@ def correlation_trials(rng, trials):
 def rates(outcomes):
     """By statistic and case: the share covered or rejected, the median width, and the trials."""
     found = collections.defaultdict(list)
-    for name, case, own in outcomes:
-        found[name, case] += [own] if own else []
+    for name, case, outcome in outcomes:
+        found[name, case] += [outcome] if outcome else []
     return {
-        key: (np.mean([a for a, _ in own]), np.median([b for _, b in own]), len(own))
-        for key, own in found.items()
-        if own
+        key: (np.mean([a for a, _ in of_case]), np.median([b for _, b in of_case]), len(of_case))
+        for key, of_case in found.items()
+        if of_case
     }
 
 
@@ -291,7 +291,11 @@ def misses(found, luck=0.0):
         )
         return bad > most and not 0 < luck < stats.binom.sf(round(bad * trials) - 1, trials, most)
 
-    return {key: own[0] for key, own in found.items() if is_missed(key[0], own[0], own[2])}
+    return {
+        key: figures[0]
+        for key, figures in found.items()
+        if is_missed(key[0], figures[0], figures[2])
+    }
 
 
 def main(trials=1000):
@@ -306,8 +310,8 @@ def main(trials=1000):
         found = rates(outcomes)
         missed |= {(label, *key): rate for key, rate in misses(found).items()}
         for name in dict.fromkeys(name for name, _ in found):
-            own = [f"{c} {r:.1%} ({w:.2f})" for (n, c), (r, w, _) in found.items() if n == name]
-            print(f"{label}, {name}: {', '.join(own)}", flush=True)
+            cells = [f"{c} {r:.1%} ({w:.2f})" for (n, c), (r, w, _) in found.items() if n == name]
+            print(f"{label}, {name}: {', '.join(cells)}", flush=True)
     return f"missed: {missed}" if missed else 0
 
 

@@ -105,8 +105,8 @@ CASES = distinct_paper_configs() | {
 _rng = np.random.default_rng(0)
 _STEM = _rng.integers(3, 380, 90).tolist()
 PROMPTS = [
-    _STEM[:shared] + _rng.integers(3, 380, own).tolist()
-    for shared, own in [(30, 70), (90, 9), (55, 3), (12, 1)]
+    _STEM[:shared] + _rng.integers(3, 380, rest).tolist()
+    for shared, rest in [(30, 70), (90, 9), (55, 3), (12, 1)]
 ]
 
 

@@ -40,8 +40,8 @@ HEADS = {  # query heads for each key-value head, their width, and what else att
 _rng = np.random.default_rng(0)
 _PREFIX = _rng.integers(3, 380, 140)
 REQUESTS = [  # the responses cross into a second page
-    Request(np.concatenate([_PREFIX, _rng.integers(3, 380, own)]), logit_steps=STEPS)
-    for own in (120, 117, 60)
+    Request(np.concatenate([_PREFIX, _rng.integers(3, 380, rest)]), logit_steps=STEPS)
+    for rest in (120, 117, 60)
 ]
 IDENTITIES = np.array([(0, index, 0) for index in range(len(REQUESTS))], np.uint32)
 
@@ -68,7 +68,9 @@ def from_transformers(folder):
     for parameter in exact.parameters():
         parameter.data = parameter.data.bfloat16().float()
     steps = jnp.arange(STEPS)
-    responses = (forced(draw(jnp.tile(own, (STEPS, 1)), steps)).tolist() for own in IDENTITIES)
+    responses = (
+        forced(draw(jnp.tile(identity, (STEPS, 1)), steps)).tolist() for identity in IDENTITIES
+    )
     logits = map(on_torch.logits, [exact] * len(REQUESTS), (r.tokens for r in REQUESTS), responses)
     return np.array(list(logits))[..., :KEPT_LOGITS]
 

@@ -51,18 +51,20 @@ def _fill(
             states, rows = states.astype(np.float32), []
             for index in range(problems * orderings):
                 problem, ordering = divmod(index, orderings)
-                own = setting.problems[problem]
+                asked = setting.problems[problem]
                 value = (
-                    own.answer
+                    asked.answer
                     if rng.random() < skill
-                    else rng.choice([*own.choices, *own.intermediates, 500])
+                    else rng.choice([*asked.choices, *asked.intermediates, 500])
                 )
                 rows.append(
                     {"problem": problem, "ordering": ordering, "prompt_tokens": 200, "tokens": 4}
                     | {"text": f"{preamble}Answer: {value}", "finished": True}
                     | {
                         "choice_scores": [
-                            rng.random() + skill * (c == own.answer) for c in own.choices if forced
+                            rng.random() + skill * (c == asked.answer)
+                            for c in asked.choices
+                            if forced
                         ]
                     }
                 )

@@ -99,7 +99,7 @@ def as_set(model, tokens, items):
         "full_attention": sees,
         "sliding_attention": sees & (positions[:, None] - positions < window),
     }
-    masks = {name: torch.where(own, 0, -1e30)[None, None] for name, own in masks.items()}
+    masks = {name: torch.where(allowed, 0, -1e30)[None, None] for name, allowed in masks.items()}
     mask = masks if getattr(config, "layer_types", None) else masks["sliding_attention"]
     output = model(
         torch.tensor([list(tokens)]),

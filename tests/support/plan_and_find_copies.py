@@ -56,7 +56,7 @@ def inspected(arch, dtype, mesh, shapes, *rest):
     compiled = compile_run(arch, dtype, mesh, shapes, *rest)
     for name, module in compiled.modules.items():
         copies.extend(
-            (*each, name) for each in copies_in(module, arch, mesh.shape["model"], shapes)
+            (*copy, name) for copy in copies_in(module, arch, mesh.shape["model"], shapes)
         )
     if shapes.platform.name == "gpu":  # raises if any loop's count depends on data
         step = compiled.modules["run_steps"].executed({})

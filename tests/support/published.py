@@ -26,7 +26,9 @@ FIXED = (2, 3)
 
 def mmlu_parquet(path, questions=QUESTIONS):
     names = ("subject", "question", "choices", "answer")
-    table = pyarrow.Table.from_pylist([dict(zip(names, each, strict=True)) for each in questions])
+    table = pyarrow.Table.from_pylist(
+        [dict(zip(names, question, strict=True)) for question in questions]
+    )
     features = {"answer": {"names": list("ABCD"), "_type": "ClassLabel"}}
     about = {"huggingface": json.dumps({"info": {"features": features}})}
     pyarrow.parquet.write_table(table.replace_schema_metadata(about), path)
@@ -35,7 +37,7 @@ def mmlu_parquet(path, questions=QUESTIONS):
 
 def mmlu_csv(folder, questions=QUESTIONS, split="test"):
     folder.mkdir(exist_ok=True)
-    for subject in {each[0] for each in questions}:
+    for subject in {question[0] for question in questions}:
         with (folder / f"{subject}_{split}.csv").open("w", newline="", encoding="utf-8") as file:
             rows = ([q, *options, "ABCD"[key]] for s, q, options, key in questions if s == subject)
             csv.writer(file).writerows(rows)

@@ -98,7 +98,7 @@ def write(folder, family, seed=0, **changes):
         for origin in origins(arch, name, shape):
             values = rng.normal(name.endswith("norm.weight"), 0.15, origin.shape)
             prefix = {"gpt2": "", "gpt_neox": "gpt_neox."}.get(arch.family, "model.")
-            prefix *= name != "head"
+            prefix = "" if name == "head" else prefix
             tensors[prefix + origin.name] = values.astype(np.float32)
     tensors = _as_gpt_oss(tensors, arch) if arch.family == "gpt_oss" else tensors
     folder.mkdir(parents=True, exist_ok=True)

@@ -82,7 +82,7 @@ def test_each_layout_runs_to_a_report_in_each_format(layout, stand_in, cli, llam
         assert status == 0, log
         results = ps.open_workdir(tmp_path / suffix)
         prompts.append([results.prompts(setting) for setting in results.settings])
-    assert all(each == prompts[0] for each in prompts)
+    assert all(of_format == prompts[0] for of_format in prompts)
     assert (tmp_path / "csv" / "report.html").exists()
     first = prompts[0][0][0]
     if layout == "gsm8k":
@@ -208,7 +208,7 @@ def test_the_key_follows_the_right_option_through_every_ordering(cli, llama, tmp
                     self.tokenizer.decode(requests[outcome.index].tokens.tolist())
                 )
                 outcome.tokens, outcome.finished = self.tokenizer.encode(letter).ids[1:], True
-                outcome.scores = [float(each == letter) for each in "ABCD"]
+                outcome.scores = [float(offered == letter) for offered in "ABCD"]
                 yield outcome
 
     monkeypatch.setattr("permsnr_jax.commands.backends.JaxBackend", Knowing)

@@ -306,8 +306,11 @@ def test_a_class_label_is_its_name(read, keyed):
     def parquet(rows, names):
         features = {"answer": {"names": names, "_type": "ClassLabel"}}
         about = {"huggingface": json.dumps({"info": {"features": features}})}
-        own, sink = pyarrow.Table.from_pylist(rows).replace_schema_metadata(about), io.BytesIO()
-        pyarrow.parquet.write_table(own, sink)
+        with_classes, sink = (
+            pyarrow.Table.from_pylist(rows).replace_schema_metadata(about),
+            io.BytesIO(),
+        )
+        pyarrow.parquet.write_table(with_classes, sink)
         return sink.getvalue()
 
     data = parquet([{"lines": ["a", "b"], "answer": n} for n in (2, 0)], ["yes", "maybe", "no"])

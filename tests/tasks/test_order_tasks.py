@@ -70,7 +70,7 @@ def test_examples_come_from_a_questions_own_subject(tmp_path):
     assert last.startswith(f"{HEADING}world religions.\n\n{example * 2}Which caf")
     with pytest.raises(ps.UsageError, match=r"3 examples under the heading .*world religions"):
         settings("mmlu", file, prompt__shots=4, task__shots_file=dev)
-    assert sum(len(each.problems) for each in settings("mmlu", file, prompt__shots=1)) == 5
+    assert sum(len(setting.problems) for setting in settings("mmlu", file, prompt__shots=1)) == 5
 
 
 def test_arc_reads_alike_in_both_layouts(tmp_path):
@@ -110,8 +110,12 @@ def test_the_needed_document_goes_through_the_positions(tmp_path):
     titles = [
         re.findall(r"Document \[(\d)\]\(Title: T1(\d)\)", t) for t in texts([setting])[0][3:6]
     ]
-    assert ["".join(title for _, title in own) for own in titles] == ["10234", "02134", "02341"]
-    assert {"".join(number for number, _ in own) for own in titles} == {"12345"}
+    assert ["".join(title for _, title in of_prompt) for of_prompt in titles] == [
+        "10234",
+        "02134",
+        "02341",
+    ]
+    assert {"".join(number for number, _ in of_prompt) for of_prompt in titles} == {"12345"}
     assert texts([setting])[0][3].endswith("Nothing.\n\nQuestion: where is 1\nAnswer:")
     assert [bank.index(0) for bank in orderings.positions_bank(20, 5, 1)] == [0, 4, 9, 14, 19]
 
@@ -257,13 +261,13 @@ def test_a_study_grows_into_the_one_that_was_run_at_once(name, stand_in, cli, ll
     flags += [f"--config.task.file={FILES[name](tmp_path)}", "--config.task.settings=d4m1"]
     flags += ["--config.sampling.max_new_tokens=3"] if name in ("nq", "premises") else []
     for workdir, count in (("grown", 3), ("grown", 6), ("whole", 6)):
-        own = f"--workdir={tmp_path / workdir}", f"--config.task.problems={count}"
-        status, _, log = cli(*flags, *own)
+        sized = f"--workdir={tmp_path / workdir}", f"--config.task.problems={count}"
+        status, _, log = cli(*flags, *sized)
         assert status == 0, log
-    found = [(tmp_path / each / "results.csv").read_text() for each in ("grown", "whole")]
+    found = [(tmp_path / run / "results.csv").read_text() for run in ("grown", "whole")]
     assert found[0] == found[1]
     status, _, log = cli(
-        *flags, *own, "--config.prompt.chat=False", "--config.task.design=independent"
+        *flags, *sized, "--config.prompt.chat=False", "--config.task.design=independent"
     )
     assert status == 2, log
     assert "holds results for" in log
@@ -291,13 +295,17 @@ def test_the_original_order_counts_every_question(stand_in, cli, llama, tmp_path
     )
     assert float(whole["all_orderings"]) == np.mean([r["forced_choice_correct"] for r in rows[:20]])
     for group in table("accuracy_by_group.csv"):
-        own = [row["forced_choice_correct"] for row in first if row["subject"] == group["group"]]
-        assert float(group["original_order"]) == np.mean(own)
+        of_subject = [
+            row["forced_choice_correct"] for row in first if row["subject"] == group["group"]
+        ]
+        assert float(group["original_order"]) == np.mean(of_subject)
     right = []
-    keys = [each[3] for i, each in enumerate(published.QUESTIONS) if i not in published.FIXED]
+    keys = [
+        question[3] for i, question in enumerate(published.QUESTIONS) if i not in published.FIXED
+    ]
     for problem, key in enumerate(keys):
         scores = np.exp([row["choice_scores"] for row in rows[4 * problem :][:4]])
-        mean = sum(np.roll(own / own.sum(), turn) for turn, own in enumerate(scores))
+        mean = sum(np.roll(of_turn / of_turn.sum(), turn) for turn, of_turn in enumerate(scores))
         right.append(mean.argmax() == key)
     assert float(whole["averaged"]) == np.mean(right)
 

@@ -180,7 +180,7 @@ KINDS = {
 }
 
 
-@pytest.mark.parametrize(("text", "answer"), [case for own in KINDS.values() for case in own])
+@pytest.mark.parametrize(("text", "answer"), [case for cases in KINDS.values() for case in cases])
 @pytest.mark.lowest
 def test_each_kind_of_mistake_is_avoided(text, answer):
     found = ps.extract_answer(text)
@@ -314,7 +314,9 @@ VITAMINS = Problem("", "", (), "", "A", tuple("ABC"), options=("K", "A or C", "n
 LAMPS = Problem("", "", (), "", "moon", ("moon", "kite"))
 RATINGS = Problem("", "", (), "", 1, (1, 2, 3))
 BRACKETED = Problem("", "", (), "", "(B)")
-YES_NO, TRUTH = (Problem("", "", (), "", own[0], own) for own in [("Yes", "No"), ("True", "False")])
+YES_NO, TRUTH = (
+    Problem("", "", (), "", choices[0], choices) for choices in [("Yes", "No"), ("True", "False")]
+)
 UNDECIDABLE = Problem("", "", (), "", "True", ("True", "False", "Unknown"))
 
 

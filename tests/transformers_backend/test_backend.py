@@ -161,7 +161,7 @@ def test_no_tensor_is_made_up_and_no_named_code_runs(own_llama):
     tensors, path = load_file(own_llama / "model.safetensors"), own_llama / "model.safetensors"
     (own_llama / "code.py").write_text("raise SystemExit")
     tiny.edit_json(own_llama / "config.json", auto_map={"AutoModelForCausalLM": "code.Model"})
-    save_file({f"_orig_mod.{name}": each for name, each in tensors.items()}, path)
+    save_file({f"_orig_mod.{name}": tensor for name, tensor in tensors.items()}, path)
     loaded(own_llama)
     changes = {"missing": {"model.norm.weight": None}, "unknown": {"extra": np.ones(2, "f")}}
     for fault, change in (changes | {"misshapen": {"model.norm.weight": np.ones(2, "f")}}).items():

@@ -17,7 +17,7 @@ def ran(stand_in, cli, llama, tmp_path):
     """Runs a file with these problems. Returns the status, and how many Overall covers."""
 
     def call(*lines, ids="", name="own.jsonl", **fields):
-        rows = [{"lines": list(each), "after": "So?", "answer": 1} for each in lines]
+        rows = [{"lines": list(letters), "after": "So?", "answer": 1} for letters in lines]
         rows = [row | ({"id": ids[index]} if ids else {}) for index, row in enumerate(rows)]
         (tmp_path / name).write_text("\n".join(map(json.dumps, rows)))
         fields = {"task__columns": "lines=lines"} | fields

@@ -29,7 +29,9 @@ def test_the_position_baseline_is_the_best_score_of_copying(kind, pair, ordering
         for ordering in setting.orderings:
             lines = problem.lines_text(ordering).splitlines()
             lists = {"lines": lines, "last": [line for line in lines if line in last]}
-            copied = {(n, i): x == last[0] for n, own in lists.items() for i, x in enumerate(own)}
+            copied = {
+                (n, i): x == last[0] for n, values in lists.items() for i, x in enumerate(values)
+            }
             if kind == "deduction":
                 listed = re.findall(r"\w+", problem.after.partition(":")[2])
                 copied |= {i: name == problem.answer for i, name in enumerate(listed)}
@@ -63,9 +65,9 @@ def test_results_give_every_table(stand_in, cli, llama, own_llama, tmp_path, mon
     with pytest.raises(ps.UsageError, match="to 2"):
         results.pooled(model, layer=3)
     assert results.all_responses() == [
-        row | {"model": each, "setting": "d2m1"}
-        for each in results.models
-        for row in results.responses(each)
+        row | {"model": name, "setting": "d2m1"}
+        for name in results.models
+        for row in results.responses(name)
     ]
     lines = [re.findall(r"^[FG]\(.*", row["user"], re.M) for row in results.prompts()[:4]]
     assert [[lines[0][i] for i in row["lines"]] for row in results.orderings()] == lines

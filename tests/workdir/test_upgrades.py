@@ -69,12 +69,12 @@ def test_it_resumes_and_reports_in_its_own_folder(cli):
     after = stored(SEPARATE, "interventions/*/effects.json")
     assert after["layers"] == before["levels"]
     assert "levels" not in after
-    for own, earlier in zip(
+    for today, earlier in zip(
         *([e["baseline"], *(c["change"] for c in e["conditions"])] for e in (after, before)),
         strict=True,
     ):
-        assert {n: each[0] for n, each in own.items()} == pytest.approx(
-            {n: each[0] for n, each in earlier.items()}
+        assert {n: estimate[0] for n, estimate in today.items()} == pytest.approx(
+            {n: estimate[0] for n, estimate in earlier.items()}
         )
     # Three held-out problems with no hit, as SciPy has it.
     assert after["baseline"]["accuracy"][2] == pytest.approx(
@@ -114,7 +114,7 @@ def test_edited_runs_are_marked_by_the_plain_runs_rules(cli, monkeypatch, mode, 
     assert cli(f"--mode={mode}", "--workdir=workdir", *renamed)[0] == 0
     effects = stored(SEPARATE, "interventions/*/effects.json")
     assert effects["baseline"]["accuracy"][0] == 1
-    assert [each["change"]["accuracy"][0] for each in effects["conditions"]] == [0, 0, 0]
+    assert [condition["change"]["accuracy"][0] for condition in effects["conditions"]] == [0, 0, 0]
     assert stored(SEPARATE, "interventions/*/ordering_x0.0/summary.json")["accuracy"] == 1
 
 
