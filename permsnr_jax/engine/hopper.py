@@ -1,5 +1,7 @@
 """One query a row against the row's own pages: a kernel for Hopper GPUs, in Pallas Mosaic GPU.
 
+One thread block serves one row and key-value head. The common prefix stays with XLA, which
+multiplies it once for all rows.
 Compiling it for another card aborts the process, so `kernel_trial` decides where it is used.
 """
 

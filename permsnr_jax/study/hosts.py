@@ -1,5 +1,6 @@
 """Host 0 commands, and every host answers. One host alone is the same, with no messages.
 
+Every host answers a command before the next is sent, so no two hosts are at different steps.
 Each host computes on its own devices at its own pace, so no device program spans hosts.
 """
 

@@ -20,6 +20,7 @@ _OPENING = re.compile(
     rf"(?!(?s:.*)^{_NAME}?\(?[A-Z]\)?\W*$)",  # unless it is the first of several headings
     re.M,
 )
+_OPENS_WITH_BETTER = re.compile(rf"{_NAME}?{_VERDICT}{_IS_BETTER}\.")
 _IN_PASSING = re.compile(
     rf"(?<!if )(?<!If )(?<!whether )(?:{_NAME}|^){_VERDICT}{_IS_BETTER}"
     rf"|\bI (?:prefer|choose) {_NAME}?{_VERDICT}(?![ ,]+or\b)|\b[Ii]t(?:'s| is) (a tie)\b"
@@ -49,7 +50,7 @@ def stated_verdict(response: str, candidates: int, finished: bool) -> str | None
     found = list(_DECLARED.finditer(text))[-1:]
     if not found and (opening := _OPENING.match(text if finished else f"{text} cut")):
         found = [opening]
-    if not found and finished:
+    if not found and (finished or _OPENS_WITH_BETTER.match(text)):
         found = list(_IN_PASSING.finditer(text))
     verdicts = {verdict_of(match[match.lastindex or 0], candidates) for match in found}
     return verdicts.pop() if len(verdicts) == 1 else None

@@ -110,7 +110,7 @@ def confirm(
         if all(v.passed for v in compare(runner, requests, outcomes, generation, on_device=True)):
             return
     except Exception:  # the device may lack room for it, or get it wrong
-        log.debug("the reference cannot run on the device", exc_info=True)
+        log.debug("the plain model cannot run on the device", exc_info=True)
     for verdict in compare(runner, requests, outcomes, generation):
         if not verdict.passed:
             platform = runner.hardware.platform
