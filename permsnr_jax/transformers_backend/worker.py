@@ -100,7 +100,7 @@ class Worker:
             method.padded([request.sequences()[0].tolist() for request in requests], "left"),
             asdict(replace(sampling, temperature=0, max_new_tokens=left)),
             generation.stop_tokens,
-            logits_processor=[_Draw(sampling, generation.identities, len(prompts[0]))],
+            logits_processor=[Draw(sampling, generation.identities, len(prompts[0]))],
         )
         for outcome, request, more in zip(outcomes, requests, responses, strict=True):
             outcome.tokens = [*request.response, *more]
@@ -128,7 +128,7 @@ class Worker:
         )
 
 
-class _Draw(transformers.LogitsProcessor):
+class Draw(transformers.LogitsProcessor):
     """Samples a token and makes greedy decoding take it, as torch's draws depend on the batch."""
 
     def __init__(self, sampling: Sampling, identities: np.ndarray, prompt_length: int) -> None:

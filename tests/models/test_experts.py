@@ -7,6 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+
+pytest.importorskip("torch")  # which the imports below need
+
 from safetensors.torch import load_file, save_file
 
 import permsnr_jax as ps

@@ -14,6 +14,8 @@ import pytest
 import transformers
 from safetensors.numpy import load_file, save_file
 
+pytest.importorskip("torch")  # which the imports below need
+
 import permsnr_jax as ps
 from permsnr_jax.engine.runner import Runner
 from permsnr_jax.models import catalog

@@ -8,12 +8,14 @@ import pytest
 from safetensors.numpy import load_file, save_file
 from scipy import stats
 
+pytest.importorskip("torch")  # which the imports below need
+
 import permsnr_jax as ps
 from permsnr_jax.backend import Generation, Request
 from permsnr_jax.config.fields import Sampling
 from permsnr_jax.models.chat import Chat
 from permsnr_jax.models.sources import locate
-from permsnr_jax.transformers_backend.worker import Worker, _Draw
+from permsnr_jax.transformers_backend.worker import Draw, Worker
 from tests.support import on_torch, tiny
 from tests.support.on_torch import torch
 
@@ -150,7 +152,7 @@ def test_a_sampled_response_depends_on_no_batch_and_no_interruption(moe):
 def test_draws_follow_the_truncated_distribution():
     count, logits = 4000, torch.tensor([0.1, 0.4, 0.05, 0.25, 0.2]).log() * 0.5
     identities = np.array([(0, index, 0) for index in range(count)])
-    draw = _Draw(Sampling(0.5, top_k=4, top_p=0.8), identities, 1)
+    draw = Draw(Sampling(0.5, top_k=4, top_p=0.8), identities, 1)
     counts = draw(torch.zeros(count, 1, dtype=int), logits.expand(count, -1)).sum(0).numpy()
     assert counts[[0, 2]].tolist() == [0, 0]
     expected = np.array([0.4, 0.25, 0.2]) / 0.85 * count
