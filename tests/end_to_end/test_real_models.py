@@ -31,6 +31,7 @@ def paper_tokens(tokenizer, messages):
         ("HuggingFaceTB/SmolLM2-360M-Instruct", 2, 2, 10),
         ("openai-community/gpt2", 2, 2, 16),
         ("EleutherAI/pythia-160m", 2, 2, 16),
+        ("ibm-granite/granite-3.1-1b-a400m-instruct", 2, 2, 10),
     ],
 )
 def test_matches_transformers(name, problems, orderings, new_tokens):

@@ -116,7 +116,12 @@ def test_a_verdict_has_many_spellings():
     words = ["a", "2", "B>>A", "A=B", "C", "3", "model_b", "tie (bothbad)", "D", "yes", ""]
     expected = ["A", "B", "B", "tie", "tie", "tie", "B", "tie", None, None, None]
     assert [verdict_of(word, 2) for word in words] == expected
-    assert stated_verdict("A", 2, finished=False) is None
+
+
+def test_a_response_that_is_cut_off_counts_only_if_it_opens_with_its_verdict():
+    assert stated_verdict("Response B is better.\n\nIt names", 2, finished=False) == "B"
+    for response in ("A", "Response A is better at", "A is better. But Response B is better at"):
+        assert stated_verdict(response, 2, finished=False) is None
 
 
 @pytest.mark.parametrize("has_keys", [True, False])
