@@ -47,6 +47,12 @@ def from_arrays(config: Mapping[str, Any], arrays: Mapping[str, np.ndarray], dty
     return model.to(DEVICE).eval()
 
 
+def expert_ways(model: Any) -> tuple[str, ...]:
+    """The ways in which transformers can run the model's experts. A dense model has none."""
+    has_experts = getattr(model.config.get_text_config(), "num_experts_per_tok", 0)
+    return ("grouped_mm", "eager") if has_experts else ()
+
+
 def multiplier(rows: int, inner: int, columns: int, dtype: str) -> Any:
     """Runs one matrix product a number of times."""
     left, right = (

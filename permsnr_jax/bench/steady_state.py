@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib.util
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -152,17 +153,25 @@ class Bench:
         return Contender(name, shapes.slots or shapes.prompts, run, seconds)
 
     def _fastest(
-        self, name: str, part: str, run: Callable[[Sequence[Any], int], dict[str, Any]]
+        self, name: str, part: str, model: Any, run: Callable[[Sequence[Any], int], dict[str, Any]]
     ) -> Contender:
-        """A peer at the batch size that does best on the first prompts."""
-        sizes = self._options.peer_batches or _PEER_BATCHES[self._peers.DEVICE][part]
-        rates = dict.fromkeys(sorted({min(size, len(self._prompts)) for size in sizes}), 0.0)
-        for size in rates if len(rates) > 1 else ():
-            trial = functools.partial(run, self._prompts[: max(size, 8)], size)
+        """A peer with the batch size, and the way of running experts, that do best in a trial."""
+
+        def run_as(prompts: Sequence[Any], size: int, expert_way: str | None) -> dict[str, Any]:
+            if expert_way:
+                model.set_experts_implementation(expert_way)
+            return run(prompts, size)
+
+        asked = self._options.peer_batches or _PEER_BATCHES[self._peers.DEVICE][part]
+        sizes = sorted({min(size, len(self._prompts)) for size in asked})
+        expert_ways = self._peers.expert_ways(model) or (None,)
+        rates = dict.fromkeys(itertools.product(sizes, expert_ways), 0.0)
+        for size, expert_way in rates if len(rates) > 1 else ():
+            trial = functools.partial(run_as, self._prompts[: max(size, 8)], size, expert_way)
             timed = Contender(f"trying {name}", size, trial).time_once()
-            rates[size] = timed["tokens"] / timed["seconds"]
-        best = max(rates, key=rates.__getitem__)
-        return Contender(name, best, functools.partial(run, self._prompts, best))
+            rates[size, expert_way] = timed["tokens"] / timed["seconds"]
+        size, expert_way = max(rates, key=rates.__getitem__)
+        return Contender(name, size, functools.partial(run_as, self._prompts, size, expert_way))
 
     def _extractors(self, model: Any) -> list[Contender]:
         def counted(pool: Any, prompts: Sequence[Any], size: int) -> dict[str, Any]:
@@ -171,7 +180,7 @@ class Bench:
         self._peers.paper_pool(model, self._prompts[:1], 1)  # a warm-up that reads the weights
         ways = {PAPER: self._peers.paper_pool, TUNED: self._peers.tuned_pool}
         return [
-            self._fastest(name, "extraction", functools.partial(counted, pool))
+            self._fastest(name, "extraction", model, functools.partial(counted, pool))
             for name, pool in ways.items()
             if name in self._ways
         ]
@@ -216,7 +225,9 @@ class Bench:
             if not agrees and self._dtype.name == "float32":
                 raise ModelError(f"greedy tokens differ from those of {name}; please report this")
             self._notes.append(f"Greedy tokens {'match' if agrees else 'differ from'} {name}.")
-            contenders.append(self._fastest(name, "generation", functools.partial(counted, way)))
+            contenders.append(
+                self._fastest(name, "generation", model, functools.partial(counted, way))
+            )
         return contenders
 
     def _compare_pooled(self, contenders: Sequence[Contender]) -> None:

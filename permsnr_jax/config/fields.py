@@ -266,9 +266,7 @@ class ServerOptions:
 
 @dataclass(frozen=True)
 class MeshOptions:
-    model: int = _means(
-        0, "How many devices share one copy of the weights. 0 is the fewest that fit."
-    )
+    model: int = _means(0, "How many devices share one copy of the weights. 0 chooses for you.")
     cpu_devices: int = _means(
         0, "How many CPU devices to use. 0 is one for each core, unless JAX is told otherwise."
     )

@@ -50,6 +50,8 @@ class Hardware:
                 f"its weights need {weights / GIB:.1f} GiB in {dtype.name}, and "
                 f"{self.memory / GIB:.1f} GiB is free; use dtype=bfloat16 or a larger machine"
             )
+        elif not parts and arch.experts and work.new_tokens and len(self.devices) % 2 == 0:
+            parts = 2  # a step reads nearly all experts, so each core does better to read half
         return make_mesh(self.devices, parts or 1)  # CPU devices share one copy of the weights
 
     def with_attention(

@@ -101,6 +101,10 @@ class Checkpoint:
                 return "jax"
             except UnsupportedError as error:
                 why = str(error)
+        if method := quantisation(self.config).get("quant_method"):
+            is_asked = self.asked_backend == "transformers"
+            fix = "drop backend=transformers" if is_asked else ORIGINAL_OR_SERVED
+            raise ModelError(f"{why}, and only JAX reads quantised weights ({method}); {fix}")
         read_outline(self.config)
         if self.reads_sets:
             raise ModelError(f"{why}, and set attention needs JAX; drop set: from its name")

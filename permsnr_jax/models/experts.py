@@ -41,14 +41,14 @@ class Expert(nnx.Module):
 
     def __call__(self, rows: Array, arch: Architecture) -> Float[Array, "*experts rows width"]:
         """This device's part of the output, without its bias."""
-        gate, up = _on_rows(self.gate, rows), _on_rows(self.up, rows)
-        if arch.clamped_gate:
-            sharpness, limit = arch.clamped_gate
-            gate = jnp.minimum(gate, limit)
-            hidden = gate * jax.nn.sigmoid(sharpness * gate) * (jnp.clip(up, -limit, limit) + 1)
-        else:
-            hidden = ACTIVATIONS[arch.activation](gate) * up
+        hidden = _gated(_on_rows(self.gate, rows), _on_rows(self.up, rows), arch)
         return product("...ti,...oi->...to", hidden.astype(rows.dtype), self.down.weight[...])
+
+    def by_columns(self, rows: Array, arch: Architecture) -> Float[Array, "rows width"]:
+        """The same for one expert. A CPU does not repack weights that are on the left."""
+        columns = lax.optimization_barrier(rows.T)
+        hidden = _gated(self.gate(columns), self.up(columns), arch).astype(rows.dtype)
+        return lax.optimization_barrier(product("oi,it->ot", self.down.weight[...], hidden)).T
 
 
 class Experts(nnx.Module):
@@ -94,7 +94,7 @@ class Experts(nnx.Module):
             # The last block runs into the next expert's pairs, which that one writes again.
             def run_block(block: Array, outputs: Array) -> Array:
                 start = starts[index] + block * size
-                found = expert(rows[lax.dynamic_slice_in_dim(tokens, start, size)], arch)
+                found = expert.by_columns(rows[lax.dynamic_slice_in_dim(tokens, start, size)], arch)
                 return lax.dynamic_update_slice_in_dim(outputs, found, start, 0)
 
             return lax.fori_loop(0, (counts[index] + size - 1) // size, run_block, outputs)
@@ -113,6 +113,14 @@ class Experts(nnx.Module):
         tokens = order[jnp.minimum(pairs, chosen.size - 1)] // arch.active_experts
         outputs = self.all.picked(owners)(rows[tokens], arch)
         return outputs.reshape(-1, arch.width)[ranks + padding[chosen]]
+
+
+def _gated(gate: Array, up: Array, arch: Architecture) -> Array:
+    if not arch.clamped_gate:
+        return ACTIVATIONS[arch.activation](gate) * up
+    sharpness, limit = arch.clamped_gate
+    gate = jnp.minimum(gate, limit)
+    return gate * jax.nn.sigmoid(sharpness * gate) * (jnp.clip(up, -limit, limit) + 1)
 
 
 def _on_rows(linear: Linear, rows: Array) -> Array:

@@ -17,7 +17,6 @@ from permsnr_jax.models.config_keys import (
     windows,
 )
 from permsnr_jax.models.quantised import quantisation
-from permsnr_jax.models.tensors import ORIGINAL_OR_SERVED
 
 _ENDLESS = 1 << 20  # as the context length of a model that states none
 _OLMO3_BASE = 500_000.0
@@ -190,8 +189,13 @@ def _granite(config: Any, **fields: Any) -> Architecture:
     )
 
 
-def _experts(config: Any) -> dict[str, Any]:
-    return {"experts": config.num_local_experts, "active_experts": config.num_experts_per_tok}
+def _experts(config: Any, key: str = "num_local_experts") -> dict[str, Any]:
+    experts, active = getattr(config, key), config.num_experts_per_tok
+    if experts and not 1 <= active <= experts:
+        raise ModelError(
+            f"num_experts_per_tok is {active}, of {experts} experts; correct config.json"
+        )
+    return {"experts": experts, "active_experts": active}
 
 
 def _qwen3_moe(config: Any) -> Architecture:
@@ -203,9 +207,8 @@ def _qwen3_moe(config: Any) -> Architecture:
         windows=windows(config, by_layer=False),
         qk_norm=True,
         hidden_width=config.moe_intermediate_size,
-        experts=config.num_experts,
-        active_experts=config.num_experts_per_tok,
         shares_sum_to_one=config.norm_topk_prob,
+        **_experts(config, "num_experts"),
         **_attention_biases(config),
     )
 
@@ -312,11 +315,6 @@ def read_outline(raw: Mapping[str, Any]) -> Outline:
     from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-    if method := quantisation(raw).get("quant_method"):
-        raise ModelError(
-            f"it is quantised ({method}), which only the JAX back end reads, and only for its own "
-            f"families; {ORIGINAL_OR_SERVED}"
-        )
     if raw.get("model_type") not in list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
         kind = raw.get("model_type")
         if kind in list(CONFIG_MAPPING_NAMES):

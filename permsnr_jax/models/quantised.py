@@ -8,10 +8,11 @@ import ml_dtypes
 import numpy as np
 
 from permsnr_jax.errors import ModelError
-from permsnr_jax.models.tensors import ORIGINAL_OR_SERVED, Derived, Stored, Tensor
+from permsnr_jax.models.tensors import ORIGINAL_OR_SERVED, Derived, Stored, Tensor, refuse_narrow
 
 _METHODS = ("fp8", "mxfp4")
 _SCALES = "_scale_inv"
+_POWERS_OF_TWO = ("U8", "F8_E8M0")  # scales that hold only an exponent
 _FP4_BLOCK = 32  # values that share a power of two
 
 
@@ -23,8 +24,8 @@ def quantisation(config: Mapping[str, Any]) -> Mapping[str, Any]:
     method = found.get("quant_method") if isinstance(found, dict) else None
     if found and method not in _METHODS:
         raise ModelError(
-            f"the checkpoint is quantised ({method or 'in an unknown way'}), and only FP8 and "
-            f"MXFP4 are read; {ORIGINAL_OR_SERVED}"
+            f"the checkpoint is quantised ({method or 'in an unknown way'}), and only the methods "
+            f"fp8 and mxfp4 are read; {ORIGINAL_OR_SERVED}"
         )
     return found
 
@@ -41,7 +42,14 @@ def widened(stored: Mapping[str, Stored], form: Mapping[str, Any]) -> dict[str, 
             shape = experts, blocks * _FP4_BLOCK, outputs
             del tensors[name], tensors[f"{stem}_scales"]
             tensors[stem] = Derived(shape, functools.partial(_from_mxfp4, values, scales))
-        elif values.dtype == "F8_E4M3" and (scales := stored.get(name + _SCALES)):
+        elif values.dtype == "F8_E4M3":
+            if not (scales := stored.get(name + _SCALES)):
+                raise ModelError(
+                    f"{values.name} is F8_E4M3, and has no {_SCALES} tensor beside it; "
+                    f"{ORIGINAL_OR_SERVED}"
+                )
+            if scales.dtype not in _POWERS_OF_TWO:
+                refuse_narrow([scales])
             block = _block(values, scales, form.get("weight_block_size"))
             del tensors[name + _SCALES]
             tensors[name] = Derived(
@@ -67,6 +75,8 @@ def _block(values: Stored, scales: Stored, stated: Any) -> tuple[int, ...]:
     """How many values share a scale, along each axis. The last blocks may be cut short."""
     matrix = values.shape[-2:]
     experts = values.shape[:-2]
+    if stated and (np.shape(stated) != (2,) or min(stated) < 1):
+        raise ModelError(f"weight_block_size is {stated}; give rows and columns in config.json")
     for block in (matrix, *([stated] if stated else [])):
         counts = (
             *experts,
@@ -81,7 +91,10 @@ def _from_fp8(
     values: Stored, scales: Stored, block: tuple[int, ...], start: int, stop: int
 ) -> np.ndarray:
     counts = [-(-size // block_size) for size, block_size in zip(values.shape, block, strict=True)]
-    factors = scales.read().astype(np.float32).reshape(counts)
+    factors = scales.read()
+    if scales.dtype in _POWERS_OF_TWO:
+        factors = factors.view(ml_dtypes.float8_e8m0fnu)
+    factors = factors.astype(np.float32).reshape(counts)
     places = [np.arange(start, stop), *map(np.arange, values.shape[1:])]
     for axis, size in enumerate(block):
         factors = factors.take(places[axis] // size, axis)

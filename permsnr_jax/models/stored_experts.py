@@ -18,11 +18,16 @@ _RESPELT = {
 _OF_ALL = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(_bias)?")
 
 
+def respelt(name: str) -> str:
+    for spelling, usual in _RESPELT.items():
+        name = re.sub(spelling, usual, name)
+    return name
+
+
 def by_expert(stored: Mapping[str, Tensor], interleaved: bool) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
-    for name, tensor in stored.items():
-        for spelling, usual in _RESPELT.items():
-            name = re.sub(spelling, usual, name)
+    for stored_name, tensor in stored.items():
+        name = respelt(stored_name)
         found = _OF_ALL.fullmatch(name)
         is_whole = found and len(tensor.shape) == (2 if found[3] else 3)
         parts = _parts(found, tensor, interleaved) if found and is_whole else {name: tensor}

@@ -31,6 +31,8 @@ _NOT_TEXT_WEIGHTS = re.compile(
 )
 _ELEMENTS_PER_CHECKSUM = 1 << 22  # stored digests depend on it
 _FLOATS = ("BF16", "F16", "F32", "F64")
+# safetensors cannot give these to NumPy.
+_BYTE_FLOATS = {"F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E8M0": ml_dtypes.float8_e8m0fnu}
 ORIGINAL_OR_SERVED = "use the unquantised original, or serve it and name it as server:NAME"
 
 
@@ -50,9 +52,9 @@ class Stored:
     dtype: str
 
     def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
-        if self.dtype == "F8_E4M3":  # safetensors cannot give that to NumPy
+        if self.dtype in _BYTE_FLOATS:
             place = _data_starts(self.file, self.file.stat().st_mtime_ns)[self.name]
-            whole = np.memmap(self.file, ml_dtypes.float8_e4m3fn, "r", place, self.shape or 1)
+            whole = np.memmap(self.file, _BYTE_FLOATS[self.dtype], "r", place, self.shape or 1)
             return np.array(whole[start:stop])
         # Reopened for each piece: the pages of an open file count as resident memory.
         with safe_open(self.file, "numpy") as file:

@@ -14,7 +14,7 @@ from permsnr_jax.models.families import FAMILIES
 from permsnr_jax.models.lora import Lora
 from permsnr_jax.models.placement import aligned_empty, parameter_shapes
 from permsnr_jax.models.quantised import widened
-from permsnr_jax.models.stored_experts import by_expert
+from permsnr_jax.models.stored_experts import by_expert, respelt
 from permsnr_jax.models.tensors import HEAD, read_headers, refuse_narrow
 
 ELEMENTS_PER_READ = 1 << 22  # a large tensor is read in pieces of about this size
@@ -76,6 +76,10 @@ class SafetensorsReader:
         refuse_narrow(self._stored.values())
         if arch.experts:
             self._stored = by_expert(self._stored, FAMILIES[arch.family].interleaved_experts)
+            self._lora = Lora(
+                {respelt(name): update for name, update in self._lora.updates.items()},
+                {respelt(name): tensor for name, tensor in self._lora.replacements.items()},
+            )
         embedding = f"{FAMILIES[arch.family].names['embedding']}.weight"
         if arch.tied and embedding not in self._stored and HEAD in self._stored:
             self._stored[embedding] = self._stored.pop(HEAD)

@@ -36,8 +36,8 @@ def _on_result(entry: Entry) -> Iterator[str]:
         yield f"The setting {remark}."
     if cut_off > 0.2:
         yield (
-            f"{entry.model} was cut off in {cut_off:.0%} of its responses in {name}, which lowers "
-            "its accuracy; sampling.max_new_tokens sets the limit."
+            f"{entry.model} was cut off in {cut_off:.0%} of its responses in {name}, which can "
+            "lower its accuracy; sampling.max_new_tokens sets the limit."
         )
     if entry.is_retired:
         yield f"The file no longer holds the problems of {name}, which Overall leaves out."

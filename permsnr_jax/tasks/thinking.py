@@ -10,7 +10,7 @@ _OPENS = re.compile(
 )
 _CLOSES = re.compile(
     rf"</(?:{_NAMES})>|\[/THINK\]|\u25c1/think\u25b7|<\|end_of_thought\|>"
-    r"|<\|channel\|>\s*final\s*<\|message\|>|<channel\|>"
+    r"|<\|channel\|>\s*final\s*(?:<\|constrain\|>\s*)?\w*<\|message\|>|<channel\|>"
     r"|(?:<\|channel\|>commentary|<\|start\|>assistant)(?= to=functions\.)",  # gpt-oss's calls
     re.I,
 )

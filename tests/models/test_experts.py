@@ -214,6 +214,46 @@ def test_fp8_is_widened_as_its_format_says(name, block, options, tmp_path, monke
         weights(narrow)
 
 
+@pytest.mark.parametrize("kind", [torch.uint8, torch.float8_e8m0fnu])
+def test_a_scale_that_is_a_byte_is_a_power_of_two(kind, own_llama):
+    tensors, name = load_file(own_llama / "model.safetensors"), "model.layers.0.mlp.up_proj.weight"
+    tensors[name] = torch.full_like(tensors[name], 1.5).to(torch.float8_e4m3fn)
+    tensors[f"{name}_scale_inv"] = torch.tensor([124], dtype=torch.uint8).view(kind)
+    quantised(own_llama, tensors, quant_method="fp8")
+    assert (weights(own_llama)["blocks.up.weight"][0] == 1.5 * 2.0 ** (124 - 127)).all()
+    assert locate(str(own_llama)).weights
+
+    quantised(own_llama, tensors, quant_method="fp8", weight_block_size=[128])
+    with pytest.raises(ps.ModelError, match="weight_block_size"):
+        weights(own_llama)
+    with pytest.raises(ps.ModelError, match=r"quantised.*drop backend=transformers"):
+        ps.load(own_llama, backend="transformers")
+    tensors[f"{name}_scale_inv"] = torch.tensor([3], dtype=torch.int8)
+    quantised(own_llama, tensors, quant_method="fp8")
+    with pytest.raises(ps.ModelError, match="I8"):
+        weights(own_llama)
+
+
+@pytest.mark.parametrize("active", [0, 5])
+def test_a_token_needs_some_of_the_experts(active):
+    config = {"model_type": "gpt_oss", "num_local_experts": 4, "num_experts_per_tok": active}
+    with pytest.raises(ps.ModelError, match=f"num_experts_per_tok is {active}, of 4"):
+        read_architecture(config)
+
+
+def test_an_adapter_may_replace_the_router(tmp_path):
+    import peft
+
+    base = on_torch.write(tmp_path / "base", CASES["gpt-oss"])
+    options = peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=["router"])
+    adapted = peft.get_peft_model(on_torch.load(base), options)
+    for name, parameter in adapted.named_parameters():
+        if "modules_to_save" in name:
+            parameter.data.fill_(0.25)
+    adapted.save_pretrained(tmp_path / "adapter")
+    assert (weights(tmp_path / "adapter")["blocks.router.weight"] == 0.25).all()
+
+
 @pytest.mark.slow
 def test_experts_can_do_all_that_a_dense_model_can(cli, tmp_path):
     model = on_torch.write(tmp_path / "model", CASES["gpt-oss"])

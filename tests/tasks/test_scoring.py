@@ -419,7 +419,7 @@ def test_a_pattern_says_how_to_read_a_response(problem, pattern, text, extracted
 
 def test_a_new_pattern_marks_the_saved_responses_again(stand_in, cli, llama, tmp_path, monkeypatch):
     assert cli(*tiny.flags(llama, tmp_path))[0] == 0
-    monkeypatch.delattr("stand_in.StandIn.run")
+    monkeypatch.delattr("tests.support.stand_in.StandIn.run")
     assert cli(f"--workdir={tmp_path}", r"--config.task.pattern=^\D*([0-9])")[0] == 0
     assert cli("--mode=report", f"--workdir={tmp_path}")[0] == 0
     rows = ps.open_workdir(tmp_path).responses()
@@ -443,3 +443,9 @@ def test_thinking_is_no_answer_in_any_spelling(opens, closes):
     assert ps.extract_answer(f"{opens}Answer: 5") is None
     assert thinking.closing(f"assistant\n{opens}\n") == closes
     assert not thinking.closing(f"assistant\n{opens}\n{closes}\n")
+
+
+def test_a_final_channel_may_name_its_format():
+    response = "<|channel|>analysis<|message|>Answer: 4<|end|><|start|>assistant"
+    response += "<|channel|>final <|constrain|>json<|message|>Answer: 5"
+    assert ps.extract_answer(response, True) == 5
