@@ -315,7 +315,7 @@ def test_equal_weights_count_once(stand_in, cli, llama, tmp_path):
 def test_a_names_size_counts_where_the_parameters_bear_it_out(
     cli, name, parameters, size, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("made_up.parameters", lambda _: parameters)
+    monkeypatch.setattr("tests.support.made_up.parameters", lambda _: parameters)
     assert cli("--mode=report", "--workdir", write_workdir(tmp_path, [name]))[0] == 0
     assert float(read_csv(tmp_path / "results.csv")[0]["size"]) == size
 
