@@ -52,7 +52,7 @@ def test_bad_tensors_are_refused(own_llama, changes, message):
         ),
         ({"model_type": "unheard_of"}, "no causal model that transformers has built in"),
         ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "has an encoder"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "mscale": 0.7}}, "mscale"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "ramp": 0.7}}, "ramp"),
         ({"rope_scaling": {"type": "dynamic", "factor": 4.0}}, "rotary type 'dynamic'"),
         (
             {

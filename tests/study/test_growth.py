@@ -41,7 +41,7 @@ def computed(monkeypatch):
 
     def recording(self, gaps):
         requests, generation = work_for(self, gaps)
-        sent.extend((g.key, r, bool(generation)) for g, r in zip(gaps, requests, strict=True))
+        sent.extend((g.prompt, r, bool(generation)) for g, r in zip(gaps, requests, strict=True))
         return requests, generation
 
     monkeypatch.setattr(Prompts, "work_for", recording)
@@ -117,9 +117,8 @@ def grow_at_random(seed, steps, cli, model, tmp_path, monkeypatch, computed):
     with monkeypatch.context() as patch:
         patch.setattr(Writer, "commit", recording)
         for step in range(steps):
-            last = (
-                ["sampling__max_new_tokens"] if step == steps - 1 else []
-            )  # so that some are continued
+            # A higher limit at the end, so that some responses are continued.
+            last = ["sampling__max_new_tokens"] if step == steps - 1 else []
             for field in rng.sample(list(size), rng.choice([1, 2])) + last:
                 if field == "controls__poolings":
                     size[field] += "," + rng.choice(["rules", "last_token", "question"])
