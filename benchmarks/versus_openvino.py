@@ -1,4 +1,18 @@
-"""`Model.pool` and `Model.generate` against OpenVINO GenAI, in turns. See docs/performance.md."""
+"""`Model.pool` and `Model.generate` against OpenVINO GenAI, in turns. See docs/performance.md.
+
+Its exporter needs an environment of its own. The third line turns off its telemetry.
+
+    python3 -m venv ov && ov/bin/pip install torch openvino-genai "optimum-intel[openvino]"
+    ov/bin/pip uninstall -y torchvision
+    ov/bin/opt_in_out --opt_out
+    ov/bin/optimum-cli export openvino -m HuggingFaceTB/SmolLM2-135M-Instruct \\
+        --task text-generation-with-past --weight-format fp32 exported
+    python benchmarks/versus_openvino.py ov/bin/python exported --rounds 3
+
+Both get the same 100 prompts as token ids, and sample up to 128 tokens. OpenVINO uses continuous
+batching. It shares the prompts' common start only once that is cached, so we send it first, inside
+the timing. It returns no hidden states, so its pass over the prompts ends in one token.
+"""
 
 import argparse
 import json
