@@ -29,6 +29,7 @@ class Remedied(NamedTuple):
     hits: np.ndarray  # of those answers
     usual_hits: np.ndarray  # the same, or the mean over the orderings where none is the usual one
     changes: np.ndarray  # whether the order still changes the answer
+    ordering: int | None = None  # where it chooses one
 
 
 @dataclass(frozen=True)
@@ -173,7 +174,7 @@ class Remedies:
         hits = self.answers.hits[:, best].astype(float)
         given = list(map(_choice, problems, picks[:, best]))
         changes = (picks[:, best] != picks[:, other]).astype(float)
-        yield _only(is_held_out, Remedied("best_order", 1, given, hits, hits, changes))
+        yield _only(is_held_out, Remedied("best_order", 1, given, hits, hits, changes, int(best)))
 
     def _of_picks(self, name: str, passes: float, picks: np.ndarray) -> Remedied:
         """From a pick in each ordering, by its place there."""
@@ -220,5 +221,8 @@ def _choice(problem: Problem, index: int) -> Answer | None:
 
 
 def _only(is_measured: np.ndarray, remedied: Remedied) -> Remedied:
-    masked = (np.where(is_measured, values, np.nan) for values in remedied[3:])
-    return Remedied(remedied.name, remedied.passes, remedied.answers, *masked)
+    return remedied._replace(
+        hits=np.where(is_measured, remedied.hits, np.nan),
+        usual_hits=np.where(is_measured, remedied.usual_hits, np.nan),
+        changes=np.where(is_measured, remedied.changes, np.nan),
+    )

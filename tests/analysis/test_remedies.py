@@ -113,6 +113,16 @@ def test_the_remedies_for_examples_equal_their_definitions():
     assert rows["best_order"]["gain"].value == pytest.approx(gain)
 
 
+def test_advice_on_the_order_of_examples_names_it():
+    setting = null_studies.setting_of("fewshot", 60)
+    choices = setting.problems[0].choices
+    keys = np.array([choices.index(problem.answer) for problem in setting.problems])
+    scores = np.zeros((60, 24, len(choices)))
+    scores[..., 0] = 1
+    scores[np.arange(60), 7, keys] = 2
+    assert said(null_studies.scored(setting, scores)).endswith("that was chosen: ordering 7.")
+
+
 def test_a_planted_prior_is_found_and_removed(questions):
     answers = null_studies.scored(questions, knowing(questions, PRIOR, noise=0.1))
     np.testing.assert_allclose([*Remedies(answers).prior().values()], PRIOR, atol=0.02)

@@ -51,7 +51,8 @@ def answers_of(setting, hits, is_sampled, said=None):
         key, is_right = problem.under(ordering).answer, bool(hits.flat[index])
         wrong = next((choice for choice in problem.choices if choice != key), "Nowhere")
         extracted = (key if is_right else wrong) if said is None else said.flat[index]
-        rows.append({"extracted": extracted, "correct": is_right, "finished": True})
+        row = {"text": str(extracted), "extracted": extracted}
+        rows.append(row | {"correct": is_right, "finished": True})
     return Answers(setting, rows, is_sampled, [])
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from permsnr_jax.analysis.intervals import Ratio, mean_where_known
 from permsnr_jax.report.measures.measure import Measure, Panel, Row, TableSpec
-from permsnr_jax.report.phrases import ALPHA, Claims, Who, span
+from permsnr_jax.report.phrases import ALPHA, Claims, Who, listed, span
 from permsnr_jax.report.render.marks import look, with_bars
 from permsnr_jax.report.render.table import Term, heading
 from permsnr_jax.tasks.positions import position_baseline
@@ -33,6 +33,7 @@ class Gains(NamedTuple):
     copying: set[str]  # remedies that are not shown to beat the position baseline
     baseline: str
     is_noisy: bool
+    best_ordering: int | None
 
     def passes(self, remedy: str) -> float:
         return next(row["passes"] for row in self.rows if row["remedy"] == remedy)
@@ -66,7 +67,8 @@ def compute(answers: Answers) -> Gains | None:
         if accuracy and accuracy.p_above(by_position) > ALPHA:
             copying.add(remedied.name)
     baseline = "the original order" if remedies.has_usual_order else "an average ordering"
-    return Gains(rows, gains, copying, baseline, is_noisy)
+    best = next((remedied.ordering for remedied in found if remedied.name == "best_order"), None)
+    return Gains(rows, gains, copying, baseline, is_noisy, best)
 
 
 def _rstd(answers: Answers, hits: np.ndarray) -> float | None:
@@ -104,6 +106,9 @@ def sentences(found: Mapping[Who, Gains], claims: Claims) -> Iterator[str]:
             f"{'pass' if passes == '1' else 'passes'} a question, and gains {gains} points of "
             f"accuracy over {results[0].baseline}, or {least_gain}{allowing}."
         )
+        if name == "best_order":  # another order that is nearly as even may do harm
+            chosen = [f"ordering {found[w].best_ordering}{claims.which([w])}" for w in least_gains]
+            texts.append(f"That gain holds only for the order that was chosen: {listed(chosen)}.")
         if name in ("vote", "average") and any(result.is_noisy for result in results):
             texts.append(
                 "These answers also differ by chance, so asking again gains even in one order."
