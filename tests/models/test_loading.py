@@ -150,13 +150,7 @@ def test_a_converted_checkpoint_gives_the_same_results_on_any_mesh(cli, tmp_path
         )
 
     folder = tmp_path / output.strip()
-    largest = max(
-        (p for p in (folder / "params" / "embedding").rglob("*") if p.is_file()),
-        key=lambda p: p.stat().st_size,
-    )
-    data = bytearray(largest.read_bytes())
-    data[len(data) // 2] ^= 0xFF
-    largest.write_bytes(data)
+    tiny.flip_a_bit(folder / "params" / "embedding")
     with pytest.raises(ps.ModelError, match="embedding is damaged"):
         ps.load(folder)
     assert json.loads((folder / converted.MARKER).read_text())["format_version"] == 1

@@ -198,3 +198,12 @@ def assert_same_results(found, expected):
                 rtol=1e-4,
                 atol=1e-9,
             )
+
+
+def flip_a_bit(folder):
+    """In the middle of the folder's largest file, which holds its array."""
+    files = (path for path in folder.rglob("*") if path.is_file())
+    largest = max(files, key=lambda path: path.stat().st_size)
+    data = bytearray(largest.read_bytes())
+    data[len(data) // 2] ^= 1
+    largest.write_bytes(data)

@@ -80,13 +80,7 @@ def test_a_folder_of_other_results_is_left_alone(cli, llama, tmp_path):
 
 def test_damage_is_detected_and_recomputed(cli, own_llama, finished, commits):
     workdir, copy, folder = finished
-    states = max(
-        (p for p in (folder / "pooled" / "000001").rglob("*") if p.is_file()),
-        key=lambda p: p.stat().st_size,
-    )
-    data = bytearray(states.read_bytes())
-    data[len(data) // 2] ^= 1
-    states.write_bytes(data)
+    tiny.flip_a_bit(folder / "pooled" / "000001")
     with pytest.raises(ps.ModelError, match="damaged"):
         ps.open_workdir(workdir).pooled()
     record = folder / "chunks" / "000003.json"
