@@ -69,6 +69,15 @@ def quick_collection():
     gc.freeze()
 
 
+@pytest.fixture(autouse=True)
+def release_programs(request):
+    """A parity case's programs take about 600 of the 65,530 memory maps that Linux allows."""
+    yield
+    if all(map(request.node.get_closest_marker, ("slow", "parity"))):
+        jax.clear_caches()
+        gc.collect()
+
+
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     """A tiny checkpoint that tests must not change."""
