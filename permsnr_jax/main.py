@@ -1,6 +1,7 @@
 """The command line: flags, then one call."""
 
 import argparse
+import dataclasses
 import functools
 import logging
 import os
@@ -14,7 +15,7 @@ from ml_collections import ConfigDict
 from permsnr_jax import __version__
 from permsnr_jax.commands import bench, check, convert, dry_run, plan, process, report, run
 from permsnr_jax.config import reading
-from permsnr_jax.config.fields import Config, HostOptions
+from permsnr_jax.config.fields import Config, HostOptions, StoredServer
 from permsnr_jax.engine.memory import request_gpu_memory
 from permsnr_jax.engine.mesh import request_cpu_devices
 from permsnr_jax.errors import UNFINISHED, ModelError, UsageError
@@ -134,6 +135,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise UsageError("--workdir is empty; give a folder")
         held = Workdir(workdirs[0]).temperature() if flags.mode in _CONTINUING else None
         config = reading.validated(_chosen_config(flags, overrides), overrides, held)
+        if flags.config is None and "server.url" not in overrides:
+            config = dataclasses.replace(config, server=StoredServer(**vars(config.server)))
         if config.backend == "transformers" and flags.mode in ("check", "convert", "bench"):
             raise UsageError(f"--mode={flags.mode} is for the JAX back end; drop backend")
         if flags.mode in ("convert", "bench") and any(

@@ -4,7 +4,7 @@ import math
 import re
 from dataclasses import asdict, dataclass, field
 from numbers import Integral
-from typing import Any
+from typing import Any, ClassVar
 
 from permsnr_jax.config.limits import MAX_SHOTS
 from permsnr_jax.config.paper import paper_models
@@ -253,6 +253,8 @@ class ServerOptions:
     )
     concurrency: int = _means(16, "How many requests are sent at once.")
 
+    gets_key: ClassVar[bool] = True
+
     def __post_init__(self) -> None:
         # The workdir stores it, so it must hold no password.
         if self.url is not None and not re.fullmatch(r"https?://[^\s/@?#]+(/[^\s?#]*)?", self.url):
@@ -262,6 +264,12 @@ class ServerOptions:
             )
         if self.concurrency < 1:
             raise UsageError(f"server.concurrency is {self.concurrency}; use 1 or more")
+
+
+class StoredServer(ServerOptions):
+    """Its address comes from a workdir's manifest, which anyone may have written."""
+
+    gets_key = False
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,18 @@
 """One request to a server, and what its failure means."""
 
 import contextlib
+import ipaddress
 import json
 import os
 import re
+import socket
 from typing import Any
 from urllib.parse import urlsplit
 
 import pydantic
 
-from permsnr_jax.errors import ModelError, UnansweredError, one_line
+from permsnr_jax.config.fields import ServerOptions
+from permsnr_jax.errors import ModelError, UnansweredError, UsageError, one_line
 from permsnr_jax.server.replies import Reply
 
 _RETRIES = 5  # with the client's own pauses, that is about 15 seconds
@@ -20,6 +23,7 @@ _FIXES = {
     403: "set OPENAI_API_KEY to a key that may use this model",
     404: "check the model's name, and that server.url ends as in /v1",
 }
+_NO_KEY_FIX = "an address from a workdir gets no key; if you trust it, give it as server.url"
 _OTHER_FIX = "change the field that it names, or shorten or remove that prompt"
 
 
@@ -30,15 +34,25 @@ class RefusedError(ModelError):
 class Client:
     """Threads may share it. Its errors hold neither the key nor the address."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, server: ServerOptions) -> None:
         import openai  # it takes a second, and most runs have no server
 
-        key = os.environ.get("OPENAI_API_KEY", "").strip()
+        url = server.url or ""
+        key = os.environ.get("OPENAI_API_KEY", "").strip() if server.gets_key else ""
+        if not (key.isascii() and key.isprintable()):  # the HTTP library's error would quote it
+            raise UsageError("OPENAI_API_KEY holds a line break or an odd character; set it again")
+        self._fixes = _FIXES | ({} if server.gets_key else dict.fromkeys((401, 403), _NO_KEY_FIX))
         address = urlsplit(url)
         secrets = filter(None, (key, url.rstrip("/"), address.netloc, address.hostname))
         self._secrets = re.compile(rf"(?<![^\W_])(?:{'|'.join(map(re.escape, secrets))})(?![^\W_])")
         self._key = re.compile(re.escape(key) if len(key) > _LONGEST_WORD else "(?!)")
-        self._client = openai.OpenAI(base_url=url, api_key=key or "none", max_retries=_RETRIES)
+        past_proxy = {f"all://{address.netloc}": None} if _is_this_machine(url) else {}
+        self._client = openai.OpenAI(
+            base_url=url,
+            api_key=key or "none",
+            max_retries=_RETRIES,
+            http_client=openai.DefaultHttpxClient(mounts=past_proxy),
+        )
 
     def complete(self, body: dict[str, Any], is_first: bool = False) -> Reply:
         """The first request is retried less, so that a wrong address is reported quickly."""
@@ -57,7 +71,7 @@ class Client:
             said = error.body.get("message") if isinstance(error.body, dict) else None
             cause = f"{status}: {self._public(said or error.body or error.message)}"
             if status < 500 and status not in _PASSING:
-                fix = _FIXES.get(status, _OTHER_FIX)
+                fix = self._fixes.get(status, _OTHER_FIX)
                 raise RefusedError(f"the server refuses a request ({cause}); {fix}") from None
         except openai.APIConnectionError as error:
             cause = self._public(error.__cause__ or error)
@@ -77,3 +91,11 @@ class Client:
     def _public(self, said: object) -> str:
         # OpenAI quotes both ends of a wrong key.
         return one_line(re.sub(r"\S*\*{4}\S*", "...", self._secrets.sub("...", str(said))), 200)
+
+
+def _is_this_machine(url: str) -> bool:
+    with contextlib.suppress(OSError, ValueError):  # a name that only the proxy can look up
+        *_, (host, *_) = socket.getaddrinfo(urlsplit(url).hostname, None)[0]
+        address = ipaddress.ip_address(host)
+        return address.is_loopback or address.is_unspecified
+    return False

@@ -74,7 +74,7 @@ class ServedRun:
         self._study = study
         self._store = store
         self._name = model
-        client = Client(study.server.url or "")
+        client = Client(study.server)
         self._model = ServedModel(client, model, study.sampling, study.prompt)
         check_served(study)
         store.register_served(model)

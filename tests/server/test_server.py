@@ -349,3 +349,38 @@ def test_a_workdir_of_format_three_opens_resumes_and_grows(name, file, cli, tmp_
         assert cli(f"--workdir={name}")[0] == 0
     assert len(server.requests) == 4
     assert ps.open_workdir(name).measurements()[:6] == before
+
+
+def test_an_address_from_a_workdir_gets_no_key(cli, tmp_path):
+    with mock_api.api(echo) as server:
+        assert cli(*study(tmp_path, server))[0] == 0
+        assert server.key == KEY
+        grow = [f"--workdir={tmp_path / 'run'}", "--config.task.problems=7"]
+        server.answer = lambda body: echo(body) if server.key == KEY else (401, "Who are you?")
+        status, _, log = cli(*grow)
+        assert (status, server.key) == (1, "none")
+        assert "give it as server.url" in log
+        assert cli(*grow, server.flag)[0] == 0
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+def test_a_server_on_this_machine_is_not_reached_through_a_proxy(host, cli, tmp_path, monkeypatch):
+    with mock_api.api(echo) as server, mock_api.api(echo) as proxy:
+        for name in ("http_proxy", "HTTP_PROXY", "ALL_PROXY"):
+            monkeypatch.setenv(name, proxy.url)
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.delenv(name, raising=False)
+        server.flag = server.flag.replace("127.0.0.1", host)
+        assert cli(*study(tmp_path, server))[0] == 0
+    assert_each_prompt_has_its_own_answer(tmp_path / "run")
+    assert len(server.requests) == 48
+
+
+@pytest.mark.parametrize("odd", ["\n", "\r\n", "\t", "\u200b"])
+def test_a_key_that_no_header_can_hold_is_refused_unseen(odd, cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", f"sk-firstHalf{odd}secondHalf")
+    with mock_api.api(echo) as server:
+        status, output, log = cli(*study(tmp_path, server), "--verbose")
+    assert (status, server.requests) == (2, [])
+    assert "OPENAI_API_KEY holds" in log
+    assert "Half" not in output + log
