@@ -1,5 +1,6 @@
 """Checks on the SNR that the paper does not make. docs/controls.md explains them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from permsnr_jax.analysis.by_layer import Statistic, compute
 from permsnr_jax.analysis.columns import (
     FEWEST,
     SHUFFLES,
@@ -18,41 +20,43 @@ from permsnr_jax.analysis.columns import (
 )
 from permsnr_jax.analysis.explained import MOST_SHUFFLES, Features, explained
 from permsnr_jax.analysis.intervals import jackknife_margin, outwards, quantile, unseen_snr
-from permsnr_jax.analysis.on_cpu import confirmed
 from permsnr_jax.analysis.snr import EPSILON, centred, layer_terms, left_out_snr
 from permsnr_jax.analysis.stories import Stories, StoryStates, story_states
 from permsnr_jax.io.layers import States
-
-RULES = 4  # goes up whenever a control may get another value
 
 _DRAWN_PROBLEMS, _DRAWN_ORDERINGS = 40, 6
 # Stories are paired within groups of at most this size, which gives the noise to within a percent.
 PAIRED_STORIES = 512
 
 
-@confirmed
 def snr_controls(
     states: States,
     seed: int,
     stories: Stories,
     features: Features | None = None,
     has_reference: bool = True,
+    beside: Sequence[Statistic] = (),
 ) -> dict[str, Any]:
     """From states [problems, orderings, layers, width] of two stories or more.
 
     Each entry of `values` has a value `by_layer` and for the `average` over layers.
+    The statistics `beside` them are computed from the same reading of the states.
     """
     rng = np.random.default_rng(seed)
-    found = terms_by_layer(states, 0, stories, rng)
-    columns = _null(found) | _corrected(found) | _plain_interval(found)
+    nulls = [NullTerms(states, 0, stories, rng)]
     if has_reference and states.shape[1] > 2:
-        shuffled = terms_by_layer(states, 1, stories, rng, with_products=bool(features))
+        nulls.append(NullTerms(states, 1, stories, rng, with_products=bool(features)))
+    variants = Statistic(variant_terms)
+    drawn = Statistic(lambda layer: layer[:_DRAWN_PROBLEMS, :_DRAWN_ORDERINGS].copy())
+    compute(states, *beside, *nulls, variants, drawn)
+
+    found = nulls[0].result() | _stacked(variants.layers)
+    columns = _null(found) | _corrected(found) | _plain_interval(found)
+    for shuffled in map(NullTerms.result, nulls[1:]):
         shuffled_columns = _null(shuffled) | _corrected(shuffled)
         columns |= {f"shuffled_{name}": column for name, column in shuffled_columns.items()}
         if features and "corrected" in shuffled_columns:
             columns |= explained(shuffled["products"], shuffled_columns, features, rng)
-    layers = (states[:, :, n] for n in range(states.shape[2]))
-    found |= _stacked([jax.device_get(variant_terms(layer)) for layer in layers])
     columns["standardised"] = with_average(found["standardised"])
     total = np.maximum(found["problem"] + found["ordering"] + found["interaction"], 1e-300)
     for part in ("problem", "ordering", "interaction"):
@@ -61,14 +65,16 @@ def snr_controls(
     return {
         "values": as_values(columns),
         "left_out": found["without_story"].mean(0).tolist(),
-        "projection": {"layer": peak, "points": _projection(states[:, :, peak]).tolist()},
+        "projection": {"layer": peak, "points": _projection(drawn.layers[peak]).tolist()},
     }
 
 
-@confirmed
-def pooling_controls(states: States, seed: int, stories: Stories) -> dict[str, Any]:
+def pooling_controls(
+    states: States, seed: int, stories: Stories, beside: Sequence[Statistic] = ()
+) -> dict[str, Any]:
     """For a further pooling: the values of its null and its interval."""
-    found = terms_by_layer(states, 0, stories, np.random.default_rng(seed))
+    compute(states, *beside, terms := NullTerms(states, 0, stories, np.random.default_rng(seed)))
+    found = terms.result()
     return as_values(_null(found) | _plain_interval(found))
 
 
@@ -76,35 +82,40 @@ def _stacked(by_layer: list[dict[str, Any]]) -> dict[str, np.ndarray]:
     return {key: np.array([terms[key] for terms in by_layer], np.float64) for key in by_layer[0]}
 
 
-def terms_by_layer(
-    states: States,
-    first: int,
-    stories: Stories,
-    rng: np.random.Generator,
-    with_products: bool = False,
-) -> dict[str, np.ndarray]:
-    """Each layer's terms for the orderings from `first` on.
+class NullTerms(Statistic):
+    """For the orderings from `first` on. All of a story's problems get the same shuffled labels."""
 
-    For the null, all of a story's problems get the same shuffled labels.
-    """
-    orderings = states.shape[1] - first
-    layers = states.shape[2]
-    shape = SHUFFLES, len(set(stories)), orderings
-    labels = np.broadcast_to(np.arange(orderings, dtype=np.int32), shape)
-    shuffles = jax.device_put(rng.permuted(labels, axis=-1))
-    found = []
-    summed = np.zeros(1)
-    variances = []
-    for index in range(layers):
-        layer = story_states(states[:, first:, index], stories)
-        found.append(terms := jax.device_get(null_terms(layer, shuffles)))
-        if with_products:
-            terms["products"] = jax.device_get(_centre_products(layer.means[:, :MOST_SHUFFLES]))
-        noise = _pair_noise(terms.pop("pairs"), terms["own"], terms["cross"], orderings)
-        summed = summed + noise
-        variances.append(_pair_variance(noise))
-    pairwise = np.array([*variances, _pair_variance(summed / layers)])
-    return _stacked(found) | {"pairwise": pairwise, "orderings": np.array(orderings)}
+    def __init__(
+        self,
+        states: States,
+        first: int,
+        stories: Stories,
+        rng: np.random.Generator,
+        with_products: bool = False,
+    ) -> None:
+        self._orderings = states.shape[1] - first
+        shape = SHUFFLES, len(set(stories)), self._orderings
+        shuffles = rng.permuted(np.broadcast_to(np.arange(shape[2], dtype=np.int32), shape), axis=2)
+        self._noise = np.zeros(1)  # summed over the layers, as each layer's can be large
+
+        def of_layer(states: np.ndarray) -> dict[str, Array]:
+            layer = story_states(states[:, first:], stories)
+            terms = null_terms(layer, shuffles)
+            if with_products:
+                terms["products"] = _centre_products(layer.means[:, :MOST_SHUFFLES])
+            return terms
+
+        super().__init__(of_layer)
+
+    def add(self, found: dict[str, Any]) -> None:
+        noise = _pair_noise(found.pop("pairs"), found["own"], found["cross"], self._orderings)
+        self._noise = self._noise + noise
+        super().add(found | {"pairwise": _pair_variance(noise)})
+
+    def result(self) -> dict[str, np.ndarray]:
+        found = _stacked(self.layers)
+        pairwise = np.append(found["pairwise"], _pair_variance(self._noise / len(self.layers)))
+        return found | {"pairwise": pairwise, "orderings": np.array(self._orderings)}
 
 
 def _pair_noise(
@@ -276,7 +287,7 @@ def _corrected(found: dict[str, np.ndarray]) -> Columns:
 
 def _projection(states: np.ndarray) -> np.ndarray:
     """A few problems and orderings on their first two principal components, less problem means."""
-    drawn = states[:_DRAWN_PROBLEMS, :_DRAWN_ORDERINGS].astype(np.float64)
+    drawn = states.astype(np.float64)
     drawn -= drawn.mean(1, keepdims=True)
     left, strength, _ = np.linalg.svd(drawn.reshape(-1, drawn.shape[-1]), full_matrices=False)
     points = np.pad(left * strength, ((0, 0), (0, 2)))[:, :2]

@@ -3,11 +3,12 @@
 No ordering then has a centre. Products of a pair's states give the corrected SNR without one.
 """
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from permsnr_jax.analysis.by_layer import Statistic, compute
 from permsnr_jax.analysis.columns import (
     FEWEST,
     SHUFFLES,
@@ -17,25 +18,21 @@ from permsnr_jax.analysis.columns import (
     with_average,
 )
 from permsnr_jax.analysis.intervals import jackknife_margin, outwards, unseen_snr
-from permsnr_jax.analysis.snr import EPSILON, SnrTerms
+from permsnr_jax.analysis.snr import EPSILON
 from permsnr_jax.analysis.stories import Stories, story_states
-from permsnr_jax.errors import UsageError
 from permsnr_jax.io.layers import States
 
 _MOST_PRODUCTS = 1 << 22
 
 
-def _pairs(states: States, stories: Stories, first: int) -> Iterator[tuple[np.ndarray, ...]]:
-    """By layer: each side's effects [pairs, orderings, width], and each pair's within term."""
-    for layer in range(states.shape[2]):
-        means, scatter, _ = story_states(states[:, first:, layer], stories)
-        count = len(means) // 2
-        a, b = (means[side : 2 * count : 2] - means[0, 0] for side in (0, 1))
-        apart = np.square(a - b).sum(-1).mean(1, dtype=np.float64) / 2
-        if not np.isfinite(apart).all():
-            raise UsageError(f"states are not finite at layer {layer}; remove NaN and infinities")
-        within = apart + scatter[: 2 * count].reshape(count, -1).mean(1)
-        yield a - a.mean(1, keepdims=True), b - b.mean(1, keepdims=True), within
+def _pairs(stories: Stories, first: int, layer: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Each side's effects [pairs, orderings, width], and each pair's within term."""
+    means, scatter, _ = story_states(layer[:, first:], stories)
+    count = len(means) // 2
+    a, b = (means[side : 2 * count : 2] - means[0, 0] for side in (0, 1))
+    apart = np.square(a - b).sum(-1).mean(1, dtype=np.float64) / 2
+    within = apart + scatter[: 2 * count].reshape(count, -1).mean(1)
+    return a - a.mean(1, keepdims=True), b - b.mean(1, keepdims=True), within
 
 
 def _signal(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -58,42 +55,52 @@ def _relabelled(a: np.ndarray, b: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return total / (pairs * (orderings - 1))
 
 
-def pair_terms(states: States, stories: Stories, first: int = 0) -> SnrTerms:
-    terms = [
-        (_signal(a, b).mean(), within.mean()) for a, b, within in _pairs(states, stories, first)
-    ]
-    return SnrTerms(*np.array(terms).T)
+def pair_terms(stories: Stories, first: int, layer: np.ndarray) -> tuple[float, float]:
+    """One layer's between and within terms, for the orderings from `first` on."""
+    a, b, within = _pairs(stories, first, layer)
+    return _signal(a, b).mean(), within.mean()
 
 
-def pair_controls(states: States, seed: int, stories: Stories) -> dict[str, Any]:
+def pair_controls(
+    states: States, seed: int, stories: Stories, beside: Sequence[Statistic] = ()
+) -> dict[str, Any]:
     """In the form of `snr_controls`. The SNR is the corrected one already."""
     rng = np.random.default_rng(seed)
-    columns, without = _columns(states, stories, 0, rng)
+    orderings = states.shape[1]
+    firsts = (0, 1) if orderings > 2 else (0,)
+    signals = [_signals(stories, first, orderings - first, rng) for first in firsts]
+    compute(states, *beside, *signals, interaction := Statistic(_interaction_share))
+    columns, without = _columns(signals[0], orderings)
     columns |= {
         f"snr_{e}": columns[n] for e in ("low", "high") if (n := f"corrected_{e}") in columns
     }
-    # No ordering is shared, so all that varies within a problem is its interaction with them.
-    layers = (states[:, :, n].astype(np.float64) for n in range(states.shape[2]))
-    within = [x.var(1).mean(0).sum() / max(x.var((0, 1)).sum(), 1e-300) for x in layers]
-    columns["interaction_share"] = with_average(np.array(within))
-    if states.shape[1] > 2:
-        shuffled = _columns(states, stories, 1, rng)[0]
+    columns["interaction_share"] = with_average(np.array(interaction.layers))
+    if orderings > 2:
+        shuffled = _columns(signals[1], orderings - 1)[0]
         columns |= {f"shuffled_{name}": column for name, column in shuffled.items()}
     return {"values": as_values(columns), "left_out": without}
 
 
-def _columns(
-    states: States, stories: Stories, first: int, rng: np.random.Generator
-) -> tuple[Columns, list[float]]:
-    pairs = len(set(stories)) // 2
-    orderings = states.shape[1] - first
-    in_order = np.broadcast_to(np.arange(orderings, dtype=np.int32), (SHUFFLES, pairs, orderings))
-    labels = rng.permuted(in_order, axis=-1)
-    by_layer = [
-        (_signal(a, b), within, _relabelled(a, b, labels))
-        for a, b, within in _pairs(states, stories, first)
-    ]
-    signal, within, wrong = map(np.array, zip(*by_layer, strict=True))
+def _interaction_share(layer: np.ndarray) -> float:
+    """No ordering is shared, so all that varies within a problem is its interaction with them."""
+    layer = layer.astype(np.float64)
+    return layer.var(1).mean(0).sum() / max(layer.var((0, 1)).sum(), 1e-300)
+
+
+def _signals(stories: Stories, first: int, orderings: int, rng: np.random.Generator) -> Statistic:
+    shape = SHUFFLES, len(set(stories)) // 2, orderings
+    labels = rng.permuted(np.broadcast_to(np.arange(orderings, dtype=np.int32), shape), axis=-1)
+
+    def of_layer(layer: np.ndarray) -> tuple[np.ndarray, ...]:
+        a, b, within = _pairs(stories, first, layer)
+        return _signal(a, b), within, _relabelled(a, b, labels)
+
+    return Statistic(of_layer)
+
+
+def _columns(signals: Statistic, orderings: int) -> tuple[Columns, list[float]]:
+    signal, within, wrong = map(np.array, zip(*signals.layers, strict=True))
+    pairs = signal.shape[1]
     snr = signal.mean(1) / (within.mean(1) + EPSILON)
     # What relabelling takes from the signal goes to the within term.
     moved = (signal.mean(1)[:, None] - wrong) * (orderings - 1) / orderings

@@ -1,5 +1,6 @@
 """Permutation SNR (paper 2.2)."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from permsnr_jax.analysis.on_cpu import confirmed
+from permsnr_jax.analysis.by_layer import Statistic, compute
 from permsnr_jax.analysis.stories import StoryStates
 from permsnr_jax.errors import UsageError
 from permsnr_jax.io.layers import States
@@ -32,7 +33,7 @@ def centred(states: Float[Array, "problems orderings width"]) -> Array:
 
 @jax.jit
 def layer_terms(states: Float[Array, "problems orderings width"]) -> tuple[Array, Array]:
-    """The between and within terms. No matrix product, so float32 holds on GPU and TPU."""
+    """The between and within terms."""
     states = centred(states)
     centres = states.mean(0, keepdims=True)
     between = jnp.square(centres - centres.mean(1, keepdims=True)).sum(-1).mean()
@@ -59,19 +60,30 @@ def left_out_snr(states: StoryStates) -> tuple[Any, Any]:
     )
 
 
-@confirmed
-def snr_terms(states: States, first: int = 0) -> SnrTerms:
-    """The terms for the orderings from `first` on. One layer is on the device at a time."""
-    terms = []
-    for layer in range(states.shape[2]):
-        one = states[:, first:, layer]
-        if one.dtype == np.float64:  # centred first, or the cast would drop the spread's digits
-            one = one - one[0, 0]
-        terms.append(jax.device_get(layer_terms(np.asarray(one, np.float32))))
-        if not np.isfinite(terms[-1]).all():
+class Terms(Statistic):
+    """Of a function that gives one layer's between and within terms."""
+
+    def add(self, found: Any) -> None:
+        if not np.isfinite(found).all():
+            layer = len(self.layers)
             raise UsageError(f"states are not finite at layer {layer}; remove NaN and infinities")
-    between, within = np.array(terms, np.float64).T
-    return SnrTerms(between, within)
+        super().add(found)
+
+    def result(self) -> SnrTerms:
+        return SnrTerms(*np.array(self.layers, np.float64).T)
+
+
+def terms_from(first: int, layer: np.ndarray) -> tuple[Array, Array]:
+    """For the orderings from `first` on."""
+    layer = layer[:, first:]
+    if layer.dtype == np.float64:  # centred first, or the cast would drop the spread's digits
+        layer = layer - layer[0, 0]
+    return layer_terms(np.asarray(layer, np.float32))
+
+
+def snr_terms(states: States) -> SnrTerms:
+    compute(states, terms := Terms(functools.partial(terms_from, 0)))
+    return terms.result()
 
 
 def permutation_snr(states: Any) -> np.ndarray:

@@ -8,7 +8,6 @@ from permsnr_jax.analysis.intervals import Estimate, jackknife_interval
 from permsnr_jax.analysis.snr import left_out_snr
 from permsnr_jax.analysis.stories import Stories, story_states
 
-INTERVAL_RULES = 4  # goes up whenever the interval of an edit may get another value
 SUBSPACES = ("ordering", "random", "matched")
 
 

@@ -18,10 +18,11 @@ from permsnr_jax.bench.steady_state import Bench
 from permsnr_jax.config.fields import Config
 from permsnr_jax.config.paper import paper_models
 from permsnr_jax.engine.memory import request_gpu_memory
-from permsnr_jax.engine.mesh import request_cpu_devices, usable_cores
+from permsnr_jax.engine.mesh import request_cpu_devices
 from permsnr_jax.engine.shapes import GIB
 from permsnr_jax.errors import ModelError, UsageError
 from permsnr_jax.io import files
+from permsnr_jax.io.machine import usable_cores
 from permsnr_jax.io.ownership import refuse_unless_ours
 from permsnr_jax.models.sources import distinct_models
 from permsnr_jax.report.render.table import Table

@@ -12,7 +12,6 @@ from permsnr_jax.report.build import destination, write_report
 from permsnr_jax.report.gather import is_named, open_compatible
 from permsnr_jax.workdir.lock import LockError
 from permsnr_jax.workdir.reading import Workdir
-from permsnr_jax.workdir.recheck import Recheck
 from permsnr_jax.workdir.refresh import refresh
 from permsnr_jax.workdir.store import locked
 
@@ -38,7 +37,7 @@ def run_report(
     for workdir in workdirs:
         try:
             with locked(workdir.path) as store, store.listed_once():
-                refresh(store, Recheck(store.manifest), config.controls.snr)
+                refresh(store, config.controls.snr)
         except LockError as error:
             cause = str(error).partition(";")[0]
             log.warning("%s, so its results are reported as they are stored", cause)

@@ -10,8 +10,8 @@ import numpy as np
 import psutil
 
 from permsnr_jax.engine import cuda
-from permsnr_jax.engine.mesh import CGROUP
 from permsnr_jax.errors import UsageError
+from permsnr_jax.io.machine import CGROUP
 
 _GPU_SHARE = 0.9  # of a card's memory; JAX would take 0.75
 _OURS_ALONE = 0.96  # at least this share of a card is free when no other process uses it

@@ -1,10 +1,8 @@
 """The devices of this host, as a (data, model) mesh."""
 
 import contextlib
-import math
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,24 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh
 
-from permsnr_jax.analysis.on_cpu import keep_cpu_backend
+from permsnr_jax.analysis.by_layer import keep_cpu_backend
 from permsnr_jax.config.fields import DTYPES
 from permsnr_jax.engine.platforms import platform_named
 from permsnr_jax.errors import UsageError
+from permsnr_jax.io.machine import usable_cores
 from permsnr_jax.models.parts import MODEL_AXIS
 
 DATA_AXIS = "data"
-
-CGROUP = Path("/sys/fs/cgroup")
-
-
-def usable_cores() -> int:
-    """The cores that affinity and a container's quota leave to this process."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    with contextlib.suppress(OSError, ValueError):  # no cgroup, or "max": no quota
-        quota, period = map(int, (CGROUP / "cpu.max").read_text().split())
-        return min(cores or 1, math.ceil(quota / period))
-    return cores or 1
 
 
 def request_cpu_devices(count: int = 0) -> None:

@@ -10,10 +10,11 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from permsnr_jax.config.fields import Sampling
 from permsnr_jax.engine import programs
-from permsnr_jax.engine.mesh import DATA_AXIS, usable_cores
+from permsnr_jax.engine.mesh import DATA_AXIS
 from permsnr_jax.engine.shapes import PAGES_IN_TRANSIT, Shapes
 from permsnr_jax.engine.tables import make_fills, make_rows
 from permsnr_jax.engine.tree import empty_tree
+from permsnr_jax.io.machine import usable_cores
 from permsnr_jax.models.decoder import Decoder
 
 SAMPLING = ("start_round", "run_steps")  # each extent has its own of these

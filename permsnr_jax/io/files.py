@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from etils import epath
 
 from permsnr_jax.errors import StorageError, UsageError, one_line
@@ -113,6 +114,15 @@ def listed_once(folders: Sequence[epath.Path]) -> Iterator[None]:
 def read_bytes(path: epath.Path) -> bytes:
     with reading(path):
         return bucket.read(os.fspath(path)) if is_remote(path) else path.read_bytes()
+
+
+def read_into(array: np.ndarray, descriptor: int, start: int) -> None:
+    """Fills a contiguous array, without a second copy and without the interpreter's lock."""
+    unread = array.reshape(-1).view(np.uint8).data
+    while len(unread):
+        if not (count := os.preadv(descriptor, [unread], start)):
+            raise OSError("the file ends early")
+        unread, start = unread[count:], start + count
 
 
 def write_file(path: epath.Path, content: str | bytes) -> None:

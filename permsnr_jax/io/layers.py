@@ -5,13 +5,12 @@ import os
 import tempfile
 import weakref
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from permsnr_jax.io import files
 
-MOST_IN_MEMORY = 2 << 30  # bytes
+MOST_IN_MEMORY = 4 << 30  # bytes
 
 
 class LayerFile:
@@ -33,19 +32,21 @@ class LayerFile:
                 if os.pwrite(self._file.fileno(), vector.tobytes(), 4 * width * row) < 4 * width:
                     raise OSError("the disk is full")
 
-    def __getitem__(self, index: tuple[Any, Any, int | slice]) -> np.ndarray:
-        problems, orderings, layers, width = self.shape
-        if isinstance(chosen := range(layers)[index[2]], range):
-            return np.stack([self[*index[:2], layer] for layer in chosen], 2)
-        size = math.prod(shape := (problems, orderings, width))
+    def __getitem__(self, index: tuple[slice, slice, int]) -> np.ndarray:
+        """Threads may call it at once."""
+        problems, orderings, _, width = self.shape
+        layer = np.empty((problems, orderings, width), np.float32)
         with files.reading(self._folder):
-            self._file.seek(4 * size * chosen)
-            return np.fromfile(self._file, np.float32, size).reshape(shape)[index[:2]]
+            files.read_into(layer, self._file.fileno(), layer.nbytes * index[2])
+        return layer[index[:2]]
 
 
 States = np.ndarray | LayerFile
 
 
 def empty_states(shape: tuple[int, ...], folder: Path) -> States:
-    is_small = 4 * math.prod(shape) <= MOST_IN_MEMORY
-    return np.empty(shape, np.float32) if is_small else LayerFile(shape, folder)
+    """Each layer lies in one piece."""
+    if 4 * math.prod(shape) > MOST_IN_MEMORY:
+        return LayerFile(shape, folder)
+    problems, orderings, layers, width = shape
+    return np.moveaxis(np.empty((layers, problems, orderings, width), np.float32), 0, 2)

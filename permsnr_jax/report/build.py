@@ -15,8 +15,8 @@ from permsnr_jax.report.gather import collect, open_compatible
 from permsnr_jax.report.measures import MEASURES
 from permsnr_jax.report.render.destination import Destination
 from permsnr_jax.report.sections import all_tables, main_tables
+from permsnr_jax.workdir.advisories import is_of_first_version
 from permsnr_jax.workdir.reading import Workdir
-from permsnr_jax.workdir.upgrade import may_lack_ledger
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ def destination(
     of_a_setting = [*_FIGURES_OF_A_SETTING, *(m.panel.name for m in MEASURES if m.panel)]
     figures = "|".join([*_FIGURES, rf"({named})(_seed\d+)?(@.+)?_({'|'.join(of_a_setting)})"])
     target = Destination(files.as_path(output) if output else path, tables, figures, flag)
-    if not output and may_lack_ledger(workdirs[0].manifest):
+    if not output and is_of_first_version(workdirs[0].manifest):  # its report may list no files
         target.set_unlisted_aside()
     target.check()
     return target

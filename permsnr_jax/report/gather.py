@@ -14,10 +14,10 @@ from permsnr_jax.report.conditions import check_same_problems, conditions
 from permsnr_jax.report.entries import ACCURACIES, Collection, Entry
 from permsnr_jax.report.notes import for_publishing, remarks
 from permsnr_jax.tasks.groups import check_grouping
+from permsnr_jax.workdir import advisories
 from permsnr_jax.workdir.marking import by_story, measured_part
 from permsnr_jax.workdir.reading import Workdir, identity
 from permsnr_jax.workdir.statistics import snr_formula
-from permsnr_jax.workdir.upgrade import earlier_draws
 
 T = TypeVar("T")
 
@@ -97,7 +97,7 @@ def collect(
         wrong += [
             f"Version 0.1.0 made {name}: {why}. Run it again in another workdir before you publish."
             for name, setting in settings.items()
-            for why in earlier_draws(workdir.manifest, setting)
+            for why in advisories.earlier_draws(workdir.manifest, setting)
         ]
         for name, model, folder in workdir.results():
             if model in excluded:
@@ -108,10 +108,12 @@ def collect(
                 unfinished[setting, model] = None
                 continue
             summary = by_story(settings[name], final.summary)
-            if summary.fault:
-                wrong.append(f"{model} is left out of {setting}, because {summary.fault}.")
-                continue
             measured = measured_part(settings[name], summary)
+            if fault := advisories.fault(summary, measured, summary.size.forced_choice):
+                wrong.append(f"{model} is left out of {setting}, because {fault}.")
+                continue
+            if doubt := advisories.doubt(summary, measured, summary.size.forced_choice):
+                wrong.append(f"{model} in {setting}: {doubt}")
             if summary.snr is not None and summary.snr_formula != snr_formula(measured):
                 summary = summary.changed(snr=None, snr_shuffled=None, snr_by_pooling={})
                 wrong.append(

@@ -12,9 +12,9 @@ from permsnr_jax.study.fetcher import Ready
 from permsnr_jax.study.prompts import Prompts
 from permsnr_jax.study.study import Study
 from permsnr_jax.study.target import Target
+from permsnr_jax.workdir import advisories
 from permsnr_jax.workdir.folder import RUN
-from permsnr_jax.workdir.recheck import INPUT_RULES
-from permsnr_jax.workdir.records import Run, SamplingValues
+from permsnr_jax.workdir.records import AUDITED, Run, SamplingValues
 from permsnr_jax.workdir.store import Store
 
 
@@ -33,6 +33,8 @@ class Job:
         size = target.size
         arch = checkpoint.outline
         stored_run = target.folder.run()
+        has_chunks = bool(target.folder.chunks.records())
+        earlier = target.folder.summary() or (stored_run if has_chunks else None)
         counted = parameter_count(arch) if isinstance(arch, Architecture) else 0  # until loaded
         subspace, scale = target.edit or (None, None)
         run = Run(
@@ -63,7 +65,7 @@ class Job:
                 prompts.sampling.values() | {"preset": study.sampling.preset}
             ),
             stop_tokens=list(prompts.chat.stop_tokens),
-            input_rules=INPUT_RULES,
+            input_rules=earlier.input_rules if earlier else AUDITED,  # a doubt outlasts growth
             subspace=subspace,
             scale=scale,
         )
@@ -86,10 +88,11 @@ class Job:
         size = self.target.size
         now = self.run
         prompts = self.prompts
-        for record in (folder.summary(), stored_run):
-            if record and record.fault:
-                raise ModelError(f"its result in {now.setting} is wrong: {record.fault}")
         stored = folder.chunks.held()
+        has_scores = any(held.choice_scores for held in stored.values())
+        for record in (folder.summary(), stored_run) if stored else (folder.summary(),):
+            if record and (fault := advisories.fault(record, self.target.setting, has_scores)):
+                raise ModelError(f"its result in {now.setting} is wrong: {fault}")
         lengths = {
             prompt: stored[prompt].prompt_tokens
             for prompt in self.target.prompts()

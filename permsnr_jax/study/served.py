@@ -19,9 +19,9 @@ from permsnr_jax.tasks.draws import repeated_prompts
 from permsnr_jax.tasks.items import TIE
 from permsnr_jax.tasks.problem import Answer, Setting
 from permsnr_jax.workdir.chunks import Held, PromptId, Row, prompt_id
+from permsnr_jax.workdir.derive import derive
 from permsnr_jax.workdir.folder import ResultFolder
 from permsnr_jax.workdir.marking import Final
-from permsnr_jax.workdir.recheck import INPUT_RULES
 from permsnr_jax.workdir.records import SERVED, SamplingValues, Summary
 from permsnr_jax.workdir.size import Size
 from permsnr_jax.workdir.store import Store
@@ -204,9 +204,9 @@ class ServedRun:
             prompt_style="template" if study.prompt.chat else "no template",
             seed=study.seed,
             sampling=SamplingValues.model_validate(values),
-            input_rules=INPUT_RULES,
         )
-        self._store.writer(target.folder).finish(Final.of(summary, rows).marked(setting), None)
+        derived = derive(target.folder, setting, Final.of(summary, rows), wants_controls=False)
+        self._store.writer(target.folder).finish(*derived)
 
     def _refuse_unseen(self, setting: Setting, rows: Sequence[Row]) -> None:
         """Refuses a label that never got a score: it may be several tokens, and would rank last."""

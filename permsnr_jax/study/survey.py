@@ -18,7 +18,6 @@ from permsnr_jax.tasks.problem import Setting
 from permsnr_jax.tasks.settings import without_line_count
 from permsnr_jax.workdir.admission import admit
 from permsnr_jax.workdir.reading import Workdir, identity
-from permsnr_jax.workdir.recheck import Recheck
 from permsnr_jax.workdir.refresh import refresh
 from permsnr_jax.workdir.store import Store
 
@@ -78,7 +77,6 @@ def claim(study: Study, store: Store, backend: Backend) -> None:
         kept += [
             (setting.name, k, v) for k, v in size.fields().items() if v != wanted_size.fields()[k]
         ]
-    recheck = Recheck(store.manifest, list(sizes))
     about = {"fixed": fixed, "config": study.recorded, "run": uuid.uuid4().hex}
     file = without_line_count(admitted.settings[0].name)
     skipped = store.manifest.skipped | {file: study.skipped}
@@ -90,7 +88,7 @@ def claim(study: Study, store: Store, backend: Backend) -> None:
             "%s keeps %s = %s, which it has finished; for less, use another --workdir",
             *(name, field, value),
         )
-    refresh(store, recheck, study.with_controls, outdated_only=True)
+    refresh(store, study.with_controls, stale_only=True)
     study.remark()
 
 

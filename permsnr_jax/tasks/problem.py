@@ -74,6 +74,12 @@ class Problem:
         return () if self.answer is None else (self.answer, *self.accepted)
 
     @property
+    def own_id(self) -> dict[str, Any]:
+        """Its file's column `id`, if there is one."""
+        others = json.loads(self.other_columns or "{}")
+        return {"id": others["id"]} if "id" in others else {}
+
+    @property
     def names_needed(self) -> bool:
         """Whether its file says which lines are needed."""
         return bool(self.needed) and not self.items.are_generated

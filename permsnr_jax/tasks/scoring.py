@@ -15,7 +15,6 @@ from permsnr_jax.tasks.verdicts import stated_verdict, verdict_of
 
 OUTCOMES = ("correct", "other_chain", "intermediate", "other", "unparsed")
 
-RULES = 5  # goes up whenever a response may get another mark
 _NO_KEY = "\ue000"  # a text that no response gives
 # Chinese, Japanese and Thai put no space between words, and Korean none before a particle.
 _SPACED = r"[^\W\u0e00-\u0eff\u3040-\u9fff\uac00-\ud7af]"

@@ -12,10 +12,10 @@ from permsnr_jax.io.ownership import in_the_way
 from permsnr_jax.tasks.problem import Problem, Setting
 from permsnr_jax.tasks.settings import without_line_count
 from permsnr_jax.tasks.text_answers import comparable
+from permsnr_jax.workdir.advisories import earlier_draws, is_of_first_version
 from permsnr_jax.workdir.folder import SUMMARY
 from permsnr_jax.workdir.reading import ORDERINGS, Workdir, as_far_as, identity
 from permsnr_jax.workdir.records import Identity
-from permsnr_jax.workdir.upgrade import earlier_draws, is_of_first_version
 
 
 class Admitted(NamedTuple):
@@ -77,7 +77,7 @@ def _is_optional(field: str) -> bool:
     return field.startswith(("prompt.", "task.", "sampling.stop"))
 
 
-def unspelt(problem: Problem) -> tuple[object, ...]:
+def _unspelt(problem: Problem) -> tuple[object, ...]:
     """The problem's content, ignoring how its answer and its examples' answers are spelt."""
     before = re.sub(r"(?m)^Answer: .*", lambda line: str(comparable(line[0])), problem.before)
     return replace(problem, before=before, answer=comparable(problem.answer)).content()
@@ -111,11 +111,11 @@ def _as_held_here(workdir: Workdir, wanted: Setting, is_whole_file: bool) -> Set
         return wanted
     waiting = collections.defaultdict[object, collections.deque[int]](collections.deque)
     for number, stored_problem in enumerate(stored.problems):
-        waiting[unspelt(stored_problem)].append(number)
+        waiting[_unspelt(stored_problem)].append(number)
     by_number = {}
     new = []
     for problem in wanted.problems:
-        if numbers := waiting[unspelt(problem)]:
+        if numbers := waiting[_unspelt(problem)]:
             stored_problem = stored.problems[number := numbers.popleft()]
             by_number[number] = replace(
                 problem, before=stored_problem.before, answer=stored_problem.answer
@@ -150,7 +150,7 @@ def _joined(workdir: Workdir, stored: Setting, wanted: Setting) -> Setting:
         as_far_as(stored, identity(wanted))
     ):
         pairs = enumerate(zip(stored.problems, wanted.problems, strict=False))
-        index = next((i for i, (old, new) in pairs if unspelt(old) != unspelt(new)), None)
+        index = next((i for i, (old, new) in pairs if _unspelt(old) != _unspelt(new)), None)
         if index is None and wanted.design.places_needed:
             raise UsageError(
                 f"task.orderings spaces the positions, and {workdir.path} holds results for "

@@ -9,7 +9,6 @@ import numpy as np
 from permsnr_jax.analysis.intervals import Estimate, Samples, difference_interval, share_interval
 from permsnr_jax.analysis.stories import halves
 from permsnr_jax.analysis.subspaces import (
-    INTERVAL_RULES,
     SUBSPACES,
     jackknife_snr,
     snr_difference,
@@ -121,8 +120,7 @@ class Edits:
         plain = {
             name: plain[name] for name in plain if all(name in hits for hits in edited.values())
         }
-        marking = self.final.summary.model_dump(include={"scoring_rules", "marks_digest"})
-        effects = effects.changed(conditions=conditions, interval_rules=INTERVAL_RULES, **marking)
+        effects = effects.changed(conditions=conditions, stamp=self.final.summary.stamp)
         samples = Samples(self._held_out(np.array(self.setting.samples)))
         of_one, of_two = (
             partial(f, samples=samples) for f in (share_interval, difference_interval)

@@ -12,7 +12,7 @@ from permsnr_jax.errors import UsageError
 from permsnr_jax.io import files
 from permsnr_jax.io.arrays import EVERY
 from permsnr_jax.tasks.problem import Setting
-from permsnr_jax.workdir import upgrade
+from permsnr_jax.workdir import advisories, upgrade
 from permsnr_jax.workdir.chunks import Chunks
 from permsnr_jax.workdir.marking import Final
 from permsnr_jax.workdir.records import Controls, Json, Run, Summary
@@ -70,7 +70,8 @@ class ResultFolder:
         """For the setting as far as the result has measured it."""
         if setting.why_no_snr():
             return None
-        return self.read(CONTROLS, lambda stored: upgrade.controls(stored, setting))
+        found = self.read(CONTROLS, lambda stored: upgrade.controls(stored, len(setting.problems)))
+        return found and advisories.sound_part(found, setting)
 
     def has_states(self, summary: Summary) -> bool:
         """False if the states were dropped, or their whole folder was deleted."""

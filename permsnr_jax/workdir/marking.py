@@ -1,6 +1,5 @@
 """A final result in memory: its rows, their marks, and the summary that goes with them."""
 
-import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from permsnr_jax.tasks.positions import position_baseline
-from permsnr_jax.tasks.problem import Problem, Setting
-from permsnr_jax.tasks.scoring import RULES, mark, mark_contained
+from permsnr_jax.tasks.problem import Setting
+from permsnr_jax.tasks.scoring import mark, mark_contained
 from permsnr_jax.tasks.text_answers import comparable
+from permsnr_jax.workdir import stamp
 from permsnr_jax.workdir.chunks import Row, checksum, prompt_id
 from permsnr_jax.workdir.records import Json, Summary
 
@@ -43,8 +43,7 @@ class Final:
             **scores,
             scored_choices=(bool(chosen) and not setting.has_keys) or None,
             position_baseline=position_baseline(measured_part(setting, self.summary)),
-            scoring_rules=RULES,
-            marks_digest=_marks_digest(measured_part(setting, self.summary)),
+            stamp=stamp.of_marks(measured_part(setting, self.summary)),
             rows_checksum=rows_checksum(responses, self.measurements),
             scores_checksum=checksum([scores, responses]),
         )
@@ -52,8 +51,7 @@ class Final:
 
     def is_current(self, setting: Setting) -> bool:
         """Whether marking it again would change nothing."""
-        digest = _marks_digest(measured_part(setting, self.summary))
-        return (self.summary.scoring_rules, self.summary.marks_digest) == (RULES, digest)
+        return self.summary.stamp == stamp.of_marks(measured_part(setting, self.summary))
 
     def rows_hold(self) -> bool:
         """Whether these are the rows that the summary was made from."""
@@ -75,7 +73,7 @@ def with_marks(setting: Setting, responses: list[Json], opens_thinking: bool = F
             marks = mark_contained(problem, text, setting.pattern)
         else:
             marks = mark(problem, text, row["finished"], setting.pattern)
-        marked.append(row | marks | _id(problem))
+        marked.append(row | marks | problem.own_id)
     return marked
 
 
@@ -119,17 +117,6 @@ def sampled(responses: Sequence[Json]) -> list[Json]:
 
 def rows_checksum(responses: list[Json], measurements: list[Json]) -> int:
     return checksum([[list(row.values()) for row in sampled(responses)], measurements])
-
-
-def _marks_digest(setting: Setting) -> int:
-    """A checksum of what marks depend on and can change while the prompts stay the same."""
-    problems = [(_id(p), p.needed, p.names_needed, p.intermediates) for p in setting.problems]
-    return checksum([RULES, setting.pattern, setting.stories, problems])
-
-
-def _id(problem: Problem) -> Json:
-    others = json.loads(problem.other_columns or "{}")
-    return {"id": others["id"]} if "id" in others else {}
 
 
 def _share(hits: list[Any]) -> float | None:

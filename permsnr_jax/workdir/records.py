@@ -9,6 +9,7 @@ from permsnr_jax.workdir.size import Size
 
 FORMAT_VERSION = 3  # every workdir of an earlier version is also one of this
 SERVED = "server"  # as a result's back end
+AUDITED = 2  # `input_rules` is lower only where version 0.1.0 made a result that nobody audited
 SCORES = ("accuracy", "strict_accuracy", "unparsed", "cut_off", "forced_choice_accuracy")
 
 Json = dict[str, Any]
@@ -26,6 +27,11 @@ class Record(BaseModel):
 def _rare() -> Any:
     """A field that is stored only where it has a value."""
     return Field(exclude_if=lambda value: value is None)
+
+
+class Stamp(Record):
+    rules: int = 0
+    inputs: dict[str, int] = {}  # checksums
 
 
 class Identity(Record):
@@ -104,7 +110,7 @@ class Run(Record):
     seed: int
     sampling: SamplingValues
     stop_tokens: list[int] = []
-    input_rules: int
+    input_rules: int = AUDITED
     as_set: Annotated[bool | None, _rare()] = None  # it was read with set attention
     widened_from: Annotated[str | None, _rare()] = None  # fp8 or mxfp4
     fault: Annotated[str | None, _rare()] = None
@@ -131,8 +137,7 @@ class Summary(Run):
     scored_choices: Annotated[bool | None, _rare()] = None  # where they give no accuracy
     position_baseline: float | None = None
     stories: int | None = None
-    scoring_rules: int | None = None
-    marks_digest: int | None = None
+    stamp: Stamp = Stamp()
     rows_checksum: int | None = None
     scores_checksum: int | None = None
 
@@ -158,14 +163,13 @@ class Projection(Record):
 
 
 class Controls(Record):
-    rules: int
+    stamp: Stamp
     shuffles: int
     stories: int
-    digests: dict[str, int] = {}  # of what they were computed from
     values: dict[str, Control]
     left_out: list[float] = []  # the SNR without each story, or each pair of them
     projection: Projection | None = None
-    outdated: Annotated[bool, Field(exclude=True)] = False  # some values are left out for that
+    outdated: Annotated[bool, Field(exclude=True)] = False  # `advisories` withheld some values
 
 
 class Directions(Record):
@@ -194,6 +198,4 @@ class Effects(Record):
     held_out_problems: int
     baseline: dict[str, Estimate] = {}
     conditions: list[Condition]
-    scoring_rules: int | None = None
-    marks_digest: int | None = None
-    interval_rules: int | None = None
+    stamp: Stamp = Stamp()

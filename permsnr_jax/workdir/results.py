@@ -14,6 +14,7 @@ import numpy as np
 
 from permsnr_jax.errors import UsageError
 from permsnr_jax.io import files
+from permsnr_jax.workdir import advisories
 from permsnr_jax.workdir.answers import answers_by_measure
 from permsnr_jax.workdir.folder import ResultFolder
 from permsnr_jax.workdir.marking import Final, by_story, forced_choices, measured_part
@@ -34,6 +35,7 @@ class Results:
     def __init__(self, workdir: str | os.PathLike[str]) -> None:
         self._workdir = Workdir.open(workdir)
         self._setting = functools.cache(self._workdir.setting)
+        self._warn_once = functools.cache(log.warning)
 
     @property
     def models(self) -> list[str]:
@@ -52,9 +54,7 @@ class Results:
         """A row for each finished model and setting: the single values of its summary."""
         finished = list(self._all_finished())
         summaries = [final.summary for _, _, final in finished]
-        markings = {
-            (f.summary.scoring_rules, f.is_current(self._setting(s))) for s, _, f in finished
-        }
+        markings = {(f.summary.stamp.rules, f.is_current(self._setting(s))) for s, _, f in finished}
         if len(markings) > 1:
             raise UsageError(
                 f"{self._workdir.path} is part way through being marked by newer rules; finish "
@@ -187,14 +187,22 @@ class Results:
         folder = self._workdir.result(setting, model)
         if (final := folder.final()) is None:
             raise UsageError(f"{model} is not finished in {setting}; run the study again")
-        if fault := final.summary.fault:
+        if fault := self._fault(setting, model, final.summary):
             raise UsageError(f"the result of {model} in {setting} is wrong: {fault}")
         return folder, self._by_story(setting, final)
 
     def _all_finished(self) -> Iterator[tuple[str, str, Final]]:
         for setting, model, folder in self._workdir.results():
-            if (final := folder.final()) and not final.summary.fault:
+            if (final := folder.final()) and not self._fault(setting, model, final.summary):
                 yield setting, model, self._by_story(setting, final)
+
+    def _fault(self, setting: str, model: str, summary: Summary) -> str | None:
+        """Also warns, once, of a result that is only in doubt."""
+        about = summary, self._setting(setting), summary.size.forced_choice
+        fault = advisories.fault(*about)
+        if not fault and (doubt := advisories.doubt(*about)):
+            self._warn_once(f"{model} in {setting}: {doubt}")
+        return fault
 
     def _by_story(self, setting: str, final: Final) -> Final:
         return replace(final, summary=by_story(self._setting(setting), final.summary))

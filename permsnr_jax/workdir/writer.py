@@ -98,11 +98,11 @@ class Writer:
         if controls or not (before and before.size.extent[:2] == summary.size.extent[:2]):
             self.remove(CONTROLS)
         self.write(MEASUREMENTS, files.json_lines(final.measurements))
+        self.write_derived(final, controls)
+
+    def write_derived(self, final: Final, controls: Controls | None) -> None:
         if controls:
             self.write(CONTROLS, controls.model_dump())
-        self.write_marks(final)
-
-    def write_marks(self, final: Final) -> None:
         self.write(RESPONSES, files.json_lines(final.responses))
         self._write_summary(final.summary)
 

@@ -6,6 +6,7 @@ from scipy import stats
 
 import permsnr_jax as ps
 from permsnr_jax.analysis import behaviour, controls, intervals, subspaces
+from permsnr_jax.analysis.by_layer import compute
 from tests.support import tiny
 from tests.support.states import simulate
 
@@ -112,7 +113,10 @@ def test_pairs_within_groups_give_the_noise_that_all_pairs_do(monkeypatch):
     def noise(width):  # a new width is compiled afresh
         states = np.random.default_rng(0).standard_normal((401, 4, 2, 8), np.float32)
         padded = np.pad(states, [(0, 0)] * 3 + [(0, width - 8)])
-        return controls.terms_by_layer(padded, 0, range(401), np.random.default_rng(0))["pairwise"]
+        compute(
+            padded, terms := controls.NullTerms(padded, 0, range(401), np.random.default_rng(0))
+        )
+        return terms.result()["pairwise"]
 
     whole = noise(8)
     monkeypatch.setattr(controls, "PAIRED_STORIES", 150)

@@ -10,7 +10,7 @@ from permsnr_jax.analysis.explained import fitting
 from permsnr_jax.config.fields import TaskOptions
 from permsnr_jax.tasks.features import ordering_features
 from permsnr_jax.tasks.settings import make_settings
-from permsnr_jax.workdir.statistics import with_controls
+from permsnr_jax.workdir.statistics import of_pooling
 from tests.support import tiny
 
 WIDTH = 64
@@ -27,7 +27,10 @@ def planted(setting, parts, rng):
 
 
 def averages(setting, states):
-    return {n: c.average for n, c in with_controls(None, setting, 0, "mean", states).values.items()}
+    return {
+        n: c.average
+        for n, c in of_pooling(setting, 0, "mean", states, True).controls.values.items()
+    }
 
 
 @pytest.mark.parametrize(

@@ -122,7 +122,9 @@ def test_an_intervention_matches_a_forward_hook(cli, llama, tmp_path):
 
     # As an earlier release stored them.
     older = [{k: v for k, v in c.items() if k != "held_out_share"} for c in conditions]
-    tiny.edit_json(root / "effects.json", conditions=older, interval_rules=None)
+    effects = json.loads((root / "effects.json").read_text()) | {"conditions": older}
+    del effects["stamp"]
+    (root / "effects.json").write_text(json.dumps(effects))
     assert cli("--mode=report", "--workdir", tmp_path)[0] == 0
     assert json.loads((root / "effects.json").read_text())["conditions"] == conditions
 

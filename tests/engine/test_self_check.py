@@ -1,14 +1,12 @@
 """A fault in any kind of stored number stops a run on an accelerator, before it is stored."""
 
 import dataclasses
-import logging
 
 import jax
 import numpy as np
 import pytest
 
 import permsnr_jax as ps
-from permsnr_jax.analysis import controls, on_cpu, snr
 from permsnr_jax.backend import Request, Steering
 from permsnr_jax.engine import driver, platforms, stream
 from permsnr_jax.engine.hardware import Hardware
@@ -128,29 +126,3 @@ def test_an_edited_model_is_checked_for_itself(llama, monkeypatch):
     FAULTS["mean"][1](monkeypatch)
     with pytest.raises(ps.ModelError, match="pooled states"):
         next(model.steered(steering).run(requests, None))
-
-
-@pytest.mark.parametrize(
-    ("module", "program", "compute"),
-    [
-        (snr, "layer_terms", lambda states: snr.snr_terms(states).between.tolist()),
-        (controls, "null_terms", lambda states: controls.snr_controls(states, 0, range(6))),
-        (controls, "variant_terms", lambda states: controls.snr_controls(states, 0, range(6))),
-    ],
-)
-def test_statistics_that_a_device_gets_wrong_come_from_the_cpu(
-    module, program, compute, monkeypatch, caplog
-):
-    states = np.random.default_rng(0).standard_normal((6, 4, 3, 5), np.float32)
-    expected, sound = compute(states), getattr(module, program)
-    monkeypatch.setattr(logging.getLogger("permsnr_jax"), "propagate", True)
-    monkeypatch.setattr(on_cpu, "is_accelerated", lambda: True)
-    assert (compute(states), caplog.messages) == (expected, [])
-
-    def faulty(*arguments):
-        factor = 1 if jax.config.values["jax_default_device"] else 1.01
-        return jax.tree.map(lambda x: x * factor, sound(*arguments))
-
-    monkeypatch.setattr(module, program, faulty)
-    assert compute(states) == expected
-    assert "differ from the CPU's" in caplog.text

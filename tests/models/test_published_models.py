@@ -1,6 +1,5 @@
 """The right tokens and weights, for checkpoints that transformers itself can get wrong."""
 
-import json
 import math
 
 import numpy as np
@@ -12,10 +11,8 @@ from permsnr_jax.config.fields import Config, ControlOptions, TaskOptions
 from permsnr_jax.models.chat import Chat
 from permsnr_jax.models.families import read_architecture, read_outline
 from permsnr_jax.models.sources import locate
-from permsnr_jax.study.job import Job
 from permsnr_jax.study.prompts import tokenise
 from permsnr_jax.study.study import Study
-from permsnr_jax.tasks.keys import KeyReader
 from tests.support import tiny
 
 TEXTS = ["F(12345) = -678,\n\n  so I'LL say   x=1000.", "Cafe\u0301 \u4e09 \U0001f600\r\n\tend "]
@@ -118,76 +115,3 @@ def test_an_upgrade_is_advised_only_for_an_architecture_that_transformers_lacks(
         with pytest.raises(ps.ModelError) as raised:
             read_outline({"model_type": kind})
         assert ("upgrade transformers" in str(raised.value)) == advised
-
-
-def as_earlier_release(cli, *flags, **stored):
-    """The result is stored without the mark of today's rules."""
-    with pytest.MonkeyPatch.context() as patch:
-        of = Job.of
-        patch.setattr(Job, "of", lambda *given: of(*given).noting(input_rules=0, **stored))
-        assert cli(*flags)[0] == 0
-
-
-def test_a_stored_result_with_wrong_ids_is_neither_reported_nor_grown(
-    stand_in, cli, llama, own_llama, tmp_path
-):
-    encode, workdir = Chat.encode, tmp_path / "run"
-    as_earlier_release(cli, *tiny.flags(llama, workdir))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Chat, "encode", lambda *given: [ids + 1 for ids in encode(*given)])
-        as_earlier_release(cli, *tiny.flags(own_llama, tmp_path / "wrong"))
-    assert cli("--mode=report", f"--workdir={workdir}")[0] == 0
-    assert ps.open_workdir(workdir).summary()["input_rules"] == 2
-
-    _, output, log = cli("--mode=report", f"--workdir={tmp_path / 'wrong'}")
-    assert (
-        "its token ids were not those of its tokenizer and template; delete d2m1/" in output + log
-    )
-    assert ps.open_workdir(tmp_path / "wrong").table() == []
-    with pytest.raises(ps.UsageError, match="token ids"):
-        ps.open_workdir(tmp_path / "wrong").summary()
-    status, _, log = cli(*tiny.flags(own_llama, tmp_path / "wrong", task__problems=7))
-    assert status == 1, log
-    assert "is wrong: its token ids" in log
-
-
-@pytest.mark.parametrize(("guess", "was_right"), [("text", False), ("index", True)])
-def test_a_stored_result_with_guessed_keys_waits_for_the_setting(
-    guess, was_right, stand_in, cli, llama, tmp_path
-):
-    rows = [{"before": f"{n}?", "choices": ["2", "3", "1", "0"], "answer": 2} for n in range(3)]
-    (file := tmp_path / "a.json").write_text(json.dumps(rows))
-    flags = tiny.flags(llama, workdir := tmp_path / "run", task__file=file, task__reorder="choices")
-    index = KeyReader.index
-
-    def guessing(reader, options, role, key):
-        return index(reader, options, f"answer_{guess}", key)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(KeyReader, "index", guessing)
-        as_earlier_release(cli, *flags)
-    _, output, log = cli("--mode=report", f"--workdir={workdir}")
-    assert "left out of a, because its file was read by guessing" in output + log
-    assert ps.open_workdir(workdir).table() == []
-    status, _, log = cli(*flags, "--config.task.columns=answer_index=answer")
-    assert status == (0 if was_right else 2), log
-    assert ("problem 0 has changed, or was misread" in log) == (not was_right), log
-    assert len(ps.open_workdir(workdir).table()) == was_right
-
-
-@pytest.mark.parametrize(
-    ("stored", "keys", "fault"),
-    [
-        ({"opens_thinking": True}, {}, "inside a thinking block"),
-        ({"architecture": "mamba"}, {}, "not the embedding"),
-        ({}, {"rope_parameters": BASE | YARN}, "rotary scaling"),
-    ],
-)
-def test_a_stored_result_with_a_known_fault_is_left_out(
-    stored, keys, fault, stand_in, cli, tmp_path
-):
-    model = tiny.write(tmp_path / "model", "llama", model_type="olmo3", **keys)
-    flags = tiny.flags(model, tmp_path / "run", controls__forced_choice=True)
-    as_earlier_release(cli, *flags, **stored)
-    assert fault in "".join(cli(*flags)[1:])
-    assert ps.open_workdir(tmp_path / "run").table() == []

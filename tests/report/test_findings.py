@@ -209,7 +209,7 @@ def test_states_that_were_labelled_by_rotation_are_labelled_again(kept, cli, tmp
     config = planted.small_config("mmlu", tmp_path)
     config.keep_pooled, config.controls.poolings = kept, ()
     with monkeypatch.context() as earlier:
-        for module in ("study.summarise", "workdir.statistics", "workdir.refresh"):
+        for module in ("workdir.derive", "workdir.statistics", "workdir.stamp"):
             earlier.setattr(f"permsnr_jax.{module}.key_places", lambda _: None)
         (setting,) = planted.run(config, ["copier-0"], tmp_path, earlier)
     assert ps.open_workdir(tmp_path / "run").summary()["snr"] < 0.01

@@ -5,16 +5,14 @@ import re
 
 import numpy as np
 
-from permsnr_jax.analysis.snr import snr_terms
 from permsnr_jax.config.fields import Config, Sampling, TaskOptions
 from permsnr_jax.models.catalog import run_and_step
 from permsnr_jax.tasks.settings import make_settings
 from permsnr_jax.workdir.admission import Admitted
 from permsnr_jax.workdir.marking import Final
-from permsnr_jax.workdir.recheck import INPUT_RULES
 from permsnr_jax.workdir.records import Summary
 from permsnr_jax.workdir.size import Size
-from permsnr_jax.workdir.statistics import shuffled_snr, with_controls
+from permsnr_jax.workdir.statistics import of_pooling
 from permsnr_jax.workdir.store import locked
 
 
@@ -68,15 +66,8 @@ def _fill(
                         ]
                     }
                 )
-            terms, folder = snr_terms(states), workdir.result(setting.name, model)
-            controls = with_controls(None, setting, 0, "mean", states)
-            summary = {
-                "model": model,
-                "source": model,
-                "setting": setting.name,
-                "snr": terms.ratio.mean(),
-                "snr_shuffled": shuffled_snr(setting, states),
-            }
+            found = of_pooling(setting, 0, "mean", states, with_controls=True)
+            summary = {"model": model, "source": model, "setting": setting.name}
             summary |= {
                 "problems": problems,
                 "orderings": orderings,
@@ -85,7 +76,6 @@ def _fill(
                 "sampling": Sampling(max_new_tokens=9).values(),
                 "seed": seed,
                 "parameters": parameters(model),
-                "input_rules": INPUT_RULES,
                 "dtype": "float32",
             }
             summary |= {
@@ -94,14 +84,9 @@ def _fill(
                 "opens_thinking": False,
                 "pooled_kept": False,
             }
-            summary |= {"snr_by_layer": terms.ratio.tolist(), "snr_by_pooling": {}}
-            summary |= {
-                "between_by_layer": terms.between.tolist(),
-                "within_by_layer": terms.within.tolist(),
-            }
             summary |= dict.fromkeys(("weights", "device")) | {"step": run_and_step(model)[1]}
             texts = "architecture", "tokenizer", "prompt_style", "template_date", "tokens_digest"
             summary |= dict.fromkeys(texts, "") | {"backend": "jax", "stop_tokens": []}
-            final = Final.of(Summary(**summary), rows).marked(setting)
-            workdir.writer(folder).finish(final, controls)
+            final = Final.of(found.added_to(Summary(**summary)), rows).marked(setting)
+            workdir.writer(workdir.result(setting.name, model)).finish(final, found.controls)
     workdir.update()

@@ -161,7 +161,7 @@ def earlier(tmp_path, monkeypatch):
         ("tau", "move the answer's last rule along with tau", True, False),
         ("chat", "scored as tokens that it would not write", False, False),
         ("labels", "scored as tokens that it would not write", False, False),
-        ("swapped", "problem 0 was misread", False, False),
+        ("swapped", "the letters of its options were misread", False, False),
     ],
 )
 def test_an_earlier_workdir_is_reported_unless_it_was_wrong(
@@ -172,7 +172,8 @@ def test_an_earlier_workdir_is_reported_unless_it_was_wrong(
     status, output, log = cli("--mode=report", f"--workdir={name}")
     assert status == 0, log
     assert note in output
-    assert ("0.1.0" in output or "left out of" in output) == bool(note)
+    assert ("0.1.0 made" in output or "left out of" in output) == bool(note)
+    assert ("may have misread its file" in output) == (name in ("whole", "first"))
     rows = [(row["snr"], row["forced_choice_accuracy"]) for row in ps.open_workdir(name).table()]
     assert rows == ([(before["snr"], before["forced_choice_accuracy"])] if is_kept else [])
     status, _, log = cli(f"--workdir={name}", "--config.controls.poolings=last_token")
@@ -185,10 +186,10 @@ def test_the_first_problems_of_an_earlier_workdir_grow_into_the_whole_file(earli
     status, output, log = cli("--workdir=first", "--config.task.problems=None")
     assert status == 0, log
     assert ps.open_workdir("first").summary()["problems"] == 6
-    assert "0.1.0" not in output
+    assert "0.1.0 made" not in output
 
 
-def test_scores_in_doubt_wait_for_their_tokenizer(earlier, cli):
+def test_no_tokenizer_is_needed_to_withhold_wrong_scores(earlier, cli):
     Path("checkpoint").rename("elsewhere")
     for name, count in {"chat": 0, "labels": 0, "whole": 1}.items():
         assert cli("--mode=report", f"--workdir={name}")[0] == 0

@@ -225,7 +225,7 @@ def test_results_of_earlier_rules_are_marked_again(stand_in, cli, llama, tmp_pat
     for command in (tiny.flags(llama, tmp_path), ["--mode=report", f"--workdir={tmp_path}"]):
         with monkeypatch.context() as patch:
             patch.setattr("permsnr_jax.workdir.marking.mark", lenient)
-            patch.setattr("permsnr_jax.workdir.marking.RULES", 1)
+            patch.setattr("permsnr_jax.workdir.stamp.RULES", 1)
             cli(*command)
         assert ps.open_workdir(tmp_path).summary()["accuracy"] == 1
         log = cli(*command)[2]

@@ -65,9 +65,9 @@ def contents(workdir):
     return {path: path.read_bytes() for path in workdir.glob("d2m1/**/*") if path.is_file()}
 
 
-def test_a_report_beside_a_run_changes_no_result(stand_in, cli, llama, tmp_path):
+def test_a_report_beside_a_run_changes_no_result(stand_in, cli, llama, tmp_path, monkeypatch):
     assert cli(*tiny.flags(llama, tmp_path))[0] == 0
-    tiny.edit_json(next(tmp_path.glob("*/*/summary.json")), scoring_rules=1)
+    monkeypatch.setattr("permsnr_jax.workdir.stamp.RULES", 99)
     before = contents(tmp_path)
     with lock.locked(files.as_path(tmp_path)):
         status, output, log = cli("--mode=report", "--workdir", tmp_path)

@@ -108,7 +108,7 @@ def test_edited_runs_are_marked_by_the_plain_runs_rules(cli, monkeypatch, mode, 
     for folder in list(Path("workdir").rglob("pooled")) if states == "dropped" else ():
         shutil.rmtree(folder)
     monkeypatch.setattr("permsnr_jax.workdir.marking.mark", lambda *a: mark(*a) | {"correct": True})
-    monkeypatch.setattr("permsnr_jax.workdir.marking.RULES", 99)
+    monkeypatch.setattr("permsnr_jax.workdir.stamp.RULES", 99)
     shutil.move("mine.csv", "mine.jsonl")
     renamed = ["--config.task.file=mine.jsonl"] if mode == "run" else []
     assert cli(f"--mode={mode}", "--workdir=workdir", *renamed)[0] == 0
@@ -120,7 +120,7 @@ def test_edited_runs_are_marked_by_the_plain_runs_rules(cli, monkeypatch, mode, 
 
 def test_results_marked_by_two_sets_of_rules_make_no_table():
     (path,) = Path("workdir", SHARED).glob("*/summary.json")
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"scoring_rules": 1}))
+    tiny.edit_json(path, scoring_rules=1)
     with pytest.raises(ps.UsageError, match="--mode=report"):
         ps.open_workdir("workdir").table()
 

@@ -9,11 +9,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from permsnr_jax.analysis.snr import layer_terms
 from permsnr_jax.config.fields import Sampling
-from permsnr_jax.engine.mesh import make_mesh, usable_cores
+from permsnr_jax.engine.mesh import make_mesh
 from permsnr_jax.engine.plan.hlo import Module
 from permsnr_jax.engine.shapes import Shapes
 from permsnr_jax.engine.tracing import side_by_side, trace_programs
 from permsnr_jax.errors import ModelError, one_line
+from permsnr_jax.io.machine import usable_cores
 from permsnr_jax.models.architecture import Architecture
 from permsnr_jax.models.placement import abstract_decoder
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import special
 
-from permsnr_jax.analysis.on_cpu import on_cpu
+from permsnr_jax.analysis.by_layer import on_cpu
 from permsnr_jax.analysis.snr import EPSILON, layer_terms
 from permsnr_jax.backend import Generation, Outcome, Request
 from permsnr_jax.engine.runner import Runner

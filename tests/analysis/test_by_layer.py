@@ -9,7 +9,7 @@ import jax, numpy as np
 from jax._src import xla_bridge
 jax.extend.backend.register_backend_factory("mock", xla_bridge.make_cpu_client)
 {start}
-from permsnr_jax.analysis.on_cpu import on_cpu
+from permsnr_jax.analysis.by_layer import on_cpu
 from permsnr_jax.analysis.snr import permutation_snr
 with on_cpu():
     print(len(permutation_snr(np.arange(24.0).reshape(2, 2, 3, 2))), *xla_bridge.backends())
