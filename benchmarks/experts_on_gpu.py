@@ -4,6 +4,8 @@ For d2m4 at 100 x 50, it gives the arithmetic of the pass over the prompts besid
 experts, the memory, and the hours.
 """
 
+import functools
+
 import jax.numpy as jnp
 
 from permsnr_jax.backend import Request, workload
@@ -11,7 +13,7 @@ from permsnr_jax.config.fields import BatchOptions, Sampling, TaskOptions
 from permsnr_jax.engine.intake import tree_sizes
 from permsnr_jax.engine.plan.compiled import compile_run
 from permsnr_jax.engine.plan.kernel_times import product_flops
-from permsnr_jax.engine.plan.prediction import Gauge, full_round, predict
+from permsnr_jax.engine.plan.prediction import Gauge, predict
 from permsnr_jax.engine.plan.topologies import find_target
 from permsnr_jax.engine.shapes import GIB
 from permsnr_jax.models.catalog import rough_tokens
@@ -42,7 +44,7 @@ def main() -> None:
         hardware = target.hardware.with_attention("auto", split, DTYPE, True, planning=True)
         mesh = hardware.mesh_for(arch, DTYPE, work, 1)
         shapes = hardware.shapes_for(arch, DTYPE, work, mesh, BatchOptions())
-        compiled = compile_run(arch, DTYPE, mesh, shapes, sampling, (2, 2, 1))
+        compiled = compile_run(arch, DTYPE, mesh, shapes, sampling)
         held = parameter_count(arch) * DTYPE.itemsize + shapes.pages * shapes.page_bytes(
             split, DTYPE
         )
@@ -56,10 +58,8 @@ def main() -> None:
         sizes = [nodes for (nodes,) in tree_sizes(requests, 1, shapes)]
         filled = sum(sizes) / sum(-(-nodes // tile) * tile for nodes in sizes)
 
-        rows, pages = full_round(shapes, requests)
-        extent = shapes.extent_for(rows, shapes.prefix_pages + int(pages))
-        modules = compile_run(arch, DTYPE, mesh, shapes, sampling, (2, 2, 1), extent).modules
-        speeds = predict(modules, Gauge(target.device, split, DTYPE, shapes), 1, requests)
+        run = functools.partial(compile_run, arch, DTYPE, mesh, shapes, sampling)
+        speeds = predict(run, Gauge(target.device, split, DTYPE, shapes), 1, requests)
         print(
             f"{name}, {parameter_count(arch) / 1e9:.1f}B: a tile takes "
             f"{flops / (tile * layer_flops(arch)):.2f}x the active arithmetic, and is {filled:.0%} "

@@ -12,7 +12,7 @@ import functools
 import gc
 import itertools
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -26,8 +26,7 @@ from permsnr_jax.engine.decode import Rows
 from permsnr_jax.engine.driver import Driver
 from permsnr_jax.engine.hardware import Hardware
 from permsnr_jax.engine.memory import request_gpu_memory
-from permsnr_jax.engine.plan.compiled import compile_run
-from permsnr_jax.engine.plan.hlo import Module
+from permsnr_jax.engine.plan.compiled import Compiled, compile_run
 from permsnr_jax.engine.plan.prediction import Gauge
 from permsnr_jax.engine.plan.topologies import CARDS, find_target
 from permsnr_jax.engine.prefill import Measured
@@ -50,7 +49,6 @@ DTYPE = jnp.dtype("bfloat16")
 STOP = 1
 
 Stream = list[list[Request]]  # each setting's
-Modules = Callable[[tuple[int, int] | None], Mapping[str, Module]]  # by sampling's extent
 
 
 class Stopping:
@@ -85,38 +83,40 @@ class Counter:
 
     copies = 1
 
-    def __init__(self, gauge: Gauge, modules: Modules, prompts: int) -> None:
+    def __init__(self, gauge: Gauge, compiled: Callable[..., Compiled], prompts: int) -> None:
         self._gauge = gauge
-        self._modules = modules
+        self._compiled = compiled
+        self.paused_pages = 0
         self._waiting = prompts
         self._part = "sampling"
         self.seconds: dict[str, float] = dict.fromkeys(("prompts", "sampling", "tail"), 0.0)
 
     def forward(self, trees: Sequence[Tree], fills: Any) -> Measured:
-        self.seconds["prompts"] += self._gauge.forward(self._modules(None), int(trees[0].used[0]))
+        nodes = int(trees[0].used[0])
+        self.seconds["prompts"] += self._gauge.forward(self._compiled(nodes=nodes).modules, nodes)
         self._waiting -= int((trees[0].spans[:, 0, 1] > 0).sum())
         self._part = "sampling" if self._waiting else "tail"
         return Measured(np.zeros((self._gauge.shapes.prompts, 1, 1, 1)), None)
 
     def sample(self, per_copy: Sequence[Rows]) -> tuple[None, None]:
         (rows,) = per_copy
-        modules = self._modules((len(rows.token), len(rows.ownership.owner)))
+        modules = self._compiled((len(rows.token), len(rows.ownership.owner))).modules
         self.seconds[self._part] += self._gauge.round(modules, (rows.ownership.pages > 0).sum())
         return None, None
 
     def move(self, moves: Sequence[Sequence[Any]]) -> None:
         self._transfer(len(moves[0]), "take_pages", "put_pages")
 
-    def save(self, pages: Sequence[Sequence[int]]) -> list[list[None]]:
-        self._transfer(len(pages[0]), "take_pages")
-        return [[None] * len(pages[0])]
+    def save(self, copy: int, pages: Sequence[int]) -> None:
+        self.paused_pages += len(pages)
+        self._transfer(len(pages), "take_pages")
 
-    def restore(self, pages: Sequence[Sequence[int]], saved: Any) -> None:
-        self._transfer(len(pages[0]), "put_pages")
+    def restore(self, copy: int, pages: Sequence[int], saved: Any) -> None:
+        self._transfer(len(pages), "put_pages")
 
     def _transfer(self, pages: int, *programs: str) -> None:
         gauge = self._gauge
-        modules = self._modules(None)
+        modules = self._compiled().modules
         per_transit = sum(gauge.seconds(modules[name]) for name in programs)
         if len(programs) == 1:
             per_transit += (
@@ -179,13 +179,14 @@ def main(arguments: Sequence[str] | None = None) -> float:
         shapes = suited.shapes_for(arch, DTYPE, work(name), mesh, batch)
         programs.update((arch, shapes, extent) for extent in ("prompts", *shapes.extents()))
 
-        @functools.cache
-        def modules(extent: tuple[int, int] | None) -> Mapping[str, Module]:
-            return compile_run(arch, DTYPE, mesh, shapes, sampling, (2, 2, 1), extent).modules
-
+        compiled = functools.cache(
+            functools.partial(compile_run, arch, DTYPE, mesh, shapes, sampling)
+        )
         gauge = Gauge(CARDS[flags.card], Split(arch), DTYPE, shapes)
-        counter = Counter(gauge, modules, work(name).prompts)
-        return counter.seconds, generate(counter, shapes, streams[name], sampling)
+        counter = Counter(gauge, compiled, work(name).prompts)
+        tokens = generate(counter, shapes, streams[name], sampling)
+        print(f"  {shapes.slots} slots, {shapes.pages} pages, {counter.paused_pages} pages paused")
+        return counter.seconds, tokens
 
     def measure(arch: Architecture, name: str) -> tuple[dict[str, float], int]:
         gc.collect()  # the last model's weights go before this one's come
@@ -194,6 +195,7 @@ def main(arguments: Sequence[str] | None = None) -> float:
         runner = Runner.place(arch, read, DTYPE, work(name), 1, batch, hardware)
         shapes = runner.hardware.shapes_for(arch, DTYPE, work(name), runner.mesh, batch)
         programs.update((arch.as_compiled(), shapes, e) for e in ("prompts", *shapes.extents()))
+        runner.compile(shapes, Generation(sampling, (), np.zeros(0)))
         (driver := Driver(runner.stacks, runner.mesh, shapes, sampling)).idle()
         kind = "the kernel" if shapes.platform.kernel else "XLA"
         begun = time.perf_counter()

@@ -5,6 +5,7 @@ random weights. The prompts are random tokens, in the shape of the `mmlu` and `n
 """
 
 import argparse
+import functools
 import time
 from collections.abc import Sequence
 
@@ -91,9 +92,9 @@ def main(arguments: Sequence[str] | None = None) -> dict[str, float]:
             suited = hardware.with_attention(flags.attention, Split(arch), DTYPE, False, True)
             mesh = suited.mesh_for(arch, DTYPE, work, 1)
             shapes = suited.shapes_for(arch, DTYPE, work, mesh, batch)
-            modules = compile_run(arch, DTYPE, mesh, shapes, Sampling(), (2, 2, 1)).modules
+            compiled = functools.partial(compile_run, arch, DTYPE, mesh, shapes, Sampling())
             gauge = Gauge(card, Split(arch), DTYPE, shapes)
-            seconds[name] = 3600 * predict(modules, gauge, 1, requests).hours
+            seconds[name] = 3600 * predict(compiled, gauge, 1, requests).hours
         share = layer_flops(arch) * count_nodes(requests) / (seconds[name] * card.flops)
         how = "measured" if flags.measure else "predicted"
         print(f"{name}, {how}: {seconds[name]:.1f} s, or {share:.0%} of the {flags.card}'s peak")

@@ -24,13 +24,6 @@ MODEL, SMALL_MODEL = "meta-llama/Llama-3.1-8B-Instruct", "meta-llama/Llama-3.2-1
 Json = dict[str, Any]
 
 
-def tiny_model(scratch: Path) -> Path:
-    sys.path.insert(0, str(ROOT))
-    from tests.support import tiny
-
-    return tiny.write(scratch / "tiny", "llama", head_dim=64)
-
-
 def devices(flags: argparse.Namespace) -> Json:
     from permsnr_jax.engine import cuda
     from permsnr_jax.engine.backend import environment
@@ -39,7 +32,7 @@ def devices(flags: argparse.Namespace) -> Json:
 
 
 def check(flags: argparse.Namespace) -> Json:
-    """The cases of --mode=check, as many as the time allows: each may need its two trials."""
+    """The cases of --mode=check, as many as the time allows."""
     from permsnr_jax.commands.check import check_random
     from permsnr_jax.engine.hardware import Hardware
     from permsnr_jax.engine.memory import request_gpu_memory
@@ -61,27 +54,11 @@ def check(flags: argparse.Namespace) -> Json:
     return {"passed": passed, "dtype": dtype.name, "share_of_tolerance": shares}
 
 
-def trials(flags: argparse.Namespace) -> Json:
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the trial is a further process
-    import jax
+def command(flags: argparse.Namespace) -> Json:
+    import whole_command
 
-    from permsnr_jax.config.paper import paper_models
-    from permsnr_jax.engine import fused
-    from permsnr_jax.engine.hardware import is_hopper
-    from permsnr_jax.engine.kernel_trial import objection
-    from permsnr_jax.engine.trial_work import Heads
-    from permsnr_jax.models.families import read_architecture
-
-    device = jax.local_devices()[0]
-    arch = read_architecture(paper_models()[MODEL]["config"])
-    heads = Heads(arch.kv_heads, arch.heads // arch.kv_heads, arch.head_width, arch.score_cap)
-    covered = {"kernel": is_hopper(device), "cudnn": fused.covers(device, arch, jax.numpy.bfloat16)}
-    objections = {
-        subject: objection(subject, device.device_kind, heads, False)
-        for subject in covered
-        if covered[subject]
-    }
-    return {"passed": not any(objections.values()), "objections": objections}
+    os.environ["TMPDIR"] = str(flags.scratch)  # so that a step that is stopped leaves no weights
+    return whole_command.main(["--small"] if flags.small else [])
 
 
 def sampling(flags: argparse.Namespace) -> Json:
@@ -107,20 +84,6 @@ def _how(flags: argparse.Namespace) -> list[str]:
     return [f"--card={flags.card or 'h100'}", *([] if flags.predict else ["--measure"])]
 
 
-def study(flags: argparse.Namespace) -> Json:
-    import permsnr_jax as ps
-
-    config = ps.default_config()
-    config.models = (str(tiny_model(flags.scratch)),)
-    config.task.problems = config.task.orderings = 4
-    config.sampling.max_new_tokens = 16
-    config.controls.forced_choice = True
-    results = ps.run(config, flags.scratch / "run")
-    has_report = (flags.scratch / "run" / "report.html").exists()
-    failures = list(results.failures.values())
-    return {"passed": has_report and not failures, "failures": failures}
-
-
 def parity(flags: argparse.Namespace) -> Json:
     import jax
 
@@ -138,11 +101,10 @@ def parity(flags: argparse.Namespace) -> Json:
 # Each with the most of the whole time that it may take.
 STEPS: dict[Callable[[argparse.Namespace], Json], float] = {
     devices: 0.1,
-    check: 0.4,
-    trials: 0.2,
-    sampling: 0.4,
+    command: 0.55,
+    check: 0.3,
+    sampling: 0.3,
     long_prompts: 0.3,
-    study: 0.2,
     parity: 0.3,
 }
 PREDICTED = (sampling, long_prompts)

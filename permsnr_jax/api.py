@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from permsnr_jax.backend import Generation, Loaded, Request, Workload, check_context
+from permsnr_jax.backend import Aids, Generation, Loaded, Request, Workload, check_context
 from permsnr_jax.commands.backends import EitherBackend
 from permsnr_jax.config.fields import Config, Sampling, check_seed
 from permsnr_jax.config.reading import build
@@ -246,6 +246,7 @@ def load(
             chat = Chat(checkpoint)
             placement = either.placement(checkpoint)
             either.warn_of_idle_gpu()
-            return Model(checkpoint, chat, either.load(checkpoint, _TYPICAL_WORK, placement.dtype))
+            loaded = either.load(checkpoint, _TYPICAL_WORK, placement.dtype, Aids())
+            return Model(checkpoint, chat, loaded)
     except ModelError as error:
         raise ModelError(f"{name}: {error}") from error

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
@@ -9,9 +10,12 @@ import numpy as np
 
 from permsnr_jax.config.fields import Sampling
 from permsnr_jax.errors import ModelError
+from permsnr_jax.io.stopwatch import Stopwatch
 from permsnr_jax.models.checkpoint import Checkpoint
 
 NOT_FINITE_FIX = "check the checkpoint for NaN or infinite weights, or try dtype=float32"
+
+MOST_WAITING_BYTES = 2 << 30  # of pooled states, before the devices wait for a check or a commit
 
 TOKEN_BITS = 21
 NO_ITEM = 0
@@ -78,8 +82,10 @@ class Generation:
     identities: np.ndarray  # [prompts, 3]: the seed, problem and ordering that draws depend on
     # Whether a response holds a stop string. A back end may then end it, at any later token.
     has_stopped: Callable[[list[int]], bool] | None = None
-    # For progress: a back end may call it with the prompts read and tokens sampled since last time.
-    on_work: Callable[[int, int], None] | None = None
+
+
+# For progress: a back end may call it with the prompts read and tokens sampled since last time.
+OnWork = Callable[[int, int], None] | None
 
 
 @dataclass(frozen=True)
@@ -117,7 +123,9 @@ class Loaded(Protocol):
     @property
     def parameters(self) -> int: ...
 
-    def run(self, requests: Sequence[Request], generation: Generation | None) -> Iterator[Outcome]:
+    def run(
+        self, requests: Sequence[Request], generation: Generation | None, on_work: OnWork = None
+    ) -> Iterator[Outcome]:
         """One outcome a request, in any order. None depends on the other requests."""
 
     def steered(self, steering: Steering) -> "Loaded": ...
@@ -134,9 +142,20 @@ class Placement(NamedTuple):
         return f"{self.library} on {self.device} in {self.dtype}"
 
 
+@dataclass(frozen=True)
+class Aids:
+    """What a study lends to a back end."""
+
+    checker: Executor = field(default_factory=lambda: ThreadPoolExecutor(1))  # for the self-check
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
+    # The first that will run, so that it can be compiled while the weights load.
+    stream: tuple[Sequence[Request], Generation | None] | None = None
+
+
 class Backend(Protocol):
     dtype: str  # of the workdir; it is empty without devices, and torch may have its own
     chunk_prompts: int  # how many are worth committing together
+    helpers: int  # what helpers=None means
 
     def describe(self) -> dict[str, Any]:
         """Versions and devices, for the manifest."""
@@ -146,7 +165,7 @@ class Backend(Protocol):
 
     def placement(self, checkpoint: Checkpoint) -> Placement: ...
 
-    def load(self, checkpoint: Checkpoint, work: Workload, dtype: str) -> Loaded: ...
+    def load(self, checkpoint: Checkpoint, work: Workload, dtype: str, aids: Aids) -> Loaded: ...
 
 
 def check_context(requests: Sequence[Request], context: int) -> None:
@@ -197,7 +216,7 @@ def workload(requests: Sequence[Request], new_tokens: int) -> Workload:
 
 
 def run_each_once(
-    model: Loaded, requests: Sequence[Request], generation: Generation | None
+    model: Loaded, requests: Sequence[Request], generation: Generation | None, on_work: OnWork
 ) -> Iterator[Outcome]:
     """As `model.run`, with one computation for requests that would give the same outcome."""
     alike: dict[object, list[int]] = {}
@@ -209,7 +228,7 @@ def run_each_once(
     groups = list(alike.values())
     firsts = [group[0] for group in groups]
     generation = generation and replace(generation, identities=generation.identities[firsts])
-    for outcome in model.run([requests[index] for index in firsts], generation):
+    for outcome in model.run([requests[index] for index in firsts], generation, on_work):
         yield from (replace(outcome, index=index) for index in groups[outcome.index])
 
 

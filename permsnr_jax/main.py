@@ -20,6 +20,7 @@ from permsnr_jax.engine.memory import request_gpu_memory
 from permsnr_jax.engine.mesh import request_cpu_devices
 from permsnr_jax.errors import UNFINISHED, ModelError, UsageError
 from permsnr_jax.models.catalog import SET, split_prefix
+from permsnr_jax.models.tokenizer import keep_torch_unloaded
 from permsnr_jax.workdir.reading import Workdir
 
 # A mode returns a reason for each failed model. `report` is separate: it takes several workdirs.
@@ -164,7 +165,7 @@ def console() -> NoReturn:
     process.exit_at_once_on_signals()
     process.outlive_readers()
     process.keep_compiled_programs()
-    process.keep_torch_unloaded()
+    keep_torch_unloaded()
     if status := main():
         sys.stdout.flush()
         os._exit(status)  # Python would wait for the next model's download

@@ -22,7 +22,7 @@ from permsnr_jax.analysis.snr import EPSILON
 from permsnr_jax.analysis.stories import Stories, story_states
 from permsnr_jax.io.layers import States
 
-_MOST_PRODUCTS = 1 << 22
+_MOST_PRODUCTS = 1 << 20  # in each thread
 
 
 def _pairs(stories: Stories, first: int, layer: np.ndarray) -> tuple[np.ndarray, ...]:

@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from permsnr_jax import __version__
-from permsnr_jax.backend import Backend, Loaded, Placement, Workload
+from permsnr_jax.backend import Aids, Backend, Loaded, Placement, Workload
 from permsnr_jax.commands import devices
 from permsnr_jax.config.fields import Config
 from permsnr_jax.engine.backend import JaxBackend
@@ -24,7 +24,7 @@ def backend_for(config: Config) -> Backend:
 
 class NoDevices:
     dtype = ""
-    chunk_prompts = 0
+    chunk_prompts = helpers = 0
 
     def describe(self) -> dict[str, Any]:
         return {"versions": {"permsnr_jax": __version__}}
@@ -35,7 +35,7 @@ class NoDevices:
     def placement(self, checkpoint: Checkpoint) -> Placement:
         raise AssertionError("the study has no local model")
 
-    def load(self, checkpoint: Checkpoint, work: Workload, dtype: str) -> Loaded:
+    def load(self, checkpoint: Checkpoint, work: Workload, dtype: str, aids: Aids) -> Loaded:
         raise AssertionError("the study has no local model")
 
 
@@ -47,6 +47,7 @@ class EitherBackend:
         self._config = config
         self.dtype = self._jax.dtype
         self.chunk_prompts = self._jax.chunk_prompts
+        self.helpers = self._jax.helpers
         try:
             self._usual = self._placement(config.backend)
         except ModelError as error:  # no model could run
@@ -69,11 +70,11 @@ class EitherBackend:
     def placement(self, checkpoint: Checkpoint) -> Placement:
         return self._placement(checkpoint.backend)
 
-    def load(self, checkpoint: Checkpoint, work: Workload, dtype: str) -> Loaded:
+    def load(self, checkpoint: Checkpoint, work: Workload, dtype: str, aids: Aids) -> Loaded:
         if (placement := self.placement(checkpoint)) != self._usual:
             devices.warn_of_idle_gpu(placement)
         if checkpoint.backend == "jax":
-            return self._jax.load(checkpoint, work)
+            return self._jax.load(checkpoint, work, aids)
         return TransformersModel(checkpoint, dtype, self._config.batch)
 
     def _placement(self, backend: str) -> Placement:

@@ -17,7 +17,9 @@ from permsnr_jax.engine.hardware import Hardware, check_attention
 from permsnr_jax.engine.mesh import check_parts, resolve_dtype
 from permsnr_jax.engine.runner import Runner
 from permsnr_jax.engine.verify import cases
-from permsnr_jax.engine.verify.compare import Verdict, compare
+from permsnr_jax.engine.verify.compare import Sample, Verdict, compare
+from permsnr_jax.engine.verify.experts import expert_outputs
+from permsnr_jax.engine.verify.plain_model import Weights
 from permsnr_jax.errors import ModelError, one_line
 from permsnr_jax.io import files
 from permsnr_jax.io.ownership import refuse_unless_ours
@@ -150,7 +152,10 @@ def _check(
     work = workload(requests, _STEPS)
     batch = BatchOptions(_SLOTS, _SLOTS, attention)
     runner = Runner.place(arch, read, dtype, work, parts, batch, hardware)
-    shapes = dataclasses.replace(runner.shapes_for(requests, generation), logit_group=1)
+    shapes = runner.shapes_for(requests, generation)
     shapes = shapes.with_pool(shapes.slots, shapes.prompt_pages)
+    shapes = dataclasses.replace(shapes, overbooks=True, logit_group=1)
+    runner.compile(shapes, generation)
     outcomes = sorted(runner.run(requests, generation, shapes), key=lambda outcome: outcome.index)
-    return compare(runner, requests, outcomes, generation, orderings)
+    sample = Sample(list(zip(requests, outcomes, strict=True)), generation, expert_outputs(runner))
+    return compare(Weights(arch, read, dtype), sample, orderings)

@@ -15,7 +15,7 @@ from permsnr_jax.engine.hardware import Hardware, check_attention
 from permsnr_jax.engine.intake import tree_sizes
 from permsnr_jax.engine.mesh import DATA_AXIS, check_parts, resolve_dtype
 from permsnr_jax.engine.plan.compiled import compile_run
-from permsnr_jax.engine.plan.prediction import RESPONSE_TOKENS, Gauge, full_round, predict
+from permsnr_jax.engine.plan.prediction import RESPONSE_TOKENS, Gauge, predict
 from permsnr_jax.engine.plan.topologies import Topology, find_target
 from permsnr_jax.engine.shapes import GIB
 from permsnr_jax.errors import ModelError, StorageError
@@ -195,10 +195,7 @@ class _Planner:
             }
             if device:
                 log.info("compiling %s for %s", model, setting.name)
-                states = (len(setting.problems), len(setting.orderings), arch.width)
-                run = functools.partial(
-                    compile_run, arch, self.dtype, mesh, shapes, sampling, states
-                )
+                run = functools.partial(compile_run, arch, self.dtype, mesh, shapes, sampling)
                 compiled = run()
                 share = requests[: math.ceil(len(requests) / hosts)]
                 pool = shapes.pages * shapes.page_bytes(split, self.dtype)
@@ -208,11 +205,8 @@ class _Planner:
                         "batch.slots"
                     )
                 row |= {"temporaries_gib": compiled.temporaries / GIB, "peak_gib": peak / GIB}
-                if shapes.slots:
-                    busy, pages = full_round(shapes, share)
-                    compiled = run(shapes.extent_for(busy, shapes.prefix_pages + int(pages)))
                 gauge = Gauge(device, split, self.dtype, shapes)
-                speeds = predict(compiled.modules, gauge, copies, share)
+                speeds = predict(run, gauge, copies, share)
                 row |= dataclasses.asdict(speeds) | {"speeds_are": "predicted"}
             rows.append(row)
         return rows

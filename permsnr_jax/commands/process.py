@@ -57,22 +57,6 @@ def keep_compiled_programs() -> None:
             jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
 
 
-def keep_torch_unloaded() -> None:
-    """transformers spends seconds on importing torch wherever it is installed.
-
-    It looks once and remembers the answer, so this is for a process of our own only.
-    """
-    if "torch" in sys.modules:
-        return
-    sys.modules["torch"] = None  # type: ignore[assignment]
-    try:
-        from transformers.utils import is_torch_available
-
-        is_torch_available()
-    finally:
-        del sys.modules["torch"]
-
-
 def exit_at_once_on_signals() -> None:
     """Commits are atomic, so there is nothing to tidy, and a preempted machine will not wait.
 

@@ -1,7 +1,9 @@
 """--mode=run and --mode=intervene: the study, then its report."""
 
 import functools
+import logging
 import os
+import time
 from collections.abc import Callable
 
 from ml_collections import ConfigDict
@@ -18,6 +20,13 @@ from permsnr_jax.study.leader import run_study
 from permsnr_jax.study.study import Study
 from permsnr_jax.workdir.reading import Workdir
 from permsnr_jax.workdir.results import Results
+
+log = logging.getLogger(__name__)
+
+_TIME_SPENT = (
+    "the study took %(all).0f s: %(loading).0f to load weights, %(compiling).0f to compile, "
+    "%(stream).0f in the stream and %(waiting).0f waiting; its report took %(report).0f s"
+)
 
 
 def run(
@@ -58,5 +67,9 @@ def run_and_report(
     target = functools.cache(lambda: destination([Workdir(workdir)], settings=names))
     failures = run_study(study, workdir, hosts, lambda: backend_for(config), target)
     if hosts.is_leader:
+        seconds = Workdir(workdir).manifest.seconds
+        start = time.monotonic()
         write_report([workdir], config.report, target(), show, list(failures))
+        if seconds:  # unless another run has taken the workdir since
+            log.info(_TIME_SPENT, seconds | {"report": time.monotonic() - start})
     return failures

@@ -24,7 +24,10 @@ POOLINGS = ("without_first", "rules", "question", "last_token")
 ACCURACY_MEASURES = ("auto", "accuracy", "strict_accuracy", "forced_choice_accuracy")
 
 # These fields do not change what is measured: only speed, or what host 0 alone does.
-UNMEASURED = ("hosts.", "mesh.", "batch.", "chunk_prompts", "report.", "plan.", "bench.", "server.")
+UNMEASURED = (
+    *("hosts.", "mesh.", "batch.", "chunk_prompts", "helpers"),
+    *("report.", "plan.", "bench.", "server."),
+)
 
 Roles = tuple[tuple[str, str], ...]  # (role, the file's column) pairs
 
@@ -207,8 +210,8 @@ class BatchOptions:
     slots: int = _means(0, "Responses that each copy samples at once. 0 chooses for you.")
     attention: str = _means(
         "auto",
-        "On a GPU, `auto` tries the fast kinds of attention, `xla` uses neither, and `kernel` "
-        "uses our kernel untried.",
+        "On a GPU, `auto` uses the kernels that suit the card, and `xla` uses none. `kernel` is "
+        "`auto` that insists on a Hopper card.",
     )
 
     def __post_init__(self) -> None:
@@ -376,6 +379,11 @@ class Config:
     chunk_prompts: int = _means(
         0, "How many prompts are saved together. 0 is 50 on a CPU, and 500 elsewhere."
     )
+    helpers: int | None = _means(
+        None,
+        "Processes on each host, up to 4, for work that needs no device. None is 0 on a CPU, and "
+        "4 elsewhere.",
+    )
     task: TaskOptions = TaskOptions()
     prompt: PromptOptions = PromptOptions()
     sampling: Sampling = Sampling()
@@ -399,6 +407,7 @@ class Config:
             raise UsageError("models is empty or holds an empty name; give hub ids or folders")
         at_least = {
             "chunk_prompts": (0, [self.chunk_prompts]),
+            "helpers": (0, [self.helpers or 0]),
             "mesh.model": (0, [self.mesh.model]),
             "mesh.cpu_devices": (0, [self.mesh.cpu_devices]),
             "batch.prompts": (0, [self.batch.prompts]),

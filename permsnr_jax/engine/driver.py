@@ -1,12 +1,11 @@
 """Calls the compiled programs, and holds the pool between calls. Scheduling is done elsewhere."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding
 
 from permsnr_jax.config.fields import Sampling
 from permsnr_jax.engine import programs
@@ -16,32 +15,27 @@ from permsnr_jax.engine.pages import NO_PAGE, Fills, Pool
 from permsnr_jax.engine.prefill import Measured
 from permsnr_jax.engine.shapes import PAGES_IN_TRANSIT, Shapes
 from permsnr_jax.engine.tables import make_fills, make_rows
-from permsnr_jax.engine.tracing import compile_programs
+from permsnr_jax.engine.tracing import as_compiled, for_programs
 from permsnr_jax.engine.tree import Tree, empty_tree
 from permsnr_jax.models.decoder import Decoder
 from permsnr_jax.models.parts import MODEL_AXIS
 
-SavedPage = list[Pool]  # on the host: its contents in each stack of layers
+Saved = list[list[Pool]]  # in host memory: a few pages at a time, in each stack of layers
 
 
 class Driver:
     """Every sequence passed to its methods has one item for each copy of the weights.
 
-    `save` waits for the devices, and on a GPU so does `forward`.
+    On an accelerator, no method but `idle` waits for the devices.
     """
 
     def __init__(
         self, stacks: Sequence[Decoder], mesh: Mesh, shapes: Shapes, sampling: Sampling | None
     ) -> None:
-        everywhere = NamedSharding(mesh, PartitionSpec())
-        stacks = [stack.for_programs(lambda x: jax.device_put(x, everywhere)) for stack in stacks]
-        self._stacks = stacks
+        self._stacks = stacks = [for_programs(stack, mesh) for stack in stacks]
         self._mesh = mesh
         self._shapes = shapes
-        # The programs need neither: rows carry the token limit, and the host finds stop strings.
-        self._sampling = sampling and replace(sampling, max_new_tokens=0, stop=())
-        if self._sampling and shapes.platform.stacked:
-            compile_programs(stacks[0], mesh, shapes, self._sampling)
+        self._sampling = sampling and as_compiled(sampling)
         self._sized = {"mesh": mesh, "shapes": shapes}
         self.copies = mesh.shape[DATA_AXIS]
         self._pools: list[Any] = [
@@ -51,19 +45,24 @@ class Driver:
         self._last = self._distribute([no_tokens] * self.copies) if shapes.slots else None
 
     def forward(self, trees: Sequence[Tree], fills: Sequence[Fills] | None = None) -> Measured:
+        most = np.max([tree.used for tree in trees], axis=0)
         if self._mesh.shape[MODEL_AXIS] > 1:  # loops that hold collectives must run equally often
-            most = np.max([tree.used for tree in trees], axis=0)
             trees = [tree._replace(used=most) for tree in trees]
         if fills:
             self._reach(max(targets.page.max() for targets in fills))
-        tree = self._distribute(trees)
+        tree = self._distribute([tree.cut(self._shapes.pass_size_for(most[0])) for tree in trees])
         targets = fills and self._distribute(fills)
         so_far = programs.start_pass(self._stacks[0], tree, **self._sized)
         for index, stack in enumerate(self._stacks):
             so_far, self._pools[index] = programs.pass_layers(
                 stack, tree, so_far, self._pools[index], targets, **self._sized
             )
-        return programs.end_pass(self._stacks[0], tree, so_far, **self._sized)
+        given = self._stacks[0], tree, so_far
+        pooled, scores = programs.end_pass(*given, **self._sized)
+        for tile in range(-(-most[1] // self._shapes.platform.queries)):
+            tiles = self._distribute([np.array([tile], np.int32)] * self.copies)
+            scores = programs.score_tile(*given, scores, tiles, **self._sized)
+        return Measured(pooled, scores)
 
     def sample(self, per_copy: Sequence[Rows]) -> tuple[jax.Array, jax.Array]:
         """One round. Returns the cursor's tokens and logits."""
@@ -92,7 +91,10 @@ class Driver:
         shapes = self._shapes
         copies = self.copies
         fills = [make_fills([], 0, shapes)] * copies if self._sampling else None
-        last: Any = self.forward([empty_tree(shapes)] * copies, fills)
+        for nodes in shapes.pass_sizes():
+            tree = empty_tree(shapes)
+            tree.used[:] = nodes if shapes.platform.fixed_loops else 0, bool(shapes.choices)
+            last: Any = self.forward([tree] * copies, fills)
         if self._sampling:
             self.move([[(0, 0)]] * copies)
             for extent in shapes.extents():
@@ -108,32 +110,19 @@ class Driver:
         ):
             self._put(target, self._take(source))
 
-    def save(self, pages: Sequence[Sequence[int]]) -> list[list[SavedPage]]:
-        saved: list[list[SavedPage]] = [[] for _ in pages]
-        for some in self._in_transit(pages):
-            taken = jax.device_get(self._take(some))
-            for copy, place in np.argwhere(some != NO_PAGE):
-                saved[copy].append(
-                    [
-                        Pool(*(np.split(x, self.copies)[copy][:, place].copy() for x in pool))
-                        for pool in taken
-                    ]
-                )
-        return saved
+    def save(self, copy: int, pages: Sequence[int]) -> Saved:
+        """Pinned memory takes a copy many times as fast as NumPy's does."""
+        pinned = NamedSharding(self._mesh, programs.POOL, memory_kind="pinned_host")
+        return [jax.device_put(self._take(some), pinned) for some in self._of_copy(copy, pages)]
 
-    def restore(self, pages: Sequence[Sequence[int]], saved: Sequence[Sequence[SavedPage]]) -> None:
-        sources = [iter(copy_saved) for copy_saved in saved]
-        for some in self._in_transit(pages):
-            padding = next(copy_saved[0] for copy_saved in saved if copy_saved)
-            contents = [
-                [padding if page == NO_PAGE else next(source) for page in copy_pages]
-                for copy_pages, source in zip(some, sources, strict=True)
-            ]
-            blocks = [
-                jax.tree.map(lambda *xs: np.stack(xs, 1), *copy_contents)
-                for copy_contents in contents
-            ]
-            self._put(some, programs.distribute(blocks, self._mesh, programs.POOL))
+    def restore(self, copy: int, pages: Sequence[int], saved: Saved) -> None:
+        """There may be more pages than were saved. Those get numbers that nothing reads."""
+        on_devices = NamedSharding(self._mesh, programs.POOL)
+        for some, contents in zip(self._of_copy(copy, pages), saved, strict=False):
+            self._put(some, jax.device_put(contents, on_devices))
+
+    def _of_copy(self, copy: int, pages: Sequence[int]) -> Iterator[np.ndarray]:
+        return self._in_transit([pages if other == copy else [] for other in range(self.copies)])
 
     def _reach(self, page: int) -> None:
         if page >= self._pools[0].keys.shape[1]:

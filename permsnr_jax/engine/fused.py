@@ -33,15 +33,16 @@ def attend(
     """Every query must see a key. Keys from `lengths` on are skipped."""
     if implementation == PLANNED:
         return _stand_in(queries, keys, values, visible.astype(queries.dtype))
-    return jax.nn.dot_product_attention(
-        queries,
-        keys,
-        values,
-        mask=visible[:, None],
-        scale=1.0,
-        key_value_seq_lengths=lengths,
-        implementation=implementation,
-    )
+    with jax.default_matmul_precision("highest" if queries.dtype == jnp.float32 else None):
+        return jax.nn.dot_product_attention(
+            queries,
+            keys,
+            values,
+            mask=visible[:, None],
+            scale=1.0,
+            key_value_seq_lengths=lengths,
+            implementation=implementation,
+        )
 
 
 def _stand_in(queries: Array, *others: Array) -> Array:

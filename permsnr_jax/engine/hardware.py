@@ -10,12 +10,11 @@ from jax.sharding import Mesh
 
 from permsnr_jax.backend import Workload
 from permsnr_jax.config.fields import BatchOptions
-from permsnr_jax.engine import fused, hopper, kernel_trial
+from permsnr_jax.engine import fused, hopper
 from permsnr_jax.engine.memory import free_memory
 from permsnr_jax.engine.mesh import DATA_AXIS, make_mesh
 from permsnr_jax.engine.platforms import Platform, platform_named
 from permsnr_jax.engine.shapes import GIB, Shapes, choose_parts, choose_shapes
-from permsnr_jax.engine.trial_work import Heads
 from permsnr_jax.errors import ModelError, UsageError
 from permsnr_jax.models.architecture import Architecture
 from permsnr_jax.models.parts import MODEL_AXIS
@@ -57,45 +56,26 @@ class Hardware:
     def with_attention(
         self, asked: str, split: Split, dtype: np.dtype, sampling: bool, planning: bool = False
     ) -> "Hardware":
-        """Turns on the fast kinds of attention that pass their trial. Planning skips the trial."""
+        """Turns on the kernels that suit the card and the model."""
         if asked == "xla":
             return self
-        hardware = self._with_cudnn(split, dtype, planning)
-        return hardware._with_kernel(asked, split, dtype, planning) if sampling else hardware
-
-    def _with_cudnn(self, split: Split, dtype: np.dtype, planning: bool) -> "Hardware":
-        if not fused.covers(self.devices[0], split.arch, dtype):
-            return self
-        if not planning and (why := self._objection("cudnn", split)):
-            log.warning("prompts use XLA's attention, because cuDNN's %s", why)
-            return self
-        implementation = fused.PLANNED if planning else fused.CUDNN
-        return replace(self, platform=replace(self.platform, fused=implementation))
-
-    def _objection(self, subject: str, split: Split) -> str:
-        arch = split.arch
-        card = self.devices[0].device_kind
-        heads = Heads(split.kv_heads // split.parts, split.group, arch.head_width, arch.score_cap)
-        return kernel_trial.objection(subject, card, heads, self.platform.interpreted)
-
-    def _with_kernel(self, asked: str, split: Split, dtype: np.dtype, planning: bool) -> "Hardware":
         arch = split.arch
         device = self.devices[0]
         platform = self.platform
-        if not platform.interpreted:
-            check_attention(asked, device)
-            if not is_hopper(device):
-                return self
-        why = ""
-        if not hopper.covers(arch.head_width, dtype):
-            why = f"does not cover heads of width {arch.head_width} in {dtype.name}"
-        elif asked == "auto" and not planning:
-            why = self._objection("kernel", split)
-        if why:
-            log.warning("sampling uses XLA's attention, because the kernel %s", why)
-            return self
-        # The pool then has one size, which leaves room for more sizes of batch.
-        return replace(self, platform=replace(platform, kernel=True, shrink=0.375))
+        if fused.covers(device, arch, dtype):
+            platform = replace(platform, fused=fused.PLANNED if planning else fused.CUDNN)
+        if sampling and (platform.interpreted or is_hopper(device)):
+            platform = replace(platform, kernel=hopper.covers(arch.head_width, dtype))
+            if not platform.kernel:
+                log.warning(
+                    "sampling uses XLA's attention, because the kernel does not cover heads of "
+                    "width %d in %s",
+                    *(arch.head_width, dtype.name),
+                )
+        return replace(self, platform=platform)
+
+    def without_kernels(self) -> "Hardware":
+        return replace(self, platform=replace(self.platform, kernel=False, fused=""))
 
     def shapes_for(
         self,

@@ -2,7 +2,7 @@
 
 One thread block serves one row and key-value head. The common prefix stays with XLA, which
 multiplies it once for all rows.
-Compiling it for another card aborts the process, so `kernel_trial` decides where it is used.
+Compiling it for another card aborts the process, so `hardware` decides where it is used.
 """
 
 import functools

@@ -10,6 +10,7 @@ from permsnr_jax.engine.tree import count_nodes
 
 _MOST_SORTED = 4096  # pooled states that may wait in memory for the rest of their chunks
 _WORTH_WAITING = 1.05
+_FULL_ENOUGH = 0.9  # of a pass, for a smaller one not to be preferred
 _MANY_TILES = 32  # from this many on, a partly empty tile costs less than an extra pass might
 
 
@@ -67,6 +68,14 @@ class Intake:
         beyond = (count_nodes([self._requests[i]]) - len(self._keys[i]) for i in offered)
         nodes = accumulate(map(sum, zip(own_tokens(prompts), beyond, strict=True)))
         held = [count for count in nodes if count <= self._shapes.nodes]
+        if self._shapes.platform.fixed_loops and held:
+
+            def fullness(room: int) -> tuple[float, int]:
+                used = max((count for count in held if count <= room), default=0)
+                return min(used / room, _FULL_ENOUGH), room
+
+            room = max(self._shapes.pass_sizes(), key=fullness)
+            return sum(count <= room for count in held)
         if whole_tiles and held and held[-1] < _MANY_TILES * size:
             return sum(count <= held[-1] // size * size for count in held) or len(held)
         return len(held)

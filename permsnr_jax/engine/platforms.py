@@ -17,6 +17,7 @@ class Platform:
     usable: float  # share of free memory to plan for
     chunk_prompts: int  # a few seconds' work or more, so that writing stays a small share of it
     self_check: bool  # a run compares its first results with the CPU's before it commits any
+    helpers: int  # none where the devices need every core
     # One array and one loop for all layers. Otherwise each layer is an array and a call of its own.
     stacked: bool
     lag: int  # results that are left unread, so that the devices never wait for the host
@@ -43,11 +44,17 @@ class Platform:
     kernel: bool = False  # a row's own pages go through `hopper`, which reads no others
     interpreted: bool = False  # the kernel runs in Pallas's interpreter, as it can on a CPU
     fused: str = ""  # the pass attends through `fused`, by this implementation
+    fused_run: int = 512  # see `run`
+    fixed_loops: bool = False  # no loop's count depends on data, or the host waits on each turn
+
+    @property
+    def has_kernels(self) -> bool:
+        return self.kernel or bool(self.fused)
 
     @property
     def run(self) -> int:
         """Tree nodes that share one list of keys. More if fused, as gathering then dominates."""
-        return math.gcd(4 * self.queries, self.tokens) if self.fused else self.queries
+        return math.gcd(self.fused_run, self.tokens) if self.fused else self.queries
 
     @property
     def in_pass(self) -> Grouping:
@@ -77,6 +84,7 @@ CPU = Platform(
     usable=0.6,
     chunk_prompts=50,
     self_check=False,
+    helpers=0,
     stacked=False,
     lag=0,
     tokens=288,  # no multiple of 64: transposing rows a power of two apart thrashes the cache
@@ -97,13 +105,13 @@ CPU = Platform(
     steps=1,
     least_pool=32,
 )
-# The host waits on each turn of a GPU loop whose count depends on data, so sampling has none.
 GPU = Platform(
     "gpu",
     dtype="bfloat16",
     usable=0.89,  # of JAX's 90%: XLA logs an error for arguments past 80% of the card
     chunk_prompts=500,
     self_check=True,
+    helpers=4,
     stacked=True,
     lag=1,
     tokens=4096,
@@ -122,6 +130,7 @@ GPU = Platform(
     row_multiple=128,
     shrink=0.125,
     steps=8,
+    fixed_loops=True,
 )
 TPU = Platform(
     "tpu",
@@ -129,6 +138,7 @@ TPU = Platform(
     usable=0.95,
     chunk_prompts=500,
     self_check=True,
+    helpers=4,
     stacked=True,
     lag=1,
     tokens=1024,

@@ -1,6 +1,7 @@
 """One forward pass over a prefix tree, pooled as it goes. Runs on one device of a `shard_map`.
 
 Loops run only over the tiles in use, so one program serves trees of any size up to its capacity.
+Where loops are fixed, the tree comes cut to one of a few sizes instead.
 """
 
 from typing import Any, NamedTuple
@@ -43,7 +44,7 @@ def start(decoder: Decoder, tree: Tree, shapes: Shapes) -> Pass:
     # Not in a loop over tiles: a CPU would convert the whole embedding table to float32 first.
     x = decoder.embed(tree.tokens, tree.positions).reshape(arch.width, -1, size)
     sums = jnp.zeros((arch.layers + 1, shapes.prompts * shapes.poolings, arch.width), jnp.float32)
-    per_node = (2, decoder.kv_heads, shapes.nodes, arch.head_width)
+    per_node = (2, decoder.kv_heads, len(tree.tokens), arch.head_width)
     return Pass(
         _turned(x.swapaxes(0, 1), platform),
         sums,
@@ -64,6 +65,7 @@ def run_layers(
     """Goes through one stack of layers, and leaves in the pool what sampling starts from."""
     platform = shapes.platform
     size = shapes.platform.tokens
+    is_exact = _pools_exactly(decoder, platform)
 
     def run_layer(index: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
         states, all_sums, keys_values, pool = carry
@@ -72,8 +74,10 @@ def run_layers(
 
         def run_tile(tile: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             states, keys_values, sums = carry
-            # Tied to the tile, or the compiler would hoist the slices out and so copy them.
-            block = decoder.block(lax.optimization_barrier((index, tile))[0])
+            # Tied to the tile, or the compiler would hoist the slices out and so copy them. A GPU
+            # reads them in place only while it can see the loop's own index.
+            tied = index if platform.fixed_loops else lax.optimization_barrier((index, tile))[0]
+            block = decoder.block(tied)
             x = _turned(states[tile], platform)
             queries, new = block.project(
                 x, None if rotation is None else _cut(rotation, tile, size)
@@ -87,7 +91,7 @@ def run_layers(
             states = _put(
                 states, _turned(block.finish(x, attended, platform.in_pass), platform), tile
             )
-            return states, keys_values, sums + _path_sums(x, tree, tile)
+            return states, keys_values, sums + _path_sums(x, tree, tile, is_exact)
 
         def along_paths(requests: Array, places: Array) -> Array:
             depths = jnp.minimum(places, shapes.length - 1)
@@ -98,7 +102,7 @@ def run_layers(
             return gather(keys_values, heads, nodes[:, None]).astype(decoder.dtype)
 
         empty = (states, keys_values, jnp.zeros_like(all_sums[0]))
-        states, keys_values, sums = _over_tiles(tree, size, run_tile, empty)
+        states, keys_values, sums = _over_tiles(tree, platform, run_tile, empty)
         if pool is not None and fills is not None:
             pool = pages.fill(pool, index, fills, along_paths, platform)
         return states, _put(all_sums, sums, layer), keys_values, pool
@@ -114,27 +118,38 @@ def finish(decoder: Decoder, tree: Tree, so_far: Pass, shapes: Shapes) -> Measur
 
     def add_tile(tile: Array, sums: Array) -> Array:
         x = _turned(so_far.states[tile], shapes.platform)
-        return sums + _path_sums(decoder.final_norm(x), tree, tile)
+        is_exact = _pools_exactly(decoder, shapes.platform)
+        return sums + _path_sums(decoder.final_norm(x), tree, tile, is_exact)
 
-    last = _over_tiles(tree, shapes.platform.tokens, add_tile, jnp.zeros_like(so_far.sums[0]))
+    last = _over_tiles(tree, shapes.platform, add_tile, jnp.zeros_like(so_far.sums[0]))
     sums = so_far.sums.at[-1].set(last).swapaxes(0, 1)
     sums = sums.reshape(shapes.prompts, shapes.poolings, -1, decoder.arch.width)
     counts = jnp.maximum(tree.spans[..., 1] - tree.spans[..., 0], 1).astype(jnp.float32)
-    scores = _score(decoder, so_far.states, tree, shapes) if shapes.choices else None
+    scores = jnp.zeros((shapes.prompts, shapes.choices), jnp.float32) if shapes.choices else None
     return Measured(sums / counts[..., None, None], scores)
 
 
 @jax.named_scope("tiles")
-def _over_tiles(tree: Tree, size: int, body: Any, carry: Any) -> Any:
-    return lax.fori_loop(0, (tree.used[0] + size - 1) // size, body, carry)
+def _over_tiles(tree: Tree, platform: Platform, body: Any, carry: Any) -> Any:
+    size = platform.tokens
+    if not platform.fixed_loops:
+        return lax.fori_loop(0, (tree.used[0] + size - 1) // size, body, carry)
+    for tile in range(len(tree.tokens) // size):
+        carry = body(jnp.int32(tile), carry)
+    return carry
 
 
 def _cut(per_node: Array, tile: Array, size: int) -> Array:
     return lax.dynamic_slice_in_dim(per_node, tile * size, size, axis=per_node.ndim - 1)
 
 
+def _pools_exactly(decoder: Decoder, platform: Platform) -> bool:
+    """Beside bfloat16 weights, 16 bits of each state suffice, and a matrix unit is far faster."""
+    return platform.serial or decoder.dtype == jnp.float32
+
+
 @jax.named_scope("pool")
-def _path_sums(x: Float[Array, "width tokens"], tree: Tree, tile: Array) -> Array:
+def _path_sums(x: Float[Array, "width tokens"], tree: Tree, tile: Array, is_exact: bool) -> Array:
     size = x.shape[1]
     first, last, at = (
         _cut(a, tile, size)[None, None] for a in (tree.first, tree.last, tree.depths)
@@ -142,7 +157,14 @@ def _path_sums(x: Float[Array, "width tokens"], tree: Tree, tile: Array) -> Arra
     path = tree.path_of[:, None, None]
     starts, stops = tree.spans[..., :1], tree.spans[..., 1:]
     counted = (first <= path) & (path < last) & (starts <= at) & (at < stops)
-    return product("pt,wt->pw", counted.reshape(-1, size).astype(jnp.float32), x)
+    if is_exact:
+        return product("pt,wt->pw", counted.reshape(-1, size).astype(jnp.float32), x)
+    counted = counted.reshape(-1, size).astype(jnp.bfloat16)
+    high = lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)  # XLA would elide a cast
+    high, low = (
+        product("pt,wt->pw", counted, term.astype(counted.dtype)) for term in (high, x - high)
+    )
+    return high + low
 
 
 def _turned(states: Array, platform: Platform) -> Array:
@@ -151,22 +173,18 @@ def _turned(states: Array, platform: Platform) -> Array:
 
 
 @jax.named_scope("score")
-def _score(decoder: Decoder, states: Array, tree: Tree, shapes: Shapes) -> Array:
-    """Sums log-probabilities along each continuation. A node shared by several is read once."""
+def score(
+    decoder: Decoder, tree: Tree, so_far: Pass, scores: Array, tile: Int[Array, "1"], shapes: Shapes
+) -> Array:
+    """Adds the log-probabilities that one tile of the predicting nodes gives the continuations."""
     size = shapes.platform.queries
-
-    def add_tile(tile: Array, scores: Array) -> Array:
-        nodes = lax.dynamic_slice_in_dim(tree.predicting, tile * size, size)
-        tiles, columns = jnp.divmod(nodes, shapes.platform.tokens)
-        x = _turned(states, shapes.platform)[tiles, :, columns].T
-        logits = decoder.logits(decoder.final_norm(x))
-        row = tree.sources % size
-        found = logits[tree.targets, row] - jax.nn.logsumexp(logits, 0)[row]
-        return scores + jnp.where(tree.sources // size == tile, found, 0).sum(-1)
-
-    scores = jnp.zeros((shapes.prompts, shapes.choices), jnp.float32)
-    with jax.named_scope("choice_tiles"):
-        return lax.fori_loop(0, (tree.used[1] + size - 1) // size, add_tile, scores)
+    nodes = lax.dynamic_slice_in_dim(tree.predicting, tile[0] * size, size)
+    tiles, columns = jnp.divmod(nodes, shapes.platform.tokens)
+    x = _turned(so_far.states, shapes.platform)[tiles, :, columns].T
+    logits = decoder.logits(decoder.final_norm(x))
+    row = tree.sources % size
+    found = logits[tree.targets, row] - jax.nn.logsumexp(logits, 0)[row]
+    return scores + jnp.where(tree.sources // size == tile[0], found, 0).sum(-1)
 
 
 def _put(stack: Array, item: Array, index: Array) -> Array:

@@ -14,6 +14,7 @@ from permsnr_jax.engine.mesh import DATA_AXIS
 from permsnr_jax.engine.pages import Pool
 from permsnr_jax.engine.shapes import Shapes
 from permsnr_jax.models.decoder import Decoder
+from permsnr_jax.models.experts import Grouping
 from permsnr_jax.models.parts import MODEL_AXIS
 from permsnr_jax.models.placement import partition_specs
 
@@ -21,13 +22,16 @@ Arrays = TypeVar("Arrays")
 
 PER_COPY = P(DATA_AXIS)
 POOL = P(DATA_AXIS, None, MODEL_AXIS)  # its key-value heads are split
-# On a GPU that the pool nearly fills, rematerialization would run each product up to three times
-# to save a few megabytes. dot-merger would copy a layer's weights to join them.
-_OPTIONS = {"xla_disable_hlo_passes": "rematerialization,dot-merger"}
-# Before JAX 0.12, a GPU copies a layer's weights out of their stack for each Triton product, at
-# every step. From 0.11.2 cuBLAS can read them in place; earlier, that does not compile.
-_IN_PLACE = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_enable_dynamic_slice_fusion": True}
-_STEP_OPTIONS = _IN_PLACE if (0, 11, 2) <= jax.__version_info__ < (0, 12) else {}
+_OPTIONS = {
+    # On a GPU that the pool nearly fills, rematerialization would run each product up to three
+    # times to save a few megabytes. dot-merger would copy a layer's weights to join them.
+    "xla_disable_hlo_passes": "rematerialization,dot-merger",
+    # Tuning takes many times as long as compiling, and cuBLAS's own choices are as fast.
+    "xla_gpu_autotune_level": 0,
+    "xla_gpu_enable_triton_gemm": False,
+    # cuBLAS then reads a layer's weights where they lie. Earlier, that does not compile.
+    "xla_gpu_enable_dynamic_slice_fusion": jax.__version_info__ >= (0, 11, 2),
+}
 
 
 def distribute(per_copy: Sequence[Arrays], mesh: Mesh, spec: P = PER_COPY) -> Arrays:
@@ -36,9 +40,7 @@ def distribute(per_copy: Sequence[Arrays], mesh: Mesh, spec: P = PER_COPY) -> Ar
     return jax.device_put(joined, NamedSharding(mesh, spec))
 
 
-def _program(
-    body: Callable[..., Any], outputs: Any, donated: tuple[int, ...] = (), **options: Any
-) -> Any:
+def _program(body: Callable[..., Any], outputs: Any, donated: tuple[int, ...] = ()) -> Any:
     """Runs `body` on each device. Arrays go by position; `mesh` and all else go by keyword."""
 
     def program(*arrays: Any, mesh: Mesh, **static: Any) -> Any:
@@ -58,9 +60,9 @@ def _program(
     program.__name__ = f"{body.__module__.rpartition('.')[2]}_{body.__name__.lstrip('_')}"
     return jax.jit(
         program,
-        static_argnames=("mesh", "shapes", "sampling", "count"),
+        static_argnames=("mesh", "shapes", "sampling", "count", "grouping"),
         donate_argnums=donated,
-        compiler_options=_OPTIONS | options,
+        compiler_options=_OPTIONS,
     )
 
 
@@ -69,9 +71,15 @@ def _empty_pool(decoder: Decoder, shapes: Shapes) -> Pool:
     return pages.empty(decoder.stack_size, decoder.kv_heads, head_width, decoder.dtype, shapes)
 
 
+def _last_experts(decoder: Decoder, x: jax.Array, grouping: Grouping) -> jax.Array:
+    experts = jax.tree.map(lambda stacked: stacked[-1], decoder.blocks.experts)
+    return experts(x.T, decoder.arch, grouping).T
+
+
 start_pass = _program(prefill.start, PER_COPY)
 pass_layers = _program(prefill.run_layers, (PER_COPY, POOL), donated=(2, 3))
 end_pass = _program(prefill.finish, PER_COPY)
+score_tile = _program(prefill.score, PER_COPY, donated=(3,))
 
 empty_pool = _program(_empty_pool, POOL)
 resize_pool = _program(pages.resize, POOL)
@@ -79,6 +87,8 @@ take_pages = _program(pages.take, POOL)
 put_pages = _program(pages.put, POOL, donated=(0,))
 
 start_round = _program(decode.start, PER_COPY)
-run_steps = _program(decode.run_steps, (PER_COPY, POOL), donated=(2, 3), **_STEP_OPTIONS)
+run_steps = _program(decode.run_steps, (PER_COPY, POOL), donated=(2, 3))
 step_layers = _program(decode.run_layers, (PER_COPY, POOL), donated=(2, 3))
 end_step = _program(decode.end_step, PER_COPY, donated=(2,))
+
+last_experts = _program(_last_experts, PER_COPY)  # for checks

@@ -3,24 +3,25 @@
 import gc
 import logging
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from permsnr_jax.backend import Generation, Outcome, Request, Workload, workload
+from permsnr_jax.backend import Aids, Generation, OnWork, Outcome, Request, Workload, workload
 from permsnr_jax.config.fields import BatchOptions
 from permsnr_jax.engine.driver import Driver
 from permsnr_jax.engine.hardware import Hardware
 from permsnr_jax.engine.shapes import Shapes
 from permsnr_jax.engine.stream import Generating, extract
+from permsnr_jax.engine.tracing import as_compiled, for_programs, side_by_side, trace_programs
 from permsnr_jax.errors import ModelError
 from permsnr_jax.models.architecture import Architecture
 from permsnr_jax.models.decoder import Decoder, Edit
 from permsnr_jax.models.parts import MODEL_AXIS
-from permsnr_jax.models.placement import Reader, Split, place_stacks
+from permsnr_jax.models.placement import Reader, Split, abstract_decoder, place_stacks
 
 log = logging.getLogger(__name__)
 
@@ -44,17 +45,23 @@ class Runner:
         parts: int = 0,
         batch: BatchOptions | None = None,
         hardware: Hardware | None = None,
+        aids: Aids | None = None,
     ) -> "Runner":
         hardware = hardware or Hardware.at_hand()
         batch = batch or BatchOptions()
         mesh = hardware.mesh_for(arch, dtype, work, parts)
         stack_size = arch.layers if hardware.platform.stacked else 1
         split = Split(arch, mesh.shape[MODEL_AXIS])
-        sampling = work.new_tokens > 0
+        hardware = hardware.with_attention(batch.attention, split, dtype, work.new_tokens > 0)
+        outline = cls((abstract_decoder(arch, mesh, dtype),), mesh, hardware, batch)
         with ThreadPoolExecutor(1) as beside:
-            suited = beside.submit(hardware.with_attention, batch.attention, split, dtype, sampling)
+            if aids and aids.stream:  # a failure comes again, and is dealt with, when it runs
+                compiled = beside.submit(outline._compile_for, *aids.stream)
             stacks = place_stacks(read, arch, mesh, dtype, stack_size)
-        return cls(stacks, mesh, suited.result(), batch)
+            if aids and aids.stream:
+                with aids.stopwatch.on("compiling"):
+                    wait([compiled])
+        return replace(outline, stacks=stacks)
 
     @property
     def arch(self) -> Architecture:
@@ -79,8 +86,20 @@ class Runner:
         work = workload(requests, generation.sampling.max_new_tokens if generation else 0)
         return self.hardware.shapes_for(self.arch, self.dtype, work, self.mesh, self.batch)
 
+    def compile(self, shapes: Shapes, generation: Generation | None) -> None:
+        """On an accelerator. A CPU's programs are many, and are compiled as they are needed."""
+        if shapes.platform.stacked:
+            decoder = for_programs(self.stacks[0], self.mesh)
+            sampling = as_compiled(generation.sampling) if generation else None
+            sizes = shapes.extents() if generation else [], shapes.pass_sizes()
+            side_by_side(trace_programs(decoder, self.mesh, shapes, sampling, *sizes))
+
+    def _compile_for(self, requests: Sequence[Request], generation: Generation | None) -> None:
+        self.compile(self.shapes_for(requests, generation), generation)
+
     def warm_up(self, shapes: Shapes, generation: Generation | None) -> None:
         """Compiles what a run would, by calling it with no prompts."""
+        self.compile(shapes, generation)
         self._driver(shapes, generation).idle()
 
     def run(
@@ -88,6 +107,7 @@ class Runner:
         requests: Sequence[Request],
         generation: Generation | None = None,
         shapes: Shapes | None = None,
+        on_work: OnWork = None,
     ) -> Iterator[Outcome]:
         """One outcome a prompt. If memory runs out, what is left is tried with a smaller pool."""
         if not requests:
@@ -97,7 +117,7 @@ class Runner:
         for retries in reversed(range(_RETRIES + 1)):
             indices = list(left)
             try:
-                for outcome in self._stream(requests, indices, generation, shapes):
+                for outcome in self._stream(requests, indices, generation, shapes, on_work):
                     outcome.index = indices[outcome.index]
                     del left[outcome.index]
                     yield outcome
@@ -123,10 +143,11 @@ class Runner:
         indices: list[int],
         generation: Generation | None,
         shapes: Shapes,
+        on_work: OnWork,
     ) -> Iterator[Outcome]:
         driver = self._driver(shapes, generation)
         chosen = [requests[index] for index in indices]
         if generation is None:
-            return extract(driver, shapes, chosen)
+            return extract(driver, shapes, chosen, on_work)
         generation = replace(generation, identities=generation.identities[indices])
-        return Generating(driver, shapes, chosen, generation, self.arch.context).run()
+        return Generating(driver, shapes, chosen, generation, self.arch.context, on_work).run()

@@ -5,6 +5,9 @@ import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+import numpy as np
+
+from permsnr_jax.engine.forecast import Forecast
 from permsnr_jax.engine.page_table import PageTable
 
 # Nothing starts or resumes unless a page stays free for every so many responses that are running.
@@ -31,7 +34,12 @@ class Round:
 class Scheduler:
     """The oldest response always runs, so all finish if the pool holds the longest one."""
 
-    def __init__(self, table: PageTable, page: int, slots: int, steps: int) -> None:
+    def __init__(
+        self, table: PageTable, page: int, slots: int, steps: int, overbooks: bool = False
+    ) -> None:
+        self._overbooks = overbooks
+        self._forecast = Forecast()
+        self._capacity = table.free
         self.table = table
         self._page = page
         self._slots = slots
@@ -45,7 +53,8 @@ class Scheduler:
 
     def room(self, largest: Response) -> int:
         """How many responses of this size could start now. None does while another is paused."""
-        return 0 if self._paused else self._fitting(itertools.repeat(largest))
+        now = 0 if self._paused else self._fitting(itertools.repeat(largest))
+        return now if self._overbooks or not now else min(now, self._room_to_grow(largest))
 
     def admit(self, response: Response) -> list[int]:
         """Returns the pages that the prompt's keys and values go to."""
@@ -54,8 +63,8 @@ class Scheduler:
 
     def finish(self, index: int) -> None:
         """The response may have been paused, or have reached its limit, since its last token."""
-        self._running.pop(index, None)
-        self._paused.pop(index, None)
+        if response := self._running.pop(index, None) or self._paused.pop(index, None):
+            self._forecast.record(response.scheduled, response.scheduled < response.limit)
         self.table.release(index)
 
     def plan(self) -> Round:
@@ -86,6 +95,20 @@ class Scheduler:
             response.scheduled += steps
             if response.scheduled == response.limit:
                 self.finish(index)
+
+    def _room_to_grow(self, new: Response) -> int:
+        """How many could start, if the pages that all are expected to need must always fit."""
+        responses = [(r.start, r.scheduled, r.limit) for r in (new, *self._running.values())]
+        starts, ages, limits = np.array(responses).T[..., None]
+        times = self._forecast.times(ages[:, 0], new.limit)
+        # One that runs at the start of a stretch of time is charged what it needs at the end.
+        running = self._forecast.still_running(ages[:, 0], times[:-1]) * (
+            ages + times[:-1] < limits
+        )
+        positions = starts + np.minimum(ages + np.maximum(times[1:], self._steps), limits)
+        pages = running * np.ceil(positions / self._page)
+        room = (self._capacity - pages[1:].sum(0)) / pages[0]
+        return max(int(room.min()), self.idle)
 
     def _needs(self, response: Response) -> int:
         """Pages that it must have by the end of the next round."""

@@ -27,6 +27,8 @@ _FEWEST_USEFUL = 8
 _TYPICAL_RESPONSE = 192
 _LONG_STREAM = 8  # prompts for each slot
 _KERNEL_SIZES = 3  # sizes of sampling program; a fourth would save less than it takes to compile
+_KERNEL_SHRINK = 0.375  # its pool has one size, which leaves room for more sizes of batch
+_SHORT_PATH = 512  # tokens, up to which shorter runs of nodes make the fused attention faster
 _POOL_GROWTH = 1.25  # smaller steps compile more programs; larger ones read more empty pages
 
 
@@ -51,6 +53,8 @@ class Shapes:
     pages: int  # in the pool
     usual_suffix: int  # what to expect of most prompts, where a few are far longer
     sets: bool
+    most_tiles: int = 1 << 30  # in a pass
+    overbooks: bool = False  # for checks, responses start without room to grow, and so pause
     logit_group: int = LOGIT_GROUP  # for checks, sampling keeps the best of every so many logits
 
     @property
@@ -59,7 +63,19 @@ class Shapes:
         # Room for a few long prompts, which share much, and for enough tiles that a partly empty
         # last one costs little.
         most = max(_PASS_TOKENS[1], 4 * per_prompt, 8 * self.platform.tokens)
-        return round_up(self.prefix + min(self.prompts * per_prompt, most), self.platform.tokens)
+        size = self.platform.tokens
+        useful = min(self.prefix + min(self.prompts * per_prompt, most), self.most_tiles * size)
+        return round_up(max(useful, self.prefix + per_prompt), size)
+
+    def pass_sizes(self) -> list[int]:
+        """The nodes that each program for a pass covers, smallest first."""
+        size = self.platform.tokens
+        tiles = self.nodes // size
+        halvings = tiles.bit_length() if self.platform.fixed_loops else 1
+        return [(tiles >> times) * size for times in reversed(range(halvings))]
+
+    def pass_size_for(self, nodes: int) -> int:
+        return next(size for size in self.pass_sizes() if size >= nodes)
 
     @property
     def predicting(self) -> int:
@@ -105,8 +121,10 @@ class Shapes:
         platform = self.platform
         multiple = self.platform.row_multiple
 
+        shrink = _KERNEL_SHRINK if platform.kernel else platform.shrink
+
         def shrunk(rows: int) -> int:
-            return max(round(rows * platform.shrink / multiple), 1) * multiple
+            return max(round(rows * shrink / multiple), 1) * multiple
 
         sizes = [self.slots]
         while shrunk(sizes[-1]) < sizes[-1]:
@@ -193,6 +211,8 @@ def make_shapes(
     """With a pool in which every response can reach its limit."""
     suffix = round_up(max(work.longest - work.prefix, 1), 32)
     usual = round_up(max(2 * ((work.mean_length or work.longest) - work.prefix), 1), 128)
+    if work.longest <= _SHORT_PATH:
+        platform = replace(platform, fused_run=platform.fused_run // 2)
     shapes = Shapes(
         platform,
         prompts=prompts,
@@ -208,6 +228,11 @@ def make_shapes(
         usual_suffix=min(suffix, usual),
         sets=work.sets,
     )
+    if platform.fixed_loops and work.mean_length:
+        # Each size is a program. A pass repeats one prompt's shared tokens, and leaves room unused
+        # for less than one prompt's own, so it should be many times as large as either.
+        useful = 16 * max(work.mean_own, work.mean_length - work.mean_own)
+        shapes = replace(shapes, most_tiles=1 << (useful // platform.tokens).bit_length())
     return shapes.with_pool(slots, shapes.row_pages)
 
 

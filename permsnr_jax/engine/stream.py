@@ -2,15 +2,14 @@
 
 import collections
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 
 import jax
 import numpy as np
 
-from permsnr_jax.backend import NOT_FINITE_FIX, Generation, Outcome, Request, workload
+from permsnr_jax.backend import NOT_FINITE_FIX, Generation, OnWork, Outcome, Request, workload
 from permsnr_jax.engine.decode import NO_ROW, Rows
-from permsnr_jax.engine.driver import Driver, SavedPage
+from permsnr_jax.engine.driver import Driver, Saved
 from permsnr_jax.engine.intake import Intake
 from permsnr_jax.engine.page_table import PageTable
 from permsnr_jax.engine.prefill import Measured
@@ -21,29 +20,23 @@ from permsnr_jax.engine.tables import make_fills, make_rows
 from permsnr_jax.engine.tree import build_tree
 from permsnr_jax.errors import ModelError
 
-# A forward pass waits until this share of the slots can be refilled, so that its tiles are full.
+# A forward pass waits until it can be filled, or until this share of the slots can be refilled.
 _REFILL = 1 / 8
 
 
-def extract(driver: Driver, shapes: Shapes, requests: Sequence[Request]) -> Iterator[Outcome]:
-    """One outcome a prompt, in roughly the prompts' order.
+def extract(
+    driver: Driver, shapes: Shapes, requests: Sequence[Request], on_work: OnWork = None
+) -> Iterator[Outcome]:
+    """One outcome a prompt, in roughly the prompts' order."""
 
-    A pass has loops of unknown count, so on a GPU its call returns only near its end. A thread
-    makes the calls, and the next tree is built meanwhile.
-    """
-
-    def read(started: Future[Measured], batch: list[list[int]]) -> Iterator[Outcome]:
-        yield from _read_pass(started.result(), batch, requests)
-
-    def passes(caller: ThreadPoolExecutor) -> Iterator[Iterator[Outcome]]:
+    def passes() -> Iterator[Iterator[Outcome]]:
         intake = Intake(requests, driver.copies, shapes)
         while intake.waiting:
             batch = intake.next_batch()
             trees = [build_tree([requests[index] for index in run], shapes) for run in batch]
-            yield read(caller.submit(driver.forward, trees), batch)
+            yield _read_pass(driver.forward(trees), batch, requests, on_work)
 
-    with ThreadPoolExecutor(1) as caller:
-        yield from _lagging(passes(caller), shapes.platform.lag)
+    return _lagging(passes(), shapes.platform.lag)
 
 
 def _lagging(readers: Iterator[Iterator[Outcome]], lag: int) -> Iterator[Outcome]:
@@ -61,9 +54,11 @@ def _lagging(readers: Iterator[Iterator[Outcome]], lag: int) -> Iterator[Outcome
 
 
 def _read_pass(
-    measured: Measured, batch: list[list[int]], requests: Sequence[Request]
+    measured: Measured, batch: list[list[int]], requests: Sequence[Request], on_work: OnWork
 ) -> Iterator[Outcome]:
     pooled, scores = jax.device_get(measured)
+    if on_work:
+        on_work(sum(map(len, batch)), 0)
     for copy, run in enumerate(batch):
         for row, index in enumerate(run, copy * len(pooled) // len(batch)):
             choices = len(requests[index].continuations)
@@ -92,7 +87,9 @@ class Generating:
         requests: Sequence[Request],
         generation: Generation,
         context: int,
+        on_work: OnWork = None,
     ) -> None:
+        self._on_work = on_work
         self._driver = driver
         self._shapes = shapes
         self._context = context
@@ -101,6 +98,7 @@ class Generating:
         work = workload(requests, 0)
         platform = shapes.platform
         self._prefix = min(work.prefix, shapes.prefix)
+        self._mean_own = max(work.mean_own, 1)
         self._positions = [r.positions(len(r.tokens))[0] for r in requests if shapes.sets]
         self._lengths = [len(request.tokens) + len(request.response) for request in requests]
         self._schedulers = [
@@ -109,11 +107,12 @@ class Generating:
                 platform.page,
                 shapes.slots,
                 platform.steps,
+                shapes.overbooks,
             )
             for _ in range(driver.copies)
         ]
         self._open: dict[int, Outcome] = {}
-        self._saved: dict[int, list[SavedPage]] = {}
+        self._saved: dict[int, Saved] = {}
         self._last_rows: dict[int, int] = {}  # by prompt
         self._extent = 0, 0  # of the last round
 
@@ -124,7 +123,8 @@ class Generating:
         shapes = self._shapes
         schedulers = self._schedulers
         intake = Intake(self._requests, len(schedulers), shapes)
-        enough = len(schedulers) * max(min(shapes.prompts, int(shapes.slots * _REFILL)), 1)
+        filling = min(shapes.prompts, shapes.nodes // self._mean_own + 1)
+        enough = len(schedulers) * max(min(filling, int(shapes.slots * _REFILL)), 1)
         while True:
             coming = islice(intake.waiting, len(schedulers) * shapes.prompts)
             start = max(map(self._lengths.__getitem__, coming), default=0) - 1 - self._prefix
@@ -155,12 +155,11 @@ class Generating:
             owned = [scheduler.admit(self._response(index)) for index in run]
             trees.append(build_tree(requests, self._shapes))
             fills.append(make_fills(owned, self._prefix, self._shapes))
-        return self._keep(_read_pass(self._driver.forward(trees, fills), batch, self._requests))
+        measured = self._driver.forward(trees, fills)
+        return self._keep(_read_pass(measured, batch, self._requests, self._on_work))
 
     def _keep(self, outcomes: Iterator[Outcome]) -> Iterator[Outcome]:
-        self._open |= (read := {outcome.index: outcome for outcome in outcomes})
-        if self._generation.on_work:
-            self._generation.on_work(len(read), 0)
+        self._open |= {outcome.index: outcome for outcome in outcomes}
         yield from ()
 
     def _sample(self) -> Iterator[Outcome]:
@@ -187,18 +186,11 @@ class Generating:
 
     def _pause_and_resume(self, rounds: list[Round]) -> None:
         """A paused response's pages wait in host memory, bit for bit."""
-        saved = self._driver.save(
-            [[page for pages in planned.paused.values() for page in pages] for planned in rounds]
-        )
-        targets: list[list[int]] = [[] for _ in rounds]
-        contents: list[list[SavedPage]] = [[] for _ in rounds]
         for copy, planned in enumerate(rounds):
             for index, pages in planned.paused.items():
-                self._saved[index] = [saved[copy].pop(0) for _ in pages]
+                self._saved[index] = self._driver.save(copy, pages)
             for index, pages in planned.resumed.items():
-                targets[copy] += pages[: len(self._saved[index])]
-                contents[copy] += self._saved.pop(index)
-        self._driver.restore(targets, contents)
+                self._driver.restore(copy, pages, self._saved.pop(index))
 
     def _rows(self, planned: Round, table: PageTable, extent: tuple[int, int]) -> Rows:
         owned = [table.owned[index] for index, _, _ in planned.rows]
@@ -225,9 +217,9 @@ class Generating:
         self, rounds: list[Round], tokens: jax.Array, logits: jax.Array
     ) -> Iterator[Outcome]:
         chosen = np.asarray(tokens).reshape(len(rounds), self._shapes.slots, -1).tolist()
-        if self._generation.on_work:
+        if self._on_work:
             rows = (row for planned in rounds for row in planned.rows)
-            self._generation.on_work(0, sum(n for index, _, n in rows if index in self._open))
+            self._on_work(0, sum(n for index, _, n in rows if index in self._open))
         for copy, planned in enumerate(rounds):
             for row, (index, _, steps) in enumerate(planned.rows):
                 if (outcome := self._open.get(index)) is None:

@@ -1,7 +1,8 @@
 """The programs of a run on an accelerator, traced against shapes alone."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -25,10 +26,11 @@ def trace_programs(
     decoder: Decoder,
     mesh: Mesh,
     shapes: Shapes,
-    sampling: Sampling,
-    extent: tuple[int, int] | None = None,
-) -> dict[str, Any]:
-    """Keyed by their names in `programs`. Sampling is traced at `extent`, or at its largest."""
+    sampling: Sampling | None,
+    extents: Iterable[tuple[int, int]],
+    pass_sizes: Iterable[int],
+) -> Iterator[tuple[str, Any]]:
+    """Each with its name in `programs`, and one at a time, so that compiling can start."""
 
     def placed(arrays: Any, spec: PartitionSpec = programs.PER_COPY, copies: int = 1) -> Any:
         def one(array: Any) -> jax.ShapeDtypeStruct:
@@ -40,46 +42,55 @@ def trace_programs(
     def per_copy(arrays: Any) -> Any:
         return placed(arrays, copies=mesh.shape[DATA_AXIS])
 
-    def trace(name: str, *arrays: Any, **static: Any) -> Any:
-        traced[name] = getattr(programs, name).trace(*arrays, mesh=mesh, **static)
-        return traced[name].out_info
+    def trace(name: str, *arrays: Any, **static: Any) -> tuple[str, Any]:
+        return name, getattr(programs, name).trace(*arrays, mesh=mesh, **static)
 
-    traced: dict[str, Any] = {}
-    tree = per_copy(empty_tree(shapes))
+    def result(traced: tuple[str, Any], spec: PartitionSpec = programs.PER_COPY) -> Any:
+        return placed(traced[1].out_info, spec)
+
     pool = fills = None
-    if shapes.slots:
-        pool = placed(
-            programs.empty_pool.eval_shape(decoder, mesh=mesh, shapes=shapes), programs.POOL
-        )
+    if sampling and shapes.slots:
+        yield (made := trace("empty_pool", decoder, shapes=shapes))
+        pool = result(made, programs.POOL)
         fills = per_copy(make_fills([], 0, shapes))
-        pages = per_copy(np.zeros(PAGES_IN_TRANSIT, np.int32))
-        trace("put_pages", pool, pages, placed(trace("take_pages", pool, pages), programs.POOL))
-        rows = per_copy(make_rows([], 0, extent or shapes.extents()[-1], sampling, shapes))
         last = per_copy(np.zeros((shapes.slots, shapes.platform.steps), np.int32))
-        cursor = placed(trace("start_round", decoder, rows, last, shapes=shapes))
-        trace("run_steps", decoder, rows, cursor, pool, shapes=shapes, sampling=sampling)
-    so_far = placed(trace("start_pass", decoder, tree, shapes=shapes))
-    trace("pass_layers", decoder, tree, so_far, pool, fills, shapes=shapes)
-    trace("end_pass", decoder, tree, so_far, shapes=shapes)
-    return traced
+        for extent in extents:
+            rows = per_copy(make_rows([], 0, extent, sampling, shapes))
+            yield (begun := trace("start_round", decoder, rows, last, shapes=shapes))
+            yield trace(
+                "run_steps", decoder, rows, result(begun), pool, shapes=shapes, sampling=sampling
+            )
+    for nodes in pass_sizes:
+        tree = per_copy(empty_tree(shapes).cut(nodes))
+        yield (begun := trace("start_pass", decoder, tree, shapes=shapes))
+        yield trace("pass_layers", decoder, tree, result(begun), pool, fills, shapes=shapes)
+        yield (ended := trace("end_pass", decoder, tree, result(begun), shapes=shapes))
+        if shapes.choices:
+            so_far = result(begun), result(ended).scores, per_copy(np.zeros(1, np.int32))
+            yield trace("score_tile", decoder, tree, *so_far, shapes=shapes)
+    if pool:
+        pages = per_copy(np.zeros(PAGES_IN_TRANSIT, np.int32))
+        yield (taken := trace("take_pages", pool, pages))
+        yield trace("put_pages", pool, pages, result(taken, programs.POOL))
 
 
-def compile_programs(decoder: Decoder, mesh: Mesh, shapes: Shapes, sampling: Sampling) -> None:
-    """Call this before making the pool: a GPU's compiler needs that much memory to time kernels."""
-    by_extent = [trace_programs(decoder, mesh, shapes, sampling, e) for e in shapes.extents()]
-    once = [*by_extent.pop().values()]
-    # One at a time on a GPU: it tunes each program on buffers as large as the weights and the pool,
-    # and silently drops a candidate kernel if they do not fit.
-    at_once = 1 if mesh.devices.flat[0].platform == "gpu" else usable_cores()
-    side_by_side(once + [traced[name] for traced in by_extent for name in SAMPLING], at_once)
+def side_by_side(traced: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Compiles programs in parallel. Of those with one name, the last is returned."""
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        started = [(name, pool.submit(program.lower().compile)) for name, program in traced]
+    return {name: compiled.result() for name, compiled in started}
 
 
-def side_by_side(traced: Iterable[Any], at_once: int) -> list[Any]:
-    """Compiles programs in parallel. One that fails is retried alone, in case memory ran out."""
-    lowered = [traced_program.lower() for traced_program in traced]
-    with ThreadPoolExecutor(at_once) as pool:
-        started = [pool.submit(program.compile) for program in lowered]
-    return [
-        program.compile() if done.exception() else done.result()
-        for program, done in zip(lowered, started, strict=True)
-    ]
+def as_compiled(sampling: Sampling) -> Sampling:
+    """Programs need neither: rows carry the token limit, and the host finds stop strings."""
+    return replace(sampling, max_new_tokens=0, stop=())
+
+
+def for_programs(decoder: Decoder, mesh: Mesh) -> Decoder:
+    """Takes real weights, or their shapes."""
+    everywhere = NamedSharding(mesh, PartitionSpec())
+    if isinstance(decoder.embedding.get_value(), jax.ShapeDtypeStruct):
+        return decoder.for_programs(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=everywhere)
+        )
+    return decoder.for_programs(lambda x: jax.device_put(x, everywhere))

@@ -41,6 +41,12 @@ class Tree(NamedTuple):
     def positions(self) -> Table:
         return self.depths if self.sets is None else self.sets.positions
 
+    def cut(self, nodes: int) -> "Tree":
+        """With room for so many nodes."""
+        per_node = {name: getattr(self, name)[:nodes] for name in self._fields[:4]}
+        sets = self.sets and Sets(self.sets[0][:nodes], self.sets[1][:nodes], self.sets.by_position)
+        return self._replace(**per_node, sets=sets)
+
 
 def _paths(request: Request) -> list[np.ndarray]:
     """A continuation of one token is read off the prompt's own path."""

@@ -133,10 +133,11 @@ def _by_blocks(
         if most_keys <= size:
             return finished(attend_block(0))
         nothing = Attended(jnp.zeros(queries.shape), jnp.full(queries.shape[:-1], HIDDEN))
+        deepest = tree.paths.shape[1] if platform.fixed_loops else tree.depths[starts].max()
         with jax.named_scope("key_blocks"):
             attended = lax.fori_loop(
                 0,
-                (tree.depths[starts].max() + run + size - 1) // size,
+                (deepest + run + size - 1) // size,
                 lambda block, so_far: so_far.join(attend_block(block)),
                 nothing,
             )

@@ -18,7 +18,7 @@ import numpy as np
 from permsnr_jax.config.limits import limited_template_steps
 from permsnr_jax.errors import ModelError, UsageError, one_line
 from permsnr_jax.models.checkpoint import Checkpoint
-from permsnr_jax.models.tokenizer import load_tokenizer
+from permsnr_jax.models.tokenizer import TokenizerFiles, load_tokenizer
 from permsnr_jax.tasks.items import split_tools
 
 Messages = Sequence[Mapping[str, Any]]
@@ -62,10 +62,20 @@ class Chat:
         self._keywords: dict[str, Any] = {}
         self._checkpoint = checkpoint
         self._arch = checkpoint.outline
-        self._tokenizer = load_tokenizer(checkpoint)
+        self._source = TokenizerFiles.of(checkpoint)
+        _ = self._tokenizer
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        return load_tokenizer(self._source)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process loads the tokenizer only if it uses it."""
+        return {name: value for name, value in vars(self).items() if name != "_tokenizer"}
 
     def using(self, template_kwargs: Keywords, template: bool = True) -> "Chat":
         other = copy.copy(self)
+        other._tokenizer = self._tokenizer
         other._keywords = dict(template_kwargs)
         if not template:
             other.style = "no template"

@@ -7,6 +7,7 @@ import logging
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import Any, ClassVar
 
 from permsnr_jax.errors import ModelError, one_line
 from permsnr_jax.io import files
+from permsnr_jax.io.machine import usable_cores
 from permsnr_jax.models.architecture import Architecture, Outline
 from permsnr_jax.models.catalog import run_and_step
 from permsnr_jax.models.config_keys import UnsupportedError
@@ -44,7 +46,7 @@ DESCRIPTION_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
 VOCABULARY_FILES = ("vocab.json", "merges.txt", "tokenizer.model")
 NOT_ON_DISK = "its weights are not on this disk"
 
-_CHANGED = "its files changed while it was in use; measure a copy that nothing writes to"
+CHANGED = "its files changed while it was in use; measure a copy that nothing writes to"
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 _TRAINING_STATE = ("training_args", "optimizer", "scheduler", "scaler", "rng_state")
 
@@ -164,7 +166,11 @@ class Checkpoint:
     @cached_property
     def fingerprint(self) -> str:
         """Changes when the weights, the configs or the tokenizer do."""
-        digests = [part if isinstance(part, str) else self._digest(part) for part in self._parts()]
+        parts = self._parts()
+        paths = [part for part in parts if isinstance(part, Path)]
+        with ThreadPoolExecutor(usable_cores()) as pool:
+            self._digests.update(zip(paths, list(pool.map(_file_digest, paths)), strict=True))
+        digests = [part if isinstance(part, str) else self._digests[part][1] for part in parts]
         if len(digests) == 1:  # a hub's commit stays readable
             return digests[0]
         return hashlib.sha256("\n".join(digests).encode()).hexdigest()
@@ -184,10 +190,10 @@ class Checkpoint:
 
         def confirm() -> None:
             if self._stamps() != before:
-                raise ModelError(_CHANGED)
+                raise ModelError(CHANGED)
 
         if self._has_changed():
-            raise ModelError(_CHANGED)
+            raise ModelError(CHANGED)
         try:
             yield confirm
         finally:  # after an error too, since a half-written file may have caused it
@@ -197,21 +203,21 @@ class Checkpoint:
         return [*self.identifying(), *(self.description().values() if self.borrowed else ())]
 
     def _stamps(self) -> list[str]:
-        stamps = [_stamp(part) for part in self._parts() if isinstance(part, Path)]
+        stamps = [file_stamp(part) for part in self._parts() if isinstance(part, Path)]
         return stamps + (self.built_on._stamps() if self.built_on else [])
 
     @cached_property
-    def _digests(self) -> dict[Path, str]:
-        """Of the files behind the fingerprint, once that has been taken."""
+    def _digests(self) -> dict[Path, tuple[str, str]]:
+        """The stamp and digest of each file behind the fingerprint, once that has been taken."""
         return {}
 
-    def _digest(self, path: Path) -> str:
-        return self._digests.setdefault(path, _file_digest(path))
-
     def _has_changed(self) -> bool:
-        paths = [part for part in self._parts() if isinstance(part, Path)]
-        if self._digests and self._digests != {p: p.exists() and _file_digest(p) for p in paths}:
+        paths = {part for part in self._parts() if isinstance(part, Path)}
+        if self._digests and (paths != self._digests.keys() or not all(map(Path.exists, paths))):
             return True
+        for path, (stamp, digest) in self._digests.items():
+            if file_stamp(path) != stamp and _file_digest(path)[1] != digest:
+                return True
         return self.built_on is not None and self.built_on._has_changed()
 
     @cached_property
@@ -280,21 +286,21 @@ def read_object(path: Path) -> dict[str, Any]:
     return value
 
 
-def _stamp(path: Path) -> str:
+def file_stamp(path: Path) -> str:
     with contextlib.suppress(*files.ABSENT):
         status = path.stat()
         return f"{path.resolve()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
     return ""
 
 
-def _file_digest(path: Path) -> str:
-    """The file's SHA-256, remembered until the file changes: weights take seconds to hash."""
-    stamp = _stamp(path)
+def _file_digest(path: Path) -> tuple[str, str]:
+    """Its stamp, and its SHA-256. That is remembered, because weights take seconds to hash."""
+    stamp = file_stamp(path)
     memo = files.cache_folder() / "digests" / hashlib.sha256(os.fsencode(stamp)).hexdigest()
     with contextlib.suppress(OSError):
-        return memo.read_text()
+        return stamp, memo.read_text()
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     with contextlib.suppress(OSError):
         files.write_file(files.as_path(memo), digest)
-    return digest
+    return stamp, digest

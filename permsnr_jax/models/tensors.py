@@ -12,11 +12,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-import ml_dtypes  # also teaches NumPy the bfloat16 that safetensors asks it for
+import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from permsnr_jax.errors import ModelError, one_line
+from permsnr_jax.io.files import read_into
+from permsnr_jax.io.machine import usable_cores
 
 HEAD = "lm_head.weight"
 TRAINING_WRAPPERS = r"^(?:(?:_orig_mod|module)\.)+"  # of torch.compile and DistributedDataParallel
@@ -30,8 +32,7 @@ _NOT_TEXT_WEIGHTS = re.compile(
     r"|\.(?:attn|attention)\.(?:masked_)?bias$"
 )
 _ELEMENTS_PER_CHECKSUM = 1 << 22  # stored digests depend on it
-_FLOATS = ("BF16", "F16", "F32", "F64")
-# safetensors cannot give these to NumPy.
+_FLOATS = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32, "F64": np.float64}
 _BYTE_FLOATS = {"F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E8M0": ml_dtypes.float8_e8m0fnu}
 ORIGINAL_OR_SERVED = "use the unquantised original, or serve it and name it as server:NAME"
 
@@ -52,15 +53,26 @@ class Stored:
     dtype: str
 
     def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
-        if self.dtype in _BYTE_FLOATS:
-            place = _data_starts(self.file, self.file.stat().st_mtime_ns)[self.name]
-            whole = np.memmap(self.file, _BYTE_FLOATS[self.dtype], "r", place, self.shape or 1)
-            return np.array(whole[start:stop])
-        # Reopened for each piece: the pages of an open file count as resident memory.
-        with safe_open(self.file, "numpy") as file:
-            if not self.shape:
-                return file.get_tensor(self.name).reshape(1)
-            return file.get_slice(self.name)[start : self.shape[0] if stop is None else stop]
+        length, *others = self.shape or (1,)
+        stop = length if stop is None else stop
+        if not (dtype := (_FLOATS | _BYTE_FLOATS).get(self.dtype)):
+            with safe_open(self.file, "numpy") as file:
+                whole = (
+                    file.get_slice(self.name) if self.shape else file.get_tensor(self.name)[None]
+                )
+                return whole[start:stop]
+        rows = np.empty((min(stop, length) - start, *others), dtype)
+        self.fill(rows, start)
+        return rows
+
+    def fits(self, rows: np.ndarray) -> bool:
+        return rows.dtype == _FLOATS.get(self.dtype, object) and rows.flags.c_contiguous
+
+    def fill(self, rows: np.ndarray, start: int) -> None:
+        """safetensors' own reader holds the interpreter's lock, and copies twice."""
+        place = _data_starts(self.file, self.file.stat().st_ctime_ns)[self.name]
+        with self.file.open("rb", buffering=0) as file:
+            read_into(rows, file.fileno(), place + start * rows[:1].nbytes)
 
     def checksums(self) -> list[int]:
         """Checksums of its values, equal for bfloat16 and for a copy widened from bfloat16."""
@@ -98,7 +110,7 @@ def _data_starts(path: Path, changed: int) -> dict[str, int]:
 def weights_digest(files: Sequence[Path]) -> str:
     """The same for equal weights, however they were sharded, wrapped or tied when saved."""
     stored = [tensor for path in files for tensor in _tensors_in(path)]
-    with ThreadPoolExecutor(4) as pool:
+    with ThreadPoolExecutor(min(usable_cores(), 4)) as pool:
         checksums = list(pool.map(Stored.checksums, stored))
     found: dict[str, list[int]] = {}
     for stored_tensor, tensor_checksums in zip(stored, checksums, strict=True):

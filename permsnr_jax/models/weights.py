@@ -1,5 +1,6 @@
 """Reading Hugging Face safetensors into the decoder's parameters."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -15,10 +16,10 @@ from permsnr_jax.models.lora import Lora
 from permsnr_jax.models.placement import aligned_empty, parameter_shapes
 from permsnr_jax.models.quantised import widened
 from permsnr_jax.models.stored_experts import by_expert, respelt
-from permsnr_jax.models.tensors import HEAD, read_headers, refuse_narrow
+from permsnr_jax.models.tensors import HEAD, Stored, read_headers, refuse_narrow
 
 ELEMENTS_PER_READ = 1 << 22  # a large tensor is read in pieces of about this size
-_READERS = 4
+_READERS = 8
 
 
 @dataclass(frozen=True)
@@ -90,14 +91,20 @@ class SafetensorsReader:
         self.arch = replace(arch, tied=False) if HEAD in self._stored else arch
         self._check()
 
-    def __call__(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        parameter = aligned_empty(shape, dtype)
+    def __call__(
+        self, name: str, shape: tuple[int, ...], dtype: np.dtype, layer: int | None = None
+    ) -> np.ndarray:
+        """With `layer`, only that one of a parameter's layers is read."""
+        parameter = aligned_empty(shape if layer is None else (1, *shape[1:]), dtype)
         of_experts = _is_of_experts(self.arch, name)
         layers = parameter if name.startswith("blocks.") else parameter[None]
         layers = parameter.reshape(-1, *shape[2:]) if of_experts else layers
+        sources = itertools.islice(
+            origins(self.arch, name, shape), (layer or 0) * len(layers), None
+        )
         with ThreadPoolExecutor(_READERS) as pool:
             reads = []
-            for origin, target in zip(origins(self.arch, name, shape), layers, strict=True):
+            for target, origin in zip(layers, sources, strict=layer is None):
                 target = target.T if origin.transposed else target
                 rows = max(1, ELEMENTS_PER_READ // target[0].size) if target.ndim > 1 else 1 << 30
                 rows = len(target) if of_experts else rows  # an expert is read whole anyway
@@ -119,8 +126,12 @@ class SafetensorsReader:
             if not origin.transposed or target.ndim == 1:
                 first, last = int(picked[start]), int(picked[stop - 1]) + 1
                 picked = picked[start:stop] - first
-        piece = self._stored[origin.name].read(first, last)
-        if update := self._lora.updates.get(origin.name):
+        stored = self._stored[origin.name]
+        update = self._lora.updates.get(origin.name)
+        if isinstance(stored, Stored) and stored.fits(target) and not (origin.part or update):
+            return stored.fill(target[start:stop], start)
+        piece = stored.read(first, last)
+        if update:
             piece = piece.astype(np.float32) + update.rows(first, last, origin.transposed)
         if picked is not None:
             piece = piece.take(picked, -1 if origin.transposed else 0)

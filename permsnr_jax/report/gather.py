@@ -65,7 +65,8 @@ def _shared_values(workdir: Workdir, condition: str) -> dict[str, Any]:
         is_drawn = task.get("problems") or manifest.fixed.get("prompt.shots")
         if not (re.match(r"d\d+m\d+", name) or is_drawn):
             values[f"the problems of {name}"] = set(setting.problems)
-    return values | {f"the weights of {m}": e.fingerprint for m, e in manifest.models.items()}
+    begun = {model: entry for model, entry in manifest.models.items() if entry.fingerprint}
+    return values | {f"the weights of {m}": entry.fingerprint for m, entry in begun.items()}
 
 
 def is_named(model: str, name: str) -> bool:

@@ -1,15 +1,17 @@
-"""Makes each model ready while the one before it is on the devices."""
+"""Has helpers make each model ready while the one before it is on the devices."""
 
 import contextlib
-import functools
 import logging
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from typing import NamedTuple
 
 from permsnr_jax.backend import Backend, Placement
 from permsnr_jax.errors import ModelError
 from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.study.disk import Disk, Footprint, state_bytes
+from permsnr_jax.study.helpers import Helpers
 from permsnr_jax.study.prompts import Prompts, tokenise
 from permsnr_jax.study.protocol import Assignment
 from permsnr_jax.study.study import Study
@@ -20,7 +22,7 @@ log = logging.getLogger(__name__)
 
 class Ready(NamedTuple):
     model: str
-    checkpoint: Checkpoint
+    checkpoint: Checkpoint  # with its digests taken
     placement: Placement
     prompts: dict[str, Prompts]  # by setting
 
@@ -31,13 +33,15 @@ class Fetcher:
         study: Study,
         workdir: Workdir,
         backend: Backend,
+        helpers: Helpers,
         models: list[tuple[Assignment, Checkpoint]],
         digests_weights: bool,
     ) -> None:
-        self._study = study
+        self._study = replace(study, settings=[])  # a helper reads those from the workdir
+        self._workdir = workdir
         self._backend = backend
+        self._helpers = helpers
         self._models = models
-        self._setting = functools.cache(workdir.setting)
         self._digests_weights = digests_weights
         self._disk = Disk(str(workdir.path), study.keep_pooled)
         with ThreadPoolExecutor(16) as pool:
@@ -50,8 +54,9 @@ class Fetcher:
         """Models are taken in their order."""
         try:
             ready = self._ahead.result()
-            self._fetch(index, on_devices=index)  # in case it did not fit on the disk earlier
-            return ready
+            # Again, in case it did not fit on the disk earlier.
+            fetched = self._fetch(index, ready.checkpoint, on_devices=index)
+            return ready._replace(checkpoint=fetched.result())
         finally:
             if index + 1 < len(self._models):
                 self._ahead = self._begin(index + 1)
@@ -64,26 +69,50 @@ class Fetcher:
 
     def _make_ready(self, index: int) -> Ready:
         assignment, checkpoint = self._models[index]
-        study = self._study
-        sizes = assignment.sizes
-        placement = self._backend.placement(checkpoint)
-        settings = [
-            self._setting(name).first(size.problems, size.orderings) for name, size in sizes.items()
-        ]
+        if not assignment.has_work:  # what was read before the fingerprint may have changed since
+            checkpoint = replace(checkpoint)
         with checkpoint.unchanged():
-            chat = study.chat(checkpoint, settings)
-        prompts = {s.name: tokenise(study, checkpoint, chat, s, sizes[s.name]) for s in settings}
-        self._fetch(index, on_devices=max(index - 1, 0))
+            asked = self._study, self._workdir, checkpoint, assignment
+            prompts = self._helpers.tokens.submit(_tokenised, *asked)
+            if self._footprints[index].weights:  # a model that is refused is not downloaded
+                prompts.result()
+            fetched = self._fetch(index, checkpoint, on_devices=max(index - 1, 0))
+            prompts.result()
+            checkpoint = fetched.result()
+        placement = self._backend.placement(checkpoint)
         placement = placement._replace(dtype=assignment.dtype or placement.dtype)
-        return Ready(assignment.model, checkpoint, placement, prompts)
+        return Ready(assignment.model, checkpoint, placement, prompts.result())
 
-    def _fetch(self, index: int, on_devices: int) -> None:
-        assignment, checkpoint = self._models[index]
+    def _fetch(self, index: int, checkpoint: Checkpoint, on_devices: int) -> Future[Checkpoint]:
+        disk = self._disk if self._models[index][0].needs_weights else None
         active, later = self._footprints[on_devices : index + 1], self._footprints[index + 1 :]
-        is_here = assignment.needs_weights and self._disk.fetch(checkpoint, active, later)
-        if is_here and self._digests_weights:
-            with checkpoint.unchanged():
-                _ = checkpoint.weights  # so that the devices do not wait for the digest
+        asked = checkpoint, disk, active, later, self._digests_weights
+        return self._helpers.files.submit(_fetched, *asked)
+
+
+def _tokenised(
+    study: Study, workdir: Workdir, checkpoint: Checkpoint, assignment: Assignment
+) -> dict[str, Prompts]:
+    sizes = assignment.sizes
+    settings = [workdir.setting(name).first(s.problems, s.orderings) for name, s in sizes.items()]
+    chat = study.chat(checkpoint, settings)
+    return {s.name: tokenise(study, checkpoint, chat, s, sizes[s.name]) for s in settings}
+
+
+def _fetched(
+    checkpoint: Checkpoint,
+    disk: Disk | None,
+    active: Sequence[Footprint],
+    later: Sequence[Footprint],
+    digests_weights: bool,
+) -> Checkpoint:
+    """Both digests are taken at once, so the disk is read once, into the page cache."""
+    with checkpoint.unchanged(), ThreadPoolExecutor(1) as beside:
+        fingerprint = beside.submit(lambda: checkpoint.fingerprint)
+        if disk and disk.fetch(checkpoint, active, later) and digests_weights:
+            _ = checkpoint.weights
+        fingerprint.result()
+    return checkpoint
 
 
 def _footprint(assignment: Assignment, checkpoint: Checkpoint) -> Footprint:

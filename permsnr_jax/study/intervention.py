@@ -1,5 +1,6 @@
 """--mode=intervene: find the ordering subspace on half the stories, and edit it on the others."""
 
+from concurrent.futures import Executor
 from dataclasses import replace
 
 import numpy as np
@@ -109,23 +110,25 @@ class Intervention:
         )
         return measured >= set(self._conditions)
 
-    def begin(self, store: Store, plain: Target) -> list[Target]:
+    def begin(self, store: Store, plain: Target, helper: Executor) -> list[Target]:
         """The directions are stored once, so that a resumed run edits the very same ones."""
         root = self._root(plain)
         writer = store.writer(root)
         writer.remove(EFFECTS)
         started = any(ResultFolder(root.path / name).run() for name in files.listing(root.path))
         if not started or root.read(DIRECTIONS, upgrade.subspaces) is None:
-            directions = self._estimate(plain)
+            directions = helper.submit(self._estimate, plain).result()
             writer.remove("")
             writer.write(DIRECTIONS, directions)
         return self.targets(plain)
 
-    def conclude(self, store: Store, plain: Target) -> None:
+    def conclude(self, store: Store, plain: Target, helper: Executor) -> None:
         if (final := plain.folder.final()) is None:
             raise DamagedError(f"{plain.folder.path} has changed; run the same command again")
         edits = Edits(self._root(plain), plain.folder, final, plain.setting)
-        store.writer(edits.root).write(EFFECTS, edits.from_states().model_dump())
+        store.writer(edits.root).write(
+            EFFECTS, helper.submit(edits.from_states).result().model_dump()
+        )
 
     def _halves(self, plain: Target) -> tuple[np.ndarray, np.ndarray]:
         return halves(drawn_stories(plain.setting, self._seed))

@@ -64,7 +64,7 @@ class Job:
             sampling=SamplingValues.model_validate(
                 prompts.sampling.values() | {"preset": study.sampling.preset}
             ),
-            stop_tokens=list(prompts.chat.stop_tokens),
+            stop_tokens=list(prompts.stop_tokens),
             input_rules=earlier.input_rules if earlier else AUDITED,  # a doubt outlasts growth
             subspace=subspace,
             scale=scale,
@@ -78,9 +78,8 @@ class Job:
 
     def record_start(self, store: Store) -> None:
         writer = store.writer(self.target.folder)
-        first = self.prompts.request((0, 0))
         writer.write(RUN, self.run.model_dump())
-        writer.write("prompt.txt", self.prompts.chat.decode(first.tokens.tolist()))
+        writer.write("prompt.txt", self.prompts.first_text)
 
     def _refuse_other_tokens(self, stored_run: Run | None) -> None:
         """The same files can give other tokens under another version of transformers."""

@@ -17,7 +17,6 @@ from permsnr_jax.study.summarise import Summariser
 from permsnr_jax.study.target import Gap, Target
 from permsnr_jax.study.worker import Worker
 from permsnr_jax.workdir.reading import Workdir
-from permsnr_jax.workdir.records import Json
 from permsnr_jax.workdir.store import Store, locked
 
 log = logging.getLogger(__name__)
@@ -31,17 +30,17 @@ def run_study(
     check_first: Callable[[], object] = lambda: None,
 ) -> dict[str, str]:
     """Every host calls it. Returns the reason for each model that failed."""
-    worker = Worker(study, path, hosts, start_backend)
-    if not hosts.is_leader:
-        return hosts.serve(worker.obey)
-    with hosts.leading(worker.obey) as skipped:
-        check_first()
-        hosts.agree(protocol.Greet())
-        survey.refuse_long_prompts(study, workdir := Workdir(path), worker.locate)
-        survey.refuse_unread_keywords(study, workdir, worker.locate)
-        with locked(path) as store:
-            skipped |= _Leader(study, store, hosts, worker).run()
-    return skipped
+    with contextlib.closing(Worker(study, path, hosts, start_backend)) as worker:
+        if not hosts.is_leader:
+            return hosts.serve(worker.obey)
+        with hosts.leading(worker.obey) as skipped:
+            check_first()
+            hosts.agree(protocol.Greet())
+            for refuse in (survey.refuse_long_prompts, survey.refuse_unread_keywords):
+                refuse(study, Workdir(path), worker.locate, worker.helpers.tokens)
+            with locked(path) as store:
+                skipped |= _Leader(study, store, hosts, worker).run()
+        return skipped
 
 
 class _Leader:
@@ -51,7 +50,7 @@ class _Leader:
         self._hosts = hosts
         self._worker = worker
         self._failures = Failures()
-        self._summariser = Summariser(study, store)
+        self._summariser = Summariser(study, store, worker.helpers.results)
         # The share of the study that is done, before and after the current work.
         self._span = 0.0, 1.0
         worker.writer = store.writer
@@ -69,7 +68,9 @@ class _Leader:
                 for model, error in self._work_through(self._survey()).items():
                     with self._failures.skipping(model):
                         raise error
-        self._store.update(failures=self._failures.reasons)
+        self._store.update(
+            failures=self._failures.reasons, seconds=self._worker.stopwatch.seconds()
+        )
         return self._failures.reasons
 
     def _ask_server(self) -> None:
@@ -97,7 +98,8 @@ class _Leader:
                 hosts.agree(inspect)
                 checkpoint = self._worker.checkpoints[inspect.model]
                 backend = inspect.backend if inspect.is_finished else checkpoint.backend
-                store.register(inspect.model, checkpoint.commit, checkpoint.fingerprint, backend)
+                fingerprint = checkpoint.fingerprint if inspect.has_work else ""  # until Prepare
+                store.register(inspect.model, checkpoint.commit, fingerprint, backend)
                 if settings:
                     missing[inspect.model] = checkpoint, settings
         store.update()
@@ -119,19 +121,23 @@ class _Leader:
             finished += len(targets)
             with self._failures.skipping(assignment.model):
                 self._hosts.agree(protocol.Prepare(index=index))
+                model, ready = self._worker.ready[:2]
+                self._store.register(model, ready.commit, ready.fingerprint, ready.backend)
+                self._store.update()
                 self._complete(targets)
                 self._follow_up(assignment.model, targets)
         return self._summariser.errors()
 
     def _follow_up(self, model: str, targets: list[Target]) -> None:
+        helper = self._worker.helpers.results
         for follow_up in self._study.follow_ups:
             for plain in targets:
                 if model in self._summariser.errors():
                     return
-                for edited in follow_up.begin(self._store, plain):
+                for edited in follow_up.begin(self._store, plain, helper):
                     self._complete([edited])
                 if model not in self._summariser.errors():
-                    follow_up.conclude(self._store, plain)
+                    follow_up.conclude(self._store, plain, helper)
 
     def _complete(self, targets: list[Target]) -> None:
         """Measures what the targets lack in one stream. A thread then writes their summaries."""
@@ -139,8 +145,10 @@ class _Leader:
         hosts = self._hosts
         jobs = [Job.of(self._study, ready, target) for target in targets if not target.is_final()]
         gaps = [job.target.gaps(ready.checkpoint) for job in jobs]
+        measured = [job.target for job in jobs]
         if any(gaps):
-            parameters = hosts.ask([protocol.Load()] * hosts.count)[0].parameters
+            by_host = zip(*map(self._shares, measured, gaps), strict=True)
+            parameters = hosts.ask([protocol.Load(shares=list(s)) for s in by_host])[0].parameters
             facts = {"parameters": parameters, "device": ready.placement.device}
             facts["weights"] = ready.checkpoint.weights
             jobs = [
@@ -151,15 +159,13 @@ class _Leader:
             job.record_start(self._store)
             self._summariser.expect(job)
         if any(gaps):
-            self._measure([job.target for job in jobs], gaps)
+            self._measure(measured)
         for job in jobs:
             self._summariser.finish(job)
 
-    def _measure(self, targets: list[Target], gaps: list[list[Gap]]) -> None:
+    def _measure(self, targets: list[Target]) -> None:
         label = f"{self._worker.ready.model} on {', '.join(target.label for target in targets)}"
-        common: Json = {"label": label, "edit": targets[0].edit, "progress": self._span}
-        by_host = zip(*map(self._shares, targets, gaps), strict=True)
-        self._hosts.ask([protocol.Measure(shares=list(shares), **common) for shares in by_host])
+        self._hosts.agree(protocol.Measure(label=label, edit=targets[0].edit, progress=self._span))
         self._span = self._span[1], self._span[1]
 
     def _shares(self, target: Target, gaps: list[Gap]) -> list[protocol.Share]:

@@ -31,6 +31,9 @@ class Prompts:
     sampling: Sampling  # in force for this model
     generation: Generation | None
     opens_thinking: bool
+    # These spare the engine's process from loading the tokenizer.
+    stop_tokens: tuple[int, ...]
+    first_text: str
 
     @property
     def work(self) -> Workload:
@@ -82,7 +85,8 @@ def tokenise(
         identities = _identities(study.seed, requests, size.orderings)
         stopped = functools.partial(chat.holds, sampling.stop) if sampling.stop else None
         generation = Generation(sampling, chat.stop_tokens, identities, stopped)
-    return Prompts(chat, requests, size, sampling, generation, bool(end))
+    first = chat.decode(requests[0].tokens.tolist())
+    return Prompts(chat, requests, size, sampling, generation, bool(end), chat.stop_tokens, first)
 
 
 def encode(chat: Chat, setting: Setting, poolings: Sequence[str], as_sets: bool) -> list[Request]:

@@ -53,11 +53,12 @@ class Open(Command):
 
 
 class Inspect(Command):
-    """Check a model, and give its fingerprint."""
+    """Check a model, and give its fingerprint if the workdir holds work of it."""
 
     model: str  # its name in the workdir
     source: str  # the name to load
     backend: str
+    has_work: bool
     is_finished: bool  # then only a change in its files matters
 
 
@@ -65,6 +66,7 @@ class Assignment(Record):
     """A model with work to do."""
 
     model: str
+    has_work: bool  # then Inspect has taken its fingerprint
     dtype: str | None  # of its stored results through torch, if it has any
     sizes: dict[str, StoredSize]  # of the settings that it has not finished
     vectors: list[int]  # for each of those, how many pooled states it lacks
@@ -78,15 +80,9 @@ class Queue(Command):
 
 
 class Prepare(Command):
-    """Free the last model, take the next one's prompts, and fetch the one after it."""
+    """Free the last model, give the next one's digests, and fetch the one after it."""
 
     index: int
-
-
-class Load(Command):
-    """Put the prepared model on the devices, unless it is there."""
-
-    answer: ClassVar[type[Any]] = Weighed
 
 
 class Share(Record):
@@ -97,11 +93,17 @@ class Share(Record):
     gaps: list[Gap]
 
 
+class Load(Command):
+    """Put the prepared model on the devices, unless it is there, to fill these gaps."""
+
+    answer: ClassVar[type[Any]] = Weighed
+    shares: list[Share]
+
+
 class Measure(Command):
-    """Fill these gaps, in one stream of work."""
+    """Fill the gaps that Load named."""
 
     label: str
-    shares: list[Share]
     edit: tuple[str, float] | None  # a subspace, stored beside the one share's folder, and a scale
     progress: tuple[float, float]  # how much of the study is done, before and after
 

@@ -57,8 +57,9 @@ class Study:
     with_controls: bool
     keep_pooled: bool
     chunk_prompts: int
+    helpers: int | None
     follow_ups: tuple[Intervention, ...]  # work that needs a model's plain results first
-    recorded: Json  # the config, for the manifest
+    recorded: Json  # the config for the manifest, without `helpers`, which version 0.3.0 refuses
     shared: Json  # the fields that hosts must agree on
 
     @classmethod
@@ -103,8 +104,9 @@ class Study:
             with_controls=config.controls.snr,
             keep_pooled=config.keep_pooled,
             chunk_prompts=config.chunk_prompts,
+            helpers=config.helpers,
             follow_ups=(Intervention(config, settings),) if intervene else (),
-            recorded=dataclasses.asdict(config),
+            recorded={k: v for k, v in dataclasses.asdict(config).items() if k != "helpers"},
             shared={"--mode": "intervene" if intervene else "run"} | shared,
         )
 

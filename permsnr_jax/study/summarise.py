@@ -1,15 +1,17 @@
 """From a result's chunks to its SNR, its controls and its summary, beside the devices' work."""
 
 import logging
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 
 from permsnr_jax.errors import DamagedError, ModelError, StorageError, UsageError
+from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.study.job import Job
 from permsnr_jax.study.study import Study
-from permsnr_jax.workdir.derive import derive
+from permsnr_jax.study.target import Target
+from permsnr_jax.workdir.derive import Derived, derive
 from permsnr_jax.workdir.folder import ResultFolder
 from permsnr_jax.workdir.marking import Final
-from permsnr_jax.workdir.records import Summary
+from permsnr_jax.workdir.records import Run, Summary
 from permsnr_jax.workdir.store import Store
 
 log = logging.getLogger(__name__)
@@ -23,8 +25,9 @@ _TERMS = {
 class Summariser:
     """Has one thread, which takes results in turn."""
 
-    def __init__(self, study: Study, store: Store) -> None:
+    def __init__(self, study: Study, store: Store, helper: Executor) -> None:
         self._study = study
+        self._helper = helper
         self._store = store
         self._thread = ThreadPoolExecutor(1)
         self._waiting: dict[ResultFolder, Job] = {}
@@ -63,32 +66,35 @@ class Summariser:
         folder = job.target.folder
         if folder not in self._waiting:
             return
-        if job.target.gaps(job.checkpoint):
+        writer = self._store.writer(folder)
+        asked = job.target, job.checkpoint, job.run, self._study.with_controls
+        try:
+            derived = self._helper.submit(summarise, *asked).result()
+        except DamagedError:  # the damage left the files' size and time unchanged
+            del self._waiting[folder]
+            writer.sweep(trust_stamps=False)
+            raise
+        except UsageError as error:  # states so large that their squares overflow
+            raise ModelError(f"its SNR cannot be computed: {error}") from error
+        if derived is None:
             if is_early:
                 return
             raise DamagedError(f"{folder.path} has lost chunks; run the same command again")
         del self._waiting[folder]
-        try:
-            summarise(job, self._study, self._store)
-        except DamagedError:  # the damage left the files' size and time unchanged
-            self._store.writer(folder).sweep(trust_stamps=False)
-            raise
-        except UsageError as error:  # states so large that their squares overflow
-            raise ModelError(f"its SNR cannot be computed: {error}") from error
+        writer.finish(*derived)
+        if not self._study.keep_pooled:
+            writer.drop_states(derived.final.summary)
 
 
-def summarise(job: Job, study: Study, store: Store) -> None:
-    target = job.target
+def summarise(target: Target, checkpoint: Checkpoint, run: Run, controls: bool) -> Derived | None:
+    """None while the target has gaps."""
+    if target.gaps(checkpoint):
+        return None
     earlier = target.same_prompts()
     summary = Summary(
-        **vars(job.run) | (earlier.model_dump(include=_TERMS) if earlier else {}),
+        **vars(run) | (earlier.model_dump(include=_TERMS) if earlier else {}),
         problems=len(target.problems),
         pooled_kept=not earlier or target.folder.has_states(earlier),
     )
-    final = Final.of(summary, target.rows(job.checkpoint))
-    wants_controls = study.with_controls and not target.edit
-    final, controls = derive(target.folder, target.setting, final, wants_controls)
-    writer = store.writer(target.folder)
-    writer.finish(final, controls)
-    if not study.keep_pooled:
-        writer.drop_states(final.summary)
+    final = Final.of(summary, target.rows(checkpoint))
+    return derive(target.folder, target.setting, final, controls and not target.edit)

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import uuid
 from collections.abc import Callable, Container, Iterable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Executor, Future
 
 from permsnr_jax.backend import Backend
 from permsnr_jax.errors import ModelError, UsageError
@@ -26,13 +26,13 @@ log = logging.getLogger(__name__)
 Locate = Callable[[Iterable[str]], dict[str, Future[Checkpoint]]]
 
 
-def refuse_long_prompts(study: Study, workdir: Workdir, locate: Locate) -> None:
+def refuse_long_prompts(study: Study, workdir: Workdir, locate: Locate, helper: Executor) -> None:
     """Before anything is written: new prompts that no model can read are bad input."""
     new = [s for s in study.settings if workdir.manifest.settings.get(s.name) != identity(s)]
     refusals = []
     for model, found in locate(distinct_models(study.models) if new else ()).items():
         try:
-            study.chat(found.result(), new)
+            helper.submit(study.chat, found.result(), new).result()
             return
         except UnreadablePromptError as error:
             refusals.append(f"{model}: {error}")
@@ -42,16 +42,23 @@ def refuse_long_prompts(study: Study, workdir: Workdir, locate: Locate) -> None:
         raise UsageError(f"no model can read these prompts. For {refusals[0]}")
 
 
-def refuse_unread_keywords(study: Study, workdir: Workdir, locate: Locate) -> None:
+def refuse_unread_keywords(
+    study: Study, workdir: Workdir, locate: Locate, helper: Executor
+) -> None:
     """Where a workdir has results with these keywords, one of its earlier models may read them."""
-
-    def chats() -> Iterator[Chat]:
-        for found in locate(distinct_models(study.models)).values():
-            with contextlib.suppress(ModelError, OSError):  # reported when its turn comes
-                yield study.chat(found.result(), [])
-
     if study.prompt.template_kwargs and not (study.served or workdir.holds_work()):
-        check_keywords(study.prompt.template_kwargs, chats())
+        located = locate(distinct_models(study.models)).values()
+        checkpoints = [found.result() for found in located if not found.exception()]
+        helper.submit(_check_keywords, study, checkpoints).result()
+
+
+def _check_keywords(study: Study, checkpoints: list[Checkpoint]) -> None:
+    def chats() -> Iterator[Chat]:
+        for checkpoint in checkpoints:
+            with contextlib.suppress(ModelError, OSError):  # reported when its turn comes
+                yield study.chat(checkpoint, [])
+
+    check_keywords(study.prompt.template_kwargs, chats())
 
 
 def claim(study: Study, store: Store, backend: Backend) -> None:
@@ -77,7 +84,7 @@ def claim(study: Study, store: Store, backend: Backend) -> None:
         kept += [
             (setting.name, k, v) for k, v in size.fields().items() if v != wanted_size.fields()[k]
         ]
-    about = {"fixed": fixed, "config": study.recorded, "run": uuid.uuid4().hex}
+    about = {"fixed": fixed, "config": study.recorded, "run": uuid.uuid4().hex, "seconds": {}}
     file = without_line_count(admitted.settings[0].name)
     skipped = store.manifest.skipped | {file: study.skipped}
     about["skipped"] = {name: reasons for name, reasons in skipped.items() if reasons}
@@ -107,8 +114,14 @@ def unfinished(
             missing = [s for s in settings if not _tidy(study, store, Target.of(store, model, s))]
         finished += len(settings) - len(missing)
         if (missing or not is_on_hub(source)) and model not in skipped:
-            backend = store.backend_of(model) or study.backend
-            inspect = Inspect(model=model, source=source, backend=backend, is_finished=not missing)
+            stored_backend = store.backend_of(model)
+            inspect = Inspect(
+                model=model,
+                source=source,
+                backend=stored_backend or study.backend,
+                has_work=bool(stored_backend),
+                is_finished=not missing,
+            )
             found.append((inspect, missing))
     if finished:
         log.info("reusing %d of %d results whole", finished, len(sources) * len(settings))
@@ -142,6 +155,7 @@ def take_stock(
             _say_what_is_reused(model, target, gaps[-1])
     assignment = Assignment(
         model=model,
+        has_work=store.holds_work(model),
         dtype=store.dtype_of(model),
         sizes={target.setting.name: target.size for target in targets},
         vectors=[sum(len(gap.poolings) for gap in target_gaps) for target_gaps in gaps],

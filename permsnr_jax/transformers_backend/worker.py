@@ -1,11 +1,7 @@
-"""One model in a process of its own, which answers the calls that come on its standard input."""
+"""One model, in a process of its own."""
 
 import hashlib
 import inspect
-import os
-import pickle
-import signal
-import traceback
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
@@ -166,31 +162,15 @@ def _finite(logits: torch.Tensor) -> torch.Tensor:
     return logits
 
 
-def _serve() -> None:
-    """Answers calls until the parent closes the pipes or dies.
-
-    Pickle is safe here, because both ends of the pipes are our own code.
-    """
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # in a notebook, the model outlives an interrupt
-    calls, answers = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
-    worker = Worker()
-    os.dup2(2, 1)  # so that nothing which a library prints is taken for an answer
-    while calls.peek(1):
-        name, arguments = pickle.load(calls)
-        try:
-            answer = getattr(worker, name)(*arguments)
-        except torch.OutOfMemoryError:
-            answer = MemoryError()
-        except Exception as error:
-            cause = f"transformers fails ({type(error).__name__}: {one_line(error)})"
-            answer = ModelError(str(error) if isinstance(error, ModelError) else cause)
-            answer.add_note(traceback.format_exc())
-        try:
-            pickle.dump(answer, answers)
-            answers.flush()
-        except BrokenPipeError:
-            os._exit(0)
+_WORKER = Worker()
 
 
-if __name__ == "__main__":
-    _serve()
+def answer(name: str, *arguments: Any) -> Any:
+    """Its errors are of kinds that the parent can read without torch."""
+    try:
+        return getattr(_WORKER, name)(*arguments)
+    except torch.OutOfMemoryError as error:
+        raise MemoryError from error
+    except Exception as error:
+        cause = f"transformers fails ({type(error).__name__}: {one_line(error)})"
+        raise ModelError(str(error) if isinstance(error, ModelError) else cause) from error

@@ -47,7 +47,7 @@ class Registered(Record):
 
     folder: str
     revision: str | None
-    fingerprint: str
+    fingerprint: str  # empty until its work begins
     backend: str
 
 
@@ -72,6 +72,7 @@ class Manifest(Record):
     run: str = ""
     versions: dict[str, str] = {}
     devices: dict[str, str | int] = {}
+    seconds: dict[str, float] = {}  # empty until it ends
 
 
 class SamplingValues(Record):

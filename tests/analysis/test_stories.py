@@ -42,7 +42,7 @@ def deaf_to_questions(llama, monkeypatch):
         def steered(self, steering):
             return self
 
-        def run(self, requests, generation):
+        def run(self, requests, generation, on_work=None):
             for outcome in super().run(requests, None):
                 text = tokenizer.decode(requests[outcome.index].tokens.tolist())
                 rng = np.random.default_rng(zlib.crc32(text.partition("?")[0].encode()))

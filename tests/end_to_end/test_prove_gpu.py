@@ -6,11 +6,12 @@ import runpy
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from tests.support.paths import ROOT
 
-STEPS = ["devices", "check", "trials", "sampling", "long_prompts", "study", "parity"]
+STEPS = ["devices", "command", "check", "sampling", "long_prompts", "parity"]
 
 
 def prove(tmp_path, *flags):
@@ -28,6 +29,7 @@ def test_it_runs_to_its_end_on_cpu_devices(tmp_path):
     assert status == 0, found
     assert 0 < found["check"]["share_of_tolerance"]["llama"] < 1
     assert found["sampling"]["seconds"] > 0 < found["long_prompts"]["seconds"]["zero-shot"]
+    assert 0 < found["command"]["recorded"]["stream"] < found["command"]["seconds"]
     assert "passed" in found["parity"]["last_lines"][-1]
 
 
@@ -36,7 +38,7 @@ def test_it_goes_on_after_a_step_fails_and_keeps_to_its_time(tmp_path):
     status, found = prove(tmp_path, "--seconds=4")
     assert status == 1, found
     assert list(found) == STEPS
-    assert found["check"]["error"] == "it was stopped after 2 s"
+    assert found["command"]["error"] == "it was stopped after 2 s"
     assert found["parity"]["error"] == "no time was left"
 
 
@@ -44,3 +46,15 @@ def test_a_card_is_predicted_by_its_own_data_sheet():
     named = runpy.run_path(str(ROOT / "benchmarks" / "prove_gpu.py"))["card_named"]
     kinds = ["NVIDIA H100 80GB HBM3", "NVIDIA A100-SXM4-40GB", "NVIDIA L4", "NVIDIA L40S", "cpu"]
     assert list(map(named, kinds)) == ["h100", "a100-40", "l4", None, None]
+
+
+def test_the_cards_readings_give_its_busy_share_and_its_idle_time():
+    on_the_card = runpy.run_path(str(ROOT / "benchmarks" / "whole_command.py"))["on_the_card"]
+    use = [0, 0, 1, 1, 0.2, 0, 1, 0.5, 1, 0]  # the weights go to the card at second 4
+    found = on_the_card(np.array([*enumerate(use)]), starts=[1, 6], tokens=[100, 50])
+    assert found == {
+        "busy_share_in_streams": 0.75,
+        "busy_share_in_all": 0.47,
+        "idle_seconds_between_models": 3,
+        "new_tokens_per_second": [50, 25],
+    }

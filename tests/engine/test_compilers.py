@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import pytest
 
 from permsnr_jax.backend import Workload
-from permsnr_jax.config.fields import BatchOptions, Sampling
+from permsnr_jax.config.fields import BatchOptions
 from permsnr_jax.config.paper import paper_models
 from permsnr_jax.engine import programs
 from permsnr_jax.engine.hardware import Hardware
@@ -23,11 +23,11 @@ from permsnr_jax.engine.plan.prediction import Gauge
 from permsnr_jax.engine.plan.topologies import CARDS, CHIPS
 from permsnr_jax.engine.platforms import GPU, TPU
 from permsnr_jax.engine.shapes import make_shapes
-from permsnr_jax.engine.tracing import FORWARD, SAMPLING, trace_programs
+from permsnr_jax.engine.tracing import FORWARD, SAMPLING
 from permsnr_jax.models.families import read_architecture
 from permsnr_jax.models.placement import Split, abstract_decoder
 from permsnr_jax.models.sources import locate
-from tests.support import tiny
+from tests.support import jax_model, tiny
 from tests.support.paths import ROOT
 
 pytestmark = pytest.mark.newest
@@ -91,7 +91,8 @@ def test_cudnn_is_charged_every_key_of_the_longest_list():
     shapes = make_shapes(Workload(8, 3008, 20, 0), arch, dataclasses.replace(GPU, fused="x"), 8, 0)
     empty = Module(SimpleNamespace(as_text=lambda: "HloModule m\nENTRY %main () -> f32[] {\n}"))
     gauge = Gauge(CARDS["h100"], Split(arch), jnp.dtype("bfloat16"), shapes)
-    flops = 32 * 2 * 4096 * (shapes.length + 512) * 32 * 128 * 4  # in 32 layers of two tiles
+    flops = 32 * 3 * 4096 * (shapes.length + 512) * 32 * 128 * 4  # in 32 layers of three tiles
+    assert shapes.pass_sizes() == [4096, 3 * 4096, 6 * 4096]
     seconds = gauge.forward(dict.fromkeys(FORWARD, empty), 5000)
     assert seconds == pytest.approx(flops / (0.4 * 989e12))
 
@@ -99,9 +100,9 @@ def test_cudnn_is_charged_every_key_of_the_longest_list():
 @pytest.mark.slow
 @pytest.mark.previous
 @pytest.mark.parametrize("topology", ["h100", "l4"])
-def test_sampling_copies_no_weights(topology, tmp_path):
+def test_a_small_model_copies_no_weights(topology, tmp_path):
     row, copies = plan(topology, "Qwen/Qwen2.5-1.5B-Instruct", tmp_path)
-    assert [copy for copy in copies if copy[-1] == "run_steps"] == []
+    assert copies == []
     assert row["kernels"] == (topology == "h100")
 
 
@@ -203,13 +204,12 @@ def test_every_program_lowers_for_a_tpu(llama):
         return SimpleNamespace(trace=trace)
 
     with pytest.MonkeyPatch.context() as patch:
-        for name in (*FORWARD, *SAMPLING, "take_pages", "put_pages"):
+        for name in (*FORWARD, *SAMPLING, "score_tile", "empty_pool", "take_pages", "put_pages"):
             patch.setattr(programs, name, exporting(name, getattr(programs, name)))
-        assert trace_programs(decoder, mesh, shapes, Sampling()).keys() == exported.keys()
+        assert jax_model.traced(decoder, mesh, shapes).keys() == exported.keys()
     assert {(lowered.platforms, lowered.nr_devices) for lowered in exported.values()} == {
         (("tpu",), 4)
     }
-    assert "HIGHEST" in exported["pass_layers"].mlir_module(), "pooling stays in float32"
 
 
 @pytest.mark.parametrize("topology", ["h100:0", "v6e", "b200", "l4:2x2"])

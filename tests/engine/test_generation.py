@@ -1,4 +1,5 @@
 import dataclasses
+import time
 
 import jax
 import jax.numpy as jnp
@@ -6,15 +7,14 @@ import numpy as np
 import pytest
 
 import permsnr_jax as ps
-from permsnr_jax.backend import Generation, Request, workload
+from permsnr_jax.backend import Aids, Generation, Request, workload
 from permsnr_jax.config.fields import BatchOptions, Sampling
-from permsnr_jax.engine import tracing
 from permsnr_jax.engine.driver import Driver
 from permsnr_jax.engine.hardware import Hardware
 from permsnr_jax.engine.platforms import CPU, GPU, TPU
 from permsnr_jax.engine.runner import Runner
 from permsnr_jax.models.sources import locate
-from tests.support import tiny
+from tests.support import jax_model, tiny
 from tests.support.jax_model import load_both
 
 FLOAT32, BFLOAT16 = jnp.dtype("float32"), jnp.dtype("bfloat16")
@@ -52,7 +52,9 @@ def run(
         dataclasses.replace(Hardware.at_hand(devices), platform=platform),
     )
     sizes = placed.shapes_for(requests, generation)
-    sizes = sizes.with_pool(sizes.slots, row_pages) if row_pages else sizes
+    if row_pages:
+        sizes = dataclasses.replace(sizes.with_pool(sizes.slots, row_pages), overbooks=True)
+    placed.compile(sizes, generation)
     outcomes = list(placed.run(requests, generation, sizes))
     assert sorted(outcome.index for outcome in outcomes) == list(range(len(chosen)))
     return {chosen[outcome.index]: outcome for outcome in outcomes}
@@ -189,24 +191,37 @@ def test_when_memory_runs_out_the_rest_runs_in_a_smaller_pool(windowed, monkeypa
         run(windowed[0], batch=(1, 1))
 
 
-@pytest.mark.slow
-def test_an_accelerator_compiles_each_program_once_and_before_its_pool(tmp_path):
+def test_an_accelerator_compiles_each_program_once_while_its_weights_load(tmp_path):
     compiled = []
 
     def listen(event, _, fun_name=None, **__):
         if event.endswith("backend_compile_duration"):
             compiled.append(fun_name)
 
-    folder = tiny.write(tmp_path, "llama", intermediate_size=72)
+    def reading(*parameter):
+        deadline = time.monotonic() + 60
+        while "jit(pages_put)" not in compiled and time.monotonic() < deadline:
+            time.sleep(0.05)
+        assert "jit(pages_put)" in compiled
+        return read(*parameter)
+
+    arch, read = locate(str(tiny.write(tmp_path, "llama", intermediate_size=72))).open_weights()
     platform = dataclasses.replace(GPU, row_multiple=2, shrink=0.3, page=32, tokens=512)
+    hardware = dataclasses.replace(Hardware.at_hand(2), platform=platform)
+    requests = [dataclasses.replace(r, continuations=(np.array([5, 6]),)) for r in REQUESTS]
+    generation = Generation(Sampling(max_new_tokens=9), (), np.zeros((len(requests), 3), np.uint32))
+    work, aids = workload(requests, 9), Aids(stream=(requests, generation))
     jax.monitoring.register_event_duration_secs_listener(listen)
-    run(folder, batch=(7, 6), devices=2, platform=platform, row_pages=3)
-    jax.monitoring.unregister_event_duration_listener(listen)
-    assert compiled[-1] == "jit(programs_empty_pool)"
-    assert (compiled.count("jit(prefill_run_layers)"), compiled.count("jit(decode_run_steps)")) == (
-        1,
-        2,
-    )
+    try:
+        runner = Runner.place(arch, reading, FLOAT32, work, 1, BatchOptions(7, 6), hardware, aids)
+        while_loading = list(compiled)
+        assert len(list(runner.run(requests, generation))) == len(requests)
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+    shapes = runner.shapes_for(requests, generation)
+    assert compiled == while_loading
+    assert compiled.count("jit(prefill_run_layers)") == len(shapes.pass_sizes()) == 2
+    assert compiled.count("jit(decode_run_steps)") == len(shapes.extents()) > 1
 
 
 def test_a_response_stops_at_the_context_length(tmp_path):
@@ -226,14 +241,12 @@ def test_bfloat16_stays_close_and_widens_neither_weights_nor_pool(tmp_path):
     assert len(half.generate(prompts[:1], max_new_tokens=3)[0].tokens) == 3
     placed = in_engine.runner
     sizes = placed.shapes_for(REQUESTS[:1], Generation(Sampling(), (), np.zeros((1, 3))))
-    traced = tracing.trace_programs(
-        placed.stacks[0], placed.mesh, sizes.with_pool(sizes.slots, 2000), Sampling()
-    )
+    traced = jax_model.traced(placed.stacks[0], placed.mesh, sizes.with_pool(sizes.slots, 2000))
     table = placed.stacks[0].embedding.get_value().nbytes
     for name in ("start_pass", "pass_layers", "start_round", "put_pages"):
         memory = traced[name].lower().compile().memory_analysis()
         assert memory.temp_size_in_bytes < table, name
-    traced = tracing.trace_programs(placed.stacks[0], placed.mesh, sizes, Sampling())
+    traced = jax_model.traced(placed.stacks[0], placed.mesh, sizes)
     assert traced["run_steps"].lower().compile().memory_analysis().temp_size_in_bytes < table
 
 

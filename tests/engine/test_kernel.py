@@ -1,9 +1,7 @@
-"""The Hopper kernel in the real engine, and the trial that decides whether it is used."""
+"""The Hopper kernel in the real engine, and what a run does if a kernel fails."""
 
 import dataclasses
 import logging
-import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import jax
@@ -14,15 +12,13 @@ from jax.experimental.pallas import mosaic_gpu
 
 from permsnr_jax.backend import Generation, Request, workload
 from permsnr_jax.config.fields import BatchOptions, Sampling
-from permsnr_jax.engine import decode, fused, hopper, kernel_trial, platforms
+from permsnr_jax.engine import decode, fused, hopper, platforms
 from permsnr_jax.engine.hardware import Hardware, is_hopper
 from permsnr_jax.engine.runner import Runner
-from permsnr_jax.engine.trial_work import Heads
 from permsnr_jax.engine.verify import cases
-from permsnr_jax.engine.verify.compare import compare
 from permsnr_jax.models.chat import Chat
 from permsnr_jax.models.sources import locate
-from tests.support import kernel_cases, planted_kernel, tiny
+from tests.support import jax_model, kernel_cases, plain_kernel, tiny
 from tests.support.jax_model import load_both
 from tests.support.kernel_cases import HEADS, IDENTITIES, REQUESTS, STEPS
 
@@ -53,12 +49,14 @@ def assert_matches_transformers(folder, family, parts, monkeypatch, pauses):
     work, batch = workload(REQUESTS, STEPS), BatchOptions(3, 3, "kernel")
     runner = Runner.place(arch, read, BFLOAT16, work, parts, batch, hopper_at_hand(parts))
     generation = Generation(Sampling(max_new_tokens=STEPS), (), IDENTITIES)
-    shapes = dataclasses.replace(runner.shapes_for(REQUESTS, generation), logit_group=1)
+    shapes = dataclasses.replace(
+        runner.shapes_for(REQUESTS, generation), logit_group=1, overbooks=True
+    )
     outcomes = runner.run(REQUESTS, generation, shapes.with_pool(3, 1))
     outcomes = sorted(outcomes, key=lambda outcome: outcome.index)
     assert (shapes.platform.kernel, shapes.prefix_pages, bool(pauses)) == (True, 2, True)
 
-    verdicts = compare(runner, REQUESTS, outcomes, generation)
+    verdicts = jax_model.verdicts(runner, read, REQUESTS, outcomes, generation)
     verdict = next(candidate for candidate in verdicts if candidate.quantity == "logits")
     expected = np.load(kernel_cases.SAVED)[family]
     found = np.array([outcome.logits for outcome in outcomes])[..., : kernel_cases.KEPT_LOGITS]
@@ -89,7 +87,7 @@ def test_real_weights_go_through_the_kernel():
     runner = Runner.place(arch, read, BFLOAT16, workload(requests, 8), 1, batch, hopper_at_hand())
     generation = Generation(Sampling(0.0, max_new_tokens=8), (), IDENTITIES)
     outcomes = sorted(runner.run(requests, generation), key=lambda outcome: outcome.index)
-    verdicts = compare(runner, requests, outcomes, generation)
+    verdicts = jax_model.verdicts(runner, read, requests, outcomes, generation)
     print(verdicts)
     assert runner.hardware.platform.kernel
     assert [verdict.passed for verdict in verdicts] == [True] * 3
@@ -97,7 +95,7 @@ def test_real_weights_go_through_the_kernel():
 
 def test_the_engine_asks_the_kernel_for_the_right_keys(tmp_path, monkeypatch, pauses, own_programs):
     """With a model axis, which the interpreter cannot have: its devices would share memory."""
-    monkeypatch.setattr(hopper, "attend", planted_kernel.gathered)
+    monkeypatch.setattr(hopper, "attend", plain_kernel.gathered)
     assert_matches_transformers(tmp_path, "gemma2", 2, monkeypatch, pauses)
 
 
@@ -110,8 +108,12 @@ def assert_reads_sets(folder, family):
     generation = Generation(Sampling(max_new_tokens=STEPS), (), IDENTITIES)
     outcomes = sorted(runner.run(requests, generation), key=lambda outcome: outcome.index)
     assert runner.hardware.platform.kernel
-    assert [v.passed for v in compare(runner, requests, outcomes, generation)] == [True] * 3
-    assert not any(v.passed for v in compare(runner, REQUESTS, outcomes, generation)[:2])
+    assert [v.passed for v in jax_model.verdicts(runner, read, requests, outcomes, generation)] == [
+        True
+    ] * 3
+    assert not any(
+        v.passed for v in jax_model.verdicts(runner, read, REQUESTS, outcomes, generation)[:2]
+    )
 
 
 @needs_interpreter
@@ -125,7 +127,7 @@ def test_the_kernel_reads_sets(family, tmp_path):
 
 @pytest.mark.slow
 def test_the_engine_asks_the_kernel_for_a_sets_window(tmp_path, monkeypatch, own_programs):
-    monkeypatch.setattr(hopper, "attend", planted_kernel.gathered)
+    monkeypatch.setattr(hopper, "attend", plain_kernel.gathered)
     assert_reads_sets(tmp_path, "gemma2")
 
 
@@ -154,7 +156,7 @@ def test_any_group_size(group, width):
     rows = jnp.array([[3, 1], [2, 0], [0, 0]]), jnp.array([70, 0, 0]), jnp.array([200, 1, 0])
     found, expected = (
         attend(queries, keys, values, *rows, 0.0, INTERPRETED)
-        for attend in (hopper.attend, planted_kernel.gathered)
+        for attend in (hopper.attend, plain_kernel.gathered)
     )
     np.testing.assert_allclose(found.mean[:2], expected.mean[:2], atol=0.02)
     np.testing.assert_allclose(found.log_mass[:2], expected.log_mass[:2], atol=1e-3)
@@ -166,154 +168,82 @@ def covered(tmp_path_factory):
     return tiny.write(tmp_path_factory.mktemp("covered"), "llama", head_dim=32, num_hidden_layers=1)
 
 
+PROMPTS = [[5, 6, 7, 8], [5, 9, 10]]
+
+
 @pytest.fixture
-def load_on_hopper(covered, tmp_path, monkeypatch, caplog):
-    """Loads the model on a pretended Hopper, with a planted fault. Also gives its platform."""
-    hardware, script = hopper_at_hand(), Path(planted_kernel.__file__)
+def load(covered, monkeypatch, caplog, own_programs):
+    """On a pretended Hopper, whose kernels are plain JAX. Also gives the engine's model."""
+    hardware = hopper_at_hand()
     monkeypatch.setattr(Hardware, "at_hand", lambda: hardware)
     monkeypatch.setattr("permsnr_jax.engine.backend.check_attention", lambda *_: None)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(logging.getLogger("permsnr_jax"), "propagate", True)
-
-    def call(fault, dtype="bfloat16", **options):
-        caplog.clear()
-        monkeypatch.setattr(kernel_trial, "COMMAND", [sys.executable, script, fault])
-        model, in_engine = load_both(covered, dtype, **options)
-        return model, in_engine.runner.hardware.platform
-
-    return call
+    monkeypatch.setattr(hopper, "attend", plain_kernel.gathered)
+    monkeypatch.setattr(fused, "covers", lambda device, arch, dtype: dtype == BFLOAT16)
+    monkeypatch.setattr(fused, "CUDNN", fused.XLA)
+    return lambda dtype="bfloat16", **options: load_both(covered, dtype, **options)
 
 
-@pytest.fixture
-def load(load_on_hopper, caplog):
-    """Returns the model, whether it uses the kernel, and what the log says of the kernel."""
+def warnings(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
 
-    def call(*arguments, **options):
-        model, platform = load_on_hopper(*arguments, **options)
-        lines = [record.getMessage() for record in caplog.records if "kernel" in record.msg]
-        return model, platform.kernel, lines
 
-    return call
+def refuse(*_):
+    raise NotImplementedError("no such graph")
+
+
+def without_last_key(queries, keys, values, table, starts, stops, *rest):
+    return plain_kernel.gathered(queries, keys, values, table, starts, stops - 1, *rest)
+
+
+def not_finite(*arguments):
+    return jax.tree.map(lambda x: x * jnp.nan, plain_kernel.gathered(*arguments))
+
+
+def without_mask(queries, keys, values, visible, *rest, attend=fused.attend):
+    return attend(queries, keys, values, visible | True, *rest)
 
 
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize(
-    ("fault", "said"),
+    ("module", "planted", "said"),
     [
-        ("crash", "crashed in its trial, with status -6"),
-        ("hang", "did not finish its trial in 10 s"),
-        ("api", "AttributeError: no wgmma"),
-        ("last key", "values that are off"),
-        ("no window", "values that are off"),
-        ("nan", "values that are off by nan"),
-        ("slow", "took 1.50 times as long"),
+        (hopper, refuse, "NotImplementedError: no such graph"),
+        (hopper, without_last_key, "its logits on this device differ"),
+        (hopper, not_finite, "logits are not finite"),
+        (fused, refuse, "NotImplementedError: no such graph"),
+        (fused, without_mask, "its pooled states on this device differ"),
     ],
 )
-def test_a_kernel_that_fails_its_trial_is_not_used(fault, said, load, monkeypatch):
-    if fault == "hang":
-        monkeypatch.setattr(kernel_trial, "SECONDS", 10)
-    monkeypatch.setattr(hopper, "attend", None)
-    model, uses_kernel, (line,) = load(fault)
-    assert uses_kernel is False
+def test_a_kernel_that_fails_gives_way_to_xla(module, planted, said, load, monkeypatch, caplog):
+    monkeypatch.setattr(module, "attend", planted)
+    (model, in_engine), (usual, _) = load(), load(batch_attention="xla")
+    assert in_engine.runner.hardware.platform.has_kernels
+    for count in (8, 9):
+        replies = model.generate(PROMPTS, max_new_tokens=count)
+        assert replies == usual.generate(PROMPTS, max_new_tokens=count)
+    (line,) = warnings(caplog)
     assert said in line
     assert "XLA's attention" in line
-    assert load("none")[1:] == (False, [line]), "the verdict is kept"
-    # The self-check compares these with the plain reference, too.
-    prompts, usual = [[5, 6, 7, 8], [5, 9, 10]], load("crash", batch_attention="xla")[0]
-    assert model.generate(prompts, max_new_tokens=8) == usual.generate(prompts, max_new_tokens=8)
+    assert not in_engine.runner.hardware.platform.has_kernels
 
 
-def test_a_sound_kernel_is_tried_once_for_each_card_version_and_shape(load, tmp_path, monkeypatch):
-    assert load("none")[1:] == (True, [])
-    assert load("crash")[1:] == (True, [])
-    trials, heads = tmp_path / "trials", Heads(2, 3, 32, 0.0)
-    counting = """echo >> "$0"; echo '{"tried": true, "objection": ""}'"""
-    monkeypatch.setattr(kernel_trial, "COMMAND", ["sh", "-c", counting, trials])
-    for card, shape in [("cpu", heads), ("other", heads), ("cpu", heads._replace(group=4))] * 2:
-        kernel_trial.objection("kernel", card, shape, True)
-    monkeypatch.setattr(jax, "__version__", "9.9")
-    kernel_trial.objection("kernel", "cpu", heads, True)
-    monkeypatch.setattr(kernel_trial.cuda, "driver_version", lambda: "another driver")
-    kernel_trial.objection("kernel", "cpu", heads, True)
-    kernel_trial.objection("cudnn", "cpu", heads, True)
-    assert len(trials.read_text().splitlines()) == 5
+@pytest.mark.parametrize("attention", ["auto", "kernel"])
+def test_sound_kernels_stay_in_use(attention, load, caplog):
+    (model, in_engine), (usual, plain) = (
+        load(batch_attention=attention),
+        load(batch_attention="xla"),
+    )
+    assert tiny.relative_error(model.pool(PROMPTS), usual.pool(PROMPTS)) < 0.01
+    assert len(model.generate(PROMPTS, max_new_tokens=8)) == 2
+    platform = in_engine.runner.hardware.platform
+    assert (platform.kernel, platform.fused, warnings(caplog)) == (True, fused.XLA, [])
+    assert not plain.runner.hardware.platform.has_kernels
 
 
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGKILL"])
-def test_a_trial_that_is_interrupted_from_outside_is_not_remembered(name, tmp_path, monkeypatch):
-    code = f"import os, signal, time; os.kill(os.getpid(), signal.{name}); time.sleep(30)"
-    monkeypatch.setattr(kernel_trial, "COMMAND", [sys.executable, "-c", code])
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert "interrupted" in kernel_trial.objection("kernel", "H100", Heads(2, 3, 32, 0.0), False)
-    assert not list(tmp_path.rglob("*.json"))
-
-
-@pytest.mark.slow
-def test_a_trial_that_could_not_start_is_held_again(load):
-    _, uses_kernel, (line,) = load("card full")
-    assert uses_kernel is False
-    assert "could not be tried" in line
-    assert load("none")[1]
-
-
-def test_the_choice_can_be_forced_where_the_kernel_covers_the_shape(load):
-    assert load("crash", batch_attention="kernel")[1:] == (True, [])
-    assert load("crash", batch_attention="xla")[1:] == (False, [])
-    _, uses_kernel, (line,) = load("crash", "float32", batch_attention="kernel")
-    assert uses_kernel is False
-    assert "does not cover heads of width 32 in float32" in line
-
-
-@needs_interpreter
-@pytest.mark.slow
-@pytest.mark.newest
-def test_the_real_kernel_is_right_in_its_trial(tmp_path, monkeypatch):
-    small = "from permsnr_jax.engine import kernel_trial, trial_work\n"
-    small += "trial_work.POOL_BYTES = 1 << 18; kernel_trial.serve()"
-    monkeypatch.setattr(kernel_trial, "COMMAND", [sys.executable, "-c", small])
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    objection = kernel_trial.objection("kernel", "cpu", Heads(1, 7, 128, 0.0), interpreted=True)
-    assert "times as long" in objection, "an interpreter is only slow"
-
-
-@pytest.fixture
-def load_with_cudnn(load_on_hopper, monkeypatch, caplog):
-    """On a pretended card whose cuDNN is XLA. The sampling kernel takes no trial."""
-    monkeypatch.setattr(fused, "covers", lambda *_: True)
-    monkeypatch.setattr(fused, "CUDNN", fused.XLA)
-
-    def call(fault, attention="kernel"):
-        model, platform = load_on_hopper(fault, batch_attention=attention)
-        lines = [record.getMessage() for record in caplog.records if "cuDNN" in record.msg]
-        return model, platform.fused, lines
-
-    return call
-
-
-@pytest.mark.sampled(1)
-@pytest.mark.parametrize(
-    ("fault", "said"),
-    [
-        ("api", "NotImplementedError: no such graph"),
-        ("no mask", "values that are off"),
-        ("last key", "values that are off"),
-        ("nan in padding", "values that are off by nan"),
-        ("slow", "took 1.50 times as long"),
-    ],
-)
-def test_cudnn_is_not_used_if_it_fails_its_trial(fault, said, load_with_cudnn):
-    _, implementation, (line,) = load_with_cudnn(fault)
-    assert not implementation
-    assert said in line
-
-
-def test_cudnn_is_used_if_it_passes_and_is_not_turned_off(load_with_cudnn):
-    model, implementation, lines = load_with_cudnn("none")
-    assert (implementation, lines) == (fused.XLA, [])
-    usual, implementation, _ = load_with_cudnn("none", "xla")
-    assert not implementation
-    prompts = [[5, 6, 7, 8], [5, 9, 10]]
-    assert tiny.relative_error(model.pool(prompts), usual.pool(prompts)) < 0.01
+def test_a_shape_that_the_kernel_does_not_cover_is_named(load, caplog):
+    assert not load("float32")[1].runner.hardware.platform.kernel
+    assert "does not cover heads of width 32 in float32" in warnings(caplog)[0]
 
 
 @pytest.mark.parametrize(

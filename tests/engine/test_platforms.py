@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from permsnr_jax.backend import Generation, Request, workload
+from permsnr_jax.backend import Generation, Request, Steering, workload
 from permsnr_jax.config.fields import BatchOptions, Sampling
 from permsnr_jax.engine import fused, platforms
 from permsnr_jax.engine.hardware import Hardware
@@ -110,7 +110,9 @@ def test_a_platform_matches_transformers(model, name, dtype, pauses):
     runner, expected = place(model, platform, dtype), model[2](dtype)
     identities = np.array([(0, index, 0) for index in range(len(REQUESTS))], np.uint32)
     generation = Generation(Sampling(1.0, max_new_tokens=STEPS), (), identities)
-    shapes = dataclasses.replace(runner.shapes_for(REQUESTS, generation), logit_group=1)
+    shapes = dataclasses.replace(
+        runner.shapes_for(REQUESTS, generation), logit_group=1, overbooks=True
+    )
     outcomes = list(runner.run(REQUESTS, generation, shapes.with_pool(3, shapes.prompt_pages)))
     assert pauses
     assert sorted(outcome.index for outcome in outcomes) == list(range(len(REQUESTS)))
@@ -140,11 +142,12 @@ def test_a_platform_matches_transformers(model, name, dtype, pauses):
 
 
 @pytest.mark.parametrize("model", MODELS, indirect=True)
-@pytest.mark.parametrize("on_device", [False, True])
-def test_the_checks_own_reference_matches_transformers(model, on_device):
+def test_the_checks_own_reference_matches_transformers(model):
     prompt, more, expected = REQUESTS[0].tokens, [7, 8, 9], model[2]("float32")
     sequence = plain.PlainRun(REQUESTS[0], more[:-1], FLOAT32_BITS)
-    plain.compute(place(model, platforms.GPU, "float32", parts=4).stacks, [sequence], on_device)
+    steering = Steering(*(x.get_value() for x in (model[1].basis, model[1].centre, model[1].push)))
+    arch, read = locate(str(model[0])).open_weights()
+    plain.compute(plain.Weights(arch, read, np.dtype("float32"), steering), [sequence])
     states = on_torch.states(expected, prompt)
     assert tiny.relative_error(sequence.pooled, [states.mean(1), states[:, 100:170].mean(1)]) < 1e-5
     for found, choice in zip(sequence.choice_logits, _CHOICES, strict=True):

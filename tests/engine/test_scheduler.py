@@ -2,6 +2,8 @@
 
 import collections
 
+import numpy as np
+import pytest
 from hypothesis import event, given
 from hypothesis import strategies as st
 
@@ -15,11 +17,11 @@ RESPONSES = st.lists(
 )
 
 
-def simulate(responses, spare, slots, steps, lag):
+def simulate(responses, spare, slots, steps, lag, overbooks):
     """Returns how many pauses there were."""
     pages = SHARED + max(-(-(start + limit) // PAGE) for start, limit, _ in responses) + spare
     table = PageTable(pages, SHARED)
-    scheduler = Scheduler(table, PAGE, slots, steps)
+    scheduler = Scheduler(table, PAGE, slots, steps, overbooks)
     largest = Response(-1, max(r[0] for r in responses), max(r[1] for r in responses))
     waiting, unread = collections.deque(enumerate(responses)), collections.deque()
     pool, saved, sampled, pauses = {}, {}, collections.Counter(), 0
@@ -74,12 +76,49 @@ def simulate(responses, spare, slots, steps, lag):
     return pauses
 
 
-@given(RESPONSES, st.integers(0, 25), st.integers(1, 20), st.integers(1, 6), st.integers(0, 1))
-def test_every_response_finishes_with_its_own_pages(responses, spare, slots, steps, lag):
-    event("paused", bool(simulate(responses, spare, slots, steps, lag)))
+@given(
+    *(RESPONSES, st.integers(0, 25), st.integers(1, 20), st.integers(1, 6)),
+    *(st.integers(0, 1), st.booleans()),
+)
+def test_every_response_finishes_with_its_own_pages(responses, spare, slots, steps, lag, overbooks):
+    event("paused", bool(simulate(responses, spare, slots, steps, lag, overbooks)))
 
 
-def test_responses_pause_only_when_the_pool_is_short():
-    responses = [(2, 30, 40)] * 6
-    assert simulate(responses, spare=4, slots=6, steps=2, lag=1) > 0
-    assert simulate(responses, spare=40, slots=6, steps=2, lag=1) == 0
+def test_responses_pause_only_when_the_pool_is_short_and_overbooked():
+    responses, options = [(2, 30, 40)] * 6, {"slots": 6, "steps": 2, "lag": 1}
+    assert simulate(responses, spare=4, overbooks=True, **options) > 0
+    assert simulate(responses, spare=40, overbooks=True, **options) == 0
+    assert simulate(responses, spare=4, overbooks=False, **options) == 0
+
+
+def paused_share_and_rounds(lengths, limit, overbooks=False):
+    """With the pool, the slots and the prompts of an 8B model on an H100."""
+    table = PageTable(3300, 1)
+    scheduler = Scheduler(table, 128, 896, 8, overbooks)
+    waiting = collections.deque(Response(index, 190, limit) for index in range(len(lengths)))
+    paused = rounds = 0
+    while waiting or not scheduler.idle:
+        for _ in range(min(scheduler.room(Response(-1, 190, limit)), len(waiting))):
+            scheduler.admit(waiting.popleft())
+        scheduler.dispatched(planned := scheduler.plan())
+        paused += sum(map(len, planned.paused.values()))
+        rounds += 1
+        for index, first, count in planned.rows:
+            if first + count >= lengths[index]:
+                scheduler.finish(index)
+    return paused / np.ceil((190 + np.minimum(lengths, limit)) / 128).sum(), rounds
+
+
+@pytest.mark.parametrize("limit", [256, 1024])
+def test_responses_that_all_reach_the_limit_do_not_pause(limit):
+    lengths = np.full(3000, limit)
+    assert paused_share_and_rounds(lengths, limit)[0] == 0
+    assert paused_share_and_rounds(lengths, limit, overbooks=True)[0] > 0.02
+
+
+@pytest.mark.parametrize("limit", [1024, 32768])
+def test_responses_that_stop_early_fill_the_pool_all_the_same(limit):
+    lengths = np.random.default_rng(0).lognormal(np.log(350), 0.5, 15_000).clip(1, 1024)
+    share, rounds = paused_share_and_rounds(lengths, limit)
+    assert share < 0.02
+    assert rounds < 1.06 * paused_share_and_rounds(lengths, limit, overbooks=True)[1]

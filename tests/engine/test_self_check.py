@@ -1,6 +1,7 @@
 """A fault in any kind of stored number stops a run on an accelerator, before it is stored."""
 
 import dataclasses
+import threading
 
 import jax
 import numpy as np
@@ -8,9 +9,10 @@ import pytest
 
 import permsnr_jax as ps
 from permsnr_jax.backend import Request, Steering
-from permsnr_jax.engine import driver, platforms, stream
+from permsnr_jax.engine import backend, driver, platforms, stream
 from permsnr_jax.engine.hardware import Hardware
-from permsnr_jax.engine.verify import compare, plain_model
+from permsnr_jax.engine.verify import compare
+from permsnr_jax.study.progress import Bar
 from tests.support import tiny
 from tests.support.jax_model import load_both
 
@@ -90,7 +92,7 @@ def test_a_loaded_model_is_checked_too(llama, monkeypatch):
 def test_a_model_is_checked_once_and_like_models_share_programs(cli, llama, tmp_path, monkeypatch):
     other = tiny.write(tmp_path / "other", "llama", 1, rope_theta=77.0, max_position_embeddings=999)
     checked, compiled, compute = [], [], compare.compute
-    monkeypatch.setattr(compare, "compute", lambda *a: checked.append(a[2]) or compute(*a))
+    monkeypatch.setattr(compare, "compute", lambda *a: checked.append(a[0].arch) or compute(*a))
 
     def count(event, seconds, fun_name="", **_):
         if "backend_compile" in event and fun_name.endswith(("run_layers)", "run_steps)")):
@@ -103,19 +105,42 @@ def test_a_model_is_checked_once_and_like_models_share_programs(cli, llama, tmp_
         assert cli(*tiny.flags([llama, other], tmp_path / "run", **fields))[0] == 0
     finally:
         jax.monitoring.unregister_event_duration_listener(count)
-    assert checked == [True, True], "once a model, and with the layers on the device"
+    assert len(checked) == len(set(checked)) == 2, "once a model"
     assert sorted(compiled) == ["jit(decode_run_steps)", "jit(prefill_run_layers)"]
     monkeypatch.undo()
     assert cli(*tiny.flags([llama, other], tmp_path / "cpu", **fields))[0] == 0
     tiny.assert_same_results(tmp_path / "run", tmp_path / "cpu")
 
 
-def test_a_device_that_gets_the_reference_wrong_is_not_its_own_judge(llama, monkeypatch):
-    program, confirmed, compute = plain_model.plain_program, [], compare.compute
-    monkeypatch.setattr(plain_model, "plain_program", lambda *a: program(*a) * 1.001)
-    monkeypatch.setattr(compare, "compute", lambda *a: [compute(*a), confirmed.append(a[2])])
-    ps.load(llama).pool([[5, 6, 7, 8, 9], [5, 9, 10]])
-    assert confirmed == [False]
+@pytest.mark.parametrize("new_tokens", [0, 6])
+def test_the_stream_goes_on_during_the_check_and_nothing_is_committed(
+    new_tokens, cli, llama, tmp_path, monkeypatch
+):
+    read, all_read, work, verify = [], threading.Event(), Bar.work, backend.verify
+
+    def counting(bar, prompts, tokens):
+        work(bar, prompts, tokens)
+        read.append(prompts)
+        if sum(read) == 24:
+            all_read.set()
+
+    def slow(*arguments):
+        assert all_read.wait(60)
+        assert not list(tmp_path.glob("*/*/chunks/*"))
+        return verify(*arguments)
+
+    monkeypatch.setattr(backend, "_CHECKED_AMONG", 2)
+    monkeypatch.setattr(backend, "verify", slow)
+    monkeypatch.setattr(Bar, "work", counting)
+    status, _, log = cli(*tiny.flags(llama, tmp_path, sampling__max_new_tokens=new_tokens))
+    assert status == 0, log
+
+
+@pytest.mark.parametrize("name", ["random:{}", "{}"])
+def test_the_check_reads_the_weights_with_the_runs_seed_and_dtype(name, cli, llama, tmp_path):
+    fields = {"seed": 3, "dtype": "bfloat16", "sampling__max_new_tokens": 0}
+    status, _, log = cli(*tiny.flags(name.format(llama), tmp_path, **fields))
+    assert status == 0, log
 
 
 def test_an_edited_model_is_checked_for_itself(llama, monkeypatch):

@@ -13,12 +13,11 @@ from permsnr_jax.engine import fused
 from permsnr_jax.engine.hardware import Hardware
 from permsnr_jax.engine.platforms import CPU, GPU, TPU
 from permsnr_jax.engine.runner import Runner
-from permsnr_jax.engine.verify.compare import compare
 from permsnr_jax.models.chat import Chat
 from permsnr_jax.models.sources import locate
 from permsnr_jax.study.prompts import encode
 from permsnr_jax.tasks.settings import make_settings
-from tests.support import on_torch, published, tiny
+from tests.support import jax_model, on_torch, published, tiny
 from tests.support.families import CASES, ONE_A_FAMILY
 from tests.support.stand_in import StandIn
 
@@ -58,7 +57,10 @@ def assert_matches_transformers(name, platform, folder):
             ].log_softmax(-1)
             picked = log_probabilities[length - 1 : -1][range(len(choice)), choice.tolist()]
             assert score == pytest.approx(picked.sum().item(), abs=3e-4)
-    assert all(verdict.passed for verdict in compare(runner, REQUESTS, outcomes, generation))
+    assert all(
+        verdict.passed
+        for verdict in jax_model.verdicts(runner, read, REQUESTS, outcomes, generation)
+    )
 
 
 @pytest.mark.parity

@@ -1,4 +1,3 @@
-import threading
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,20 +11,21 @@ from permsnr_jax.models.families import read_architecture
 from tests.support import tiny
 
 
-def test_the_next_tree_is_built_while_a_pass_blocks_the_host(monkeypatch):
+def test_the_next_tree_is_built_before_the_last_pass_is_read():
     requests = [Request(np.array([1, 2, n])) for n in range(6)]
     arch = read_architecture(tiny.CONFIGS["llama"])
     shapes = make_shapes(workload(requests, 0), arch, GPU, 2, 0)
-    built, build_tree, overlapped = threading.Semaphore(0), stream.build_tree, []
+    events = []
+
+    class Unread:
+        def __array__(self, *_, **__):
+            events.append("read")
+            return np.zeros((2, 1, 1, 1))
 
     def forward(trees):
-        if len(overlapped) < 2:  # the last pass has no next
-            overlapped.append(
-                built.acquire(timeout=30) and (overlapped or built.acquire(timeout=30))
-            )
-        return Measured(np.zeros((2, 1, 1, 1)), None)
+        events.append("start")
+        return Measured(Unread(), None)
 
-    monkeypatch.setattr(stream, "build_tree", lambda *given: built.release() or build_tree(*given))
     outcomes = stream.extract(SimpleNamespace(copies=1, forward=forward), shapes, requests)
     assert [outcome.index for outcome in outcomes] == list(range(6))
-    assert list(map(bool, overlapped)) == [True, True]
+    assert events == ["start", "start", "read", "start", "read", "read"]

@@ -21,7 +21,7 @@ from permsnr_jax.engine.hardware import Hardware
 from permsnr_jax.engine.runner import Runner
 from permsnr_jax.engine.verify import cases
 from permsnr_jax.engine.verify.plain_layer import FLOAT32_BITS
-from permsnr_jax.engine.verify.plain_model import PlainRun, compute
+from permsnr_jax.engine.verify.plain_model import PlainRun, Weights, compute
 from permsnr_jax.models import experts
 from permsnr_jax.models.families import read_architecture
 from permsnr_jax.models.placement import layer_flops, parameter_count, parameter_shapes
@@ -64,7 +64,7 @@ def test_each_platform_matches_transformers(name, platform, parts, tmp_path):
         greedy = on_torch.greedy(expected, prompt, 10, [-1], repetition_penalty=1.5)
         assert found.tokens == greedy
         plain = PlainRun(requests[found.index], found.tokens[:-1], FLOAT32_BITS)
-        compute(runner.stacks, [plain])
+        compute(Weights(arch, read, runner.dtype), [plain])
         for logits in (found.logits, plain.logits):
             np.testing.assert_allclose(logits, on_torch.logits(expected, prompt, greedy), atol=3e-4)
 

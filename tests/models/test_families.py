@@ -14,7 +14,7 @@ from permsnr_jax.engine import platforms
 from permsnr_jax.engine.hardware import Hardware
 from permsnr_jax.engine.runner import Runner
 from permsnr_jax.engine.verify.plain_layer import FLOAT32_BITS
-from permsnr_jax.engine.verify.plain_model import PlainRun, compute
+from permsnr_jax.engine.verify.plain_model import PlainRun, Weights, compute
 from permsnr_jax.models import checkpoint, decoder
 from permsnr_jax.models.architecture import Rotary
 from permsnr_jax.models.chat import Chat
@@ -83,7 +83,7 @@ def test_a_split_model_on_a_tpus_layout_gives_transformers_logits(name, tmp_path
     shapes = dataclasses.replace(runner.shapes_for(requests, generation), logit_group=1)
     (found,) = runner.run(requests, generation, shapes)
     plain = PlainRun(requests[0], found.tokens[:-1], FLOAT32_BITS)
-    compute(runner.stacks, [plain])
+    compute(Weights(arch, read, runner.dtype), [plain])
     expected = on_torch.logits(on_torch.load(folder), PROMPTS[0], found.tokens)
     for logits in (found.logits, plain.logits):
         np.testing.assert_allclose(logits, expected, atol=2e-4)

@@ -247,7 +247,7 @@ def test_a_file_is_summed_up_whole_and_not_by_its_tiny_settings(
     ]
     chat, plain = Chat(locate(str(llama))), StandIn.run
 
-    def run(self, requests, generation):
+    def run(self, requests, generation, on_work=None):
         for outcome, request in zip(plain(self, requests, generation), requests, strict=True):
             options = re.findall(r"^[A-D]\. (\w+)", chat.decode(request.tokens.tolist()), re.M)
             liked = "yes" if len(options) == 4 else "x"

@@ -147,7 +147,7 @@ def test_random_growth_with_kills_on_the_engine(cli, terse, tmp_path, monkeypatc
     one, continued, engine = Hardware.at_hand(1), [], JaxModel.run
     monkeypatch.setattr(Hardware, "at_hand", lambda: one)
 
-    def recording(self, requests, generation):
+    def recording(self, requests, generation, on_work=None):
         continued.extend(request for request in requests if request.response)
         return engine(self, requests, generation)
 
@@ -318,9 +318,9 @@ def test_interventions_of_two_sizes_are_kept_apart(cli, llama, tmp_path):
 def test_a_models_settings_are_one_stream_that_changes_no_result(cli, terse, tmp_path, monkeypatch):
     streams, run, commit, log = [], JaxModel.run, Writer.commit, []
 
-    def recording(self, requests, generation):
+    def recording(self, requests, generation, on_work=None):
         streams.append(len(requests))
-        for outcome in run(self, requests, generation):
+        for outcome in run(self, requests, generation, on_work=None):
             log.append(outcome.index)
             yield outcome
 

@@ -25,7 +25,7 @@ def test_fetching_and_summarising_run_beside_the_devices(
 
     def waiting(*arguments):
         assert second_runs.wait(30)
-        summarise(*arguments)
+        return summarise(*arguments)
 
     monkeypatch.setattr(hub.Checkpoint, "fetch", fetch)
     monkeypatch.setattr(StandIn, "run", running)

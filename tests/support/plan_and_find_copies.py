@@ -52,15 +52,15 @@ def copies_in(module, arch, parts, shapes):
             yield "weights", kernel.name, kernel.result
 
 
-def inspected(arch, dtype, mesh, shapes, *rest):
-    compiled = compile_run(arch, dtype, mesh, shapes, *rest)
+def inspected(arch, dtype, mesh, shapes, *rest, **sizes):
+    compiled = compile_run(arch, dtype, mesh, shapes, *rest, **sizes)
     for name, module in compiled.modules.items():
         copies.extend(
             (*copy, name) for copy in copies_in(module, arch, mesh.shape["model"], shapes)
         )
     if shapes.platform.name == "gpu":  # raises if any loop's count depends on data
-        step = compiled.modules["run_steps"].executed({})
-        kernels.append(sum(hopper.is_call(kernel.target) for kernel, _ in step))
+        run = {name: list(module.executed({})) for name, module in compiled.modules.items()}
+        kernels.append(sum(hopper.is_call(kernel.target) for kernel, _ in run["run_steps"]))
     return compiled
 
 

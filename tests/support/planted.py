@@ -134,11 +134,11 @@ def run(config, models, folder, monkeypatch):
             prompts[tokens.tobytes()] = index // len(setting.orderings), *prompt
 
     class Planted(StandIn):
-        def load(self, checkpoint, work):
+        def load(self, checkpoint, work, aids):
             self.model = checkpoint.folder.name
-            return super().load(checkpoint, work)
+            return super().load(checkpoint, work, aids)
 
-        def run(self, requests, generation):
+        def run(self, requests, generation, on_work=None):
             for index, request in enumerate(requests):
                 number, problem, ordering = prompts[request.tokens.tobytes()]
                 said = answer(self.model, number, problem, ordering)

@@ -13,7 +13,7 @@ def _rng(*tokens):
 
 
 class StandIn:
-    dtype, chunk_prompts = "float32", 50
+    dtype, chunk_prompts, helpers = "float32", 50, 0
     shape = (3, 5)  # layers and width
 
     def __init__(self, config):
@@ -22,11 +22,11 @@ class StandIn:
     def describe(self):
         return {}
 
-    def load(self, checkpoint, work):
+    def load(self, checkpoint, work, aids):
         self.parameters = parameter_count(checkpoint.architecture)
         return self
 
-    def run(self, requests, generation):
+    def run(self, requests, generation, on_work=None):
         for index, request in enumerate(requests):
             prompt = request.tokens
             spans = [(0, len(prompt)), *request.spans]

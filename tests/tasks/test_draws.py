@@ -68,7 +68,7 @@ def test_a_sorted_and_a_shuffled_file_give_the_same_findings(
 ):
     """Each topic has its own effect of order, which neighbours in a sorted file would share."""
 
-    def by_topic(self, requests, generation):
+    def by_topic(self, requests, generation, on_work=None):
         for outcome in run(self, requests, None):
             text = decode(requests[outcome.index].tokens.tolist())
             lines = re.findall(r"t(\d) ([xyz])", text)[-3:]

@@ -374,4 +374,4 @@ def test_a_few_long_prompts_do_not_size_every_pass():
     sizes, nodes = _planned(
         [rng.integers(3, 380, 5000 if n % 100 < 9 else 100) for n in range(400)]
     )
-    assert max(nodes) <= sizes.nodes == 9 * 4096, "eight tiles, and one for the common prefix"
+    assert max(nodes) <= sizes.nodes == 4 * 4096, "sixteen prompts of the mean length fit"

@@ -80,8 +80,8 @@ def test_corrected_needed_items_replace_what_rested_on_them(
         results = ps.open_workdir(tmp_path / name)
         return results.controls(), results.summary()["position_baseline"]
 
-    def by_place_of_w(self, requests, generation):
-        for outcome in run(self, requests, generation):
+    def by_place_of_w(self, requests, generation, on_work=None):
+        for outcome in run(self, requests, generation, on_work=None):
             text = decode(requests[outcome.index].tokens.tolist()).partition("user\n")[2]
             outcome.pooled += 3 * re.findall("[wxyz]", text).index("w")
             yield outcome

@@ -5,16 +5,13 @@ from dataclasses import dataclass
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 
-from permsnr_jax.analysis.snr import layer_terms
 from permsnr_jax.config.fields import Sampling
-from permsnr_jax.engine.mesh import make_mesh
 from permsnr_jax.engine.plan.hlo import Module
 from permsnr_jax.engine.shapes import Shapes
-from permsnr_jax.engine.tracing import side_by_side, trace_programs
+from permsnr_jax.engine.tracing import for_programs, side_by_side, trace_programs
 from permsnr_jax.errors import ModelError, one_line
-from permsnr_jax.io.machine import usable_cores
 from permsnr_jax.models.architecture import Architecture
 from permsnr_jax.models.placement import abstract_decoder
 
@@ -34,12 +31,12 @@ def compile_run(
     mesh: Mesh,
     shapes: Shapes,
     sampling: Sampling,
-    states: tuple[int, ...],
     extent: tuple[int, int] | None = None,
+    nodes: int | None = None,
 ) -> Compiled:
-    """`states` is the shape of one layer of the pooled states. Equal shapes compile only once."""
-    extent = extent or shapes.extents()[-1]
-    return _compile(arch.as_compiled(), dtype, mesh, shapes, sampling, states, extent)
+    """Sampling at `extent`, and the pass over so many nodes. The defaults are the largest."""
+    sizes = extent or shapes.extents()[-1], shapes.pass_size_for(nodes or shapes.nodes)
+    return _compile(arch.as_compiled(), dtype, mesh, shapes, sampling, *sizes)
 
 
 @functools.cache
@@ -49,22 +46,17 @@ def _compile(
     mesh: Mesh,
     shapes: Shapes,
     sampling: Sampling,
-    states: tuple[int, ...],
     extent: tuple[int, int],
+    nodes: int,
 ) -> Compiled:
-    everywhere = NamedSharding(mesh, PartitionSpec())
-    decoder = abstract_decoder(arch, mesh, dtype).for_programs(
-        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=everywhere)
-    )
-    traced = trace_programs(decoder, mesh, shapes, sampling, extent)
-    first = NamedSharding(make_mesh([mesh.devices.flat[0]], 1), PartitionSpec())
-    traced["snr"] = layer_terms.trace(jax.ShapeDtypeStruct(states, np.float32, sharding=first))
+    decoder = for_programs(abstract_decoder(arch, mesh, dtype), mesh)
     try:
-        compiled = dict(zip(traced, side_by_side(traced.values(), usable_cores()), strict=True))
+        compiled = side_by_side(trace_programs(decoder, mesh, shapes, sampling, [extent], [nodes]))
     except jax.errors.JaxRuntimeError as error:
         raise ModelError(
             f"it does not compile ({one_line(error, 150)}); raise mesh.model or lower batch.slots"
         ) from error
+    compiled.pop("empty_pool", None)
     memory = [program.memory_analysis() for program in compiled.values()]
     temporaries = max(usage.temp_size_in_bytes for usage in memory)
     made = sum(usage.output_size_in_bytes - usage.alias_size_in_bytes for usage in memory)

@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -11,6 +11,7 @@ import numpy as np
 from permsnr_jax.backend import Request, workload
 from permsnr_jax.engine import hopper
 from permsnr_jax.engine.intake import tree_sizes
+from permsnr_jax.engine.plan.compiled import Compiled
 from permsnr_jax.engine.plan.hlo import Module
 from permsnr_jax.engine.plan.kernel_times import LAUNCH_SECONDS, kernel_seconds, moving_seconds
 from permsnr_jax.engine.plan.topologies import Card, Chip
@@ -41,15 +42,19 @@ class Gauge:
         self._known: dict[object, float] = {}
 
     def forward(self, modules: Mapping[str, Module], nodes: int) -> float:
+        """The modules are for a pass of this size."""
         shapes = self.shapes
         platform = self.shapes.platform
+        nodes = shapes.pass_size_for(nodes) if platform.fixed_loops else nodes
         turns = {
             "tiles": math.ceil(nodes / platform.tokens),
             "key_blocks": math.ceil((shapes.length + platform.queries) / platform.keys),
             "page_runs": self._runs(shapes.prompts * shapes.prompt_pages),
-            "choice_tiles": shapes.predicting // platform.queries,
         }
         seconds = sum(self.seconds(modules[name], **turns) for name in FORWARD)
+        if shapes.choices:
+            predicting = min(shapes.predicting, nodes)
+            seconds += predicting // platform.queries * self.seconds(modules["score_tile"])
         return seconds + (turns["tiles"] * self._fused_tile() if platform.fused else 0)
 
     def _fused_tile(self) -> float:
@@ -97,22 +102,25 @@ def full_round(shapes: Shapes, requests: Sequence[Request]) -> tuple[float, floa
 
 
 def predict(
-    modules: Mapping[str, Module], gauge: Gauge, copies: int, requests: Sequence[Request]
+    compiled: Callable[..., Compiled], gauge: Gauge, copies: int, requests: Sequence[Request]
 ) -> Prediction:
-    """For one host's share of the prompts. Sampling's modules are for a `full_round`."""
+    """For one host's share of the prompts. `compiled` takes `compile_run`'s last two arguments."""
     shapes = gauge.shapes
     split = gauge.split
     platform = gauge.shapes.platform
     devices = copies * split.parts
     batches = tree_sizes(requests, copies, shapes)
     counts = collections.Counter(map(max, batches))
-    extraction = sum(count * gauge.forward(modules, nodes) for nodes, count in counts.items())
+    extraction = 0.0
+    for nodes, count in counts.items():
+        extraction += count * gauge.forward(compiled(nodes=nodes).modules, nodes)
     useful = layer_flops(split.arch) * count_nodes(requests)
     share = useful / (extraction * devices * gauge.device.flops)
     if not shapes.slots:
         return Prediction(share, None, extraction / 3600)
 
     rows, pages = full_round(shapes, requests)
+    modules = compiled(shapes.extent_for(rows, shapes.prefix_pages + int(pages))).modules
     rate = rows * platform.steps / gauge.round(modules, pages) / split.parts
     # A response runs to the end of its last round, and through those already planned.
     steps = min(RESPONSE_TOKENS, shapes.response) + (0.5 + platform.lag) * platform.steps

@@ -1,25 +1,22 @@
 """How far the engine's results are from the plain model's, and how much rounding can explain."""
 
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from scipy import special
 
 from permsnr_jax.analysis.by_layer import on_cpu
-from permsnr_jax.analysis.snr import EPSILON, layer_terms
-from permsnr_jax.backend import Generation, Outcome, Request
-from permsnr_jax.engine.runner import Runner
+from permsnr_jax.analysis.snr import EPSILON, snr_terms
+from permsnr_jax.backend import Generation, Outcome, Request, Steering
 from permsnr_jax.engine.sampler import draw
-from permsnr_jax.engine.verify.experts import expert_outputs
+from permsnr_jax.engine.verify.experts import ExpertOutputs, beside_plain
 from permsnr_jax.engine.verify.plain_layer import FLOAT32_BITS
-from permsnr_jax.engine.verify.plain_model import PlainRun, compute
-from permsnr_jax.errors import ModelError
+from permsnr_jax.engine.verify.plain_model import PlainRun, Weights, compute
+from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.models.decoder import LOGIT_GROUP
-
-log = logging.getLogger(__name__)
 
 # The plain model runs a second time with its factors rounded to this many bits, to measure what
 # rounding does to this model. float32's 17 bits allow for sums in any order, but not for TF32.
@@ -38,21 +35,47 @@ class Verdict:
         return bool(self.error <= self.tolerance)  # NaN fails
 
 
-def compare(
-    runner: Runner,
-    requests: Sequence[Request],
-    outcomes: Sequence[Outcome],
-    generation: Generation | None,
-    orderings: int = 0,
-    on_device: bool = False,
-) -> list[Verdict]:
+class Source(NamedTuple):
+    """How the engine came by its weights."""
+
+    checkpoint: Checkpoint
+    seed: int
+    dtype: np.dtype
+    steering: Steering | None = None
+
+
+class Sample(NamedTuple):
+    """Some of what the engine computed."""
+
+    pairs: Sequence[tuple[Request, Outcome]]
+    generation: Generation | None
+    experts: ExpertOutputs | None
+
+
+def verify(source: Source, sample: Sample) -> str:
+    """The self-check, which needs no device. Returns what is wrong, if anything is."""
+    with source.checkpoint.unchanged():
+        arch, read = source.checkpoint.open_weights(source.seed)
+        verdicts = compare(Weights(arch, read, source.dtype, source.steering), sample)
+    for verdict in verdicts:
+        if not verdict.passed:
+            return (
+                f"its {verdict.quantity} on this device differ from the CPU's by "
+                f"{verdict.error:.1e}, where rounding allows {verdict.tolerance:.1e}"
+            )
+    return ""
+
+
+def compare(weights: Weights, sample: Sample, orderings: int = 0) -> list[Verdict]:
     """The plain model is fed the engine's tokens. With `orderings`, prompts come by problem."""
-    pairs = list(zip(requests, outcomes, strict=True))
+    pairs, generation, experts = sample
+    outcomes = [outcome for _, outcome in pairs]
+    bits = _BITS[weights.dtype.name]
     exact, coarse = (
         [PlainRun(r, o.tokens[len(r.response) :][: max(len(o.logits) - 1, 0)], n) for r, o in pairs]
-        for n in (FLOAT32_BITS, _BITS[runner.dtype.name])
+        for n in (FLOAT32_BITS, bits)
     )
-    compute(runner.stacks, exact + coarse, on_device)
+    compute(weights, exact + coarse)
 
     pooled = [
         np.stack([result.pooled for result in results], 1) for results in (outcomes, exact, coarse)
@@ -60,8 +83,8 @@ def compare(
     first, *further = zip(*pooled, strict=True)
     verdicts = [_verdict("pooled states", _relative, *first)]
     verdicts += _worst([_verdict("further poolings", _relative, *states) for states in further])
-    if runner.arch.experts:
-        outputs = expert_outputs(runner, _BITS[runner.dtype.name])
+    if experts:
+        outputs = beside_plain(experts, weights, bits)
         verdicts.append(_verdict("experts' outputs", _relative, *outputs))
     if orderings:
         verdicts.append(_snr_verdict(*(x.reshape(-1, orderings, *x.shape[1:]) for x in first)))
@@ -94,32 +117,6 @@ def compare(
         )
         verdicts.append(Verdict("tokens", max(misses), slack))
     return verdicts
-
-
-def confirm(
-    runner: Runner,
-    requests: Sequence[Request],
-    outcomes: Sequence[Outcome],
-    generation: Generation | None,
-) -> None:
-    """The short check, on results of the run itself.
-
-    The plain model runs on the device first. A failure counts only if the CPU confirms it.
-    """
-    try:
-        if all(v.passed for v in compare(runner, requests, outcomes, generation, on_device=True)):
-            return
-    except Exception:  # the device may lack room for it, or get it wrong
-        log.debug("the plain model cannot run on the device", exc_info=True)
-    for verdict in compare(runner, requests, outcomes, generation):
-        if not verdict.passed:
-            platform = runner.hardware.platform
-            other = "batch.attention=xla" if platform.kernel or platform.fused else "another dtype"
-            raise ModelError(
-                f"its {verdict.quantity} on this device differ from the CPU's by "
-                f"{verdict.error:.1e}, where rounding allows {verdict.tolerance:.1e}; run "
-                f"--mode=check, and try {other} or another version of JAX"
-            )
 
 
 def _verdict(
@@ -202,8 +199,7 @@ def _snr_verdict(found: np.ndarray, exact: np.ndarray, coarse: np.ndarray) -> Ve
     signs = np.random.default_rng(0).choice([-1, 1], (16, 1, 1, *exact.shape[2:]))
     expected = _snr(exact)
     rounding = max(_largest(_snr(exact + sign * (coarse - exact)), expected) for sign in signs)
-    between, within = np.array([layer_terms(layer) for layer in np.moveaxis(found, 2, 0)]).T
-    return Verdict("SNR", _largest(between / (within + EPSILON), expected), _MARGIN * rounding)
+    return Verdict("SNR", _largest(snr_terms(found).ratio, expected), _MARGIN * rounding)
 
 
 def _snr(states: np.ndarray) -> np.ndarray:

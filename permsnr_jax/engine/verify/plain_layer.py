@@ -1,12 +1,12 @@
-"""One layer of the plain model: float32, no tree or pages. Runs in NumPy, or in JAX on a device."""
+"""One layer of the plain model, in NumPy and float32. It shares no code with the decoder."""
 
+import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import scipy
+from scipy import special
 
 from permsnr_jax.models.architecture import Architecture
 from permsnr_jax.models.decoder import Block
@@ -14,19 +14,11 @@ from permsnr_jax.models.experts import Expert, Experts
 from permsnr_jax.models.parts import Linear, Norm
 
 FLOAT32_BITS = 24
-RUN = 128  # tokens at a time, so that long prompts need little memory
+# Tokens at a time, so that long prompts need little memory.
+_IN_ATTENTION = 128
+_IN_MLP = 1024
 
-Array = Any  # of either library
-
-
-class Library(NamedTuple):
-    xp: Any
-    special: Any
-    map: Callable[[Callable[[Array], Array], Array], Array]
-
-
-NUMPY = Library(np, scipy.special, lambda function, items: np.stack([*map(function, items)]))
-JAX = Library(jnp, jax.scipy.special, jax.lax.map)
+Array = np.ndarray
 
 
 class Layout(NamedTuple):
@@ -43,116 +35,115 @@ class Layout(NamedTuple):
     sin: Array
 
 
-def rounded(x: Array, bits: Array) -> Array:
+def rounded(x: Array, bits: int) -> Array:
     """To the nearest number with so many significant bits."""
     dropped = 1 << (FLOAT32_BITS - bits)
     return ((x.view(np.int32) + dropped // 2) & -dropped).view(np.float32)
 
 
-def run_layer(library: Library, block: Block, x: Array, layout: Layout, bits: Array) -> Array:
+def run_layer(block: Block, x: Array, layout: Layout, bits: int) -> Array:
     """On states [tokens, width]. The factors of products keep `bits` bits."""
-    xp = library.xp
     arch = block.arch
 
     def heads(projection: Linear, head_norm: Norm | None, x: Array) -> Array:
         projected = norm(head_norm, linear(projection, x, bits))
         return projected.reshape(len(x), -1, arch.head_width).swapaxes(0, 1)
 
-    def rotated(x: Array, at: Array) -> Array:
-        cos, sin = layout.cos[at], layout.sin[at]
+    def rotated(x: Array) -> Array:
+        cos, sin = layout.cos, layout.sin
         half = layout.cos.shape[1]
-        first, second, rest = xp.split(x, [half, 2 * half], -1)
-        return xp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1)
+        first, second, rest = np.split(x, [half, 2 * half], -1)
+        return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1)
 
-    every = xp.arange(len(x))
+    every = np.arange(len(x))
     normed = norm(block.attention_norm, x)
-    keys = rounded(rotated(heads(block.key, block.key_norm, normed), every), bits)[:, None]
+    keys = rounded(rotated(heads(block.key, block.key_norm, normed)), bits)[:, None]
     values = rounded(heads(block.value, None, normed), bits)[:, None]
+    queries = rotated(heads(block.query, block.query_norm, normed))
+    if arch.query_growth:
+        rate, stretch = arch.query_growth
+        queries *= (1 + rate * np.log(1 + layout.position[:, None] // stretch)).astype(x.dtype)
+    queries = rounded(queries * arch.attention_scale, bits).reshape(len(keys), -1, *keys.shape[2:])
 
     def attend(at: Array) -> Array:
-        queries = rotated(heads(block.query, block.query_norm, normed[at]), at)
-        if arch.query_growth:
-            rate, stretch = arch.query_growth
-            queries *= (1 + rate * xp.log(1 + layout.position[at, None] // stretch)).astype(x.dtype)
-        queries = rounded(queries * arch.attention_scale, bits)
-        scores = queries.reshape(len(keys), -1, *queries.shape[1:]) @ keys.swapaxes(2, 3)
+        scores = queries[:, :, at] @ keys.swapaxes(2, 3)
         visible = (every <= at[:, None]) & (layout.position >= layout.oldest[at, None])
         visible &= (layout.branch == 0) | (layout.branch == layout.branch[at, None])
         visible &= (layout.item == layout.item[at, None]) | (
             layout.item * layout.item[at, None] == 0
         )
-        scores = xp.where(visible, capped(scores, arch.score_cap), -np.inf)
+        scores = np.where(visible, capped(scores, arch.score_cap), -np.inf)
         if block.sinks is not None:
             sinks = block.sinks.get_value().reshape(len(keys), -1, 1, 1)
-            scores = xp.concatenate([scores, xp.broadcast_to(sinks, (*scores.shape[:3], 1))], -1)
-        attended = rounded(library.special.softmax(scores, axis=-1)[..., : len(x)], bits) @ values
-        return linear(block.output, attended.transpose(2, 0, 1, 3).reshape(len(at), -1), bits)
+            scores = np.concatenate([scores, np.broadcast_to(sinks, (*scores.shape[:3], 1))], -1)
+        attended = rounded(special.softmax(scores, axis=-1)[..., : len(x)], bits) @ values
+        return attended.transpose(2, 0, 1, 3).reshape(len(at), -1)
 
     def finish(at: Array) -> Array:
-        y = x[at] + arch.residual_scale * norm(block.attention_output_norm, attend(at))
+        update = linear(block.output, _in_runs(attend, at, _IN_ATTENTION), bits)
+        y = x[at] + arch.residual_scale * norm(block.attention_output_norm, update)
         fed = norm(block.mlp_norm, x[at] if arch.parallel else y)
         if block.experts is None:
-            update = _mlp(library, block, arch, fed, bits)
+            update = _mlp(block, arch, fed, bits)
         else:
-            shares = routed(library, block.experts, arch, fed, bits)
-            update = mixed(library, block.experts, arch, fed, shares, bits)
+            shares = routed(block.experts, arch, fed, bits)
+            update = mixed(block.experts, arch, fed, shares, bits)
         y += arch.residual_scale * norm(block.mlp_output_norm, update)
         if (edit := block.edit) is not None:
             component = y @ edit.basis.get_value().T - edit.centre.get_value()
             y += component @ edit.push.get_value().T
         return y
 
-    return library.map(finish, every.reshape(-1, RUN)).reshape(x.shape)
+    return _in_runs(finish, every, _IN_MLP)
 
 
-def linear(weights: Linear, x: Array, bits: Array) -> Array:
+def _in_runs(compute: Callable[[Array], Array], tokens: Array, size: int) -> Array:
+    return np.vstack([compute(tokens[at : at + size]) for at in range(0, len(tokens), size)])
+
+
+def linear(weights: Linear, x: Array, bits: int) -> Array:
     y = rounded(x, bits) @ weights.weight.get_value().T
     return y if weights.bias is None else y + weights.bias.get_value()
 
 
-def _mlp(library: Library, mlp: Block | Expert, arch: Architecture, x: Array, bits: Array) -> Array:
+def _mlp(mlp: Block | Expert, arch: Architecture, x: Array, bits: int) -> Array:
     up = rounded(linear(mlp.up, x, bits), bits)
     if mlp.gate is None:
-        return linear(mlp.down, _activated(library, arch.activation, up), bits)
+        return linear(mlp.down, _activated(arch.activation, up), bits)
     gate = rounded(linear(mlp.gate, x, bits), bits)
     if not arch.clamped_gate:
-        return linear(mlp.down, up * _activated(library, arch.activation, gate), bits)
+        return linear(mlp.down, up * _activated(arch.activation, gate), bits)
     slope, limit = arch.clamped_gate
     gate, up = gate.clip(None, limit), up.clip(-limit, limit)
-    return linear(mlp.down, (up + 1) * gate * library.special.expit(slope * gate), bits)
+    return linear(mlp.down, (up + 1) * gate * special.expit(slope * gate), bits)
 
 
-def routed(library: Library, experts: Experts, arch: Architecture, x: Array, bits: Array) -> Array:
+def routed(experts: Experts, arch: Architecture, x: Array, bits: int) -> Array:
     """[tokens, experts]: each one's share.
 
     Rounding can decide a near tie either way. So with fewer bits, the experts in such a tie each
     count half, and the result errs wherever the engine's might.
     """
-    xp = library.xp
     logits = linear(experts.router, x, bits)
-    ranked = xp.sort(logits, axis=-1)
+    ranked = np.sort(logits, axis=-1)
     last_in = ranked[:, -arch.active_experts, None]
     taken = (logits >= last_in).astype(x.dtype)
     if arch.active_experts < arch.experts:
         first_out = ranked[:, -arch.active_experts - 1, None]
         doubt = (bits < FLOAT32_BITS) * 2.0 ** (3 - bits) * logits.std(-1, keepdims=True)
         is_near = (logits - first_out < doubt) & (last_in - logits < doubt)
-        taken = xp.where(is_near, np.float32(0.5), taken)
-    shares = library.special.softmax(logits, axis=-1) * taken
+        taken = np.where(is_near, np.float32(0.5), taken)
+    shares = special.softmax(logits, axis=-1) * taken
     return shares / shares.sum(-1, keepdims=True) if arch.shares_sum_to_one else shares
 
 
-def mixed(
-    library: Library, experts: Experts, arch: Architecture, x: Array, shares: Array, bits: Array
-) -> Array:
-    def of_expert(index: Array) -> Array:
-        expert = jax.tree.map(lambda stacked: stacked[index], experts.all)
-        # NumPy can leave out the tokens that do not go to it.
-        tokens = shares[:, index] > 0 if library is NUMPY else slice(None)
-        spreading = library.xp.diag(shares[:, index])[:, tokens]
-        return spreading @ _mlp(library, expert, arch, x[tokens], bits)
-
-    return library.map(of_expert, library.xp.arange(arch.experts)).sum(0)
+def mixed(experts: Experts, arch: Architecture, x: Array, shares: Array, bits: int) -> Array:
+    total = np.zeros_like(x)
+    for index in np.flatnonzero(shares.any(0)):
+        expert = jax.tree.map(operator.itemgetter(index), experts.all)
+        tokens = shares[:, index] > 0
+        total[tokens] += shares[tokens, index, None] * _mlp(expert, arch, x[tokens], bits)
+    return total
 
 
 def norm(weights: Norm | None, x: Array) -> Array:
@@ -170,16 +161,14 @@ def norm(weights: Norm | None, x: Array) -> Array:
 
 
 def capped(x: Array, cap: float) -> Array:
-    return cap * x.__array_namespace__().tanh(x / cap) if cap else x
+    return cap * np.tanh(x / cap) if cap else x
 
 
-def _activated(library: Library, name: str, x: Array) -> Array:
-    xp = library.xp
-    special = library.special
+def _activated(name: str, x: Array) -> Array:
     gates = {
         "silu": lambda: special.expit(x),
         "relu": lambda: x > 0,
         "gelu": lambda: special.ndtr(x),
-        "gelu_tanh": lambda: (1 + xp.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x * x * x))) / 2,
+        "gelu_tanh": lambda: (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x * x * x))) / 2,
     }
     return x * gates[name]()

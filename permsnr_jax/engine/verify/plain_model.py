@@ -2,19 +2,52 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
 
-import jax
 import numpy as np
 
-from permsnr_jax.backend import Request
-from permsnr_jax.engine.shapes import round_up
+from permsnr_jax.backend import Request, Steering
 from permsnr_jax.engine.verify import plain_layer as plain
-from permsnr_jax.engine.verify.plain_layer import RUN, Layout
+from permsnr_jax.engine.verify.plain_layer import Layout
 from permsnr_jax.models.architecture import Architecture
-from permsnr_jax.models.decoder import Block, Decoder
+from permsnr_jax.models.decoder import Block, Edit
+from permsnr_jax.models.parts import Norm
+from permsnr_jax.models.placement import Reader, parameter_shapes
+from permsnr_jax.models.weights import SafetensorsReader
 
 _HEAD_ROWS = 1 << 14
+_THREADS = 5
+
+
+class Weights:
+    """Rounded to the engine's dtype, and then in float32.
+
+    Safetensors are read a layer at a time. Other sources give whole parameters, which are kept.
+    """
+
+    def __init__(
+        self, arch: Architecture, read: Reader, dtype: np.dtype, steering: Steering | None = None
+    ) -> None:
+        self.arch = arch
+        self.dtype = dtype
+        self._read = read
+        self._steering = steering
+        self._shapes = parameter_shapes(arch)
+        self.whole = functools.cache(lambda name: read(name, self._shapes[name], dtype))
+
+    def block(self, layer: int) -> Block:
+        def of_layer(name: str) -> np.ndarray:
+            if isinstance(self._read, SafetensorsReader):
+                return _widened(self._read(name, self._shapes[name], self.dtype, layer)[0])
+            return _widened(self.whole(name)[layer])
+
+        names = [name for name in self._shapes if name.startswith("blocks.")]
+        with ThreadPoolExecutor(4) as pool:
+            found = dict(zip(names, pool.map(of_layer, names), strict=True))
+        block = Block(lambda name, _: found[f"blocks.{name}"], self.arch)
+        if self._steering:
+            block.edit = Edit(*(stacked[layer] for stacked in self._steering))
+        return block
 
 
 class PlainRun:
@@ -57,10 +90,9 @@ class PlainRun:
         spans = [(0, len(self._request.tokens)), *self._request.spans]
         self._pooled.append([x[a:b].sum(0, dtype=np.float64) / max(b - a, 1) for a, b in spans])
 
-    def layout(self, arch: Architecture, layer: int, length: int) -> Layout:
-        """Padding comes last, where no token sees it."""
-        unpadded = self._position, self._branch, self._item
-        position, branch, item = (np.pad(x, (0, length - len(x))) for x in unpadded)
+    def layout(self, arch: Architecture, layer: int) -> Layout:
+        position, branch = self._position, self._branch
+        item = np.pad(self._item, (0, len(position) - len(self._item)))
         oldest = position - arch.windows[layer] + 1 if arch.windows[layer] else 0 * position
         frequencies, gain = np.empty(0, np.float32), 1.0
         if arch.rotaries:
@@ -70,89 +102,50 @@ class PlainRun:
         return Layout(position, branch, item, oldest, gain * np.cos(angles), gain * np.sin(angles))
 
 
-def compute(
-    stacks: Sequence[Decoder], sequences: Sequence[PlainRun], on_device: bool = False
-) -> None:
-    """The weights are read from the devices a layer at a time, so the host needs little memory.
+def compute(weights: Weights, sequences: Sequence[PlainRun]) -> None:
+    arch = weights.arch
 
-    `on_device` leaves the layers to the devices, once NumPy has confirmed a part of the first.
-    """
-    ends = stacks[0]
-    arch = stacks[0].arch
-    length = round_up(max(len(sequence.tokens) for sequence in sequences), RUN)
-    states = [_embed(ends, sequence, length) for sequence in sequences]
-    places = [(stack, index) for stack in stacks for index in range(stack.stack_size)]
-    for layer, (stack, index) in enumerate(places):
-        if on_device:
-            run = functools.partial(_on_device, stack.for_programs(np.asarray).blocks, index)
-        else:
-            run = functools.partial(plain.run_layer, plain.NUMPY, _fetch(stack.blocks, index))
-        for place, sequence in enumerate(sequences):
-            x = states[place]
-            layout = sequence.layout(arch, layer, length)
-            sequence.pool(x)
-            states[place] = run(x, layout, sequence.bits)
-            if on_device and layer == place == 0:
-                _confirm(states[0], _fetch(stack.blocks, 0), x, layout, sequences)
-    _finish(ends, sequences, states)
+    def advance(block: Block, layer: int, sequence: PlainRun, x: np.ndarray) -> np.ndarray:
+        sequence.pool(x)
+        return plain.run_layer(block, x, sequence.layout(arch, layer), sequence.bits)
+
+    states = [_embed(weights, sequence) for sequence in sequences]
+    with ThreadPoolExecutor(_THREADS) as pool:  # only the products use several cores by themselves
+        coming = pool.submit(weights.block, 0)
+        for layer in range(arch.layers):
+            block = coming.result()
+            if layer + 1 < arch.layers:
+                coming = pool.submit(weights.block, layer + 1)
+            states = list(pool.map(functools.partial(advance, block, layer), sequences, states))
+    _finish(weights, sequences, states)
 
 
-def _embed(ends: Decoder, sequence: PlainRun, length: int) -> np.ndarray:
-    scale = np.float32(ends.dtype.type(ends.arch.embedding_scale))
-    tokens = np.pad(sequence.tokens, (0, length - len(sequence.tokens)))
-    x = _on_host(ends.embedding.get_value()[tokens]) * scale
-    if ends.positions is not None:
-        x += _on_host(ends.positions.get_value()[sequence.layout(ends.arch, 0, length).position])
+def _embed(weights: Weights, sequence: PlainRun) -> np.ndarray:
+    arch = weights.arch
+    scale = np.float32(weights.dtype.type(arch.embedding_scale))
+    x = _widened(weights.whole("embedding")[sequence.tokens]) * scale
+    if not arch.rotaries:
+        x += _widened(weights.whole("positions")[sequence.layout(arch, 0).position])
     return x
 
 
-def _finish(ends: Decoder, sequences: Sequence[PlainRun], states: list[np.ndarray]) -> None:
-    final_norm = jax.tree.map(_on_host, ends.final_norm)
+def _finish(weights: Weights, sequences: Sequence[PlainRun], states: list[np.ndarray]) -> None:
+    arch = weights.arch
+    final_norm = Norm(lambda name, _: _widened(weights.whole(name)), "final_norm", arch)
     last = []
     for sequence, x in zip(sequences, states, strict=True):
         x = plain.norm(final_norm, x)
         sequence.pool(x)
         last += [plain.rounded(x[at], sequence.bits) for at in sequence.predicting]
-    table = (ends.embedding if ends.head is None else ends.head).get_value()
+    table = weights.whole("embedding" if arch.tied else "head")
     rows = np.vstack(last)
     starts = range(0, len(table), _HEAD_ROWS)
-    logits = np.hstack([rows @ _on_host(table[at : at + _HEAD_ROWS]).T for at in starts])
-    logits = logits[:, : ends.arch.vocabulary] * ends.arch.logit_scale
-    logits = plain.capped(logits, ends.arch.logit_cap)
+    logits = np.hstack([rows @ _widened(table[at : at + _HEAD_ROWS]).T for at in starts])
+    logits = plain.capped(logits * arch.logit_scale, arch.logit_cap)
     by_branch = iter(np.split(logits, np.cumsum(list(map(len, last)))))
     for sequence in sequences:
         sequence.logits, *sequence.choice_logits = (next(by_branch) for _ in sequence.predicting)
 
 
-def _on_host(array: Any) -> np.ndarray:
-    return np.asarray(array).astype(np.float32, copy=False)
-
-
-def _fetch(blocks: Block, index: int) -> Block:
-    return jax.tree.map(lambda stacked: _on_host(stacked[index]), blocks)
-
-
-# It runs a few times only, so timing its kernels would cost more than it saves.
-@functools.partial(jax.jit, compiler_options={"xla_gpu_autotune_level": 0})
-def plain_program(blocks: Block, index: Any, x: Any, layout: Layout, bits: Any) -> jax.Array:
-    block = jax.tree.map(lambda stacked: stacked[index].astype(np.float32), blocks)
-    with jax.default_matmul_precision("highest"), jax.numpy_rank_promotion("allow"):
-        return plain.run_layer(plain.JAX, block, x, layout, bits)
-
-
-def _on_device(*arguments: Any) -> np.ndarray:
-    return np.asarray(plain_program(*arguments))
-
-
-def _confirm(
-    found: np.ndarray, block: Block, x: np.ndarray, layout: Layout, sequences: Sequence[PlainRun]
-) -> None:
-    """Checks the device's first layer against NumPy. One is enough: all layers share a program.
-
-    The plain model's own error must be far smaller than the errors that it is used to judge.
-    """
-    start = Layout(*(per_token[:RUN] for per_token in layout))
-    expected = plain.run_layer(plain.NUMPY, block, x[:RUN], start, sequences[0].bits)
-    allowed = 2.0 ** -np.clip(min(sequence.bits for sequence in sequences), 12, 17)
-    if not np.linalg.norm(found[:RUN] - expected) <= allowed * np.linalg.norm(expected):
-        raise ArithmeticError("the device does not compute the plain layer as NumPy does")
+def _widened(array: np.ndarray) -> np.ndarray:
+    return array.astype(np.float32, copy=False)
