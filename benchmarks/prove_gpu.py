@@ -25,10 +25,10 @@ Json = dict[str, Any]
 
 
 def devices(flags: argparse.Namespace) -> Json:
-    from permsnr_jax.engine import cuda
     from permsnr_jax.engine.backend import environment
 
-    return environment() | {"driver": cuda.driver_version().partition("\n")[0]}
+    driver = Path("/proc/driver/nvidia/version")
+    return environment() | {"driver": driver.exists() and driver.read_text().partition("\n")[0]}
 
 
 def check(flags: argparse.Namespace) -> Json:

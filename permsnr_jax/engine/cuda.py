@@ -2,10 +2,7 @@
 
 import contextlib
 import ctypes
-from pathlib import Path
 from typing import NamedTuple
-
-_KERNEL_MODULE = Path("/proc/driver/nvidia/version")
 
 
 class CardMemory(NamedTuple):
@@ -18,17 +15,6 @@ def _driver() -> ctypes.CDLL | None:
         driver = ctypes.CDLL("libcuda.so.1")
         return None if driver.cuInit(0) else driver
     return None
-
-
-def driver_version() -> str:
-    """The CUDA version that the driver supports, and the driver's release if it can be read."""
-    supported = ctypes.c_int()
-    release = ""
-    if driver := _driver():
-        driver.cuDriverGetVersion(ctypes.pointer(supported))
-    with contextlib.suppress(OSError):
-        release = _KERNEL_MODULE.read_text()
-    return f"{supported.value} {release}".strip()
 
 
 def memory_of(number: int) -> CardMemory | None:

@@ -79,6 +79,18 @@ def test_every_family_agrees_on_one_device_a_2x2_mesh_and_two_hosts(
 
 
 @pytest.mark.slow
+def test_two_hosts_with_helpers_give_the_results_of_one_without(
+    cli, start_host, llama, own_llama, tmp_path
+):
+    models = [llama, own_llama]
+    statuses, outputs = finish([start_host(n, models, tmp_path / "two", helpers=2) for n in (0, 1)])
+    assert statuses == [0, 0], outputs
+    assert cli(*tiny.flags(models, tmp_path / "one"))[0] == 0
+    tiny.assert_same_results(tmp_path / "two", tmp_path / "one")
+
+
+@pytest.mark.slow
+@pytest.mark.newest
 def test_one_problem_and_a_model_that_fails_on_one_host(start_host, llama, tmp_path):
     tiny.write(tmp_path / "only-here", "llama")
     (tmp_path / "elsewhere").mkdir()

@@ -90,3 +90,26 @@ def test_the_papers_study_on_the_gpus_code_path(cli, tmp_path, monkeypatch):
     assert cli(*flags, f"--workdir={tmp_path / 'gpu'}")[0] == 0
     assert len(ps.open_workdir(tmp_path / "gpu").table()) == 3
     tiny.assert_same_results(tmp_path / "gpu", tmp_path / "cpu")
+
+
+def test_the_main_job_with_helpers_matches_transformers(cli, tmp_path, monkeypatch):
+    """On the GPU's code path, so that a helper also runs the self-check."""
+    models = SMALL, "HuggingFaceTB/SmolLM2-360M-Instruct"
+    fields = {"models": ",".join(models), "task.problems": 6, "task.orderings": 4, "helpers": 2}
+    fields |= {"dtype": "float32", "sampling.temperature": 0, "sampling.max_new_tokens": 16}
+    flags = [f"--config.{name}={value}" for name, value in fields.items()]
+    as_gpu = dataclasses.replace(Hardware.at_hand(1), platform=platforms.GPU)
+    monkeypatch.setattr(Hardware, "at_hand", lambda: as_gpu)
+    status, _, log = cli(f"--config={ROOT / 'configs/d3m4.py'}", *flags, f"--workdir={tmp_path}")
+    assert status == 0, log
+    results = ps.open_workdir(tmp_path)
+    for name in models:
+        tokenizer, expected = transformers.AutoTokenizer.from_pretrained(name), on_torch.load(name)
+        prompts = [paper_tokens(tokenizer, each) for each in tiny.conversations(6, 4, (3, 4))]
+        pooled = np.concatenate(results.pooled(name))
+        error = tiny.relative_error(pooled, on_torch.pooled(expected, prompts))
+        print(f"{name}: {error:.1e}")
+        assert error < 1e-4
+        for row, prompt in zip(results.responses(name), prompts, strict=True):
+            tokens = on_torch.greedy(expected, prompt, 16, [tokenizer.eos_token_id])
+            assert (row["text"], row["tokens"]) == (tokenizer.decode(tokens), len(tokens))

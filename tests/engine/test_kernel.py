@@ -185,7 +185,8 @@ def load(covered, monkeypatch, caplog, own_programs):
 
 
 def warnings(caplog):
-    return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
+    records = dict.fromkeys(caplog.records)  # pytest may catch one at two loggers
+    return [record.getMessage() for record in records if record.levelno >= logging.WARNING]
 
 
 def refuse(*_):
