@@ -18,7 +18,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from permsnr_jax.backend import Generation, Request, Workload, in_streams, workload
+from permsnr_jax.backend import Aids, Generation, Request, Workload, in_streams, workload
 from permsnr_jax.config.fields import ATTENTIONS, Sampling
 from permsnr_jax.config.paper import paper_models
 from permsnr_jax.config.reading import load_config, validated
@@ -47,6 +47,19 @@ RUNAWAY_SHARE = 0.02
 HOST_LINK = 25e9  # bytes a second, for the pages of paused responses
 DTYPE = jnp.dtype("bfloat16")
 STOP = 1
+EXPERTS = {  # transformers' defaults give the rest
+    "Qwen/Qwen3-30B-A3B": {
+        "model_type": "qwen3_moe",
+        "num_hidden_layers": 48,
+        "head_dim": 128,
+        "norm_topk_prob": True,
+    },
+    "openai/gpt-oss-20b": {
+        "model_type": "gpt_oss",
+        "num_hidden_layers": 24,
+        "num_local_experts": 32,
+    },
+}
 
 Stream = list[list[Request]]  # each setting's
 
@@ -87,6 +100,7 @@ class Counter:
         self._gauge = gauge
         self._compiled = compiled
         self.paused_pages = 0
+        self.live_shares: list[float] = []  # of the rows, in each round before the tail
         self._waiting = prompts
         self._part = "sampling"
         self.seconds: dict[str, float] = dict.fromkeys(("prompts", "sampling", "tail"), 0.0)
@@ -102,6 +116,8 @@ class Counter:
         (rows,) = per_copy
         modules = self._compiled((len(rows.token), len(rows.ownership.owner))).modules
         self.seconds[self._part] += self._gauge.round(modules, (rows.ownership.pages > 0).sum())
+        if self._waiting:
+            self.live_shares.append(np.mean(rows.steps > 0))
         return None, None
 
     def move(self, moves: Sequence[Sequence[Any]]) -> None:
@@ -149,7 +165,13 @@ def main(arguments: Sequence[str] | None = None) -> float:
     parser.add_argument("--card", default="h100", choices=CARDS)
     parser.add_argument("--attention", default="auto", choices=ATTENTIONS)
     parser.add_argument("--config", default="paper")
-    parser.add_argument("--models", nargs="+", default=list(paper_models()), help="of the paper's")
+    parser.add_argument(
+        "--models",
+        nargs="+",
+        default=list(paper_models()),
+        choices=[*paper_models(), *EXPERTS],
+        metavar="MODEL",
+    )
     parser.add_argument("--measure", action="store_true", help="on the first device at hand")
     parser.add_argument("--set", nargs="+", default=[], metavar="FIELD=VALUE")
     flags = parser.parse_args(arguments)
@@ -164,7 +186,8 @@ def main(arguments: Sequence[str] | None = None) -> float:
         " ".join(settings[index].name for index in stream): [prompts[index] for index in stream]
         for stream in in_streams([(requests, None) for requests in prompts])
     }
-    request_gpu_memory(of_free=flags.measure)
+    if flags.measure:
+        request_gpu_memory()
     hardware = Hardware.at_hand(1) if flags.measure else find_target(flags.card).hardware
 
     def work(name: str) -> Workload:
@@ -185,17 +208,21 @@ def main(arguments: Sequence[str] | None = None) -> float:
         gauge = Gauge(CARDS[flags.card], Split(arch), DTYPE, shapes)
         counter = Counter(gauge, compiled, work(name).prompts)
         tokens = generate(counter, shapes, streams[name], sampling)
-        print(f"  {shapes.slots} slots, {shapes.pages} pages, {counter.paused_pages} pages paused")
+        live = np.mean(counter.live_shares or 0)
+        print(
+            f"  {shapes.slots} slots, {live:.0%} of rows live, {counter.paused_pages} pages paused"
+        )
         return counter.seconds, tokens
 
     def measure(arch: Architecture, name: str) -> tuple[dict[str, float], int]:
         gc.collect()  # the last model's weights go before this one's come
         read = random_reader(arch, 0, repeating=True)
         start = time.perf_counter()
-        runner = Runner.place(arch, read, DTYPE, work(name), 1, batch, hardware)
+        generation = Generation(sampling, (), np.zeros(0))
+        aids = Aids(stream=([*itertools.chain(*streams[name])], generation))
+        runner = Runner.place(arch, read, DTYPE, work(name), 1, batch, hardware, aids)
         shapes = runner.hardware.shapes_for(arch, DTYPE, work(name), runner.mesh, batch)
         programs.update((arch.as_compiled(), shapes, e) for e in ("prompts", *shapes.extents()))
-        runner.compile(shapes, Generation(sampling, (), np.zeros(0)))
         (driver := Driver(runner.stacks, runner.mesh, shapes, sampling)).idle()
         kind = "the kernel" if shapes.platform.kernel else "XLA"
         begun = time.perf_counter()
@@ -209,7 +236,7 @@ def main(arguments: Sequence[str] | None = None) -> float:
         f"Measured on {device}," if flags.measure else f"Predicted for {flags.card},", "in seconds:"
     )
     for model, name in itertools.product(flags.models, streams):
-        arch = read_architecture(paper_models()[model]["config"])
+        arch = read_architecture(EXPERTS.get(model) or paper_models()[model]["config"])
         seconds, tokens = measure(arch, name) if flags.measure else price(arch.as_compiled(), name)
         total.update(seconds)
         parts = ", ".join(f"{part} {value:.1f}" for part, value in seconds.items())

@@ -70,7 +70,8 @@ def main(arguments: Sequence[str] | None = None) -> dict[str, float]:
     parser.add_argument("--problems", type=int, help="in place of each work's own number")
     parser.add_argument("--measure", action="store_true", help="on the first device at hand")
     flags = parser.parse_args(arguments)
-    request_gpu_memory(of_free=flags.measure)
+    if flags.measure:
+        request_gpu_memory()
     hardware = Hardware.at_hand(1) if flags.measure else find_target(flags.card).hardware
     arch = read_architecture(paper_models()[flags.model]["config"])
     card = CARDS[flags.card]

@@ -152,8 +152,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 0
         if flags.mode not in ("run", "intervene") and config.hosts != HostOptions():
             raise UsageError(f"--mode={flags.mode} runs on one host; drop the hosts.* fields")
-        if flags.mode != "bench":  # the benchmark may have to share the GPU with transformers
-            request_gpu_memory(of_free=config.hosts == HostOptions() and not config.plan.topology)
+        # The benchmark may have to share the GPU with transformers, and a plan may be for others.
+        if flags.mode != "bench" and not (flags.mode == "plan" and config.plan.topology):
+            request_gpu_memory(of_free=config.hosts == HostOptions())
         return 1 if MODES[flags.mode](config, workdirs[0]) else 0
     except (UsageError, ModelError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)

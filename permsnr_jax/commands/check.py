@@ -110,7 +110,7 @@ def check_random(
     attention: str = "auto",
     as_set: bool = False,
 ) -> list[Verdict]:
-    tokens = cases.prompts(2 * len(hardware.devices) // parts)
+    tokens = cases.prompts(2 * len(hardware.devices) // parts, arch)
     prompts = [Request(prompt, items=cases.as_set(prompt) if as_set else ()) for prompt in tokens]
     read = cases.lively_reader(arch)
     return _check(arch, read, dtype, parts, hardware, prompts, cases.ORDERINGS, attention)

@@ -11,16 +11,19 @@ from jax.sharding import Mesh
 from permsnr_jax.backend import Workload
 from permsnr_jax.config.fields import BatchOptions
 from permsnr_jax.engine import fused, hopper
-from permsnr_jax.engine.memory import free_memory
+from permsnr_jax.engine.memory import free_memory, is_one_large_card
 from permsnr_jax.engine.mesh import DATA_AXIS, make_mesh
 from permsnr_jax.engine.platforms import Platform, platform_named
 from permsnr_jax.engine.shapes import GIB, Shapes, choose_parts, choose_shapes
 from permsnr_jax.errors import ModelError, UsageError
+from permsnr_jax.models import expert_kernel
 from permsnr_jax.models.architecture import Architecture
 from permsnr_jax.models.parts import MODEL_AXIS
 from permsnr_jax.models.placement import Split, parameter_count
 
 log = logging.getLogger(__name__)
+
+_USABLE_OF_LARGE = 0.97  # of a single large card
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,10 @@ class Hardware:
         platform = self.platform
         if fused.covers(device, arch, dtype):
             platform = replace(platform, fused=fused.PLANNED if planning else fused.CUDNN)
-        if sampling and (platform.interpreted or is_hopper(device)):
+        as_hopper = platform.interpreted or is_hopper(device)
+        if arch.experts and as_hopper:
+            platform = replace(platform, grouped=expert_kernel.covers(arch, split.parts, dtype))
+        if sampling and as_hopper:
             platform = replace(platform, kernel=hopper.covers(arch.head_width, dtype))
             if not platform.kernel:
                 log.warning(
@@ -75,7 +81,7 @@ class Hardware:
         return replace(self, platform=platform)
 
     def without_kernels(self) -> "Hardware":
-        return replace(self, platform=replace(self.platform, kernel=False, fused=""))
+        return replace(self, platform=replace(self.platform, kernel=False, grouped=False, fused=""))
 
     def shapes_for(
         self,
@@ -94,7 +100,10 @@ class Hardware:
         if self.shares_memory:
             budget = (self.memory - weights * split.parts) * platform.usable / len(self.devices)
         else:
-            budget = self.memory * platform.usable - weights
+            is_large = platform.name == "gpu" and is_one_large_card(
+                [self.memory] * len(self.devices)
+            )
+            budget = self.memory * (_USABLE_OF_LARGE if is_large else platform.usable) - weights
         copies = mesh.shape[DATA_AXIS]
         return choose_shapes(work, split, dtype, platform, copies, int(budget), batch)
 

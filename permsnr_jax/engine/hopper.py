@@ -1,7 +1,6 @@
 """One query a row against the row's own pages: a kernel for Hopper GPUs, in Pallas Mosaic GPU.
 
-One thread block serves one row and key-value head. The common prefix stays with XLA, which
-multiplies it once for all rows.
+One thread block serves one row and key-value head.
 Compiling it for another card aborts the process, so `hardware` decides where it is used.
 """
 
@@ -19,6 +18,7 @@ from permsnr_jax.engine.attention import HIDDEN, Attended
 from permsnr_jax.models.parts import capped
 
 CAPABILITY = "9.0"
+SCOPE = "paged_attention"
 
 _TILE = 64  # rows that the tensor cores multiply at once; the queries fill the first few
 _BLOCK = 64  # keys in one turn
@@ -30,15 +30,9 @@ def covers(head_width: int, dtype: np.dtype) -> bool:
     return dtype == jnp.bfloat16 and head_width % 32 == 0 and head_width <= 256
 
 
-def is_call(target: str) -> bool:
-    """Whether a custom call's target is this kernel, the only Mosaic GPU one in our programs."""
-    return target.startswith("mosaic_gpu")
-
-
 def attend(
     queries: Float[Array, "rows kv_heads group width"],
-    keys: Float[Array, "pages kv_heads page width"],
-    values: Float[Array, "pages kv_heads page width"],
+    pool: Float[Array, "pages 2*kv_heads page width"],
     table: Int[Array, "rows pages_per_row"],
     starts: Int[Array, "rows"],
     stops: Int[Array, "rows"],
@@ -47,7 +41,8 @@ def attend(
 ) -> Attended:
     """Each row sees its positions from `starts` to before `stops`, and reads no other block.
 
-    The pages must be finite throughout. A row with both at 0 gets mean 0 and no mass.
+    A page holds all heads' keys, and then their values. It must be finite throughout.
+    A row with both at 0 gets mean 0 and no mass.
     """
     # Imported late: its interface is unstable, and a change must break only the kernel.
     from jax.experimental import pallas as pl
@@ -55,7 +50,7 @@ def attend(
 
     rows, kv_heads, group, width = queries.shape
     dtype = queries.dtype
-    per_page = keys.shape[2] // _BLOCK
+    per_page = pool.shape[2] // _BLOCK
     parts = math.ceil(group / _TILE)  # thread blocks for one row and key-value head
     members = math.ceil(group / parts / 8) * 8  # query heads in each thread block
 
@@ -69,8 +64,8 @@ def attend(
         return plgpu.layout_cast(jnp.full(_TILE, value, jnp.float32), plgpu.Layout.WGMMA.reduce(1))
 
     def kernel(*refs: Any) -> None:
-        q_ref, k_ref, v_ref, table_ref, starts_ref, stops_ref, mean_ref, mass_ref = refs[:8]
-        q_smem, k_smem, v_smem, mass_smem, q_ready, k_ready, v_ready = refs[8:]
+        q_ref, pool_ref, table_ref, starts_ref, stops_ref, mean_ref, mass_ref = refs[:7]
+        q_smem, k_smem, v_smem, mass_smem, q_ready, k_ready, v_ready = refs[7:]
         row = lax.axis_index("row")
         part = lax.axis_index("part")
         head = lax.div(part, parts)
@@ -82,8 +77,9 @@ def attend(
             slot = lax.rem(turn, _STAGES)
             page = table_ref[row, lax.div(first + turn, per_page)]
             block = pl.ds(lax.rem(first + turn, per_page) * _BLOCK, _BLOCK)
-            plgpu.copy_gmem_to_smem(k_ref.at[page, head, block], k_smem.at[slot], k_ready.at[slot])
-            plgpu.copy_gmem_to_smem(v_ref.at[page, head, block], v_smem.at[slot], v_ready.at[slot])
+            keys, values = (pool_ref.at[page, side + head, block] for side in (0, kv_heads))
+            plgpu.copy_gmem_to_smem(keys, k_smem.at[slot], k_ready.at[slot])
+            plgpu.copy_gmem_to_smem(values, v_smem.at[slot], v_ready.at[slot])
 
         def add_block(turn: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             total, peak, mass = carry
@@ -135,7 +131,7 @@ def attend(
     lanes = math.gcd(width, 64)
     swizzled = plgpu.TilingTransform((8, lanes)), plgpu.SwizzleTransform(2 * lanes)
     buffers = plgpu.SMEM((_STAGES, _BLOCK, width), dtype, transforms=swizzled)
-    with jax.named_scope("paged_attention"):
+    with jax.named_scope(SCOPE):
         found = plgpu.kernel(
             kernel,
             out_type=(
@@ -154,6 +150,6 @@ def attend(
             grid=(rows, kv_heads * parts),
             grid_names=("row", "part"),
             interpret=plgpu.InterpretGPUParams() if interpret else None,  # type: ignore[attr-defined]
-        )(padded, keys, values, table, starts, stops)
+        )(padded, pool, table, starts, stops)
     mean, log_mass = (x.reshape(rows, kv_heads, -1, *x.shape[3:])[:, :, :group] for x in found)
     return Attended(mean.astype(jnp.float32), log_mass)

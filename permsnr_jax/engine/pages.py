@@ -34,7 +34,9 @@ class Pool(NamedTuple):
     """For one stack of layers. The first pages hold the prefix that all prompts share."""
 
     keys: Array  # [layers, pages, bundles, page, width], or with the last two swapped
-    values: Array  # [layers, pages, bundles, page, width]
+    # [layers, pages, bundles, page, width]. For the kernel, they are further bundles of `keys`
+    # instead, so that one write serves both.
+    values: Array | None
 
 
 class Ownership(NamedTuple):
@@ -63,14 +65,14 @@ def empty(layers: int, kv_heads: int, head_width: int, dtype: np.dtype, shapes: 
     count = shapes.pool_for(
         shapes.prefix_pages + shapes.slots * shapes.usual_suffix / platform.page
     )
-    values = jnp.zeros((layers, count, packing.bundles, platform.page, packing.width), held)
-    return Pool(_as_stored(values, platform), values)
+    zeros = jnp.zeros((layers, count, packing.bundles, platform.page, packing.width), held)
+    return _as_stored(zeros, zeros, platform)
 
 
 def resize(pool: Pool, count: int) -> Pool:
     """Drops the last pages, or adds empty ones."""
     added = [(0, 0), (0, max(count - pool.keys.shape[1], 0)), (0, 0), (0, 0), (0, 0)]
-    return Pool(*(jnp.pad(whole[:, :count], added) for whole in pool))
+    return jax.tree.map(lambda whole: jnp.pad(whole[:, :count], added), pool)
 
 
 def take(pool: Pool, pages: Int[Array, "count"]) -> Pool:
@@ -80,12 +82,12 @@ def take(pool: Pool, pages: Int[Array, "count"]) -> Pool:
         places = _places(whole, jnp.arange(len(whole))[:, None], jnp.maximum(pages, 0)[None])
         return _flat(whole, 2).at[places].get(mode="promise_in_bounds")
 
-    return Pool(*map(one, pool))
+    return jax.tree.map(one, pool)
 
 
 def put(pool: Pool, pages: Int[Array, "count"], taken: Pool) -> Pool:
     places = _places(pool.keys, jnp.arange(len(pool.keys))[:, None], pages[None])
-    return Pool(*(_write(whole, places, new) for whole, new in zip(pool, taken, strict=True)))
+    return jax.tree.map(lambda whole, new: _write(whole, places, new), pool, taken)
 
 
 @jax.named_scope("fill")
@@ -105,10 +107,8 @@ def fill(
             Packing(found.shape[3], found.shape[4], platform.lanes).pack(found).swapaxes(2, 3)
         )
         places = _places(pool.keys, layer, pages)
-        return Pool(
-            _write(pool.keys, places, _as_stored(keys, platform)),
-            _write(pool.values, places, values),
-        )
+        new = _as_stored(keys, values, platform)
+        return jax.tree.map(lambda whole, new: _write(whole, places, new), pool, new)
 
     return _in_runs(len(fills.page), fills.used[0], platform, fill_run, pool)
 
@@ -123,16 +123,20 @@ def store(
     platform: Platform,
 ) -> Pool:
     """Writes one position a row."""
-    kv_heads, page, head_width = pool.values.shape[2:]
     keys, values = Packing(new.shape[1], new.shape[2], platform.lanes).pack(
         jnp.moveaxis(new, -1, 1)
     )
+    if pool.values is None:
+        keys = jnp.concatenate([keys, values], 1)
+    _, kv_heads, head_width = keys.shape
+    page = platform.page
     heads = _places(pool.keys, layer, pages)[:, None] * kv_heads + jnp.arange(kv_heads)[None]
     places = key_places = heads * page + offsets[:, None]
     if platform.keys_transposed:  # one number at a time
         features = heads[..., None] * head_width + jnp.arange(head_width)[None, None]
         key_places = features * page + offsets[:, None, None]
-    return Pool(_write(pool.keys, key_places, keys), _write(pool.values, places, values))
+    values = None if pool.values is None else _write(pool.values, places, values)
+    return Pool(_write(pool.keys, key_places, keys), values)
 
 
 @jax.named_scope("attention")
@@ -154,10 +158,32 @@ def attend(
     if platform.serial:  # or a CPU would transpose each query again for each of its pages
         queries = lax.optimization_barrier(queries)
     attend_to_owned = _by_kernel if platform.kernel else _by_page
-    unshared = attend_to_owned(queries, pool, layer, ownership, places, window, cap, platform)
+    attended = attend_to_owned(queries, pool, layer, ownership, places, window, cap, shapes)
+    if not shapes.kernel_reads_prefix:
+        shared = _to_prefix(queries, pool, layer, ownership, places, window, cap, shapes)
+        attended = attended.join(shared)
+    if sinks is not None:
+        attended = attended.beside_sinks(packing.by_member(sinks)[None])
+    return jnp.moveaxis(packing.pick(attended.mean), 0, -1)
 
-    # All rows attend to the common prefix in one product.
-    keys, values = (_read(whole, layer, 0, shapes.prefix_pages, queries.dtype) for whole in pool)
+
+def _to_prefix(
+    queries: Float[Array, "rows kv_heads group head_width"],
+    pool: Pool,
+    layer: Array,
+    ownership: Ownership,
+    places: Int[Array, "rows"],
+    window: Array,
+    cap: float,
+    shapes: Shapes,
+) -> Attended:
+    """All rows attend to the common prefix in one product."""
+    platform = shapes.platform
+    keys, values = jax.tree.map(
+        lambda whole: _read(whole, layer, 0, shapes.prefix_pages, queries.dtype), pool
+    )
+    if values is None:
+        keys, values = jnp.split(keys, 2, axis=1)
     keys = jnp.concatenate(list(keys), 2 if platform.keys_transposed else 1)[None]
     at = jnp.arange(shapes.prefix_pages * platform.page)[None]
     visible = (at < ownership.prefix[0]) & (places[:, None] - at < _column(window))
@@ -167,11 +193,7 @@ def attend(
         visible[None, None, None],
         cap,
     )
-    shared = Attended(*(jnp.moveaxis(x[0], 2, 0) for x in shared))
-    attended = unshared.join(shared)
-    if sinks is not None:
-        attended = attended.beside_sinks(packing.by_member(sinks)[None])
-    return jnp.moveaxis(packing.pick(attended.mean), 0, -1)
+    return Attended(*(jnp.moveaxis(x[0], 2, 0) for x in shared))
 
 
 def _by_kernel(
@@ -182,16 +204,23 @@ def _by_kernel(
     places: Int[Array, "rows"],
     window: Array,
     cap: float,
-    platform: Platform,
+    shapes: Shapes,
 ) -> Attended:
+    platform = shapes.platform
+    prefix = ownership.prefix[0]
+    table = ownership.pages
     # A row that is idle, or has reached its limit within the round, stays inside its table.
-    room = platform.page * (ownership.pages > 0).sum(1)
-    stops = jnp.clip(places + 1 - ownership.prefix[0], 0, room)
-    table = layer * pool.keys.shape[1] + ownership.pages
-    keys = _flat(pool.keys, 2)
-    values = _flat(pool.values, 2)
-    starts = jnp.maximum(stops - window, 0)
-    return hopper.attend(queries, keys, values, table, starts, stops, cap, platform.interpreted)
+    room = platform.page * (table > 0).sum(1)
+    stops = jnp.clip(places + 1 - prefix, 0, room)
+    earliest: Array | int = 0
+    if shapes.kernel_reads_prefix:
+        table = jnp.pad(table, ((0, 0), (1, 0)))
+        stops += platform.page * (room > 0)
+        earliest = (platform.page - prefix) * (room > 0)
+    starts = jnp.maximum(stops - window, earliest)
+    table += layer * pool.keys.shape[1]
+    whole = _flat(pool.keys, 2)
+    return hopper.attend(queries, whole, table, starts, stops, cap, platform.interpreted)
 
 
 def _by_page(
@@ -202,8 +231,11 @@ def _by_page(
     places: Int[Array, "rows"],
     window: Array,
     cap: float,
-    platform: Platform,
+    shapes: Shapes,
 ) -> Attended:
+    platform = shapes.platform
+    all_values = pool.values
+    assert all_values is not None
     distance = (places[ownership.owner] - ownership.start)[:, None]
     distance -= jnp.arange(platform.page)[None]
     window = _column(window[ownership.owner] if window.ndim else window)
@@ -215,7 +247,7 @@ def _by_page(
             lax.dynamic_slice_in_dim(x, start, size) for x in (owners_queries, in_sight)
         )
         scores = _scores(asking, _read(pool.keys, layer, start, size, queries.dtype), platform)
-        values = _read(pool.values, layer, start, size, queries.dtype)
+        values = _read(all_values, layer, start, size, queries.dtype)
         found = Attended.over(scores, values, visible[:, None, None], cap)
         return [
             lax.dynamic_update_slice_in_dim(
@@ -300,8 +332,11 @@ def _in_runs(
         return lax.fori_loop(0, (used + size - 1) // size, turn, carry)
 
 
-def _as_stored(keys: Array, platform: Platform) -> Array:
-    return keys.swapaxes(-1, -2) if platform.keys_transposed else keys
+def _as_stored(keys: Array, values: Array, platform: Platform) -> Pool:
+    """From [..., bundles, page, width]."""
+    if platform.kernel:
+        return Pool(jnp.concatenate([keys, values], -3), None)
+    return Pool(keys.swapaxes(-1, -2) if platform.keys_transposed else keys, values)
 
 
 def _flat(whole: Array, axes: int) -> Array:

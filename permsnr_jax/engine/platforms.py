@@ -44,12 +44,14 @@ class Platform:
     kernel: bool = False  # a row's own pages go through `hopper`, which reads no others
     interpreted: bool = False  # the kernel runs in Pallas's interpreter, as it can on a CPU
     fused: str = ""  # the pass attends through `fused`, by this implementation
+    grouped: bool = False  # experts go through `expert_kernel`
+    in_rows: bool = False  # see `Decoder`
     fused_run: int = 512  # see `run`
     fixed_loops: bool = False  # no loop's count depends on data, or the host waits on each turn
 
     @property
     def has_kernels(self) -> bool:
-        return self.kernel or bool(self.fused)
+        return self.kernel or self.grouped or bool(self.fused)
 
     @property
     def run(self) -> int:
@@ -58,11 +60,13 @@ class Platform:
 
     @property
     def in_pass(self) -> Grouping:
+        if self.grouped:
+            return Grouping.INTERPRETED if self.interpreted else Grouping.BY_KERNEL
         return Grouping.IN_TURN if self.serial else Grouping.IN_BLOCKS
 
     @property
     def in_steps(self) -> Grouping:
-        return Grouping.IN_TURN if self.serial else Grouping.NONE
+        return self.in_pass if self.serial or self.grouped else Grouping.NONE
 
     def scratch_dtype(self, dtype: np.dtype) -> np.dtype:
         return dtype if self.writes_bfloat16 else np.dtype(np.float32)
@@ -130,6 +134,7 @@ GPU = Platform(
     row_multiple=128,
     shrink=0.125,
     steps=8,
+    in_rows=True,
     fixed_loops=True,
 )
 TPU = Platform(

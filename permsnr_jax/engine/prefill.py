@@ -94,7 +94,7 @@ def run_layers(
             return states, keys_values, sums + _path_sums(x, tree, tile, is_exact)
 
         def along_paths(requests: Array, places: Array) -> Array:
-            depths = jnp.minimum(places, shapes.length - 1)
+            depths = jnp.clip(places, 0, shapes.length - 1)
             if tree.sets is not None:
                 depths = tree.sets.by_position[requests[:, None], depths]
             nodes = tree.paths[tree.path_of[requests][:, None], depths]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -72,7 +73,8 @@ def _empty_pool(decoder: Decoder, shapes: Shapes) -> Pool:
 
 
 def _last_experts(decoder: Decoder, x: jax.Array, grouping: Grouping) -> jax.Array:
-    experts = jax.tree.map(lambda stacked: stacked[-1], decoder.blocks.experts)
+    experts = decoder.block(jnp.int32(decoder.stack_size - 1)).experts
+    assert experts is not None
     return experts(x.T, decoder.arch, grouping).T
 
 

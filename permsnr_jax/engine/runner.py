@@ -51,13 +51,14 @@ class Runner:
         batch = batch or BatchOptions()
         mesh = hardware.mesh_for(arch, dtype, work, parts)
         stack_size = arch.layers if hardware.platform.stacked else 1
+        in_rows = hardware.platform.in_rows
         split = Split(arch, mesh.shape[MODEL_AXIS])
         hardware = hardware.with_attention(batch.attention, split, dtype, work.new_tokens > 0)
-        outline = cls((abstract_decoder(arch, mesh, dtype),), mesh, hardware, batch)
+        outline = cls((abstract_decoder(arch, mesh, dtype, in_rows),), mesh, hardware, batch)
         with ThreadPoolExecutor(1) as beside:
             if aids and aids.stream:  # a failure comes again, and is dealt with, when it runs
                 compiled = beside.submit(outline._compile_for, *aids.stream)
-            stacks = place_stacks(read, arch, mesh, dtype, stack_size)
+            stacks = place_stacks(read, arch, mesh, dtype, stack_size, in_rows)
             if aids and aids.stream:
                 with aids.stopwatch.on("compiling"):
                     wait([compiled])

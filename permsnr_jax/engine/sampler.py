@@ -10,6 +10,8 @@ from permsnr_jax.models.decoder import LOGIT_GROUP
 
 NOT_FINITE = -1  # in place of a token
 
+_SUBGROUP = 8  # tokens
+
 
 def draw(identities: UInt32[Array, "rows 3"], steps: Int[Array, "rows"]) -> Float[Array, "rows"]:
     """One uniform number a row, from its (seed, problem, ordering) and step alone."""
@@ -75,13 +77,17 @@ def _sample(
 def _top_k(
     grouped: Float[Array, "groups group rows"], maxima: Float[Array, "groups rows"], k: int
 ) -> tuple[Float[Array, "rows k"], Int[Array, "rows k"]]:
-    """Exact top-k: the k best tokens lie in the k groups with the best maxima."""
-    rows = maxima.shape[1]
+    """Exact top-k: the k best tokens lie in the k groups with the best maxima.
+
+    Those are narrowed in the same way once more, because a wide top-k is slow.
+    """
+    rows = jnp.arange(maxima.shape[1])[:, None]
     _, groups = lax.top_k(maxima.T, min(k, len(maxima)))
-    best, index = lax.top_k(grouped[groups, :, jnp.arange(rows)[:, None]].reshape(rows, -1), k)
-    return best, jnp.take_along_axis(
-        groups, index // LOGIT_GROUP, -1
-    ) * LOGIT_GROUP + index % LOGIT_GROUP
+    logits = grouped[groups, :, rows].reshape(len(rows), -1, _SUBGROUP)
+    _, subgroups = lax.top_k(lax.optimization_barrier(logits.max(-1)), min(k, logits.shape[1]))
+    best, index = lax.top_k(logits[rows, subgroups].reshape(len(rows), -1), k)
+    index = subgroups[rows, index // _SUBGROUP] * _SUBGROUP + index % _SUBGROUP
+    return best, groups[rows, index // LOGIT_GROUP] * LOGIT_GROUP + index % LOGIT_GROUP
 
 
 def _nucleus_floor(weights: Array, top_p: float) -> Float[Array, "rows 1"]:

@@ -12,7 +12,7 @@ from permsnr_jax.engine.platforms import Platform
 from permsnr_jax.errors import ModelError
 from permsnr_jax.models.architecture import Architecture
 from permsnr_jax.models.decoder import LOGIT_GROUP
-from permsnr_jax.models.experts import Grouping, blocks_for
+from permsnr_jax.models.experts import Grouping, block_size, most_blocks
 from permsnr_jax.models.placement import Split
 
 GIB = 1 << 30
@@ -85,6 +85,11 @@ class Shapes:
     @property
     def prefix_pages(self) -> int:
         return math.ceil(self.prefix / self.platform.page)
+
+    @property
+    def kernel_reads_prefix(self) -> bool:
+        """The prefix then ends where its page does. A long one is multiplied once for all rows."""
+        return self.platform.kernel and self.prefix_pages == 1
 
     @property
     def prompt_pages(self) -> int:
@@ -196,12 +201,13 @@ class Shapes:
 def _expert_bytes(split: Split, dtype: np.dtype, tokens: int, grouping: Grouping) -> int:
     arch = split.arch
     hidden = arch.hidden_width // split.parts
-    size, blocks = blocks_for(tokens, arch)
+    size = block_size(tokens, arch, grouping)
+    blocks = most_blocks(tokens, arch, size)
     copies, rows = {
         Grouping.IN_TURN: (1, tokens * arch.active_experts),
         Grouping.IN_BLOCKS: (blocks, blocks * size),
         Grouping.NONE: (0, tokens * arch.experts),
-    }[grouping]
+    }.get(grouping, (0, blocks * size // 2))  # the kernel's rows are bfloat16
     return 2 * copies * hidden * arch.width * dtype.itemsize + 8 * rows * (arch.width + hidden)
 
 

@@ -14,7 +14,8 @@ from permsnr_jax.models.decoder import NO_WINDOW
 def make_fills(owned: Sequence[Sequence[int]], prefix: int, shapes: Shapes) -> Fills:
     """The pages that a forward pass writes, given the pages that each of its prompts owns."""
     page = shapes.platform.page
-    entries = [(shared, 0, shared * page) for shared in range(shapes.prefix_pages) if owned]
+    first = prefix - page if shapes.kernel_reads_prefix else 0
+    entries = [(shared, 0, first + shared * page) for shared in range(shapes.prefix_pages) if owned]
     for request, pages in enumerate(owned):
         places = enumerate(pages[: shapes.prompt_pages])
         entries += [(target, request, prefix + place * page) for place, target in places]

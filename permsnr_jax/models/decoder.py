@@ -2,6 +2,8 @@
 
 Activations have one column per token: [width, tokens]. Weights are then the left operand of every
 product, as checkpoints store them, and the CPU backend does not repack them on each call.
+A decoder that is `in_rows` suits a GPU: its activations are stored a token at a time, and the maps
+that share an input are joined.
 Attention is left to the engine, which knows where the keys and values are.
 """
 
@@ -24,6 +26,7 @@ from permsnr_jax.models.parts import (
     Fill,
     Linear,
     Norm,
+    as_rows,
     capped,
     column,
     product,
@@ -57,29 +60,35 @@ class Edit(nnx.Module):
 class Block(nnx.Module):
     """A transformer layer, in two halves: before attention and after it."""
 
-    def __init__(self, fill: Fill, arch: Architecture) -> None:
+    def __init__(self, fill: Fill, arch: Architecture, in_rows: bool = False) -> None:
         def norm(name: str, present: bool, over: str = "width") -> Norm | None:
             return Norm(fill, name, arch, over) if present else None
 
-        def linear(name: str, outputs: str, inputs: str) -> Any:
-            return None if arch.experts else Linear(fill, name, outputs, inputs, arch.mlp_bias)
+        def linear(name: str, present: bool, outputs: str, inputs: str, bias: bool) -> Any:
+            return Linear(fill, name, outputs, inputs, bias, in_rows) if present else None
 
         self.arch = arch
         self.attention_norm = norm("attention_norm", arch.input_norms)
-        self.query = Linear(fill, "query", "queries", "width", arch.qkv_bias)
-        self.key = Linear(fill, "key", "keys", "width", arch.qkv_bias)
-        self.value = Linear(fill, "value", "keys", "width", arch.qkv_bias)
+        joined = "query_key_value"
+        self.query_key_value = linear(joined, in_rows, joined, "width", arch.qkv_bias)
+        self.query = linear("query", not in_rows, "queries", "width", arch.qkv_bias)
+        self.key = linear("key", not in_rows, "keys", "width", arch.qkv_bias)
+        self.value = linear("value", not in_rows, "keys", "width", arch.qkv_bias)
         over = ("queries", "keys") if arch.qk_norm_spans_heads else ("head_width",) * 2
         self.query_norm = norm("query_norm", arch.qk_norm, over[0])
         self.key_norm = norm("key_norm", arch.qk_norm, over[1])
         self.sinks = nnx.Param(fill("sinks", ("heads",))) if arch.sinks else None
-        self.output = Linear(fill, "output", "width", "queries", arch.output_bias)
+        self.output = Linear(fill, "output", "width", "queries", arch.output_bias, in_rows)
         self.attention_output_norm = norm("attention_output_norm", arch.output_norms)
         self.mlp_norm = norm("mlp_norm", arch.input_norms)
         self.experts = Experts(fill, arch) if arch.experts else None
-        self.gate = linear("gate", "hidden", "width") if arch.gated else None
-        self.up = linear("up", "hidden", "width")
-        self.down = linear("down", "width", "hidden")
+        is_dense = not arch.experts
+        has_gate = is_dense and arch.gated
+        joins = has_gate and in_rows
+        self.gate_up = linear("gate_up", joins, "gate_up", "width", arch.mlp_bias)
+        self.gate = linear("gate", has_gate and not joins, "hidden", "width", arch.mlp_bias)
+        self.up = linear("up", is_dense and not joins, "hidden", "width", arch.mlp_bias)
+        self.down = linear("down", is_dense, "width", "hidden", arch.mlp_bias)
         self.mlp_output_norm = norm("mlp_output_norm", arch.output_norms)
         self.edit: Edit | None = nnx.data(None)
 
@@ -91,7 +100,12 @@ class Block(nnx.Module):
     ]:
         """Scaled queries, and keys stacked on values, in the weights' dtype."""
         x, scale = (x, None) if self.attention_norm is None else self.attention_norm.deferred(x)
-        queries, keys, values = (linear(x, scale) for linear in (self.query, self.key, self.value))
+        if self.query_key_value is None:
+            queries, keys, values = (m(x, scale) for m in (self.query, self.key, self.value))
+        else:
+            joined = self.query_key_value(x, scale)
+            heads = self.output.weight[...].shape[-1] // self.arch.head_width
+            queries, keys, values = jnp.split(joined, [heads, (heads + len(joined)) // 2])
         if self.query_norm is not None and self.key_norm is not None:
             queries, keys = self.query_norm(queries), self.key_norm(keys)
         if rotation is not None:
@@ -99,7 +113,7 @@ class Block(nnx.Module):
             if self.arch.query_growth:
                 queries *= rotation[2, 0][None, None]
         queries = queries.reshape(len(keys), -1, *keys.shape[1:]) * self.arch.attention_scale
-        dtype = self.key.weight[...].dtype
+        dtype = self.output.weight[...].dtype
         return queries.astype(dtype), jnp.stack([keys, values]).astype(dtype)
 
     def sink_scores(self, kv_heads: int) -> Float[Array, "kv_heads group"] | None:
@@ -115,7 +129,7 @@ class Block(nnx.Module):
         x = x + update if self.arch.parallel else fed
         # Without the barriers, a TPU would work these out again for each tile of the next product.
         normed = fed if self.mlp_norm is None else self.mlp_norm(fed)
-        normed = lax.optimization_barrier(normed.astype(self.key.weight[...].dtype))
+        normed = lax.optimization_barrier(normed.astype(self.output.weight[...].dtype))
         if self.experts is None:
             update = self._mlp(normed)
         else:
@@ -125,11 +139,13 @@ class Block(nnx.Module):
 
     def _mlp(self, normed: Columns) -> Columns:
         activation = ACTIVATIONS[self.arch.activation]
-        hidden = self.up(normed, rounded=True)
-        if self.gate is None:
-            hidden = activation(hidden)
+        if self.gate_up is not None:
+            gate, up = jnp.split(self.gate_up(normed, rounded=True), 2)
+            hidden = activation(gate) * up
+        elif self.gate is not None:
+            hidden = self.up(normed, rounded=True) * activation(self.gate(normed, rounded=True))
         else:
-            hidden = activation(self.gate(normed, rounded=True)) * hidden
+            hidden = activation(self.up(normed, rounded=True))
         return self.down(lax.optimization_barrier(hidden.astype(normed.dtype)))
 
     def _as_added(self, update: Columns, norm: Norm | None) -> Columns:
@@ -148,7 +164,7 @@ def _rotate(x: Float[Array, "heads head_width tokens"], rotation: Array) -> Arra
 class Decoder(nnx.Module):
     """The residual stream is float32 whatever the weights' dtype."""
 
-    def __init__(self, fill: Fill, arch: Architecture) -> None:
+    def __init__(self, fill: Fill, arch: Architecture, in_rows: bool = False) -> None:
         def table(name: str, rows: str) -> nnx.Param:
             return nnx.Param(fill(name, (rows, "width")))
 
@@ -157,7 +173,9 @@ class Decoder(nnx.Module):
         self.head = None if arch.tied else table("head", "vocabulary")
         self.positions = None if arch.rotaries else table("positions", "context")
         # Layers are stacked on a leading axis, so that one loop body compiles for all of them.
-        self.blocks = Block(lambda name, dims: fill(f"blocks.{name}", ("layers", *dims)), arch)
+        self.blocks = Block(
+            lambda name, dims: fill(f"blocks.{name}", ("layers", *dims)), arch, in_rows
+        )
         self.final_norm = Norm(fill, "final_norm", arch)
         self.frequencies: nnx.Param | None = nnx.data(None)  # in place of the architecture's
 
@@ -168,11 +186,20 @@ class Decoder(nnx.Module):
     @property
     def stack_size(self) -> int:
         """How many of the model's layers `blocks` holds."""
-        return self.blocks.key.weight.get_value().shape[0]
+        return self.blocks.output.weight.get_value().shape[0]
 
     @property
     def kv_heads(self) -> int:
-        return self.blocks.key.weight.get_value().shape[1] // self.arch.head_width
+        if not self.in_rows:
+            return self.blocks.key.weight.get_value().shape[1] // self.arch.head_width
+        joined = self.blocks.query_key_value.weight.get_value().shape[1]
+        return (
+            (joined - self.blocks.output.weight.get_value().shape[2]) // 2 // self.arch.head_width
+        )
+
+    @property
+    def in_rows(self) -> bool:
+        return self.blocks.output.in_rows
 
     def with_edit(self, edit: Edit | None) -> "Decoder":
         """A decoder that shares these weights."""
@@ -207,13 +234,16 @@ class Decoder(nnx.Module):
 
         # Reshaping the whole stack is free. A TPU would copy a layer, or a result, to reshape it.
         stack = jax.tree.map(lambda x: x, self.blocks)
-        stack.query, stack.key, stack.value = jax.tree.map(
-            by_head, (stack.query, stack.key, stack.value)
+        stack.query_key_value, stack.query, stack.key, stack.value = jax.tree.map(
+            by_head, (stack.query_key_value, stack.query, stack.key, stack.value)
         )
         if self.arch.qk_norm_spans_heads:
             norms = (stack.query_norm, stack.key_norm)
             stack.query_norm, stack.key_norm = jax.tree.map(by_head, norms)
-        return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, 0, False), stack)
+        block = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, 0, False), stack)
+        if stack.experts is not None:
+            block.experts.in_stack = stack.experts.all, index
+        return block
 
     def window(self, layer: Int[Array, ""]) -> Int[Array, ""]:
         """How many positions a token sees in this layer, itself included."""
@@ -246,6 +276,7 @@ class Decoder(nnx.Module):
         if len(table) % LOGIT_GROUP == 0:  # a TPU then finds each group's maximum as it multiplies
             table = table.reshape(-1, LOGIT_GROUP, len(normed))
         logits = product("...i,it->...t", table, normed.astype(table.dtype))
+        logits = as_rows(logits) if self.in_rows else logits
         if self.arch.logit_scale != 1:
             logits *= self.arch.logit_scale
         logits = capped(logits, self.arch.logit_cap).reshape(-1, normed.shape[1])

@@ -4,6 +4,7 @@ A *pair* is a token and one of the experts that the router sends it to. Here a t
 """
 
 import enum
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from permsnr_jax.models import expert_kernel
 from permsnr_jax.models.architecture import Architecture
 from permsnr_jax.models.parts import ACTIVATIONS, Columns, Fill, Linear, product, sum_parts
 
@@ -23,6 +25,17 @@ class Grouping(enum.Enum):
     IN_TURN = "one expert after another, in loops that end with its pairs: for a CPU"
     IN_BLOCKS = "blocks of one expert's pairs, in one product with copies of their weights"
     NONE = "every token through every expert: for so few that reading the weights takes longer"
+    BY_KERNEL = "blocks of one expert's pairs, times its weights where they lie: for Hopper"
+    INTERPRETED = "the same in Pallas's interpreter"
+
+
+class Blocks(NamedTuple):
+    """Pairs sorted by their experts, with each expert's padded to whole blocks."""
+
+    tokens: Int[Array, "blocks size"]
+    owners: Int[Array, "blocks"]  # each one's expert
+    used: Int[Array, "1"]
+    places: Int[Array, "tokens active"]  # of each pair, among all the blocks' rows
 
 
 class Expert(nnx.Module):
@@ -55,6 +68,7 @@ class Experts(nnx.Module):
     def __init__(self, fill: Fill, arch: Architecture) -> None:
         self.router = Linear(fill, "router", "experts", "width", arch.mlp_bias)
         self.all = Expert(fill, arch)
+        self.in_stack: Any = nnx.data(None)  # the experts of all layers, and this layer's index
 
     def __call__(self, x: Columns, arch: Architecture, grouping: Grouping) -> Columns:
         """`x` is in the weights' dtype."""
@@ -66,8 +80,14 @@ class Experts(nnx.Module):
             outputs = self.all(rows, arch)
             y = jnp.where(by_expert > 0, outputs * by_expert, 0).sum(0)
         else:
-            run = self._in_turn if grouping is Grouping.IN_TURN else self._in_blocks
-            y = (run(rows, chosen, arch) * shares[..., None]).sum(1)
+            if grouping is Grouping.IN_TURN:
+                outputs = self._in_turn(rows, chosen, arch)
+            elif grouping is Grouping.IN_BLOCKS:
+                outputs = self._in_blocks(rows, chosen, arch)
+            else:
+                outputs = self._by_kernel(rows, chosen, arch, grouping is Grouping.INTERPRETED)
+                outputs, shares = lax.optimization_barrier((outputs, shares))
+            y = (outputs * shares[..., None]).sum(1)
         y = sum_parts(y)
         if self.all.down.bias is not None:
             y += product("et,ew->tw", by_expert[..., 0], self.all.down.bias[...].astype(y.dtype))
@@ -103,16 +123,40 @@ class Experts(nnx.Module):
         return lax.fori_loop(0, (counts > 0).sum(), run_expert, outputs)[ranks]
 
     def _in_blocks(self, rows: Array, chosen: Array, arch: Architecture) -> Array:
-        """There is room for every expert's last block to be nearly empty, so nothing loops."""
-        size, room = blocks_for(len(rows), arch)
-        counts, order, ranks = _sorted_pairs(chosen, arch.experts)
-        blocks = (counts + size - 1) // size
-        padding = (jnp.cumsum(blocks) - blocks) * size - (jnp.cumsum(counts) - counts)
-        owners = (jnp.arange(room)[:, None] >= jnp.cumsum(blocks)[None, :-1]).sum(1)
-        pairs = jnp.arange(room * size).reshape(room, size) - padding[owners][:, None]
-        tokens = order[jnp.minimum(pairs, chosen.size - 1)] // arch.active_experts
-        outputs = self.all.picked(owners)(rows[tokens], arch)
-        return outputs.reshape(-1, arch.width)[ranks + padding[chosen]]
+        blocks = _in_blocks(chosen, arch, block_size(len(rows), arch, Grouping.IN_BLOCKS))
+        outputs = self.all.picked(blocks.owners)(rows[blocks.tokens], arch)
+        return outputs.reshape(-1, arch.width)[blocks.places]
+
+    def _by_kernel(self, rows: Array, chosen: Array, arch: Architecture, interpret: bool) -> Array:
+        stack, layer = self.in_stack
+        blocks = _in_blocks(chosen, arch, block_size(len(rows), arch, Grouping.BY_KERNEL))
+        # Or XLA would work each index out again for every number that it gathers.
+        blocks = lax.optimization_barrier(blocks)
+        owners = layer * arch.experts + blocks.owners
+
+        def times(linear: Linear, x: Array) -> Array:
+            weights = linear.weight[...].reshape(-1, *linear.weight[...].shape[2:])
+            return expert_kernel.multiply(x, weights, owners, blocks.used, interpret)
+
+        def with_bias(linear: Linear, x: Array) -> Array:
+            y = times(linear, x).astype(jnp.float32)
+            return y if linear.bias is None else y + linear.bias[...][layer, blocks.owners, None]
+
+        spread = rows[blocks.tokens]
+        hidden = _gated(with_bias(stack.gate, spread), with_bias(stack.up, spread), arch)
+        return times(stack.down, hidden.astype(rows.dtype)).reshape(-1, arch.width)[blocks.places]
+
+
+def _in_blocks(chosen: Array, arch: Architecture, size: int) -> Blocks:
+    room = most_blocks(len(chosen), arch, size)
+    counts, order, ranks = _sorted_pairs(chosen, arch.experts)
+    blocks = (counts + size - 1) // size
+    ends = jnp.cumsum(blocks)
+    padding = (ends - blocks) * size - (jnp.cumsum(counts) - counts)
+    owners = (jnp.arange(room)[:, None] >= ends[None, :-1]).sum(1)
+    pairs = jnp.arange(room * size).reshape(room, size) - padding[owners][:, None]
+    tokens = order[jnp.minimum(pairs, chosen.size - 1)] // arch.active_experts
+    return Blocks(tokens, owners, ends[-1:], ranks + padding[chosen])
 
 
 def _gated(gate: Array, up: Array, arch: Architecture) -> Array:
@@ -128,15 +172,22 @@ def _on_rows(linear: Linear, rows: Array) -> Array:
     return y if linear.bias is None else y + linear.bias[...][..., None, :]
 
 
-def blocks_for(tokens: int, arch: Architecture) -> tuple[int, int]:
-    """The pairs in a block, and the most blocks. Together they hold half as many pairs again."""
+def block_size(tokens: int, arch: Architecture, grouping: Grouping) -> int:
+    """The pairs in a block. XLA's blocks hold at most half as many pairs again as there are."""
     pairs = tokens * arch.active_experts
-    size = max(pairs // (2 * arch.experts), 1)
-    return size, (pairs + arch.experts * (size - 1)) // size
+    if grouping is Grouping.IN_BLOCKS:
+        return max(pairs // (2 * arch.experts), 1)
+    return expert_kernel.block_size(pairs, arch.experts)
+
+
+def most_blocks(tokens: int, arch: Architecture, size: int) -> int:
+    """There is room for every expert's last block to be nearly empty, so nothing loops."""
+    return (tokens * arch.active_experts + arch.experts * (size - 1)) // size
 
 
 def _sorted_pairs(chosen: Array, experts: int) -> tuple[Array, Array, Array]:
     """Each expert's count of pairs, the pairs sorted by their experts, and each pair's rank."""
     order = jnp.argsort(chosen.ravel())
     ranks = jnp.zeros_like(order).at[order].set(jnp.arange(chosen.size), unique_indices=True)
-    return jnp.bincount(chosen.ravel(), length=experts), order, ranks.reshape(chosen.shape)
+    counts = (chosen.reshape(-1, 1) == jnp.arange(experts)[None]).sum(0)  # no scatter: it is slow
+    return counts, order, ranks.reshape(chosen.shape)

@@ -8,12 +8,15 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 from jaxtyping import Array, Float
 
 from permsnr_jax.models.architecture import Architecture
 
 MODEL_AXIS = "model"
-SPLIT_DIMENSIONS = ("queries", "keys", "heads", "hidden", "vocabulary")  # over that axis
+# Maps that one product can stand for, by the dimension that their outputs make together.
+JOINED = {"query_key_value": ("query", "key", "value"), "gate_up": ("gate", "up")}
+SPLIT_DIMENSIONS = ("queries", "keys", "heads", "hidden", "vocabulary", *JOINED)  # over that axis
 
 # Supplies a parameter, given its name and the names of its dimensions.
 Fill = Callable[[str, tuple[str, ...]], Any]
@@ -45,8 +48,16 @@ def column(vector: nnx.Param) -> Array:
     return vector[...].astype(jnp.float32)[..., None]
 
 
+def as_rows(x: Array) -> Array:
+    """The same array, stored so that each token's numbers lie together."""
+    return with_layout_constraint(x, Layout((x.ndim - 1, *range(x.ndim - 1))))
+
+
 class Linear(nnx.Module):
-    def __init__(self, fill: Fill, name: str, outputs: str, inputs: str, bias: bool) -> None:
+    def __init__(
+        self, fill: Fill, name: str, outputs: str, inputs: str, bias: bool, in_rows: bool = False
+    ) -> None:
+        self.in_rows = in_rows
         self.weight = nnx.Param(fill(f"{name}.weight", (outputs, inputs)))
         self.bias = nnx.Param(fill(f"{name}.bias", (outputs,))) if bias else None
         self.inputs_are_split = inputs in SPLIT_DIMENSIONS
@@ -56,7 +67,12 @@ class Linear(nnx.Module):
     ) -> Float[Array, "*outputs tokens"]:
         """A result `rounded` to the weights' dtype is half as much to write and read back."""
         weight = self.weight[...]
-        multiply = functools.partial(product, "...i,it->...t", weight, x.astype(weight.dtype))
+        x = as_rows(x.astype(weight.dtype)) if self.in_rows else x.astype(weight.dtype)
+
+        def multiply(result: Any = jnp.float32) -> Array:
+            y = product("...i,it->...t", weight, x, result)
+            return as_rows(y) if self.in_rows else y
+
         if rounded and weight.dtype != jnp.float32:
             y = lax.platform_dependent(  # asked for bfloat16, a CPU would widen the weights
                 cpu=lambda: multiply().astype(weight.dtype), default=lambda: multiply(weight.dtype)
@@ -67,7 +83,11 @@ class Linear(nnx.Module):
             y = y * jnp.broadcast_to(scale, y.shape)
         if self.inputs_are_split:
             y = sum_parts(y)
-        return y if self.bias is None else y + column(self.bias)
+        if self.bias is None:
+            return y
+        if self.in_rows and scale is None:  # cuBLAS adds a bias only to a copy of the weights
+            y = lax.optimization_barrier(y)
+        return y + column(self.bias)
 
 
 class Norm(nnx.Module):

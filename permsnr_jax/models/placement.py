@@ -6,12 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from permsnr_jax.models.architecture import Architecture
 from permsnr_jax.models.decoder import Decoder
-from permsnr_jax.models.parts import MODEL_AXIS, SPLIT_DIMENSIONS
+from permsnr_jax.models.parts import JOINED, MODEL_AXIS, SPLIT_DIMENSIONS
 
 # Returns a whole parameter on the host, given its name, shape and dtype.
 Reader = Callable[[str, tuple[int, ...], np.dtype], np.ndarray]
@@ -57,6 +59,8 @@ class Split:
             "hidden": math.ceil(arch.hidden_width / self.parts) * self.parts,
             "vocabulary": math.ceil(arch.vocabulary / self.parts) * self.parts,
         }
+        sizes["query_key_value"] = sizes["queries"] + 2 * sizes["keys"]
+        sizes["gate_up"] = 2 * sizes["hidden"]
         return tuple(sizes[dimension] for dimension in dimensions)
 
     def parameters_per_part(self) -> int:
@@ -81,9 +85,9 @@ class Split:
 
 
 @functools.cache
-def parameter_dimensions(arch: Architecture) -> dict[str, tuple[str, ...]]:
+def parameter_dimensions(arch: Architecture, in_rows: bool = False) -> dict[str, tuple[str, ...]]:
     found: dict[str, tuple[str, ...]] = {}
-    Decoder(found.__setitem__, arch)
+    Decoder(found.__setitem__, arch, in_rows)
     return found
 
 
@@ -110,7 +114,7 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
-def abstract_decoder(arch: Architecture, mesh: Mesh, dtype: np.dtype) -> Decoder:
+def abstract_decoder(arch: Architecture, mesh: Mesh, dtype: np.dtype, in_rows: bool) -> Decoder:
     """A decoder of shapes alone, enough to compile against."""
     split = Split(arch, mesh.shape[MODEL_AXIS])
 
@@ -118,11 +122,11 @@ def abstract_decoder(arch: Architecture, mesh: Mesh, dtype: np.dtype) -> Decoder
         sharding = NamedSharding(mesh, _spec(dimensions))
         return jax.ShapeDtypeStruct(split.shape(dimensions), dtype, sharding=sharding)
 
-    return Decoder(fill, arch)
+    return Decoder(fill, arch, in_rows)
 
 
 def place_stacks(
-    read: Reader, arch: Architecture, mesh: Mesh, dtype: np.dtype, stack_size: int
+    read: Reader, arch: Architecture, mesh: Mesh, dtype: np.dtype, stack_size: int, in_rows: bool
 ) -> tuple[Decoder, ...]:
     """A decoder for each `stack_size` layers. They share the parameters outside the layers.
 
@@ -142,19 +146,47 @@ def place_stacks(
         placed = jax.make_array_from_single_device_arrays(whole.shape, sharding, shards)
         return placed.block_until_ready()
 
+    def joined(name: str, dimensions: tuple[str, ...]) -> list[jax.Array]:
+        """On the devices, so that the host still holds one parameter at a time."""
+        sharding = NamedSharding(mesh, _spec(dimensions))
+        shape = stack_size, *split.shape(dimensions)[1:]
+        stacks = [jnp.zeros(shape, dtype, device=sharding) for _ in starts]
+        row = 0
+        for member in (name.replace(dimensions[1], m) for m in JOINED[dimensions[1]]):
+            placed = per_stack(member, parameter_dimensions(arch)[member])
+            stacks = [_put_rows(*pair, row, sharding) for pair in zip(stacks, placed, strict=True)]
+            row += placed[0].shape[1] // split.parts
+            del placed
+        return jax.block_until_ready(stacks)
+
     def per_stack(name: str, dimensions: tuple[str, ...]) -> list[jax.Array]:
+        if JOINED.keys() & set(dimensions):
+            return joined(name, dimensions)
         whole = split.widen(read(name, Split(arch).shape(dimensions), dtype), dimensions)
         if dimensions[0] != "layers":
             return [place(whole, dimensions)] * len(starts)
         return [place(whole[start : start + stack_size], dimensions) for start in starts]
 
-    placed = {name: iter(per_stack(name, d)) for name, d in parameter_dimensions(arch).items()}
-    return tuple(Decoder(lambda name, _: next(placed[name]), arch) for _ in starts)
+    parameters = parameter_dimensions(arch, in_rows).items()
+    placed = {name: iter(per_stack(name, dimensions)) for name, dimensions in parameters}
+    return tuple(Decoder(lambda name, _: next(placed[name]), arch, in_rows) for _ in starts)
+
+
+@functools.partial(jax.jit, static_argnums=3, donate_argnums=0)
+def _put_rows(joined: jax.Array, member: jax.Array, row: int, sharding: NamedSharding) -> jax.Array:
+    """Each device joins its own parts."""
+    return jax.shard_map(
+        lambda whole, rows, start: lax.dynamic_update_slice_in_dim(whole, rows, start, 1),
+        mesh=sharding.mesh,
+        in_specs=(sharding.spec, sharding.spec, PartitionSpec()),
+        out_specs=sharding.spec,
+        check_vma=False,
+    )(joined, member, row)
 
 
 def partition_specs(decoder: Decoder, mesh: Mesh) -> Decoder:
     """The `in_specs` entry for a decoder."""
-    shapes = abstract_decoder(decoder.arch, mesh, decoder.dtype)
+    shapes = abstract_decoder(decoder.arch, mesh, decoder.dtype, decoder.in_rows)
     specs = jax.tree.map(lambda parameter: parameter.sharding.spec, shapes)
     if decoder.frequencies is not None:
         specs = specs.for_programs(lambda _: PartitionSpec())

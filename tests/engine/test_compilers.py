@@ -63,7 +63,7 @@ def plan(topology, model, workdir, *more, planted=""):
 @pytest.mark.parametrize(
     ("topology", "model", "mesh", "memory"),
     [
-        ("h100", "meta-llama/Llama-3.1-8B-Instruct", "1x1", 71.2),
+        ("h100", "meta-llama/Llama-3.1-8B-Instruct", "1x1", 74.4),
         ("a100-40", "Qwen/Qwen2.5-7B-Instruct", "1x1", 35.4),
         ("v5e:4x4", "meta-llama/Llama-3.1-8B-Instruct", "2x2", 15.75),
         ("v6e:2x2", "meta-llama/Llama-3.2-1B-Instruct", "4x1", 31.25),
@@ -104,6 +104,24 @@ def test_a_small_model_copies_no_weights(topology, tmp_path):
     row, copies = plan(topology, "Qwen/Qwen2.5-1.5B-Instruct", tmp_path)
     assert copies == []
     assert row["kernels"] == (topology == "h100")
+
+
+@pytest.mark.slow
+@pytest.mark.previous
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"model_type": "qwen3_moe", "num_hidden_layers": 48, "head_dim": 128},
+        {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32},
+    ],
+    ids=["qwen3_moe", "gpt_oss"],
+)
+def test_experts_are_multiplied_where_they_lie(config, tmp_path):
+    tiny.edit_json(tmp_path / "config.json", **config)
+    tiny.write_tokenizer(tmp_path)
+    (tmp_path / "model.safetensors").touch()
+    row, copies = plan("h100", tmp_path, tmp_path, "--config.controls.forced_choice=True")
+    assert (copies, row["kernels"]) == ([], 4)
 
 
 @pytest.mark.slow
@@ -194,7 +212,7 @@ def test_every_program_lowers_for_a_tpu(llama):
     hardware = dataclasses.replace(Hardware.at_hand(), platform=TPU)
     mesh, dtype = hardware.mesh_for(arch, jnp.dtype("bfloat16"), work, 2), jnp.dtype("bfloat16")
     shapes = hardware.shapes_for(arch, dtype, work, mesh, BatchOptions())
-    decoder, exported = abstract_decoder(arch, mesh, dtype), {}
+    decoder, exported = abstract_decoder(arch, mesh, dtype, False), {}
 
     def exporting(name, program):
         def trace(*arrays, **static):

@@ -99,6 +99,41 @@ def test_the_engine_asks_the_kernel_for_the_right_keys(tmp_path, monkeypatch, pa
     assert_matches_transformers(tmp_path, "gemma2", 2, monkeypatch, pauses)
 
 
+def assert_reads_a_short_prefix(folder, family, prefix):
+    """The kernel reads that itself. The plain reference is held to transformers elsewhere."""
+    requests = [dataclasses.replace(r, tokens=r.tokens[140 - prefix :]) for r in REQUESTS]
+    arch, read = locate(str(kernel_cases.write(folder, family))).open_weights()
+    work, batch = workload(requests, STEPS), BatchOptions(3, 4, "kernel")
+    runner = Runner.place(arch, read, BFLOAT16, work, 1, batch, hopper_at_hand())
+    generation = Generation(Sampling(max_new_tokens=STEPS), (), IDENTITIES)
+    shapes = dataclasses.replace(runner.shapes_for(requests, generation), logit_group=1)
+    outcomes = sorted(runner.run(requests, generation, shapes), key=lambda outcome: outcome.index)
+    assert (work.prefix, shapes.kernel_reads_prefix) == (prefix, True)
+    verdicts = jax_model.verdicts(runner, read, requests, outcomes, generation)
+    assert [verdict for verdict in verdicts if not verdict.passed] == []
+
+
+SHORT_PREFIXES = [("gemma2", 70), ("qwen2", 0), ("gpt_oss", 128), ("llama", 3)]
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize(("family", "prefix"), SHORT_PREFIXES)
+def test_the_engine_asks_the_kernel_for_a_short_prefix(
+    family, prefix, tmp_path, monkeypatch, own_programs
+):
+    monkeypatch.setattr(hopper, "attend", plain_kernel.gathered)
+    assert_reads_a_short_prefix(tmp_path, family, prefix)
+
+
+@needs_interpreter
+@pytest.mark.slow
+@pytest.mark.newest
+@pytest.mark.parity
+@pytest.mark.parametrize(("family", "prefix"), SHORT_PREFIXES[:2])
+def test_the_kernel_reads_a_short_prefix(family, prefix, tmp_path):
+    assert_reads_a_short_prefix(tmp_path, family, prefix)
+
+
 def assert_reads_sets(folder, family):
     """Against the plain reference, which test_set_attention holds to transformers."""
     requests = [dataclasses.replace(r, items=(20, 150, 160, len(r.tokens) - 3)) for r in REQUESTS]
@@ -152,10 +187,10 @@ def test_every_familys_head_shape_is_a_case():
 def test_any_group_size(group, width):
     rng = np.random.default_rng(0)
     queries = jnp.array(rng.normal(0, width**-0.5, (3, 2, group, width)), BFLOAT16)
-    keys, values = jnp.array(rng.normal(size=(2, 4, 2, 128, width)), BFLOAT16)
+    pool = jnp.array(rng.normal(size=(4, 4, 128, width)), BFLOAT16)
     rows = jnp.array([[3, 1], [2, 0], [0, 0]]), jnp.array([70, 0, 0]), jnp.array([200, 1, 0])
     found, expected = (
-        attend(queries, keys, values, *rows, 0.0, INTERPRETED)
+        attend(queries, pool, *rows, 0.0, INTERPRETED)
         for attend in (hopper.attend, plain_kernel.gathered)
     )
     np.testing.assert_allclose(found.mean[:2], expected.mean[:2], atol=0.02)
@@ -193,8 +228,8 @@ def refuse(*_):
     raise NotImplementedError("no such graph")
 
 
-def without_last_key(queries, keys, values, table, starts, stops, *rest):
-    return plain_kernel.gathered(queries, keys, values, table, starts, stops - 1, *rest)
+def without_last_key(queries, pool, table, starts, stops, *rest):
+    return plain_kernel.gathered(queries, pool, table, starts, stops - 1, *rest)
 
 
 def not_finite(*arguments):

@@ -51,9 +51,10 @@ def test_a_gpu_is_planned_with_what_is_free_on_it(stats, on_card, expected, monk
 @pytest.mark.parametrize(
     ("free", "of_free", "share"),
     [
-        ([79], True, "0.9"),
+        ([79], True, "0.94"),
+        ([79, 79], True, "0.9"),
         ([79, 40], True, "0.45"),
-        ([72], True, "0.81"),
+        ([72], True, "0.84"),
         ([79, 7], False, "0.9"),
         ([], True, "0.9"),
     ],

@@ -38,7 +38,7 @@ def test_lowered_programs_keep_float32_where_it_matters(platform, dtype):
     lines = {
         name: traced.lower(lowering_platforms=(platform,)).as_text().splitlines()
         for name, traced in jax_model.traced(
-            abstract_decoder(ARCH, mesh, dtype), mesh, sizes
+            abstract_decoder(ARCH, mesh, dtype, kind.in_rows), mesh, sizes
         ).items()
     }
     for name, program in lines.items():

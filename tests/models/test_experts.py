@@ -69,7 +69,7 @@ def test_each_platform_matches_transformers(name, platform, parts, tmp_path):
             np.testing.assert_allclose(logits, on_torch.logits(expected, prompt, greedy), atol=3e-4)
 
 
-@pytest.mark.parametrize("grouping", experts.Grouping)
+@pytest.mark.parametrize("grouping", list(experts.Grouping)[:3])  # the kernel has its own tests
 @pytest.mark.parametrize("crowded", [False, True])
 def test_no_token_is_dropped_and_none_depends_on_another(grouping, crowded):
     """In a crowd, all tokens choose the same experts. The others' weights are then not finite."""

@@ -72,11 +72,14 @@ def test_matches_transformers(name, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["pythia", "olmo3", "gemma2"])
-def test_a_split_model_on_a_tpus_layout_gives_transformers_logits(name, tmp_path, monkeypatch):
+@pytest.mark.parametrize("platform", [platforms.TPU, platforms.GPU], ids=["tpu", "gpu"])
+def test_a_split_model_gives_transformers_logits(name, platform, tmp_path, monkeypatch):
     """Four parts pad the query heads and copy the key heads. Greedy tokens would hide a cap."""
     monkeypatch.setattr("permsnr_jax.models.weights.ELEMENTS_PER_READ", 500)
     folder, requests = write(tmp_path, CASES[name]), [Request(np.array(PROMPTS[0]), logit_steps=4)]
-    hardware = dataclasses.replace(Hardware.at_hand(), platform=platforms.TPU)
+    hardware = dataclasses.replace(
+        Hardware.at_hand(), platform=dataclasses.replace(platform, tokens=512)
+    )
     arch, read = locate(str(folder)).open_weights()
     runner = Runner.place(arch, read, np.dtype("float32"), workload(requests, 4), 4, None, hardware)
     generation = Generation(Sampling(max_new_tokens=4), (), np.zeros((1, 3), np.uint32))

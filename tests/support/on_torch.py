@@ -26,7 +26,10 @@ def load(name):
     capped = getattr(config, "attn_logit_softcapping", None)  # only eager attention applies it
     options = {"attn_implementation": "eager" if capped else None}
     options["experts_implementation"] = "eager"  # the others take only some widths
-    return _auto(config).from_pretrained(name, dtype=torch.float32, **options).eval()
+    model = _auto(config).from_pretrained(name, dtype=torch.float32, **options).eval()
+    for layer in model.model.layers if config.model_type == "gpt_oss" else ():
+        layer.mlp.experts.limit = config.swiglu_limit  # transformers 5.17 always takes 7
+    return model
 
 
 def write(folder, config, **save_options):

@@ -12,7 +12,7 @@ from jax import lax
 
 from permsnr_jax import main
 from permsnr_jax.commands import plan
-from permsnr_jax.engine import hopper, pages
+from permsnr_jax.engine import pages
 from permsnr_jax.engine.plan import hlo
 from permsnr_jax.models.decoder import Decoder
 
@@ -28,7 +28,9 @@ def sizes(result):
 def copies_in(module, arch, parts, shapes):
     keys, queries = (heads * arch.head_width for heads in (arch.kv_heads, arch.heads))
     layer_of_pool = shapes.pages * shapes.platform.page * keys // parts
-    matrices = {n * arch.width // parts for n in (keys, queries, arch.hidden_width)}
+    hidden = arch.hidden_width * (arch.experts or 1)
+    outputs = keys, queries, queries + 2 * keys, hidden, 2 * hidden
+    matrices = {n * arch.width // parts for n in outputs}
     stacks = {matrix * arch.layers for matrix in matrices}
     for kernel, _ in module.executed(ONCE):
         inside = module.inside(kernel)
@@ -37,11 +39,7 @@ def copies_in(module, arch, parts, shapes):
         if "convolution" in inside:
             assert "estimated_cycles" in kernel.line, "the prediction counts on that"
         assert ".remat" not in kernel.name
-        if (
-            kernel.opcode in NO_KERNEL
-            or hopper.is_call(kernel.target)
-            or inside & (IN_PLACE | PRODUCTS)
-        ):
+        if kernel.opcode in NO_KERNEL or kernel.is_our_kernel() or inside & (IN_PLACE | PRODUCTS):
             continue
         reads = {size for operand in kernel.inputs for size in sizes(operand.result)}
         written = sizes(kernel.result)
@@ -60,7 +58,7 @@ def inspected(arch, dtype, mesh, shapes, *rest, **sizes):
         )
     if shapes.platform.name == "gpu":  # raises if any loop's count depends on data
         run = {name: list(module.executed({})) for name, module in compiled.modules.items()}
-        kernels.append(sum(hopper.is_call(kernel.target) for kernel, _ in run["run_steps"]))
+        kernels.append(sum(kernel.is_our_kernel() for kernel, _ in run["run_steps"]))
     return compiled
 
 

@@ -49,7 +49,7 @@ def _compile(
     extent: tuple[int, int],
     nodes: int,
 ) -> Compiled:
-    decoder = for_programs(abstract_decoder(arch, mesh, dtype), mesh)
+    decoder = for_programs(abstract_decoder(arch, mesh, dtype, shapes.platform.in_rows), mesh)
     try:
         compiled = side_by_side(trace_programs(decoder, mesh, shapes, sampling, [extent], [nodes]))
     except jax.errors.JaxRuntimeError as error:

@@ -27,6 +27,9 @@ class Instruction:
         """The target of a custom call, or "" for any other instruction."""
         return self.field(r'custom_call_target="([^"]*)"') or ""
 
+    def is_our_kernel(self, scope: str = "") -> bool:
+        return self.target.startswith("mosaic_gpu") and scope in self.line
+
     @property
     def bytes(self) -> int:
         return size_in_bytes(self.result)

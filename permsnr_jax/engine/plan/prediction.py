@@ -9,19 +9,20 @@ from statistics import fmean
 import numpy as np
 
 from permsnr_jax.backend import Request, workload
-from permsnr_jax.engine import hopper
 from permsnr_jax.engine.intake import tree_sizes
 from permsnr_jax.engine.plan.compiled import Compiled
-from permsnr_jax.engine.plan.hlo import Module
+from permsnr_jax.engine.plan.hlo import Instruction, Module, dimensions
 from permsnr_jax.engine.plan.kernel_times import LAUNCH_SECONDS, kernel_seconds, moving_seconds
 from permsnr_jax.engine.plan.topologies import Card, Chip
 from permsnr_jax.engine.shapes import Shapes
 from permsnr_jax.engine.tracing import FORWARD, SAMPLING
 from permsnr_jax.engine.tree import count_nodes
+from permsnr_jax.models import expert_kernel
 from permsnr_jax.models.placement import Split, layer_flops
 
 RESPONSE_TOKENS = 300  # assumed, where the limit allows so many
 FUSED_OF_PEAK = 0.4  # assumed: the share of a card's arithmetic that cuDNN reaches, with a mask
+GROUPED_OF_PEAK = 0.5  # the same for the experts' kernel
 
 
 @dataclass(frozen=True)
@@ -79,12 +80,29 @@ class Gauge:
     def seconds(self, module: Module, **turns: float) -> float:
         if (key := (module, *turns.items())) not in self._known:
             self._known[key] = sum(
-                times * LAUNCH_SECONDS
-                if hopper.is_call(kernel.target)
-                else times * kernel_seconds(module, kernel, self.device)
+                times * self._kernel_seconds(module, kernel)
                 for kernel, times in module.executed(turns)
             )
         return self._known[key]
+
+    def _kernel_seconds(self, module: Module, kernel: Instruction) -> float:
+        if kernel.is_our_kernel(expert_kernel.SCOPE):
+            return self._grouped_seconds(kernel)
+        if kernel.is_our_kernel():  # `round` adds its reading
+            return LAUNCH_SECONDS
+        return kernel_seconds(module, kernel, self.device)
+
+    def _grouped_seconds(self, kernel: Instruction) -> float:
+        """Every expert is taken to have some pairs, and its last block to be half full."""
+        assert isinstance(self.device, Card)
+        experts = self.split.arch.experts
+        (blocks, size, inputs), (_, outputs, _) = (
+            dimensions(operand.result)[0] for operand in kernel.inputs[:2]
+        )
+        rows = max(blocks - experts / 2, experts) * size
+        moved = 2 * (experts * outputs * inputs + rows * (inputs + outputs))
+        multiplying = 2 * rows * outputs * inputs / (GROUPED_OF_PEAK * self.device.flops)
+        return max(multiplying, moving_seconds(moved, self.device)) + LAUNCH_SECONDS
 
     def _runs(self, pages: float) -> int:
         run = self.shapes.platform.page_run

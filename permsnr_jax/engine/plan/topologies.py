@@ -9,7 +9,7 @@ import jax
 from jax.experimental import topologies
 
 from permsnr_jax.engine.hardware import Hardware
-from permsnr_jax.engine.memory import gpu_memory_share
+from permsnr_jax.engine.memory import gpu_memory_share, quieten_compiler
 from permsnr_jax.engine.platforms import GPU, TPU
 from permsnr_jax.engine.shapes import GIB
 from permsnr_jax.errors import UsageError, one_line
@@ -115,10 +115,11 @@ def _tpu_slice(topology: str, chip: Chip) -> Topology:
 
 def _gpu_host(topology: str, card: Card, count: int) -> Topology:
     os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")  # compiling needs no cuDNN
+    quieten_compiler(sizes := [card.memory * GIB] * count)
     fix = "install the cuda-compiler extra"
     options = {"target_config": card.description(), "topology": f"1x1x{count}"}
     devices = _devices(topology, fix, platform="cuda", **options)
-    memory = int(card.memory * GIB * gpu_memory_share())
+    memory = int(card.memory * GIB * gpu_memory_share(sizes))
     return Topology(Hardware(tuple(devices), memory, GPU), 1, card)
 
 

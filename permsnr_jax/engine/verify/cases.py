@@ -14,6 +14,12 @@ from permsnr_jax.models.placement import Reader
 ORDERINGS = 3
 AS_SETS = ("gemma3_text", "gpt2")  # with a window, and with learned positions
 
+_LONG_PREFIX = (
+    "llama",
+    "gemma2",
+    "phi3",
+    "granite",
+)  # of over a page, which is read in another way
 _VOCABULARY = 16384
 _FROM_THE_PAPER = (
     "Qwen/Qwen2.5-7B-Instruct",
@@ -84,14 +90,14 @@ def as_set(prompt: np.ndarray) -> tuple[int, ...]:
     return tuple(len(prompt) - back for back in (190, 180, 110, 65, 8))
 
 
-def prompts(problems: int) -> list[np.ndarray]:
-    """A common prefix of more than a page, then rules in several orders that nearly fill one."""
+def prompts(problems: int, arch: Architecture) -> list[np.ndarray]:
+    """A common prefix, and then rules in several orders that nearly fill a page."""
     rng = np.random.default_rng(0)
 
     def words(*shape: int) -> np.ndarray:
         return rng.integers(_VOCABULARY // 2, size=shape)
 
-    prefix = words(150)
+    prefix = words(150 if arch.family in _LONG_PREFIX else 90)
     orders = list(itertools.permutations(range(4)))[1::5][:ORDERINGS]
     return [
         np.concatenate([prefix, *rules[list(order)], question])
