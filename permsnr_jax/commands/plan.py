@@ -15,7 +15,13 @@ from permsnr_jax.engine.hardware import Hardware, check_attention
 from permsnr_jax.engine.intake import tree_sizes
 from permsnr_jax.engine.mesh import DATA_AXIS, check_parts, resolve_dtype
 from permsnr_jax.engine.plan.compiled import compile_run
-from permsnr_jax.engine.plan.prediction import RESPONSE_TOKENS, Gauge, predict
+from permsnr_jax.engine.plan.prediction import (
+    RESPONSE_TOKENS,
+    START_AND_END_SECONDS,
+    Gauge,
+    predict,
+    seconds_before,
+)
 from permsnr_jax.engine.plan.topologies import Topology, find_target
 from permsnr_jax.engine.shapes import GIB
 from permsnr_jax.errors import ModelError, StorageError
@@ -92,9 +98,11 @@ def run_plan(config: Config, workdir: str) -> dict[str, str]:
         f"of {hardware.memory / GIB:.1f} GiB."
     )
     if hours := sum(row.get("hours", 0) for row in rows):
+        other = sum(row.get("other_hours", 0) for row in rows) + START_AND_END_SECONDS / 3600
         notes.append(
             f"Predicted, not measured: {hours:.3g} hours of device work in all, for responses of "
-            f"up to {RESPONSE_TOKENS} tokens. New tokens per second are for each device."
+            f"up to {RESPONSE_TOKENS} tokens, and {other:.2g} other hours to start, load and "
+            "compile. Downloads are left out. New tokens per second are for each device."
         )
     notes += [f"{model} needs no device; --dry-run counts its requests." for model in study.served]
     notes += Disk(workdir, config.keep_pooled).shortages(planner.needs)
@@ -208,6 +216,7 @@ class _Planner:
                 gauge = Gauge(device, split, self.dtype, shapes)
                 speeds = predict(run, gauge, copies, share)
                 row |= dataclasses.asdict(speeds) | {"speeds_are": "predicted"}
+                row["other_hours"] = 0.0 if rows else seconds_before(stored) / 3600
             rows.append(row)
         return rows
 

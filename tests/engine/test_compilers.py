@@ -84,6 +84,7 @@ def test_a_model_fits_and_no_program_copies_pool_or_weights(
     limit = row["slots"] * device.bandwidth / (row["weights_disk_gb"] * 1e9)
     assert 0.05 * limit < row["new_tokens_per_second"] < limit
     assert row["kernels"] == (topology == "h100")
+    assert 1 < 3600 * row["other_hours"] < 60
 
 
 def test_cudnn_is_charged_every_key_of_the_longest_list():

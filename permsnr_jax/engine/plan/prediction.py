@@ -24,6 +24,12 @@ RESPONSE_TOKENS = 300  # assumed, where the limit allows so many
 FUSED_OF_PEAK = 0.4  # assumed: the share of a card's arithmetic that cuDNN reaches, with a mask
 GROUPED_OF_PEAK = 0.5  # the same for the experts' kernel
 
+# As measured beside an H100, with 16 cores and the weights in the page cache.
+START_AND_END_SECONDS = 40  # of a run, with its last statistics and its report
+_BETWEEN_SECONDS = 2
+_COMPILE_SECONDS = 5
+_LOAD_RATE = 3e9  # bytes a second
+
 
 @dataclass(frozen=True)
 class Prediction:
@@ -107,6 +113,11 @@ class Gauge:
     def _runs(self, pages: float) -> int:
         run = self.shapes.platform.page_run
         return math.ceil((self.shapes.prefix_pages + pages) / run) if run else 0
+
+
+def seconds_before(stored_bytes: int) -> float:
+    """For which the devices wait before a model's stream. Compiling and loading overlap."""
+    return _BETWEEN_SECONDS + max(_COMPILE_SECONDS, stored_bytes / _LOAD_RATE)
 
 
 def full_round(shapes: Shapes, requests: Sequence[Request]) -> tuple[float, float]:
