@@ -180,7 +180,7 @@ class _Planner:
         self.needs.append(
             Footprint(missing, pooled, checkpoint.folder.resolve() if checkpoint else None)
         )
-        rows = []
+        rows: list[dict[str, Any]] = []
         for setting, requests, size, work in zip(
             self._settings, prompts, pooled, works, strict=True
         ):

@@ -48,51 +48,61 @@ def multiply(
     turns = inputs // _TILE
     stages = min(_STAGES + (size == _TILE), turns)
 
+    swizzled = plgpu.TilingTransform((8, _TILE)), plgpu.SwizzleTransform(2 * _TILE)
+
+    def buffer(*shape: int) -> Any:
+        return plgpu.SMEM(shape, rows.dtype, transforms=swizzled)
+
     def kernel(*refs: Any) -> None:
-        rows_ref, weights_ref, owners_ref, used_ref, out_ref = refs[:5]
-        rows_smem, weights_smem, out_smem, ready = refs[5:]
+        rows_ref, weights_ref, owners_ref, used_ref, out_ref, ready = refs
         # Neighbouring thread blocks share their rows, and then their weights, in the cache.
         block, part = jnp.divmod(lax.axis_index("piece"), outputs // columns)
         own_outputs = pl.ds(part * columns, columns)
         expert = owners_ref[block]
 
-        def fetch(turn: Any) -> None:
-            slot, taken = lax.rem(turn, stages), pl.ds(turn * _TILE, _TILE)
-            sources = rows_ref.at[block, :, taken], weights_ref.at[expert, own_outputs, taken]
-            for source, buffers in zip(sources, (rows_smem, weights_smem), strict=True):
-                plgpu.copy_gmem_to_smem(source, buffers.at[slot], ready.at[slot])
+        def add_up(sums: Any, rows_smem: Any, weights_smem: Any) -> Array:
+            def fetch(turn: Array) -> None:
+                slot, taken = lax.rem(turn, stages), pl.ds(turn * _TILE, _TILE)
+                sources = rows_ref.at[block, :, taken], weights_ref.at[expert, own_outputs, taken]
+                for source, slots in zip(sources, (rows_smem, weights_smem), strict=True):
+                    plgpu.copy_gmem_to_smem(source, slots.at[slot], ready.at[slot])
 
-        def add_up(sums: Any) -> Array:
+            for turn in range(stages):
+                fetch(jnp.int32(turn))
+
             @pl.loop(0, turns)
             def _(turn: Array) -> None:
                 slot = lax.rem(turn, stages)
                 plgpu.barrier_wait(ready.at[slot])
                 plgpu.wgmma(sums, rows_smem.at[slot], weights_smem.at[slot].transpose((1, 0)))
-                plgpu.wgmma_wait(1)  # the turn before is done, so its buffers are free
+                plgpu.wgmma_wait(1)  # the turn before is done, so its slot is free
                 pl.when((turn > 0) & (turn - 1 + stages < turns))(lambda: fetch(turn - 1 + stages))
 
             return sums[...]
 
+        def in_slots(*slots: Any) -> Array:
+            zeros = plgpu.ACC((size, columns), jnp.float32)
+            return pl.run_scoped(lambda sums: add_up(sums, *slots), zeros)
+
         @pl.when(block < used_ref[0])
         def _() -> None:
-            for turn in range(stages):
-                fetch(jnp.int32(turn))
-            sums = pl.run_scoped(add_up, plgpu.ACC((size, columns), jnp.float32))
-            out_smem[...] = sums.astype(rows.dtype)
-            plgpu.commit_smem()
-            plgpu.copy_smem_to_gmem(out_smem, out_ref.at[block, :, own_outputs])
-            plgpu.wait_smem_to_gmem(0)
+            sums = pl.run_scoped(
+                in_slots, buffer(stages, size, _TILE), buffer(stages, columns, _TILE)
+            )
 
-    swizzled = plgpu.TilingTransform((8, _TILE)), plgpu.SwizzleTransform(2 * _TILE)
-    shapes = (stages, size, _TILE), (stages, columns, _TILE), (size, columns)
+            def store(staged: Any) -> None:  # in the slots' memory, so two thread blocks fit a core
+                staged[...] = sums.astype(rows.dtype)
+                plgpu.commit_smem()
+                plgpu.copy_smem_to_gmem(staged, out_ref.at[block, :, own_outputs])
+                plgpu.wait_smem_to_gmem(0)
+
+            pl.run_scoped(store, buffer(size, columns))
+
     with jax.named_scope(SCOPE):
         return plgpu.kernel(
             kernel,
             out_type=jax.ShapeDtypeStruct((blocks, size, outputs), rows.dtype),
-            scratch_types=[
-                *(plgpu.SMEM(shape, rows.dtype, transforms=swizzled) for shape in shapes),
-                plgpu.Barrier(num_arrivals=2, num_barriers=stages),
-            ],
+            scratch_types=[plgpu.Barrier(num_arrivals=2, num_barriers=stages)],
             grid=(blocks * outputs // columns,),
             grid_names=("piece",),
             interpret=plgpu.InterpretGPUParams() if interpret else None,  # type: ignore[attr-defined]
