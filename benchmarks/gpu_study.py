@@ -141,6 +141,12 @@ class Counter:
         self.seconds[self._part] += -(-pages // PAGES_IN_TRANSIT) * per_transit
 
 
+def random_weights(arch: Architecture, name: str, *form: Any) -> np.ndarray:
+    """A large embedding keeps tokens' states apart, so that they spread over all the experts."""
+    spread = 100 if arch.experts and name == "embedding" else 0.02
+    return random_reader(arch, 0, spread, repeating=True)(name, *form)
+
+
 def response_lengths(count: int, limit: int) -> np.ndarray:
     rng = np.random.default_rng(0)
     lengths = np.minimum(rng.lognormal(np.log(MEDIAN_LENGTH), SIGMA, count).round(), limit)
@@ -216,7 +222,7 @@ def main(arguments: Sequence[str] | None = None) -> float:
 
     def measure(arch: Architecture, name: str) -> tuple[dict[str, float], int]:
         gc.collect()  # the last model's weights go before this one's come
-        read = random_reader(arch, 0, repeating=True)
+        read = functools.partial(random_weights, arch)
         start = time.perf_counter()
         generation = Generation(sampling, (), np.zeros(0))
         aids = Aids(stream=([*itertools.chain(*streams[name])], generation))

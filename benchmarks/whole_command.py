@@ -5,7 +5,6 @@ from the system's own, which may still hold the checkpoints. It needs 25 GB of d
 """
 
 import argparse
-import itertools
 import json
 import os
 import shutil
@@ -75,7 +74,7 @@ def write_checkpoint(config: dict[str, Any], tokenizer: str, folder: Path) -> No
         save_file(tensors, folder / f"{name}.safetensors")
         shards |= dict.fromkeys(tensors, f"{name}.safetensors")
     for name, content in {
-        "config.json": config | {"eos_token_id": None},
+        "config.json": config | {"eos_token_id": None, "transformers_version": "5.0.0"},
         "model.safetensors.index.json": {"weight_map": shards},
         "tokenizer_config.json": {
             "tokenizer_class": "PreTrainedTokenizerFast",
@@ -87,8 +86,8 @@ def write_checkpoint(config: dict[str, Any], tokenizer: str, folder: Path) -> No
     (folder / "tokenizer.json").write_text(tokenizer, encoding="utf-8")
 
 
-def watched(command: list[str], cache: Path) -> tuple[np.ndarray, list[float], float]:
-    """Pairs of a time and the card's use, the times at which streams began, and the whole time."""
+def watched(command: list[str], cache: Path) -> tuple[np.ndarray, list[list[float]], float]:
+    """Readings of the card's use, when each model was being measured, and the whole time."""
     readings = []
     start = time.monotonic()
 
@@ -99,30 +98,35 @@ def watched(command: list[str], cache: Path) -> tuple[np.ndarray, list[float], f
     if shutil.which(WATCH[0]):
         card = subprocess.Popen([*WATCH, "--loop-ms=100"], stdout=subprocess.PIPE)
         threading.Thread(target=watch, args=[card.stdout], daemon=True).start()
-    starts = []
+    windows: list[list[float]] = []
     variables = os.environ | {"XDG_CACHE_HOME": str(cache)}
     with subprocess.Popen(command, env=variables, stderr=subprocess.PIPE, text=True) as run:
         for line in filter(str.strip, run.stderr or ()):
             print(f"{time.monotonic() - start:6.1f} {line.strip()}", flush=True)
-            starts += [time.monotonic() - start] if line.startswith("measuring ") else []
+            if line.startswith("measuring "):
+                windows.append([time.monotonic() - start, np.inf])
+            elif line.startswith("loading ") and windows:
+                windows[-1][1] = time.monotonic() - start
     seconds = time.monotonic() - start
     if card:
         card.kill()
     if run.returncode:
         raise RuntimeError(f"the command ended with status {run.returncode}")
-    return np.reshape(readings, (-1, 2)), starts, seconds
+    return np.reshape(readings, (-1, 2)), windows, seconds
 
 
-def on_the_card(readings: np.ndarray, starts: list[float], tokens: list[int]) -> dict[str, Any]:
+def on_the_card(
+    readings: np.ndarray, windows: list[list[float]], tokens: list[int]
+) -> dict[str, Any]:
     """A stream lasts from the log's "measuring" to the card's last work on that model."""
     times, use = readings.T
     is_stream = np.zeros(len(times), bool)
     spans = []
-    for start, following in itertools.pairwise([*starts, np.inf]):
+    for start, following in windows:
         at_work = times[(start <= times) & (times < following) & (use > 0.75)]
         is_stream |= (start <= times) & (times <= at_work[-1])
         spans.append((at_work[0], at_work[-1]))
-    seconds = [end - start for start, (_, end) in zip(starts, spans, strict=True)]
+    seconds = [end - start for (start, _), (_, end) in zip(windows, spans, strict=True)]
     return {
         "busy_share_in_streams": round(use[is_stream].mean(), 3),
         "busy_share_in_all": round(use.mean(), 3),
@@ -150,13 +154,13 @@ def main(arguments: Sequence[str] | None = None) -> dict[str, Any]:
         fields.append(f"models={','.join(map(str, folders))}")
         workdir = Path(scratch, "run")
         command = [*COMMAND, f"--workdir={workdir}", *(f"--config.{field}" for field in fields)]
-        readings, starts, seconds = watched(command, Path(scratch, "cache"))
+        readings, windows, seconds = watched(command, Path(scratch, "cache"))
         results = ps.open_workdir(workdir)
         tokens = [sum(row["tokens"] for row in results.responses(m)) for m in results.models]
         recorded = json.loads((workdir / "manifest.json").read_text())["seconds"]
     found = {"seconds": round(seconds, 1), "recorded": recorded}
-    found |= on_the_card(readings, starts, tokens) if len(readings) and not flags.small else {}
-    print(json.dumps(found))
+    found |= on_the_card(readings, windows, tokens) if len(readings) and not flags.small else {}
+    print(json.dumps(found, indent=1))
     return found
 
 

@@ -24,8 +24,9 @@ from permsnr_jax.workdir.results import Results
 log = logging.getLogger(__name__)
 
 _TIME_SPENT = (
-    "the study took %(all).0f s: %(loading).0f to load weights, %(compiling).0f to compile, "
-    "%(stream).0f in the stream and %(waiting).0f waiting; its report took %(report).0f s"
+    "this run took %(all).0f s: %(loading).0f to load weights, %(compiling).0f to compile, "
+    "%(stream).0f to measure, and %(waiting).0f to wait for files, checks and statistics. Its "
+    "report took %(report).0f s more"
 )
 
 

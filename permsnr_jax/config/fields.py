@@ -405,9 +405,10 @@ class Config:
         check_seed(self.seed)
         if not self.models or not all(self.models):
             raise UsageError("models is empty or holds an empty name; give hub ids or folders")
+        if not 0 <= (self.helpers or 0) <= 4:
+            raise UsageError(f"helpers is {self.helpers}; use 0 to 4")
         at_least = {
             "chunk_prompts": (0, [self.chunk_prompts]),
-            "helpers": (0, [self.helpers or 0]),
             "mesh.model": (0, [self.mesh.model]),
             "mesh.cpu_devices": (0, [self.mesh.cpu_devices]),
             "batch.prompts": (0, [self.batch.prompts]),

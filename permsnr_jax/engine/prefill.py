@@ -98,6 +98,8 @@ def run_layers(
             if tree.sets is not None:
                 depths = tree.sets.by_position[requests[:, None], depths]
             nodes = tree.paths[tree.path_of[requests][:, None], depths]
+            # Or a GPU would look each node up again for every number that it gathers.
+            nodes = lax.optimization_barrier(nodes) if platform.fuses_gathers else nodes
             heads = jnp.arange(decoder.kv_heads)[None, :, None]
             return gather(keys_values, heads, nodes[:, None]).astype(decoder.dtype)
 

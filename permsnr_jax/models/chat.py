@@ -378,7 +378,14 @@ class Chat:
                     tools=tools,
                     **{"date_string": TEMPLATE_DATE} | self._keywords,
                 )
-        except (jinja2.TemplateError, TypeError, ValueError, RecursionError, SyntaxError) as error:
+        except (
+            jinja2.TemplateError,
+            TypeError,
+            ValueError,
+            ArithmeticError,
+            RecursionError,
+            SyntaxError,
+        ) as error:
             raise ModelError(
                 f"the chat template fails ({one_line(error)}); correct the template or the messages"
             ) from error

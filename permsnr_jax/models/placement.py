@@ -1,8 +1,10 @@
 """How parameters are shaped, split over the model axis, and put on devices."""
 
 import functools
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 import jax
@@ -19,6 +21,7 @@ from permsnr_jax.models.parts import JOINED, MODEL_AXIS, SPLIT_DIMENSIONS
 Reader = Callable[[str, tuple[int, ...], np.dtype], np.ndarray]
 
 _ALIGNMENT = 64
+_MOST_READ_AHEAD = 4 << 30  # bytes
 
 
 @dataclass(frozen=True)
@@ -130,10 +133,17 @@ def place_stacks(
 ) -> tuple[Decoder, ...]:
     """A decoder for each `stack_size` layers. They share the parameters outside the layers.
 
-    Reads one parameter at a time, and sends it to its devices before reading the next.
+    The host holds one parameter at a time, and beside it the next one, unless that is very large.
     """
     split = Split(arch, mesh.shape[MODEL_AXIS])
     starts = range(0, arch.layers, stack_size)
+
+    def members(name: str, dimensions: tuple[str, ...]) -> list[str]:
+        kind = next(filter(JOINED.get, dimensions), None)
+        return [name.replace(kind, member) for member in JOINED[kind]] if kind else [name]
+
+    parameters = parameter_dimensions(arch, in_rows).items()
+    stored = _read_ahead(read, arch, dtype, [m for p in parameters for m in members(*p)])
 
     def place(whole: np.ndarray, dimensions: tuple[str, ...]) -> jax.Array:
         sharding = NamedSharding(mesh, _spec(dimensions))
@@ -152,7 +162,7 @@ def place_stacks(
         shape = stack_size, *split.shape(dimensions)[1:]
         stacks = [jnp.zeros(shape, dtype, device=sharding) for _ in starts]
         row = 0
-        for member in (name.replace(dimensions[1], m) for m in JOINED[dimensions[1]]):
+        for member in members(name, dimensions):
             placed = per_stack(member, parameter_dimensions(arch)[member])
             stacks = [_put_rows(*pair, row, sharding) for pair in zip(stacks, placed, strict=True)]
             row += placed[0].shape[1] // split.parts
@@ -162,14 +172,27 @@ def place_stacks(
     def per_stack(name: str, dimensions: tuple[str, ...]) -> list[jax.Array]:
         if JOINED.keys() & set(dimensions):
             return joined(name, dimensions)
-        whole = split.widen(read(name, Split(arch).shape(dimensions), dtype), dimensions)
+        whole = split.widen(next(stored), dimensions)
         if dimensions[0] != "layers":
             return [place(whole, dimensions)] * len(starts)
         return [place(whole[start : start + stack_size], dimensions) for start in starts]
 
-    parameters = parameter_dimensions(arch, in_rows).items()
     placed = {name: iter(per_stack(name, dimensions)) for name, dimensions in parameters}
     return tuple(Decoder(lambda name, _: next(placed[name]), arch, in_rows) for _ in starts)
+
+
+def _read_ahead(
+    read: Reader, arch: Architecture, dtype: np.dtype, names: list[str]
+) -> Iterator[np.ndarray]:
+    shapes = parameter_shapes(arch)
+    begun: dict[str, Future[np.ndarray]] = {}
+    with ThreadPoolExecutor(1) as thread:
+        for name, following in itertools.zip_longest(names, names[1:]):
+            if name not in begun:
+                begun[name] = thread.submit(read, name, shapes[name], dtype)
+            if following and math.prod(shapes[following]) * dtype.itemsize <= _MOST_READ_AHEAD:
+                begun[following] = thread.submit(read, following, shapes[following], dtype)
+            yield begun.pop(name).result()
 
 
 @functools.partial(jax.jit, static_argnums=3, donate_argnums=0)

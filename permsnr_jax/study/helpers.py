@@ -7,6 +7,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+import jax
+
 from permsnr_jax.io.child import Child, EndedError
 from permsnr_jax.models.tokenizer import keep_torch_unloaded
 
@@ -18,12 +20,12 @@ _VARIABLES = {
     "JAX_PLATFORMS": "cpu",
     "CUDA_VISIBLE_DEVICES": "",
     "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1",  # or JAX's plugin would complain that it has no card
-    "JAX_CPU_ENABLE_ASYNC_DISPATCH": "0",  # so that several threads' programs run at once
 }
 
 
 def _start() -> None:
     """Imports are slow, and not safe in several threads at once."""
+    jax.config.update("jax_cpu_enable_async_dispatch", False)  # threads' programs then overlap
     keep_torch_unloaded()
     importlib.import_module("permsnr_jax.study.leader")
     importlib.import_module("transformers.models.auto.tokenization_auto")
@@ -54,7 +56,7 @@ class Helper(ThreadPoolExecutor):
             except EndedError as ended:
                 if self._child is None:
                     raise
-                log.warning("a helper ended with status %s; its work is done again", ended)
+                log.warning("a helper died with status %s, so its work is done again", ended)
         return function(*arguments)
 
     def _living(self) -> Child:

@@ -113,7 +113,7 @@ class Job:
                 grown = stored_run.sampling.changed(max_new_tokens=size.new_tokens)
                 changed["sampling values"] = grown != now.sampling
         if what := next(filter(changed.get, changed), None):
-            raise ModelError(
-                f"its {what} differ from those of the chunks in {folder.path}; restore the earlier "
-                "version of transformers, or delete that folder"
-            )
+            fix = "restore the earlier version of transformers, or delete that folder"
+            if now.input_rules != AUDITED:
+                fix = "version 0.1.0 probably got them wrong, so delete that folder"
+            raise ModelError(f"its {what} differ from those of the chunks in {folder.path}; {fix}")

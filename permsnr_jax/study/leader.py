@@ -60,7 +60,8 @@ class _Leader:
         with self._store.listed_once():
             survey.claim(self._study, self._store, self._worker.backend)
             missing = self._survey()
-        self._ask_server()
+        with self._worker.stopwatch.on("stream"):
+            self._ask_server()
         # A summary can fail on damaged files or a full device. A second round repairs both.
         with contextlib.closing(self._summariser):
             if self._work_through(missing):

@@ -59,7 +59,7 @@ class Study:
     chunk_prompts: int
     helpers: int | None
     follow_ups: tuple[Intervention, ...]  # work that needs a model's plain results first
-    recorded: Json  # the config for the manifest, without `helpers`, which version 0.3.0 refuses
+    recorded: Json  # the config for the manifest; version 0.3.0, which audits, refuses `helpers`
     shared: Json  # the fields that hosts must agree on
 
     @classmethod
@@ -106,7 +106,9 @@ class Study:
             chunk_prompts=config.chunk_prompts,
             helpers=config.helpers,
             follow_ups=(Intervention(config, settings),) if intervene else (),
-            recorded={k: v for k, v in dataclasses.asdict(config).items() if k != "helpers"},
+            recorded={
+                k: v for k, v in dataclasses.asdict(config).items() if (k, v) != ("helpers", None)
+            },
             shared={"--mode": "intervene" if intervene else "run"} | shared,
         )
 

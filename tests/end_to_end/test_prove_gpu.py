@@ -50,11 +50,13 @@ def test_a_card_is_predicted_by_its_own_data_sheet():
 
 def test_the_cards_readings_give_its_busy_share_and_its_idle_time():
     on_the_card = runpy.run_path(str(ROOT / "benchmarks" / "whole_command.py"))["on_the_card"]
-    use = [0, 0, 1, 1, 0.2, 0, 1, 0.5, 1, 0]  # the weights go to the card at second 4
-    found = on_the_card(np.array([*enumerate(use)]), starts=[1, 6], tokens=[100, 50])
+    use = [0, 0, 1, 1, 0.8, 0, 1, 0.5, 1, 0]  # the weights go to the card at second 4
+    found = on_the_card(
+        np.array([*enumerate(use)]), windows=[[1, 3.5], [6, np.inf]], tokens=[100, 50]
+    )
     assert found == {
         "busy_share_in_streams": 0.75,
-        "busy_share_in_all": 0.47,
+        "busy_share_in_all": 0.53,
         "idle_seconds_between_models": 3,
         "new_tokens_per_second": [50, 25],
     }

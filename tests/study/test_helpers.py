@@ -80,7 +80,7 @@ def test_a_helper_passes_on_its_log_and_errors_and_outlives_deaths(tmp_path, cap
             helper.submit(fail_oddly).result()
         assert helper.submit(die_once, tmp_path / "died").result() != os.getpid()
         assert helper.submit(die_in_a_helper, os.getpid()).result() == "done here"
-    warning = "a helper ended with status -9; its work is done again"
+    warning = "a helper died with status -9, so its work is done again"
     assert [record.getMessage() for record in dict.fromkeys(caplog.records)] == [
         "no good",
         *[warning] * 3,
@@ -95,7 +95,7 @@ def test_a_run_records_where_its_time_went(stand_in, cli, llama, tmp_path, monke
     assert list(seconds) == ["all", "loading", "compiling", "stream", "waiting"]
     assert seconds["loading"] >= 0.3
     assert seconds.pop("all") == pytest.approx(sum(seconds.values()), abs=0.3)
-    assert log.splitlines()[-1].startswith("the study took")
+    assert log.splitlines()[-1].startswith("this run took")
 
 
 @pytest.mark.slow
@@ -131,7 +131,7 @@ def test_kills_of_the_run_and_of_its_helpers_lose_nothing(cli, llama, own_llama,
         for helper in rng.sample(found := some_helpers(process), min(len(found), 1)):
             helper.kill()
     log = process.communicate(timeout=400)[1]
-    assert (process.returncode, "a helper ended" in log) == (0, True), log
+    assert (process.returncode, "a helper died" in log) == (0, True), log
     assert before.items() <= committed().items(), "committed work was redone"
     unbroken = tiny.flags([llama, own_llama], tmp_path / "unbroken", chunk_prompts=400, **size)
     assert cli(*unbroken)[0] == 0

@@ -1,6 +1,7 @@
 """One layer of the plain model, in NumPy and float32. It shares no code with the decoder."""
 
 import operator
+import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ FLOAT32_BITS = 24
 # Tokens at a time, so that long prompts need little memory.
 _IN_ATTENTION = 128
 _IN_MLP = 1024
+_MULTIPLYING = threading.Lock()  # a product uses every core, and another would spin meanwhile
 
 Array = np.ndarray
 
@@ -102,7 +104,9 @@ def _in_runs(compute: Callable[[Array], Array], tokens: Array, size: int) -> Arr
 
 
 def linear(weights: Linear, x: Array, bits: int) -> Array:
-    y = rounded(x, bits) @ weights.weight.get_value().T
+    x = rounded(x, bits)
+    with _MULTIPLYING:
+        y = x @ weights.weight.get_value().T
     return y if weights.bias is None else y + weights.bias.get_value()
 
 

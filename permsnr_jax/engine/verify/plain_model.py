@@ -148,4 +148,7 @@ def _finish(weights: Weights, sequences: Sequence[PlainRun], states: list[np.nda
 
 
 def _widened(array: np.ndarray) -> np.ndarray:
-    return array.astype(np.float32, copy=False)
+    if array.dtype == np.float32:
+        return array
+    # bfloat16 is the upper half of float32. A cast would hold the interpreter's lock.
+    return np.left_shift(array.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
