@@ -40,6 +40,8 @@ from permsnr_jax.models.families import read_architecture
 from permsnr_jax.models.placement import Split
 from permsnr_jax.models.sources.twin import random_reader
 from permsnr_jax.study.study import Study
+from permsnr_jax.tasks.draws import repeated_prompts
+from permsnr_jax.tasks.problem import Setting
 
 MEDIAN_LENGTH = 350
 SIGMA = 0.5
@@ -153,6 +155,13 @@ def response_lengths(count: int, limit: int) -> np.ndarray:
     return np.where(rng.random(count) < RUNAWAY_SHARE, limit, lengths).astype(int)
 
 
+def repeats(setting: Setting, requests: list[Request], sampling: Sampling) -> list[Request]:
+    """The sample that a run measures again, to test its rounding."""
+    most = None if sampling.temperature == 0 else 1
+    places = (p * len(setting.orderings) + o for p, o in sorted(repeated_prompts(setting, 0)))
+    return [dataclasses.replace(requests[at], nudged=True, most_tokens=most) for at in places]
+
+
 def generate(driver: Any, shapes: Shapes, stream: Stream, sampling: Sampling) -> int:
     """Returns the count of new tokens."""
     requests = [request for of_setting in stream for request in of_setting]
@@ -189,7 +198,12 @@ def main(arguments: Sequence[str] | None = None) -> float:
     batch = dataclasses.replace(config.batch, attention=flags.attention)
     prompts = [[Request(rough_tokens(c)) for c in setting.conversations()] for setting in settings]
     streams = {
-        " ".join(settings[index].name for index in stream): [prompts[index] for index in stream]
+        " ".join(settings[index].name for index in stream): [
+            part
+            for index in stream
+            for part in (prompts[index], repeats(settings[index], prompts[index], sampling))
+            if part
+        ]
         for stream in in_streams([(requests, None) for requests in prompts])
     }
     if flags.measure:
@@ -225,7 +239,8 @@ def main(arguments: Sequence[str] | None = None) -> float:
         read = functools.partial(random_weights, arch)
         start = time.perf_counter()
         generation = Generation(sampling, (), np.zeros(0))
-        aids = Aids(stream=([*itertools.chain(*streams[name])], generation))
+        centres = np.zeros((arch.layers, arch.kv_heads * arch.head_width), np.float32)
+        aids = Aids(stream=([*itertools.chain(*streams[name])], generation), centres=centres)
         runner = Runner.place(arch, read, DTYPE, work(name), 1, batch, hardware, aids)
         shapes = runner.hardware.shapes_for(arch, DTYPE, work(name), runner.mesh, batch)
         programs.update((arch.as_compiled(), shapes, e) for e in ("prompts", *shapes.extents()))

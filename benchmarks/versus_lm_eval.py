@@ -63,6 +63,7 @@ def write_questions(path: Path, config: str) -> None:
 def ours(name: str, flags: dict[str, str]) -> tuple[float, float, Asked, np.ndarray, str]:
     """The seconds of Model.score, and those of a study's own pass, which also warms it up."""
     import permsnr_jax
+    from permsnr_jax.backend import Aids
     from permsnr_jax.config.reading import load_config, validated
     from permsnr_jax.engine.backend import JaxBackend
     from permsnr_jax.engine.mesh import request_cpu_devices
@@ -77,7 +78,7 @@ def ours(name: str, flags: dict[str, str]) -> tuple[float, float, Asked, np.ndar
     chat = study.chat(checkpoint, study.settings)
     setting = study.settings[0]
     prompts = tokenise(study, checkpoint, chat, setting)
-    model = JaxBackend(config).load(checkpoint, prompts.work)
+    model = JaxBackend(config).load(checkpoint, prompts.work, "float32", Aids())
     model.runner.warm_up(model.runner.shapes_for(prompts.requests, None), None)
     start = time.perf_counter()
     requests = tokenise(study, checkpoint, chat, setting).requests

@@ -244,9 +244,17 @@ def load(
         checkpoint.announce()
         with checkpoint.unchanged():
             chat = Chat(checkpoint)
-            placement = either.placement(checkpoint)
+            dtype = either.placement(checkpoint).dtype
             either.warn_of_idle_gpu()
-            loaded = either.load(checkpoint, _TYPICAL_WORK, placement.dtype, Aids())
+            aids = Aids()
+            text = chat.ordinary_text()
+            # No prompt is known yet. Backwards, the text has other keys than its centres' own.
+            if dtype == "bfloat16" and (
+                rounding := either.probe(aids.checker, checkpoint, text[::-1], text)
+            ):
+                dtype = either.dtype_for(checkpoint, _TYPICAL_WORK, rounding)
+                aids = Aids(centres=rounding.centres if dtype == "bfloat16" else None)
+            loaded = either.load(checkpoint, _TYPICAL_WORK, dtype, aids)
             return Model(checkpoint, chat, loaded)
     except ModelError as error:
         raise ModelError(f"{name}: {error}") from error

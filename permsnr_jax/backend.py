@@ -15,9 +15,13 @@ from permsnr_jax.models.checkpoint import Checkpoint
 
 NOT_FINITE_FIX = "check the checkpoint for NaN or infinite weights, or try dtype=float32"
 
+# Beyond this `Rounding.error`, the SNR is mostly off by more than 5%.
+MOST_ROUNDING = 0.02
+
 MOST_WAITING_BYTES = 2 << 30  # of pooled states, before the devices wait for a check or a commit
 
-TOKEN_BITS = 21
+TOKEN_BITS = 22
+NUDGED = 1 << TOKEN_BITS - 1  # added to a token's id in a nudged request
 NO_ITEM = 0
 
 _UNSHARED = 32  # tokens of common prefix that the average prompt may give up to join a stream
@@ -35,6 +39,9 @@ class Request:
     logit_steps: int = 0  # how many sampling steps to keep the logits of
     # For set attention: where each item starts, and where the last ends. Text must follow that.
     items: tuple[int, ...] = ()
+    # Its embeddings move by far less than bfloat16 resolves, which changes only the rounding.
+    nudged: bool = False
+    most_tokens: int | None = None  # a back end may end its response there
 
     def positions(self, length: int) -> tuple[np.ndarray, np.ndarray]:
         """For each token of a sequence: its rotary position, and its item's number or NO_ITEM.
@@ -52,6 +59,7 @@ class Request:
 
     def keyed(self, sequence: np.ndarray) -> np.ndarray:
         """A key for each token, with its id in the low bits. Equal prefixes have equal states."""
+        sequence = sequence + NUDGED if self.nudged else sequence
         if not self.items:
             return sequence
         positions, numbers = self.positions(len(sequence))
@@ -126,7 +134,7 @@ class Loaded(Protocol):
     def run(
         self, requests: Sequence[Request], generation: Generation | None, on_work: OnWork = None
     ) -> Iterator[Outcome]:
-        """One outcome a request, in any order. None depends on the other requests."""
+        """One outcome a request, in any order. Other requests can change only its rounding."""
 
     def steered(self, steering: Steering) -> "Loaded": ...
 
@@ -142,6 +150,13 @@ class Placement(NamedTuple):
         return f"{self.library} on {self.device} in {self.dtype}"
 
 
+class Rounding(NamedTuple):
+    """What bfloat16 does to one model."""
+
+    error: float  # the largest relative one of a prompt's pooled states
+    centres: np.ndarray | None  # [layers, keys], which were subtracted from the keys
+
+
 @dataclass(frozen=True)
 class Aids:
     """What a study lends to a back end."""
@@ -150,6 +165,7 @@ class Aids:
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
     # The first that will run, so that it can be compiled while the weights load.
     stream: tuple[Sequence[Request], Generation | None] | None = None
+    centres: np.ndarray | None = None  # of `Rounding`
 
 
 class Backend(Protocol):
@@ -164,6 +180,14 @@ class Backend(Protocol):
         """Says which devices the run uses."""
 
     def placement(self, checkpoint: Checkpoint) -> Placement: ...
+
+    def probe(
+        self, helper: Executor, checkpoint: Checkpoint, prompt: np.ndarray, text: np.ndarray | None
+    ) -> Rounding | None:
+        """With keys centred on the tokens `text`, where they can be. None if it has no test."""
+
+    def dtype_for(self, checkpoint: Checkpoint, work: Workload, rounding: Rounding) -> str:
+        """For a model that would run in bfloat16, once the one before it has left the devices."""
 
     def load(self, checkpoint: Checkpoint, work: Workload, dtype: str, aids: Aids) -> Loaded: ...
 
@@ -223,7 +247,7 @@ def run_each_once(
     for index, request in enumerate(requests):
         draws = generation.identities[index].tobytes() if generation else None
         tokens = tuple(map(sort_key, (request.tokens, *request.continuations)))
-        key = tokens, request.items, request.spans, request.response, draws
+        key = tokens, request.items, request.spans, request.response, request.nudged, draws
         alike.setdefault(key, []).append(index)
     groups = list(alike.values())
     firsts = [group[0] for group in groups]

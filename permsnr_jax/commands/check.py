@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from permsnr_jax.backend import Generation, Request, workload
+from permsnr_jax.backend import Aids, Generation, Request, workload
 from permsnr_jax.config.fields import BatchOptions, Config, Sampling
 from permsnr_jax.engine.backend import environment
 from permsnr_jax.engine.hardware import Hardware, check_attention
@@ -20,6 +20,7 @@ from permsnr_jax.engine.verify import cases
 from permsnr_jax.engine.verify.compare import Sample, Verdict, compare
 from permsnr_jax.engine.verify.experts import expert_outputs
 from permsnr_jax.engine.verify.plain_model import Weights
+from permsnr_jax.engine.verify.rounding import probe
 from permsnr_jax.errors import ModelError, one_line
 from permsnr_jax.io import files
 from permsnr_jax.io.ownership import refuse_unless_ours
@@ -151,11 +152,14 @@ def _check(
     generation = Generation(Sampling(max_new_tokens=_STEPS), (), identities)
     work = workload(requests, _STEPS)
     batch = BatchOptions(_SLOTS, _SLOTS, attention)
-    runner = Runner.place(arch, read, dtype, work, parts, batch, hardware)
+    weights = Weights(arch, read, dtype)
+    first = prompts[0].tokens
+    aids = Aids(centres=probe(weights, first[:1], first).centres if dtype.itemsize < 4 else None)
+    runner = Runner.place(arch, read, dtype, work, parts, batch, hardware, aids)
     shapes = runner.shapes_for(requests, generation)
     shapes = shapes.with_pool(shapes.slots, shapes.prompt_pages)
     shapes = dataclasses.replace(shapes, overbooks=True, logit_group=1)
     runner.compile(shapes, generation)
     outcomes = sorted(runner.run(requests, generation, shapes), key=lambda outcome: outcome.index)
     sample = Sample(list(zip(requests, outcomes, strict=True)), generation, expert_outputs(runner))
-    return compare(Weights(arch, read, dtype), sample, orderings)
+    return compare(weights, sample, orderings)

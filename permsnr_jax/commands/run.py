@@ -66,7 +66,7 @@ def run_and_report(
     names = list(study.sizes)
     # Called before the work, so that a file in the report's way is noticed early.
     target = functools.cache(lambda: destination([Workdir(workdir)], settings=names))
-    failures = run_study(study, workdir, hosts, lambda: backend_for(config), target)
+    failures = run_study(study, workdir, hosts, lambda: backend_for(config, workdir), target)
     if hosts.is_leader:
         seconds = Workdir(workdir).manifest.seconds
         start = time.monotonic()

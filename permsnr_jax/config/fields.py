@@ -373,7 +373,9 @@ class Config:
     )
     seed: int = _means(0, "The seed of the problems, the orderings and the sampling.")
     dtype: str = _means(
-        "auto", "`float32` or `bfloat16`. `auto` is float32 on a CPU, and bfloat16 elsewhere."
+        "auto",
+        "`float32` or `bfloat16`. `auto` is float32 on a CPU, and bfloat16 elsewhere, unless that "
+        "would move a model's results.",
     )
     keep_pooled: bool = _means(True, "False deletes the hidden states once a result is final.")
     chunk_prompts: int = _means(

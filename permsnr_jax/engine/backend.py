@@ -11,6 +11,7 @@ from importlib import metadata
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from permsnr_jax import __version__
 from permsnr_jax.backend import (
@@ -24,13 +25,14 @@ from permsnr_jax.backend import (
     Workload,
 )
 from permsnr_jax.config.fields import Config
-from permsnr_jax.engine.hardware import check_attention
+from permsnr_jax.engine.hardware import Hardware, check_attention
 from permsnr_jax.engine.mesh import check_parts, resolve_dtype
 from permsnr_jax.engine.platforms import platform_named
 from permsnr_jax.engine.runner import Runner
 from permsnr_jax.engine.verify.compare import Sample, Source, verify
 from permsnr_jax.engine.verify.experts import expert_outputs
 from permsnr_jax.errors import ModelError, one_line
+from permsnr_jax.models.architecture import Architecture
 from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.models.decoder import Edit
 from permsnr_jax.models.placement import parameter_count
@@ -67,17 +69,25 @@ class JaxBackend:
             # was compiled for can halt them (jax-ml/jax#38004, openxla/xla#18286).
             jax.config.update("jax_enable_compilation_cache", False)
         self._config = config
-        self._dtype = resolve_dtype(config.dtype, jax.default_backend())
-        self.dtype = self._dtype.name
+        self.dtype = resolve_dtype(config.dtype, jax.default_backend()).name
         self.chunk_prompts = platform_named(jax.default_backend()).chunk_prompts
         self.helpers = platform_named(jax.default_backend()).helpers
 
-    def load(self, checkpoint: Checkpoint, work: Workload, aids: Aids) -> "JaxModel":
+    def fits(self, arch: Architecture, work: Workload, dtype: str) -> bool:
+        hardware = Hardware.at_hand()
+        try:
+            mesh = hardware.mesh_for(arch, jnp.dtype(dtype), work, self._config.mesh.model)
+            hardware.shapes_for(arch, jnp.dtype(dtype), work, mesh, self._config.batch)
+        except ModelError:
+            return False
+        return True
+
+    def load(self, checkpoint: Checkpoint, work: Workload, dtype: str, aids: Aids) -> "JaxModel":
         config = self._config
         arch, read = checkpoint.open_weights(config.seed)
         parts = config.mesh.model
-        runner = Runner.place(arch, read, self._dtype, work, parts, config.batch, None, aids)
-        return JaxModel(runner, Source(checkpoint, config.seed, self._dtype), aids)
+        runner = Runner.place(arch, read, jnp.dtype(dtype), work, parts, config.batch, None, aids)
+        return JaxModel(runner, Source(checkpoint, config.seed, runner.dtype, aids.centres), aids)
 
 
 class _Begun(NamedTuple):
@@ -144,8 +154,9 @@ class JaxModel:
         if programs in self._confirmed or not shapes.platform.self_check:
             return _Begun(runner.run(requests, generation, shapes, on_work), None, programs)
 
-        with_choices = next((i for i, request in enumerate(requests) if request.continuations), 0)
-        chosen = sorted({with_choices, min(len(requests), _CHECKED_AMONG) - 1})
+        plain = [index for index, request in enumerate(requests) if not request.nudged] or [0]
+        with_choices = next((index for index in plain if requests[index].continuations), plain[0])
+        chosen = sorted({with_choices, plain[:_CHECKED_AMONG][-1]})
         for index in chosen:
             requests[index] = replace(requests[index], logit_steps=_CHECKED_STEPS)
         experts = expert_outputs(runner)

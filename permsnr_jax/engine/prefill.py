@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from permsnr_jax.backend import NUDGED
 from permsnr_jax.engine import pages
 from permsnr_jax.engine.pages import Fills, Pool
 from permsnr_jax.engine.platforms import Platform
@@ -19,6 +21,8 @@ from permsnr_jax.engine.tree import Tree
 from permsnr_jax.engine.tree_attention import attend, gather
 from permsnr_jax.models.decoder import Decoder, Rotations
 from permsnr_jax.models.parts import product
+
+_NUDGE = 2**-11  # an eighth of bfloat16's largest rounding error
 
 
 class Pass(NamedTuple):
@@ -42,7 +46,10 @@ def start(decoder: Decoder, tree: Tree, shapes: Shapes) -> Pass:
     platform = shapes.platform
     size = shapes.platform.tokens
     # Not in a loop over tiles: a CPU would convert the whole embedding table to float32 first.
-    x = decoder.embed(tree.tokens, tree.positions).reshape(arch.width, -1, size)
+    x = decoder.embed(tree.tokens % NUDGED, tree.positions)
+    nudges = np.random.default_rng(0).uniform(1 - _NUDGE, 1 + _NUDGE, (arch.width, 1))
+    x = x * jnp.where(tree.tokens[None] >= NUDGED, nudges.astype(np.float32), 1)
+    x = x.reshape(arch.width, -1, size)
     sums = jnp.zeros((arch.layers + 1, shapes.prompts * shapes.poolings, arch.width), jnp.float32)
     per_node = (2, decoder.kv_heads, len(tree.tokens), arch.head_width)
     return Pass(

@@ -21,7 +21,7 @@ from permsnr_jax.errors import ModelError
 from permsnr_jax.models.architecture import Architecture
 from permsnr_jax.models.decoder import Decoder, Edit
 from permsnr_jax.models.parts import MODEL_AXIS
-from permsnr_jax.models.placement import Reader, Split, abstract_decoder, place_stacks
+from permsnr_jax.models.placement import Reader, Split, abstract_decoder, centred, place_stacks
 
 log = logging.getLogger(__name__)
 
@@ -54,15 +54,17 @@ class Runner:
         in_rows = hardware.platform.in_rows
         split = Split(arch, mesh.shape[MODEL_AXIS])
         hardware = hardware.with_attention(batch.attention, split, dtype, work.new_tokens > 0)
-        outline = cls((abstract_decoder(arch, mesh, dtype, in_rows),), mesh, hardware, batch)
+        aids = aids or Aids()
+        abstract = abstract_decoder(arch, mesh, dtype, in_rows)
+        outline = cls(centred((abstract,), mesh, aids.centres), mesh, hardware, batch)
         with ThreadPoolExecutor(1) as beside:
-            if aids and aids.stream:  # a failure comes again, and is dealt with, when it runs
+            if aids.stream:  # a failure comes again, and is dealt with, when it runs
                 compiled = beside.submit(outline._compile_for, *aids.stream)
             stacks = place_stacks(read, arch, mesh, dtype, stack_size, in_rows)
-            if aids and aids.stream:
+            if aids.stream:
                 with aids.stopwatch.on("compiling"):
                     wait([compiled])
-        return replace(outline, stacks=stacks)
+        return replace(outline, stacks=centred(stacks, mesh, aids.centres))
 
     @property
     def arch(self) -> Architecture:

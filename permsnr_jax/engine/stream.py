@@ -140,8 +140,9 @@ class Generating:
 
     def _limit(self, index: int) -> int:
         """A response ends at the token limit, or where the model's context does."""
-        room = self._context - len(self._requests[index].tokens)
-        return min(self._generation.sampling.max_new_tokens, max(room, 1))
+        request = self._requests[index]
+        room = self._context - len(request.tokens)
+        return min(request.most_tokens or self._generation.sampling.max_new_tokens, max(room, 1))
 
     def _response(self, index: int) -> Response:
         request = self._requests[index]

@@ -39,6 +39,17 @@ _RECENT_TOKENS = 64
 _TEXTS_AT_ONCE = 256  # the tokenizer keeps over 100 bytes a token until a call returns
 
 
+# Never change it: results that were begun with its centres must grow with them.
+_ORDINARY_TEXT = (
+    "The ferry leaves at 7:40, and the crossing takes 25 minutes. If the wind is strong, then it "
+    "stays in the harbour. Every passenger who has a bicycle pays 3 more.\n"
+    "Question: which of these is true on a calm day?\nA. It arrives before eight.\n"
+    "B. It arrives at 8:05.\nLet us take one step at a time. First, x = 40 + 25 = 65. An hour has "
+    "60 minutes, so 5 are left over, and the answer is B.\n"
+    "Later that week, the town wrote to ask why the old bridge had never been mended."
+)
+
+
 class UnreadablePromptError(ModelError):
     """A prompt is past the model's context length, or its template has no place for tools."""
 
@@ -162,6 +173,11 @@ class Chat:
                 tokens = (np.array(start_tokens + ids) for ids in batch["input_ids"])
                 encoded.update(zip(some, tokens, strict=True))
         return [self._checked(called or f"prompt {i}", encoded[i]) for i in range(len(encoded))]
+
+    def ordinary_text(self) -> np.ndarray:
+        """The tokens whose mean key is a model's centre. They depend on no study."""
+        tokens = self._tokenizer(_ORDINARY_TEXT, verbose=False)["input_ids"]
+        return np.array(tokens[: self._arch.context], np.int32)
 
     def token_spans(
         self, conversations: Sequence[Messages], parts: Sequence[Sequence[str]]

@@ -91,6 +91,8 @@ class Block(nnx.Module):
         self.down = linear("down", is_dense, "width", "hidden", arch.mlp_bias)
         self.mlp_output_norm = norm("mlp_output_norm", arch.output_norms)
         self.edit: Edit | None = nnx.data(None)
+        # Keys often share a large offset, which no softmax sees but which bfloat16 would round.
+        self.key_centre: nnx.Param | None = nnx.data(None)
 
     def project(
         self, x: Columns, rotation: Float[Array, "rows half_head tokens"] | None
@@ -112,6 +114,8 @@ class Block(nnx.Module):
             queries, keys = _rotate(queries, rotation), _rotate(keys, rotation)
             if self.arch.query_growth:
                 queries *= rotation[2, 0][None, None]
+        if self.key_centre is not None:
+            keys -= self.key_centre[...].reshape(*keys.shape[:2], 1)
         queries = queries.reshape(len(keys), -1, *keys.shape[1:]) * self.arch.attention_scale
         dtype = self.output.weight[...].dtype
         return queries.astype(dtype), jnp.stack([keys, values]).astype(dtype)
@@ -206,6 +210,12 @@ class Decoder(nnx.Module):
         edited = jax.tree.map(lambda parameter: parameter, self)
         edited.blocks.edit = edit
         return edited
+
+    def with_centres(self, centres: Any) -> "Decoder":
+        """A decoder that shares these weights. `centres` is [layers, keys], in float32."""
+        centred = jax.tree.map(lambda parameter: parameter, self)
+        centred.blocks.key_centre = nnx.Param(centres)
+        return centred
 
     def for_programs(self, place: Callable[[np.ndarray], Any]) -> "Decoder":
         """Shares these weights, in a form that lets models of one shape share compiled programs."""

@@ -21,6 +21,7 @@ from permsnr_jax.models.parts import JOINED, MODEL_AXIS, SPLIT_DIMENSIONS
 Reader = Callable[[str, tuple[int, ...], np.dtype], np.ndarray]
 
 _ALIGNMENT = 64
+_CENTRES = "layers", "keys"
 _MOST_READ_AHEAD = 4 << 30  # bytes
 
 
@@ -181,6 +182,21 @@ def place_stacks(
     return tuple(Decoder(lambda name, _: next(placed[name]), arch, in_rows) for _ in starts)
 
 
+def centred(
+    stacks: tuple[Decoder, ...], mesh: Mesh, centres: np.ndarray | None
+) -> tuple[Decoder, ...]:
+    """Takes real weights, or their shapes."""
+    if centres is None:
+        return stacks
+    sharding = NamedSharding(mesh, _spec(_CENTRES))
+    widened = Split(stacks[0].arch, mesh.shape[MODEL_AXIS]).widen(centres, _CENTRES)
+    if isinstance(stacks[0].embedding.get_value(), jax.ShapeDtypeStruct):
+        outline = jax.ShapeDtypeStruct(widened.shape, widened.dtype, sharding=sharding)
+        return (stacks[0].with_centres(outline),)
+    placed = jax.device_put(np.split(widened, len(stacks)), sharding)
+    return tuple(map(Decoder.with_centres, stacks, placed))
+
+
 def _read_ahead(
     read: Reader, arch: Architecture, dtype: np.dtype, names: list[str]
 ) -> Iterator[np.ndarray]:
@@ -213,6 +229,8 @@ def partition_specs(decoder: Decoder, mesh: Mesh) -> Decoder:
     specs = jax.tree.map(lambda parameter: parameter.sharding.spec, shapes)
     if decoder.frequencies is not None:
         specs = specs.for_programs(lambda _: PartitionSpec())
+    if decoder.blocks.key_centre is not None:
+        specs = specs.with_centres(_spec(_CENTRES))
     return specs.with_edit(jax.tree.map(lambda _: PartitionSpec(), decoder.blocks.edit))
 
 

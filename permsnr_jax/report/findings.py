@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from permsnr_jax.backend import MOST_ROUNDING
 from permsnr_jax.report import side_findings
 from permsnr_jax.report.accuracy_findings import on_accuracy, on_probability
 from permsnr_jax.report.comparison import differences, on_differences
 from permsnr_jax.report.entries import Collection, Entry
 from permsnr_jax.report.order_findings import Results, judge, on_unread, unread, verdict
-from permsnr_jax.report.phrases import Claims, Who, counted, listed
+from permsnr_jax.report.phrases import Claims, Who, counted, listed, names_of, percent, span
 from permsnr_jax.report.render.table import heading
 from permsnr_jax.report.state_findings import States, on_states
 from permsnr_jax.tasks.settings import without_line_count
@@ -30,10 +31,10 @@ def findings(collection: Collection) -> list[str]:
     is_forced = not generated or _says_more(forced, generated)
     results = forced if is_forced else generated
     left_out = unread(results)
-    judged = judge({who: results[who] for who in results if who not in left_out}, results)
-
     leading = [entry for entry in entries if entry.setting.name in collection.leading]
     states = {entry.subject: States.of(entry) for entry in leading if entry.has_snr}
+    blind = [who for who in states if states[who].are_blind]
+    judged = judge({who: results[who] for who in results if who not in left_out}, results, blind)
     moved_states = [who for who in states if states[who].are_moved]
     has_served = any(entry.is_served for entry in entries)
     first = [verdict(judged, moved_states, Claims([e.subject for e in moved]), has_served)]
@@ -47,6 +48,7 @@ def findings(collection: Collection) -> list[str]:
         sentences = [f"By {how}, {text[0].lower()}{text[1:]}" for text in sentences]
     found = [
         *(warnings + first if len(left_out) == len(results) else first + warnings),
+        *_rounded(collection),
         *_skipped(collection),
         *on_differences(list(differences(collection))),
         *sentences,
@@ -74,6 +76,21 @@ def _says_more(forced: Results, generated: Results) -> bool:
         return False
     sampled = (who for who, answers in generated.items() if answers.is_sampled)
     return bool(unread(generated)) or any(np.nansum(forced[who].changed) for who in sampled)
+
+
+def _rounded(collection: Collection) -> Iterator[str]:
+    errors = {
+        entry.subject: error
+        for entry in collection.entries
+        if entry.summary.dtype == "bfloat16"
+        and (error := entry.summary.rounding or 0) > MOST_ROUNDING
+    }
+    if errors:
+        yield (
+            f"Rounding to bfloat16 moves the results of {names_of(errors)}: pooled states are off "
+            f"by {span([*errors.values()], percent)}. Before you publish those, measure them with "
+            "dtype=float32 in another workdir."
+        )
 
 
 def _skipped(collection: Collection) -> Iterator[str]:

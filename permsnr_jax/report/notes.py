@@ -39,6 +39,7 @@ def _on_result(entry: Entry) -> Iterator[str]:
             f"{entry.model} was cut off in {cut_off:.0%} of its responses in {name}, which can "
             "lower its accuracy; sampling.max_new_tokens sets the limit."
         )
+    yield from _on_rounding(entry)
     if entry.is_retired:
         yield f"The file no longer holds the problems of {name}, which Overall leaves out."
     if not entry.final.is_current(entry.setting):
@@ -66,3 +67,23 @@ def _on_result(entry: Entry) -> Iterator[str]:
                 "variance as the ordering subspace, so the two are not compared. If an earlier "
                 "release drew it, delete its folder under interventions/ and use --mode=intervene."
             )
+
+
+def _on_rounding(entry: Entry) -> Iterator[str]:
+    summary = entry.summary
+    if summary.dtype != "bfloat16":
+        if summary.rounding:
+            yield (
+                f"{entry.model} ran in float32, because bfloat16 moves its pooled states by "
+                f"{summary.rounding:.1%}."
+            )
+    elif summary.rounding is None:
+        yield (
+            f"{entry.model} ran in bfloat16 and was not tested for rounding, which can move every "
+            "figure. Compare a small study with dtype=float32."
+        )
+    elif summary.backend != "jax":
+        yield (
+            f"{entry.model} ran in bfloat16 through transformers, where the order's effect is not "
+            "tested against rounding."
+        )

@@ -1,6 +1,6 @@
 """The sentences on whether the order changes the answers. Each model is judged alone."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -19,18 +19,22 @@ _REASONS = {
 
 
 class Judged(NamedTuple):
-    """Results by verdict. A model is in at most one of the first five lists."""
+    """Results by verdict. A model is in at most one of the first six lists."""
 
     changing: list[Who]
     hidden: list[Who]  # sampling hides whether the order matters
     within_noise: list[Who]  # the changes are within a server's noise
+    within_rounding: list[Who]
     faltering: list[Who]  # the order only decides whether there is an answer
     steady: list[Who]
     sentences: list[str]
 
 
-def judge(results: Results, everyone: Results) -> Judged:
-    """`everyone` also has the results with too few answers to be judged."""
+def judge(results: Results, everyone: Results, blind: Container[Who] = ()) -> Judged:
+    """`everyone` also has the results with too few answers to be judged.
+
+    Where the states are `blind` to the order, even float32's rounding may change a few answers.
+    """
     by_measure = [
         {w: value for w in results if (value := measure.of(results[w])) is not None}
         for measure in MEASURES
@@ -48,16 +52,22 @@ def judge(results: Results, everyone: Results) -> Judged:
         for sentence in (measure.sentences(found, claims) if found else ())
     ]
     differing = [who for who, answers in results.items() if np.nansum(answers.changed)]
-    changing = [who for who in differing if not results[who].is_noisy]
+    doubtful = [who for who in differing if who in blind and _seldom_differ(results[who])]
+    changing = [who for who in differing if not results[who].is_noisy and who not in doubtful]
     changing += [who for who, p in tests if p <= claims.risk]
     hidden = [who for who in differing if who.model not in {w.model for w in changing}]
     rest = [who for who in results if who.model not in {w.model for w in changing + hidden}]
     faltering = [who for who in rest if _falters(results[who])]
     steady = [who for who in rest if who.model not in {w.model for w in faltering}]
     changing = [who for who in results if who in changing]
-    served = [who for who in hidden if not results[who].is_sampled]
-    sampled = [who for who in hidden if who not in served]
-    return Judged(changing, sampled, served, faltering, steady, sentences)
+    sampled = [who for who in hidden if results[who].is_sampled]
+    served = [who for who in hidden if who not in sampled and results[who].is_served]
+    rounded = [who for who in hidden if who not in sampled + served]
+    return Judged(changing, sampled, served, rounded, faltering, steady, sentences)
+
+
+def _seldom_differ(answers: Answers) -> bool:
+    return answers.agreement is not None and answers.agreement.value > 0.99
 
 
 def _falters(answers: Answers) -> bool:
@@ -118,9 +128,11 @@ def verdict(
         parts.append(
             f"{{It}} is not found to change the answers{claims.whom('of', judged.steady)}."
         )
-    if judged.within_noise:
-        whom = claims.whom("of", judged.within_noise)
-        parts.append(f"{{It}} is not shown to change the answers{whom} beyond the server's noise.")
+    noises = {"the server's noise": judged.within_noise, "rounding": judged.within_rounding}
+    for noise, some in noises.items():
+        if some:
+            whom = claims.whom("of", some)
+            parts.append(f"{{It}} is not shown to change the answers{whom} beyond {noise}.")
     if judged.hidden:
         parts.append(
             f"Sampling hides whether {{it}} changes the answers{claims.whom('of', judged.hidden)}; "

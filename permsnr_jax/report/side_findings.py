@@ -12,6 +12,7 @@ from permsnr_jax.report.phrases import ALPHA, Claims, Who, counted, per_file, pe
 from permsnr_jax.report.render.table import Undefined, display, heading
 from permsnr_jax.report.sets import carries_order, set_pairs
 from permsnr_jax.report.snr_tables import GROUPS, explained_shares, too_few_shuffles
+from permsnr_jax.report.state_findings import States
 from permsnr_jax.tasks.orderings import count_orderings
 
 _PLENTY = 96  # with this many shuffles, an explained share is only a few points too low
@@ -63,7 +64,7 @@ def _explained(collection: Collection) -> Iterator[str]:
             (entry.control("shuffled_corrected_low") or 0) > 0,
         )
         for entry in entries
-        if (shares := explained_shares(entry))
+        if (shares := explained_shares(entry)) and not States.of(entry).are_blind
     }
     yield from on_fits(fitted)
     lacking = {

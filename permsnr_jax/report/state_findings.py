@@ -11,6 +11,8 @@ from permsnr_jax.report.entries import Entry
 from permsnr_jax.report.phrases import ALPHA, Claims, Who, per_file
 from permsnr_jax.report.render.table import display
 
+_FLOAT32_FLOOR = 1e-6
+
 
 class States(NamedTuple):
     snr: float
@@ -20,6 +22,7 @@ class States(NamedTuple):
     p: float | None = None  # these three leave out the reference, where that is possible
     corrected_low: float | None = None
     corrected: float = 0
+    rounding_share: float = 0  # of their variance, where it was measured
 
     @classmethod
     def of(cls, entry: Entry) -> "States":
@@ -34,11 +37,21 @@ class States(NamedTuple):
             entry.control(f"{prefix}null_p"),
             entry.control(f"{prefix}corrected_low"),
             entry.control(f"{prefix}corrected") or 0,
+            summary.rounding_share or 0,
         )
 
     @property
     def are_moved(self) -> bool:
-        return (self.order_share or 0) > 1e-9
+        return (self.order_share or 0) > self.floor
+
+    @property
+    def are_blind(self) -> bool:
+        return self.order_share is not None and not self.are_moved
+
+    @property
+    def floor(self) -> float:
+        """A share of the variance, or an SNR, that rounding could give by itself."""
+        return 2 * self.rounding_share + _FLOAT32_FLOOR
 
 
 def on_states(results: Mapping[Who, States]) -> Iterator[str]:
@@ -50,6 +63,8 @@ def on_states(results: Mapping[Who, States]) -> Iterator[str]:
     if shares:
         share = per_file(shares, spelt=_fine_percent)
         texts.append(f"The order's share of the variance of the hidden states is {share}.")
+    if rounded := [who for who, states in found.items() if states.are_blind and states.order_share]:
+        texts.append(f"That is no more than rounding can give{Claims(found).which(rounded)}.")
     formulas = {states.formula for states in found.values()}
     tells = "where the right option stands" if formulas == {"by_place"} else "the orderings apart"
     name = "corrected SNR" if "corrected" in formulas else "SNR"
@@ -85,7 +100,9 @@ def _tested(found: Mapping[Who, States]) -> str:
     level = max(risk, 1 / (1 + SHUFFLES))
     factor = max(scipy.special.ndtri(risk) / scipy.special.ndtri(0.025), 1)
     shown = [
-        w for w, (p, snr, margin) in tests.items() if p <= level and snr - factor * margin > 1e-9
+        who
+        for who, (p, snr, margin) in tests.items()
+        if p <= level and snr - factor * margin > found[who].floor
     ]
     if shown:
         which = Claims(found).which(shown)

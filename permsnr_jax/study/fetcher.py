@@ -1,13 +1,17 @@
 """Has helpers make each model ready while the one before it is on the devices."""
 
 import contextlib
+import functools
 import logging
+import operator
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple
 
-from permsnr_jax.backend import Backend, Placement
+import numpy as np
+
+from permsnr_jax.backend import Backend, Placement, Rounding, Workload
 from permsnr_jax.errors import ModelError
 from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.study.disk import Disk, Footprint, state_bytes
@@ -25,6 +29,23 @@ class Ready(NamedTuple):
     checkpoint: Checkpoint  # with its digests taken
     placement: Placement
     prompts: dict[str, Prompts]  # by setting
+    assignment: Assignment
+    rounding: Rounding | None = None  # where it would be loaded in bfloat16, and can be tested
+
+    @property
+    def work(self) -> Workload:
+        return functools.reduce(operator.or_, (prompts.work for prompts in self.prompts.values()))
+
+    @property
+    def centres(self) -> np.ndarray | None:
+        return self.rounding.centres if self.rounding and self.is_rounded else None
+
+    @property
+    def is_rounded(self) -> bool:
+        return self.placement.dtype == "bfloat16"
+
+    def in_dtype(self, dtype: str) -> "Ready":
+        return self._replace(placement=self.placement._replace(dtype=dtype))
 
 
 class Fetcher:
@@ -56,7 +77,7 @@ class Fetcher:
             ready = self._ahead.result()
             # Again, in case it did not fit on the disk earlier.
             fetched = self._fetch(index, ready.checkpoint, on_devices=index)
-            return ready._replace(checkpoint=fetched.result())
+            return self._probed(ready._replace(checkpoint=fetched.result()))
         finally:
             if index + 1 < len(self._models):
                 self._ahead = self._begin(index + 1)
@@ -81,7 +102,17 @@ class Fetcher:
             checkpoint = fetched.result()
         placement = self._backend.placement(checkpoint)
         placement = placement._replace(dtype=assignment.dtype or placement.dtype)
-        return Ready(assignment.model, checkpoint, placement, prompts.result())
+        ready = Ready(assignment.model, checkpoint, placement, prompts.result(), assignment)
+        is_here = not self._footprints[index].weights or not checkpoint.to_download()
+        return self._probed(ready) if is_here else ready
+
+    def _probed(self, ready: Ready) -> Ready:
+        if ready.rounding or not (ready.is_rounded and ready.assignment.needs_weights):
+            return ready
+        prompts = max(ready.prompts.values(), key=lambda found: len(found.requests[0].tokens))
+        text = prompts.ordinary_text if ready.assignment.centred else None
+        asked = self._helpers.files, ready.checkpoint, prompts.requests[0].tokens, text
+        return ready._replace(rounding=self._backend.probe(*asked))
 
     def _fetch(self, index: int, checkpoint: Checkpoint, on_devices: int) -> Future[Checkpoint]:
         disk = self._disk if self._models[index][0].needs_weights else None

@@ -37,6 +37,9 @@ class Job:
         earlier = target.folder.summary() or (stored_run if has_chunks else None)
         counted = parameter_count(arch) if isinstance(arch, Architecture) else 0  # until loaded
         subspace, scale = target.edit or (None, None)
+        is_centred = ready.centres is not None
+        if not ready.assignment.needs_weights:  # so no centres were found
+            is_centred = ready.assignment.centred
         run = Run(
             model=ready.model,
             setting=target.setting.name,
@@ -54,6 +57,8 @@ class Job:
             parameters=stored_run.parameters if stored_run else counted,
             backend=checkpoint.backend,
             dtype=ready.placement.dtype,
+            centred=is_centred or None,
+            rounding=ready.rounding.error if ready.rounding else ready.assignment.rounding,
             device=stored_run.device if stored_run else None,
             tokenizer=checkpoint.tokenizer.name,
             prompt_style=prompts.chat.style,

@@ -125,9 +125,18 @@ class _Leader:
                 model, ready = self._worker.ready[:2]
                 self._store.register(model, ready.commit, ready.fingerprint, ready.backend)
                 self._store.update()
+                self._settle_dtype()
                 self._complete(targets)
                 self._follow_up(assignment.model, targets)
         return self._summariser.errors()
+
+    def _settle_dtype(self) -> None:
+        """Host 0 decides for all, and only for a model that has no work yet."""
+        worker = self._worker
+        ready = worker.ready
+        if ready.rounding and not ready.assignment.dtype:
+            dtype = worker.backend.dtype_for(ready.checkpoint, ready.work, ready.rounding)
+            worker.ready = ready.in_dtype(dtype)
 
     def _follow_up(self, model: str, targets: list[Target]) -> None:
         helper = self._worker.helpers.results
@@ -145,22 +154,20 @@ class _Leader:
         ready = self._worker.ready
         hosts = self._hosts
         jobs = [Job.of(self._study, ready, target) for target in targets if not target.is_final()]
-        gaps = [job.target.gaps(ready.checkpoint) for job in jobs]
-        measured = [job.target for job in jobs]
-        if any(gaps):
-            by_host = zip(*map(self._shares, measured, gaps), strict=True)
-            parameters = hosts.ask([protocol.Load(shares=list(s)) for s in by_host])[0].parameters
-            facts = {"parameters": parameters, "device": ready.placement.device}
+        wanted = [(job, t) for job in jobs for t in (job.target, job.target.repeats(job.run))]
+        lacking = [(job, t, gaps) for job, t in wanted if (gaps := t.gaps(ready.checkpoint))]
+        if lacking:
+            by_host = zip(*(self._shares(t, gaps) for _, t, gaps in lacking), strict=True)
+            loads = [protocol.Load(dtype=ready.placement.dtype, shares=list(s)) for s in by_host]
+            facts = {"parameters": hosts.ask(loads)[0].parameters, "device": ready.placement.device}
             facts["weights"] = ready.checkpoint.weights
-            jobs = [
-                job.noting(**facts) if job_gaps else job
-                for job, job_gaps in zip(jobs, gaps, strict=True)
-            ]
+            working = {job.target.folder for job, _, _ in lacking}
+            jobs = [job.noting(**facts) if job.target.folder in working else job for job in jobs]
         for job in jobs:
             job.record_start(self._store)
             self._summariser.expect(job)
-        if any(gaps):
-            self._measure(measured)
+        if lacking:
+            self._measure([job.target for job in jobs])
         for job in jobs:
             self._summariser.finish(job)
 

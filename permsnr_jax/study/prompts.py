@@ -34,6 +34,7 @@ class Prompts:
     # These spare the engine's process from loading the tokenizer.
     stop_tokens: tuple[int, ...]
     first_text: str
+    ordinary_text: np.ndarray
 
     @property
     def work(self) -> Workload:
@@ -55,7 +56,12 @@ class Prompts:
         requests = []
         generation = self.generation
         for gap in gaps:
-            request = replace(self.request(gap.prompt), response=tuple(gap.response or ()))
+            request = replace(
+                self.request(gap.prompt),
+                response=tuple(gap.response or ()),
+                nudged=gap.is_repeat,
+                most_tokens=gap.limit,
+            )
             requests.append(request if gap.choices else replace(request, continuations=()))
         if generation is None or gaps[0].response is None:
             return requests, None
@@ -86,7 +92,8 @@ def tokenise(
         stopped = functools.partial(chat.holds, sampling.stop) if sampling.stop else None
         generation = Generation(sampling, chat.stop_tokens, identities, stopped)
     first = chat.decode(requests[0].tokens.tolist())
-    return Prompts(chat, requests, size, sampling, generation, bool(end), chat.stop_tokens, first)
+    spared = chat.stop_tokens, first, chat.ordinary_text()
+    return Prompts(chat, requests, size, sampling, generation, bool(end), *spared)
 
 
 def encode(chat: Chat, setting: Setting, poolings: Sequence[str], as_sets: bool) -> list[Request]:

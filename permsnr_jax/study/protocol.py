@@ -67,7 +67,9 @@ class Assignment(Record):
 
     model: str
     has_work: bool  # then Inspect has taken its fingerprint
-    dtype: str | None  # of its stored results through torch, if it has any
+    dtype: str | None  # of its stored results, if it has any
+    centred: bool  # not beside results that were not: a mixture would look like a signal
+    rounding: float | None  # as stored
     sizes: dict[str, StoredSize]  # of the settings that it has not finished
     vectors: list[int]  # for each of those, how many pooled states it lacks
     needs_weights: bool  # otherwise only summaries are missing
@@ -97,6 +99,7 @@ class Load(Command):
     """Put the prepared model on the devices, unless it is there, to fill these gaps."""
 
     answer: ClassVar[type[Any]] = Weighed
+    dtype: str
     shares: list[Share]
 
 

@@ -18,7 +18,7 @@ from permsnr_jax.study.target import Target, served_size
 from permsnr_jax.tasks.draws import repeated_prompts
 from permsnr_jax.tasks.items import TIE
 from permsnr_jax.tasks.problem import Answer, Setting
-from permsnr_jax.workdir.chunks import Held, PromptId, Row, prompt_id
+from permsnr_jax.workdir.chunks import Held, PromptId, Row
 from permsnr_jax.workdir.derive import derive
 from permsnr_jax.workdir.folder import ResultFolder
 from permsnr_jax.workdir.marking import Final
@@ -183,14 +183,6 @@ class ServedRun:
         study = self._study
         for folder in (target.folder, target.folder.repeats):
             self._store.writer(folder).join_chunks()
-        rows = target.rows(None)
-        self._refuse_unseen(setting, rows)
-        stored = target.folder.repeats.chunks.held()
-        by_prompt = {prompt_id(row): row for row in rows}
-        for prompt in repeated_prompts(setting, study.seed):
-            response = stored[prompt].response(size.new_tokens) if size.new_tokens else None
-            repeat = {name: response[name] for name in ("text", "finished")} if response else {}
-            by_prompt[prompt]["repeat"] = repeat | {"choice_scores": stored[prompt].choice_scores}
         values = self._model.sampling.values() | {"max_new_tokens": size.new_tokens}
         summary = Summary(
             model=self._name,
@@ -205,6 +197,8 @@ class ServedRun:
             seed=study.seed,
             sampling=SamplingValues.model_validate(values),
         )
+        rows = target.final_rows(None, summary)
+        self._refuse_unseen(setting, rows)
         derived = derive(target.folder, setting, Final.of(summary, rows), wants_controls=False)
         self._store.writer(target.folder).finish(*derived)
 

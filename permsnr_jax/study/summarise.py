@@ -17,7 +17,7 @@ from permsnr_jax.workdir.store import Store
 log = logging.getLogger(__name__)
 
 _TERMS = {
-    *("snr", "snr_shuffled", "snr_by_pooling", "snr_formula"),
+    *("snr", "snr_shuffled", "snr_by_pooling", "snr_formula", "rounding_share"),
     *("snr_by_layer", "between_by_layer", "within_by_layer"),
 }
 
@@ -38,7 +38,9 @@ class Summariser:
 
     def try_early(self, folder: ResultFolder) -> None:
         """Called when this host's share is done. It does nothing if others are still working."""
-        self.finish(self._waiting[folder], is_early=True)
+        for waiting, job in list(self._waiting.items()):
+            if folder in (waiting, waiting.repeats):
+                self.finish(job, is_early=True)
 
     def finish(self, job: Job, is_early: bool = False) -> None:
         self._begun.append((job.run.model, self._thread.submit(self._finish, job, is_early)))
@@ -72,7 +74,8 @@ class Summariser:
             derived = self._helper.submit(summarise, *asked).result()
         except DamagedError:  # the damage left the files' size and time unchanged
             del self._waiting[folder]
-            writer.sweep(trust_stamps=False)
+            for damaged in (folder, folder.repeats):
+                self._store.writer(damaged).sweep(trust_stamps=False)
             raise
         except UsageError as error:  # states so large that their squares overflow
             raise ModelError(f"its SNR cannot be computed: {error}") from error
@@ -88,7 +91,7 @@ class Summariser:
 
 def summarise(target: Target, checkpoint: Checkpoint, run: Run, controls: bool) -> Derived | None:
     """None while the target has gaps."""
-    if target.gaps(checkpoint):
+    if target.repeats(run).gaps(checkpoint) or target.gaps(checkpoint):
         return None
     earlier = target.same_prompts()
     summary = Summary(
@@ -96,5 +99,5 @@ def summarise(target: Target, checkpoint: Checkpoint, run: Run, controls: bool) 
         problems=len(target.problems),
         pooled_kept=not earlier or target.folder.has_states(earlier),
     )
-    final = Final.of(summary, target.rows(checkpoint))
+    final = Final.of(summary, target.final_rows(checkpoint, run))
     return derive(target.folder, target.setting, final, controls and not target.edit)

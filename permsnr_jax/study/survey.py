@@ -68,9 +68,10 @@ def claim(study: Study, store: Store, backend: Backend) -> None:
     kept = []
     admitted = admit(store, fixed, study.settings, study.is_whole_file)
     for model in map(store.recorded_name, distinct_models(study.models)):
+        is_torch = store.backend_of(model) == "transformers"
         for field, wanted, word, stored in (
             ("backend", study.backend, "from", store.backend_of(model)),
-            ("dtype", study.dtype, "in", store.dtype_of(model)),
+            ("dtype", study.dtype, "in", is_torch and store.dtype_of(model)),
         ):
             if stored and wanted not in ("auto", stored):
                 raise UsageError(
@@ -147,16 +148,21 @@ def take_stock(
     study: Study, store: Store, model: str, checkpoint: Checkpoint, settings: list[Setting]
 ) -> tuple[Assignment, list[Target]]:
     targets = [Target.of(store, model, setting) for setting in settings]
+    earlier = store.run_of(model)
     gaps = []
     for target in targets:
         store.writer(target.folder).recover_rows()
+        store.writer(target.folder.repeats).sweep()
         gaps.append(target.gaps(checkpoint))
         if any(target.folder.chunks.records()):
             _say_what_is_reused(model, target, gaps[-1])
+        gaps[-1] += target.repeats(target.folder.run() or earlier).gaps(checkpoint)
     assignment = Assignment(
         model=model,
         has_work=store.holds_work(model),
         dtype=store.dtype_of(model),
+        centred=bool(earlier.centred) if earlier else not store.holds_work(model),
+        rounding=earlier.rounding if earlier else None,
         sizes={target.setting.name: target.size for target in targets},
         vectors=[sum(len(gap.poolings) for gap in target_gaps) for target_gaps in gaps],
         needs_weights=any(gaps) or bool(study.follow_ups),

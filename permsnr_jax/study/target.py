@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from permsnr_jax.models.checkpoint import Checkpoint
+from permsnr_jax.tasks.draws import repeated_prompts
 from permsnr_jax.tasks.problem import Setting
-from permsnr_jax.workdir.chunks import Chunk, Held, PromptId, Row
+from permsnr_jax.workdir.chunks import Chunk, Held, PromptId, Row, prompt_id
 from permsnr_jax.workdir.effects import Edit
 from permsnr_jax.workdir.folder import ResultFolder
 from permsnr_jax.workdir.reading import Workdir
-from permsnr_jax.workdir.records import SERVED, Summary
+from permsnr_jax.workdir.records import SERVED, Run, Summary
 from permsnr_jax.workdir.size import Size
 
 
@@ -22,6 +23,8 @@ class Gap:
     poolings: tuple[str, ...]
     choices: bool
     response: list[int] | None  # the tokens to continue from; None if no response is missing
+    limit: int  # of the response's tokens
+    is_repeat: bool
 
 
 def served_size(size: Size, setting: Setting) -> Size:
@@ -36,6 +39,7 @@ class Target:
     size: Size
     first: int = 0  # the problems before this one are left out
     edit: Edit | None = None
+    repeated: tuple[PromptId, ...] | None = None  # only these are wanted, a second time
 
     @classmethod
     def of(cls, workdir: Workdir, model: str, setting: Setting) -> "Target":
@@ -53,7 +57,24 @@ class Target:
         return range(self.first, self.size.problems)
 
     def prompts(self) -> Iterator[PromptId]:
+        if self.repeated is not None:
+            return iter(self.repeated)
         return itertools.product(self.problems, range(self.size.orderings))
+
+    def repeats(self, run: Run | None) -> "Target":
+        """The sample that shows the noise of a server, or of rounding to bfloat16."""
+        size = self.size
+        prompts = []
+        if run and run.backend == SERVED:
+            prompts = repeated_prompts(self.setting, run.seed)
+        elif run and (run.backend, run.dtype) == ("jax", "bfloat16") and not self.edit:
+            prompts = repeated_prompts(self.setting, run.seed)
+            size = replace(size, poolings=size.poolings[:1])
+            if (
+                run.sampling.is_random
+            ):  # chance is judged without it; a token keeps it in the stream
+                size = replace(size, new_tokens=min(size.new_tokens, 1))
+        return Target(self.folder.repeats, self.setting, size, repeated=tuple(sorted(prompts)))
 
     def is_final(self, chunks: Sequence[Chunk] | None = None) -> bool:
         """Pass `chunks` to avoid reading their records again."""
@@ -81,8 +102,17 @@ class Target:
         room = max(checkpoint.outline.context - prompt_tokens, 1)
         return 0 if checkpoint.is_twin else min(self.size.new_tokens, room)
 
-    def rows(self, checkpoint: Checkpoint | None) -> list[Row]:
-        """One for each prompt, once there are no gaps."""
+    def final_rows(self, checkpoint: Checkpoint | None, run: Run) -> list[Row]:
+        """One for each prompt, with its repeat, once neither has gaps."""
+        rows = {prompt_id(row): row for row in self._rows(checkpoint)}
+        repeats = self.repeats(run)
+        has_text = run.backend == SERVED or not run.sampling.is_random
+        kept = ("text", "finished", "choice_scores") if has_text else ("choice_scores",)
+        for again in repeats._rows(checkpoint):
+            rows[prompt_id(again)]["repeat"] = {n: v for n, v in again.items() if n in kept}
+        return list(rows.values())
+
+    def _rows(self, checkpoint: Checkpoint | None) -> list[Row]:
         chunks = self.folder.chunks.held()
         rows = []
         for problem, ordering in self.prompts():
@@ -108,6 +138,8 @@ class Target:
                 tuple(pooling for pooling in wanted if pooling not in stored.poolings),
                 self.size.forced_choice and not stored.choice_scores,
                 stored.head_start(limit) if limit and not stored.response(limit) else None,
+                limit,
+                self.repeated is not None,
             )
             if gap.poolings or gap.choices or gap.response is not None or prompt not in chunks:
                 gaps.append(gap)

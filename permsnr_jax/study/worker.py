@@ -1,11 +1,9 @@
 """What each host does for each command. Host 0 has one of these too."""
 
-import functools
 import gc
 import importlib
 import logging
 import math
-import operator
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import replace
@@ -110,17 +108,16 @@ class Worker:
         return Facts(values=values | {f"the dtype of {model}": ready.placement.dtype})
 
     def _load(self, command: protocol.Load) -> protocol.Weighed:
-        model, checkpoint, (_, device, dtype), prompts = self.ready
+        self.ready = self.ready.in_dtype(command.dtype)
+        model, checkpoint, (_, device, dtype), *_ = self.ready
         self._parts = list(map(self._part, command.shares))
         self._streams = list(streams(self._parts))
         if self._loaded is None:
-            work = functools.reduce(
-                operator.or_, (tokenised.work for tokenised in prompts.values())
-            )
+            work = self.ready.work
             work = replace(work, prompts=math.ceil(work.prompts / self._hosts.count))
             log.info("loading %s in %s on %s", model, dtype, device)
             first = self._streams[0][:2] if self._streams else None
-            aids = Aids(self.helpers.checks, self.stopwatch, first)
+            aids = Aids(self.helpers.checks, self.stopwatch, first, self.ready.centres)
             with self.stopwatch.on("loading"), checkpoint.unchanged() as self._confirm_files:
                 self._loaded = self.backend.load(checkpoint, work, dtype, aids)
         return protocol.Weighed(parameters=self._loaded.parameters)

@@ -61,7 +61,7 @@ def _renumbered(setting: Setting, groups: Sequence[int], seed: int) -> tuple[int
 
 
 def repeated_prompts(setting: Setting, seed: int) -> list[tuple[int, int]]:
-    """The problems and orderings that a server is asked twice, in pairs from one problem."""
+    """The problems and orderings that are measured twice, in pairs from one problem."""
     problems, orderings = len(setting.problems), len(setting.orderings)
     pairs = max(_FEWEST_PAIRS, problems * orderings // 40)
     drawn = shuffled(problems, f"{seed}/repeats")[:pairs]

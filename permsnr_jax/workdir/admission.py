@@ -136,7 +136,7 @@ def _with_work(workdir: Workdir, name: str) -> Setting | None:
     reached = []
     for model in workdir.manifest.models:
         folder = workdir.result(name, model)
-        reached += [(p + 1, o + 1) for p, o in folder.chunks.held()]
+        reached += [(p + 1, o + 1) for p, o in folder.chunks.held() | folder.repeats.chunks.held()]
         # Even an edited summary may be all that is left of some work.
         if extent := folder.read(
             SUMMARY, lambda summary: (summary["problems"], summary["orderings"])

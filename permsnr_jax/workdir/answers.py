@@ -39,8 +39,9 @@ class Answers:
     rows: list[Json]  # for each prompt: what was `extracted`, and whether it is `correct`
     is_sampled: bool  # then two answers also differ by chance
     scores: list[list[float]]  # for each prompt, of its choices; empty for generated answers
-    repeats: list[Json] | None = None  # as `rows`, for the prompts that a server was asked twice
+    repeats: list[Json] | None = None  # as `rows`, for the prompts that were measured twice
     seed: int = 0
+    is_served: bool = False  # otherwise its repeats differ in their rounding
     _measured: dict[object, Any] = field(default_factory=dict, init=False)
 
     def measured(self, compute: Callable[["Answers"], T]) -> T:
@@ -70,7 +71,7 @@ class Answers:
 
     @property
     def is_noisy(self) -> bool:
-        """Whether the same prompt may get another answer. A server's may, even if it is greedy."""
+        """Whether the same prompt may get another answer: by sampling, a server or rounding."""
         return self.is_sampled or self.repeats is not None
 
     @cached_property
@@ -183,13 +184,16 @@ def answers_by_measure(setting: Setting, final: Final) -> dict[str, Answers]:
     is_served = summary.backend == SERVED
     again = [row | row["repeat"] for row in final.measurements if "repeat" in row]
     if final.responses:
-        is_sampled = bool(summary.sampling.temperature) and summary.sampling.top_k != 1
-        repeats = with_marks(setting, again) if is_served else None
-        found["accuracy"] = Answers(setting, final.responses, is_sampled, [], repeats, summary.seed)
+        is_sampled = summary.sampling.is_random
+        has_repeats = is_served or (again and not is_sampled)
+        repeats = with_marks(setting, again, summary.opens_thinking) if has_repeats else None
+        found["accuracy"] = Answers(
+            setting, final.responses, is_sampled, [], repeats, summary.seed, is_served
+        )
     if chosen := forced_choices(setting, final.measurements):
         scores = list(map(log_likelihoods, final.measurements))
-        repeats = forced_choices(setting, again) if is_served else None
+        repeats = forced_choices(setting, again) if is_served or again else None
         found["forced_choice_accuracy"] = Answers(
-            setting, chosen, False, scores, repeats, summary.seed
+            setting, chosen, False, scores, repeats, summary.seed, is_served
         )
     return found

@@ -39,7 +39,7 @@ class Row(TypedDict, total=False):
     finished: bool
     tokens: int
     token_ids: list[int]  # of a response that was cut off, where they were kept
-    repeat: dict[str, Any]  # what a server gave when it was asked again
+    repeat: dict[str, Any]  # what it gave when it was measured again
 
 
 class Chunk(TypedDict):
@@ -130,6 +130,16 @@ class Chunks:
         """[problems, orderings, layers, width]"""
         in_memory = functools.partial(np.empty, dtype=np.float32)
         return self._gather(pooling, problems, orderings, layers, in_memory)
+
+    def vectors(self, pooling: str) -> dict[PromptId, np.ndarray]:
+        """[layers, width] for each prompt whose states are kept."""
+        stored = set(files.listing(self.folder / "pooled"))
+        return {
+            prompt_id(row): vector
+            for record in self.records()
+            if record["name"] in stored
+            for row, vector in zip(record["rows"], self._read(record, pooling), strict=True)
+        }
 
     def by_layer(
         self, pooling: str, problems: range, orderings: int, labels: np.ndarray | None = None

@@ -3,9 +3,14 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
+from permsnr_jax.analysis.rounding import rounding_share
+from permsnr_jax.io.layers import States
 from permsnr_jax.tasks.positions import key_places
 from permsnr_jax.tasks.problem import Setting
 from permsnr_jax.workdir import stamp
+from permsnr_jax.workdir.chunks import prompt_id
 from permsnr_jax.workdir.folder import ResultFolder
 from permsnr_jax.workdir.marking import Final, measured_part
 from permsnr_jax.workdir.records import Controls, Summary
@@ -38,11 +43,29 @@ def derive(folder: ResultFolder, setting: Setting, final: Final, wants_controls:
         )
         with_controls = wants_controls and is_labelled_right
         found = of_pooling(measured, summary.seed, pooling, states, with_controls)
+        if (
+            pooling == MEAN
+            and (share := _rounding_share(folder, final, states, labels)) is not None
+        ):
+            summary = summary.changed(rounding_share=share)
         del states
         summary = found.added_to(summary)
         controls = found.joined_with(controls)
     marked = replace(final, summary=summary).marked(setting)
     return Derived(marked, None if controls is stored else controls)
+
+
+def _rounding_share(
+    folder: ResultFolder, final: Final, states: States, labels: np.ndarray | None
+) -> float | None:
+    repeated = [prompt_id(row) for row in final.measurements if "repeat" in row]
+    again = folder.repeats.chunks.vectors(MEAN)
+    if not repeated or not again.keys() >= set(repeated):
+        return None
+    places = np.array(repeated)
+    if labels is not None:
+        places[:, 1] = labels[tuple(places.T)]
+    return rounding_share(states, places, np.stack([again[prompt] for prompt in repeated]))
 
 
 def lacking_from_states(

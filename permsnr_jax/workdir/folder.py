@@ -37,8 +37,12 @@ class ResultFolder:
 
     @property
     def repeats(self) -> "ResultFolder":
-        """It has the chunks of the prompts that a server was asked twice."""
+        """It has the chunks of the prompts measured twice, on a server or in bfloat16."""
         return ResultFolder(self.path / "repeats")
+
+    def holds_work(self) -> bool:
+        chunked = (folder.chunks.records() for folder in (self, self.repeats))
+        return files.exists(self.path / SUMMARY) or any(chunked)
 
     def read(self, name: str, form: Callable[[Json], Read]) -> Read | None:
         """None where the file is absent or damaged."""

@@ -17,8 +17,8 @@ from permsnr_jax.tasks.designs import DESIGNS
 from permsnr_jax.tasks.orderings import Ordering
 from permsnr_jax.tasks.problem import Problem, Setting
 from permsnr_jax.workdir import upgrade
-from permsnr_jax.workdir.folder import SUMMARY, ResultFolder
-from permsnr_jax.workdir.records import FORMAT_VERSION, Identity, Json, Manifest
+from permsnr_jax.workdir.folder import ResultFolder
+from permsnr_jax.workdir.records import FORMAT_VERSION, Identity, Json, Manifest, Run
 from permsnr_jax.workdir.size import Size
 
 MANIFEST = "manifest.json"
@@ -57,12 +57,11 @@ class Workdir:
 
     def stored_config(self) -> Json:
         """The latest run's config, without its host options."""
-        values: Json = self.manifest.config | {"hosts": {}}
-        models = self.manifest.models.values()
-        if all(entry.backend != "transformers" for entry in models) and self.holds_work():
-            # Use the dtype that "auto" resolved to on the machine where the work began.
-            values["dtype"] = self.manifest.fixed["dtype"] or values["dtype"]
-        return values
+        return self.manifest.config | {"hosts": {}}
+
+    def dtype(self) -> str | None:
+        """The one that its work was begun in, if it has any."""
+        return self.manifest.fixed["dtype"] if self.holds_work() else None
 
     def temperature(self) -> float | None:
         """The sampling temperature of its results, if it has any."""
@@ -71,9 +70,7 @@ class Workdir:
 
     def holds_work(self, model: str | None = None) -> bool:
         return any(
-            files.exists(folder.path / SUMMARY) or any(folder.chunks.records())
-            for _, name, folder in self.results()
-            if model in (None, name)
+            folder.holds_work() for _, name, folder in self.results() if model in (None, name)
         )
 
     def backend_of(self, model: str) -> str | None:
@@ -81,12 +78,16 @@ class Workdir:
         entry = self.manifest.models.get(model)
         return entry.backend if entry and self.holds_work(model) else None
 
+    def run_of(self, model: str) -> Run | None:
+        """How some of the model's work was done. All of it shares the dtype and the centring."""
+        begun = (f for _, name, f in self.results() if name == model and f.holds_work())
+        return next(filter(None, (folder.summary() or folder.run() for folder in begun)), None)
+
     def dtype_of(self, model: str) -> str | None:
-        """The dtype of a model's results through torch, which may differ from the workdir's."""
-        if self.backend_of(model) != "transformers":
+        """It may differ from the workdir's, through torch or because of rounding."""
+        if not self.holds_work(model):
             return None
-        runs = (folder.run() for _, name, folder in self.results() if name == model)
-        return next((run.dtype for run in runs if run), self.manifest.fixed["dtype"])
+        return run.dtype if (run := self.run_of(model)) else self.manifest.fixed["dtype"]
 
     def recorded_name(self, model: str) -> str:
         """`org/name@commit` continues the work of the name that resolved to that commit."""

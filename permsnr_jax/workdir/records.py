@@ -84,6 +84,10 @@ class SamplingValues(Record):
     max_new_tokens: int
     stop: Annotated[list[str] | None, _rare()] = None
 
+    @property
+    def is_random(self) -> bool:
+        return bool(self.temperature) and self.top_k != 1
+
 
 class Run(Record):
     """run.json: what a result's chunks are computed with. The defaults are a server's."""
@@ -114,6 +118,8 @@ class Run(Record):
     input_rules: int = AUDITED
     as_set: Annotated[bool | None, _rare()] = None  # it was read with set attention
     widened_from: Annotated[str | None, _rare()] = None  # fp8 or mxfp4
+    centred: Annotated[bool | None, _rare()] = None  # its keys were
+    rounding: Annotated[float | None, _rare()] = None  # how far bfloat16 moves its pooled states
     fault: Annotated[str | None, _rare()] = None
     subspace: Annotated[str | None, _rare()] = None  # these two are an intervention's
     scale: Annotated[float | None, _rare()] = None
@@ -124,6 +130,7 @@ class Summary(Run):
     snr: float | None = None
     snr_formula: Annotated[str | None, _rare()] = None  # where it is not the paper's
     snr_shuffled: float | None = None
+    rounding_share: Annotated[float | None, _rare()] = None  # of the variance of its states
     snr_by_layer: list[float] = []
     between_by_layer: list[float] = []
     within_by_layer: list[float] = []

@@ -112,6 +112,7 @@ class Writer:
             self._write_summary(summary.changed(pooled_kept=False))
         if not files.listing(self.folder.path / "pooled"):
             return
+        self.remove("repeats/pooled")
         problems, orderings, _ = summary.size.extent
         for chunk in self.folder.chunks.records():
             if all(p < problems and o < orderings for p, o in map(prompt_id, chunk["rows"])):

@@ -19,6 +19,7 @@ from permsnr_jax.config.fields import Sampling
 from permsnr_jax.engine import platforms
 from permsnr_jax.engine.hardware import Hardware
 from permsnr_jax.engine.runner import Runner
+from permsnr_jax.engine.tree import build_tree
 from permsnr_jax.engine.verify import cases
 from permsnr_jax.engine.verify.plain_layer import FLOAT32_BITS
 from permsnr_jax.engine.verify.plain_model import PlainRun, Weights, compute
@@ -135,6 +136,31 @@ def test_the_self_check_allows_for_near_ties_and_finds_a_fault(fault, dtype, mon
     verdicts = check_random(arch, jnp.dtype(dtype), 1, on(platforms.GPU, 1))
     failed = [verdict.quantity for verdict in verdicts if not verdict.passed]
     assert "experts' outputs" in failed if fault else not failed
+
+
+@pytest.mark.parametrize("fault", [False, True])
+def test_a_tie_that_goes_the_other_way_fails_no_choice_score_but_a_fault_does(fault, monkeypatch):
+    """A device's rounding can tip ties that the plain model's does not."""
+    arch = next(arch for arch in cases.architectures() if arch.family == "granitemoe")
+    arch = dataclasses.replace(arch, norm_epsilon=1.01e-6)  # compiles afresh
+    top_k = jax.lax.top_k
+
+    def tipping(logits, count):
+        if logits.shape[-1] != arch.experts:
+            return top_k(logits, count)
+        best, chosen = top_k(logits, count + 1)
+        is_near = best[..., -2:-1] - best[..., -1:] < 0.06 * logits.std(-1, keepdims=True)
+        return [jnp.where(is_near, jnp.delete(x, -2, -1), x[..., :-1]) for x in (best, chosen)]
+
+    def of_other_tokens(*arguments):
+        tree = build_tree(*arguments)
+        return tree._replace(targets=tree.targets + fault)
+
+    monkeypatch.setattr(jax.lax, "top_k", tipping)
+    monkeypatch.setattr("permsnr_jax.engine.stream.build_tree", of_other_tokens)
+    verdicts = check_random(arch, jnp.dtype("bfloat16"), 1, on(platforms.GPU, 1))
+    (scores,) = (verdict for verdict in verdicts if verdict.quantity == "choice scores")
+    assert scores.passed != fault
 
 
 def quantised(folder, tensors, **form):

@@ -134,9 +134,9 @@ def run(config, models, folder, monkeypatch):
             prompts[tokens.tobytes()] = index // len(setting.orderings), *prompt
 
     class Planted(StandIn):
-        def load(self, checkpoint, work, aids):
+        def load(self, checkpoint, work, dtype, aids):
             self.model = checkpoint.folder.name
-            return super().load(checkpoint, work, aids)
+            return super().load(checkpoint, work, dtype, aids)
 
         def run(self, requests, generation, on_work=None):
             for index, request in enumerate(requests):

@@ -22,7 +22,7 @@ class StandIn:
     def describe(self):
         return {}
 
-    def load(self, checkpoint, work, aids):
+    def load(self, checkpoint, work, dtype, aids):
         self.parameters = parameter_count(checkpoint.architecture)
         return self
 

@@ -198,9 +198,9 @@ def test_the_key_follows_the_right_option_through_every_ordering(cli, llama, tmp
         return re.search(rf"(\w)\) {'Lima' if 'Peru' in text else 'Oslo'}", text)[1]
 
     class Knowing(StandIn):
-        def load(self, checkpoint, work, aids):
+        def load(self, checkpoint, work, dtype, aids):
             self.tokenizer = tiny.tokenizers.Tokenizer.from_file(str(llama / "tokenizer.json"))
-            return super().load(checkpoint, work, aids)
+            return super().load(checkpoint, work, dtype, aids)
 
         def run(self, requests, generation, on_work=None):
             for outcome in super().run(requests, None):

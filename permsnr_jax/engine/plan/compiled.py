@@ -13,7 +13,7 @@ from permsnr_jax.engine.shapes import Shapes
 from permsnr_jax.engine.tracing import for_programs, side_by_side, trace_programs
 from permsnr_jax.errors import ModelError, one_line
 from permsnr_jax.models.architecture import Architecture
-from permsnr_jax.models.placement import abstract_decoder
+from permsnr_jax.models.placement import abstract_decoder, centred
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,11 @@ def _compile(
     extent: tuple[int, int],
     nodes: int,
 ) -> Compiled:
-    decoder = for_programs(abstract_decoder(arch, mesh, dtype, shapes.platform.in_rows), mesh)
+    decoder = abstract_decoder(arch, mesh, dtype, shapes.platform.in_rows)
+    if dtype.name == "bfloat16":
+        centres = np.zeros((arch.layers, arch.kv_heads * arch.head_width), np.float32)
+        (decoder,) = centred((decoder,), mesh, centres)
+    decoder = for_programs(decoder, mesh)
     try:
         compiled = side_by_side(trace_programs(decoder, mesh, shapes, sampling, [extent], [nodes]))
     except jax.errors.JaxRuntimeError as error:

@@ -1,4 +1,4 @@
-"""How long a run would take on a GPU or TPU, from its compiled programs. None of it is measured."""
+"""How long a run would take on a GPU or TPU, predicted from its compiled programs."""
 
 import collections
 import math

@@ -1,7 +1,7 @@
 """How far the engine's results are from the plain model's, and how much rounding can explain."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -20,8 +20,9 @@ from permsnr_jax.models.decoder import LOGIT_GROUP
 
 # The plain model runs a second time with its factors rounded to this many bits, to measure what
 # rounding does to this model. float32's 17 bits allow for sums in any order, but not for TF32.
-_BITS = {"bfloat16": 8, "float32": 17}
+BITS = {"bfloat16": 8, "float32": 17}
 _MARGIN = 5
+_SEVERAL = 4  # prompts
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,12 @@ class Source(NamedTuple):
     checkpoint: Checkpoint
     seed: int
     dtype: np.dtype
+    centres: np.ndarray | None = None
     steering: Steering | None = None
+
+    def weights(self) -> Weights:
+        arch, read = self.checkpoint.open_weights(self.seed)
+        return Weights(arch, read, self.dtype, self.steering, self.centres)
 
 
 class Sample(NamedTuple):
@@ -55,8 +61,7 @@ class Sample(NamedTuple):
 def verify(source: Source, sample: Sample) -> str:
     """The self-check, which needs no device. Returns what is wrong, if anything is."""
     with source.checkpoint.unchanged():
-        arch, read = source.checkpoint.open_weights(source.seed)
-        verdicts = compare(Weights(arch, read, source.dtype, source.steering), sample)
+        verdicts = compare(source.weights(), sample)
     for verdict in verdicts:
         if not verdict.passed:
             return (
@@ -70,7 +75,7 @@ def compare(weights: Weights, sample: Sample, orderings: int = 0) -> list[Verdic
     """The plain model is fed the engine's tokens. With `orderings`, prompts come by problem."""
     pairs, generation, experts = sample
     outcomes = [outcome for _, outcome in pairs]
-    bits = _BITS[weights.dtype.name]
+    bits = BITS[weights.dtype.name]
     exact, coarse = (
         [PlainRun(r, o.tokens[len(r.response) :][: max(len(o.logits) - 1, 0)], n) for r, o in pairs]
         for n in (FLOAT32_BITS, bits)
@@ -81,26 +86,27 @@ def compare(weights: Weights, sample: Sample, orderings: int = 0) -> list[Verdic
         np.stack([result.pooled for result in results], 1) for results in (outcomes, exact, coarse)
     ]
     first, *further = zip(*pooled, strict=True)
-    verdicts = [_verdict("pooled states", _relative, *first)]
-    verdicts += _worst([_verdict("further poolings", _relative, *states) for states in further])
+    verdicts = [_verdict("pooled states", relative_error, *first)]
+    verdicts += _worst(
+        [_verdict("further poolings", relative_error, *states) for states in further]
+    )
     if experts:
         outputs = beside_plain(experts, weights, bits)
-        verdicts.append(_verdict("experts' outputs", _relative, *outputs))
+        verdicts.append(_verdict("experts' outputs", relative_error, *outputs))
     if orderings:
         verdicts.append(_snr_verdict(*(x.reshape(-1, orderings, *x.shape[1:]) for x in first)))
-    verdicts += _worst(
-        [
-            _score_verdict(score, tokens, exact_logits, coarse_logits)
-            for (request, outcome), exact_run, coarse_run in zip(pairs, exact, coarse, strict=True)
-            for score, tokens, exact_logits, coarse_logits in zip(
-                outcome.scores,
-                request.continuations,
-                exact_run.choice_logits,
-                coarse_run.choice_logits,
-                strict=True,
-            )
-        ]
-    )
+    scores = [
+        _score_verdict(score, tokens, exact_logits, coarse_logits)
+        for (request, outcome), exact_run, coarse_run in zip(pairs, exact, coarse, strict=True)
+        for score, tokens, exact_logits, coarse_logits in zip(
+            outcome.scores,
+            request.continuations,
+            exact_run.choice_logits,
+            coarse_run.choice_logits,
+            strict=True,
+        )
+    ]
+    verdicts += _worst(_allowing_ties(scores, exact, coarse) if weights.arch.experts else scores)
     if generation is not None:
         kept = np.array([step for outcome in outcomes for step in outcome.logits])
         logits = [np.vstack([run.logits for run in runs]) for runs in (exact, coarse)]
@@ -130,7 +136,7 @@ def _worst(verdicts: list[Verdict]) -> list[Verdict]:
     return sorted(verdicts, key=lambda v: (v.passed, -v.error / (v.tolerance or 1)))[:1]
 
 
-def _relative(found: np.ndarray, expected: np.ndarray) -> float:
+def relative_error(found: np.ndarray, expected: np.ndarray) -> float:
     """The largest relative error of any vector. A vector pooled over no tokens has length zero."""
     distance, length = (np.linalg.norm(x, axis=-1) for x in (found - expected, expected))
     return float((distance / np.maximum(length, 1e-30)).max())
@@ -145,6 +151,23 @@ def _largest(found: np.ndarray, expected: np.ndarray) -> float:
     return float(np.abs(found - expected).max())
 
 
+def _allowing_ties(
+    scores: list[Verdict], exact: list[PlainRun], coarse: list[PlainRun]
+) -> list[Verdict]:
+    """A near tie in a router can tip at any token, so any score may err as the worst token does.
+
+    Only a few can, so among several prompts the middle score gets no such allowance.
+    """
+    exact_rows, coarse_rows = (
+        np.vstack([rows for run in runs for rows in (run.logits, *run.choice_logits)])
+        for runs in (exact, coarse)
+    )
+    allowance = _MARGIN * float((coarse_rows - exact_rows).std(1).max())
+    allowed = [replace(score, tolerance=score.tolerance + allowance) for score in scores]
+    ranked = sorted(scores, key=lambda score: score.error / (score.tolerance or 1))
+    return allowed + (ranked[len(ranked) // 2 :][:1] if len(exact) >= _SEVERAL else [])
+
+
 def _score_verdict(found: float, tokens: np.ndarray, *logits: np.ndarray) -> Verdict:
     """A token's rounding error can be small by luck, so it counts as at least the typical one."""
     exact, coarse = (
@@ -152,10 +175,9 @@ def _score_verdict(found: float, tokens: np.ndarray, *logits: np.ndarray) -> Ver
     )
     at_tokens = (np.arange(len(tokens)), tokens)
     errors = np.abs(coarse - exact)
-    rounding = np.maximum(errors[at_tokens], np.sqrt(np.square(errors).mean(-1))).sum()
-    return Verdict(
-        "choice scores", float(abs(found - exact[at_tokens].sum())), _MARGIN * float(rounding)
-    )
+    rounding = np.maximum(errors[at_tokens], np.sqrt(np.square(errors).mean(-1)))
+    tolerance = _MARGIN * float(rounding.sum())
+    return Verdict("choice scores", float(abs(found - exact[at_tokens].sum())), tolerance)
 
 
 def _token_miss(

@@ -47,21 +47,15 @@ def run_layer(block: Block, x: Array, layout: Layout, bits: int) -> Array:
     """On states [tokens, width]. The factors of products keep `bits` bits."""
     arch = block.arch
 
-    def heads(projection: Linear, head_norm: Norm | None, x: Array) -> Array:
-        projected = norm(head_norm, linear(projection, x, bits))
-        return projected.reshape(len(x), -1, arch.head_width).swapaxes(0, 1)
-
-    def rotated(x: Array) -> Array:
-        cos, sin = layout.cos, layout.sin
-        half = layout.cos.shape[1]
-        first, second, rest = np.split(x, [half, 2 * half], -1)
-        return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1)
-
     every = np.arange(len(x))
     normed = norm(block.attention_norm, x)
-    keys = rounded(rotated(heads(block.key, block.key_norm, normed)), bits)[:, None]
-    values = rounded(heads(block.value, None, normed), bits)[:, None]
-    queries = rotated(heads(block.query, block.query_norm, normed))
+    keys = rotated_keys(block, x, layout, bits)
+    if block.key_centre is not None:
+        keys -= block.key_centre.get_value().reshape(len(keys), 1, -1)
+    keys = rounded(keys, bits)[:, None]
+    values = rounded(_heads(arch, linear(block.value, normed, bits)), bits)[:, None]
+    queries = norm(block.query_norm, linear(block.query, normed, bits))
+    queries = _rotated(_heads(arch, queries), layout)
     if arch.query_growth:
         rate, stretch = arch.query_growth
         queries *= (1 + rate * np.log(1 + layout.position[:, None] // stretch)).astype(x.dtype)
@@ -97,6 +91,23 @@ def run_layer(block: Block, x: Array, layout: Layout, bits: int) -> Array:
         return y
 
     return _in_runs(finish, every, _IN_MLP)
+
+
+def rotated_keys(block: Block, x: Array, layout: Layout, bits: int) -> Array:
+    """[heads, tokens, head_width]"""
+    keys = norm(block.key_norm, linear(block.key, norm(block.attention_norm, x), bits))
+    return _rotated(_heads(block.arch, keys), layout)
+
+
+def _heads(arch: Architecture, x: Array) -> Array:
+    return x.reshape(len(x), -1, arch.head_width).swapaxes(0, 1)
+
+
+def _rotated(x: Array, layout: Layout) -> Array:
+    cos, sin = layout.cos, layout.sin
+    half = cos.shape[1]
+    first, second, rest = np.split(x, [half, 2 * half], -1)
+    return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1)
 
 
 def _in_runs(compute: Callable[[Array], Array], tokens: Array, size: int) -> Array:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+from flax import nnx
 
 from permsnr_jax.backend import Request, Steering
 from permsnr_jax.engine.verify import plain_layer as plain
@@ -26,8 +27,14 @@ class Weights:
     """
 
     def __init__(
-        self, arch: Architecture, read: Reader, dtype: np.dtype, steering: Steering | None = None
+        self,
+        arch: Architecture,
+        read: Reader,
+        dtype: np.dtype,
+        steering: Steering | None = None,
+        centres: np.ndarray | None = None,
     ) -> None:
+        self.centres = centres
         self.arch = arch
         self.dtype = dtype
         self._read = read
@@ -102,8 +109,14 @@ class PlainRun:
         return Layout(position, branch, item, oldest, gain * np.cos(angles), gain * np.sin(angles))
 
 
-def compute(weights: Weights, sequences: Sequence[PlainRun]) -> None:
+def compute(
+    weights: Weights, sequences: Sequence[PlainRun], centring: PlainRun | None = None
+) -> None:
+    """With `centring`, that sequence's mean keys become the weights' centres along the way."""
     arch = weights.arch
+    if centring:
+        sequences = [*sequences, centring]
+        weights.centres = np.zeros((arch.layers, arch.kv_heads * arch.head_width), np.float32)
 
     def advance(block: Block, layer: int, sequence: PlainRun, x: np.ndarray) -> np.ndarray:
         sequence.pool(x)
@@ -116,6 +129,12 @@ def compute(weights: Weights, sequences: Sequence[PlainRun]) -> None:
             block = coming.result()
             if layer + 1 < arch.layers:
                 coming = pool.submit(weights.block, layer + 1)
+            if weights.centres is not None:
+                if centring:
+                    layout = centring.layout(arch, layer)
+                    keys = plain.rotated_keys(block, states[-1], layout, centring.bits)
+                    weights.centres[layer] = keys.mean(1).ravel()
+                block.key_centre = nnx.Param(weights.centres[layer])
             states = list(pool.map(functools.partial(advance, block, layer), sequences, states))
     _finish(weights, sequences, states)
 

@@ -49,7 +49,8 @@ def compute(answers: Answers) -> Gains | None:
     copying = set()
     by_position = position_baseline(setting) or 0
     repeats = ((p, *pair) for p, row in answers.repeated.items() for pair in row.items())
-    is_noisy = answers.is_sampled or any(answers.given[p][o] != again for p, o, again in repeats)
+    wavers = any(answers.given[p][o] != again for p, o, again in repeats)
+    is_noisy = answers.is_sampled or (answers.is_served and wavers)
     for remedied in found:
         accuracy = gain = None
         if setting.has_keys:

@@ -1,0 +1,159 @@
+"""In bfloat16, rounding is cured, avoided or declared, and it is never taken for a finding."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import permsnr_jax as ps
+from permsnr_jax.backend import MOST_ROUNDING
+from permsnr_jax.commands import backends
+from permsnr_jax.engine import backend as jax_backend
+from permsnr_jax.engine.mesh import resolve_dtype
+from permsnr_jax.models.families import read_architecture
+from permsnr_jax.study import prompts
+from tests.support import tiny
+
+QWEN = {"rope_theta": 1e12, "hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+FORCED = {"sampling__max_new_tokens": 0, "controls__forced_choice": True, "batch__prompts": 8}
+
+
+def with_key_biases(folder, pairs):
+    """Biases of a few hundred in these rotating pairs of each key. The first turns fastest."""
+    tiny.write(folder, "qwen2", **QWEN)
+    arch = read_architecture(json.loads((folder / "config.json").read_text()))
+    tensors = load_file(folder / "model.safetensors")
+    for name in (name for name in tensors if name.endswith("k_proj.bias")):
+        tensors[name].reshape(-1, 2, arch.head_width // 2)[..., pairs] += 300
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def curable(tmp_path_factory):
+    return with_key_biases(tmp_path_factory.mktemp("models") / "slow", [-3, -2, -1])
+
+
+@pytest.fixture(scope="module")
+def incurable(tmp_path_factory):
+    return with_key_biases(tmp_path_factory.mktemp("models") / "fast", [0, 1])
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    def resolved(name, platform):
+        return resolve_dtype("bfloat16" if name == "auto" else name, platform)
+
+    monkeypatch.setattr(jax_backend, "resolve_dtype", resolved)
+
+
+@pytest.fixture
+def study(cli, tmp_path):
+    """Returns the first model's summary and states, and all that was printed."""
+
+    def run(model, name, **fields):
+        status, out, log = cli(*tiny.flags(model, tmp_path / name, **FORCED | fields))
+        assert status == 0, log
+        results = ps.open_workdir(tmp_path / name)
+        result = results.models[0], "d2m1"
+        states = results.pooled(*result) if fields.get("keep_pooled", True) else None
+        return results.summary(*result), states, " ".join((out + log).split())
+
+    return run
+
+
+def test_centring_cures_an_offset_and_an_earlier_result_grows_without_it(
+    study, curable, monkeypatch
+):
+    exact, exact_states, _ = study(curable, "exact", dtype="float32")
+    centred, states, said = study(curable, "centred", dtype="bfloat16")
+    assert centred["centred"] and centred["rounding"] < MOST_ROUNDING
+    assert tiny.relative_error(states, exact_states) < 0.01
+    assert centred["snr"] == pytest.approx(exact["snr"], rel=0.03)
+    assert "changes the hidden states" in said and "moves the results" not in said
+    assert "rounding" not in exact and "centred" not in exact
+
+    with monkeypatch.context() as patch:
+        patch.setattr(backends.EitherBackend, "probe", lambda *_: None)
+        _, earlier, said = study(curable, "earlier", dtype="bfloat16")
+    assert tiny.relative_error(earlier, exact_states) > 0.03
+    assert "was not tested for rounding" in said
+    grown, _, said = study(curable, "earlier", dtype="bfloat16", task__problems=7)
+    assert "centred" not in grown and grown["rounding"] > MOST_ROUNDING
+    assert "Rounding to bfloat16 moves the results of slow" in said
+
+
+@pytest.mark.parametrize("parts", [2, tiny.slow(4)])
+def test_a_split_model_is_centred_alike(study, curable, parts):
+    _, exact, _ = study(curable, "exact", dtype="float32")
+    _, states, _ = study(curable, "split", dtype="bfloat16", mesh__model=parts)
+    assert tiny.relative_error(states, exact) < 0.01
+
+
+def test_auto_takes_float32_for_what_centring_cannot_cure_and_keeps_it(
+    study, incurable, curable, as_on_a_gpu, tmp_path
+):
+    _, exact, _ = study(incurable, "exact", dtype="float32", task__problems=7)
+    summary, _, said = study([incurable, curable], "auto")
+    assert summary["dtype"] == "float32" and summary["rounding"] > MOST_ROUNDING
+    assert "fast ran in float32, because" in said and "moves the results" not in said
+    assert ps.open_workdir(tmp_path / "auto").summary(str(curable), "d2m1")["dtype"] == "bfloat16"
+    grown, states, _ = study(incurable, "auto", dtype="bfloat16", task__problems=7)
+    assert (grown["dtype"], grown["rounding"]) == ("float32", summary["rounding"])
+    assert tiny.relative_error(states, exact) < 1e-4
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "auto"])
+def test_where_float32_is_not_allowed_or_does_not_fit_the_findings_say_so(
+    study, incurable, as_on_a_gpu, monkeypatch, dtype
+):
+    monkeypatch.setattr(jax_backend.JaxBackend, "fits", lambda *_: dtype != "auto")
+    summary, _, said = study(incurable, "run", dtype=dtype)
+    assert summary["dtype"] == "bfloat16"
+    assert "Rounding to bfloat16 moves the results of fast" in said
+
+
+def test_load_centres_or_takes_float32(curable, incurable, as_on_a_gpu):
+    asked = tiny.conversations(2, 2)
+    for folder, most in ((curable, 0.01), (incurable, 1e-4)):
+        exact = ps.load(folder, "float32").pool(asked)
+        assert tiny.relative_error(ps.load(folder).pool(asked), exact) < most
+
+
+def test_repeats_are_resumed_and_their_states_dropped_with_the_rest(study, llama, tmp_path):
+    fields = {"dtype": "bfloat16", "sampling__max_new_tokens": 3, "sampling__temperature": 0}
+    whole, _, _ = study(llama, "run", **fields)
+    (folder,) = (path.parent for path in tmp_path.glob("run/*/*/summary.json"))
+    rows = list(map(json.loads, (folder / "measurements.jsonl").read_text().splitlines()))
+    moved = np.abs([np.subtract(r["repeat"]["choice_scores"], r["choice_scores"]) for r in rows])
+    assert 0 < moved.max() < 0.3 and all("text" in row["repeat"] for row in rows)
+    (folder / "summary.json").unlink()
+    shutil.rmtree(folder / "repeats")
+    again, _, _ = study(llama, "run", keep_pooled=False, **fields)
+    assert 0 < again["rounding_share"] == pytest.approx(whole["rounding_share"], rel=0.5)
+    assert not list(folder.rglob("pooled"))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_blind_model_gets_no_claim_and_a_tenth_that_is_not_blind_is_found(
+    study, llama, monkeypatch, dtype
+):
+    monkeypatch.setattr(prompts, "sorted", tuple, raising=False)  # so that sums go in any order
+    fields = {"dtype": dtype, "task__problems": 40, "task__orderings": 6}
+    _, states, said = study(f"set:{llama}", "blind", **fields)
+    assert np.ptp(states, axis=1).max() > 0
+    assert "changes the" not in said and "shift is found" not in said
+
+    blind = prompts.Prompts.request
+
+    def with_a_tenth_in_order(self, prompt):
+        request, (problem, ordering) = blind(self, prompt), prompt
+        choices = request.continuations[:: -1 if ordering % 2 else 1]
+        return request if problem % 10 else replace(request, items=(), continuations=choices)
+
+    monkeypatch.setattr(prompts.Prompts, "request", with_a_tenth_in_order)
+    _, _, said = study(f"set:{llama}", "tenth", **fields)
+    assert "changes the answers and the hidden states" in said
