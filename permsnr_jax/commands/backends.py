@@ -5,6 +5,7 @@ from concurrent.futures import Executor
 from dataclasses import replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -26,8 +27,10 @@ log = logging.getLogger(__name__)
 
 def backend_for(config: Config, workdir: str) -> Backend:
     """A study of served models starts no device, which the server may well be using."""
-    are_served = all(model.startswith(SERVER) for model in config.models)
-    return NoDevices() if are_served else EitherBackend(config, Workdir(workdir).dtype())
+    if all(model.startswith(SERVER) for model in config.models):
+        return NoDevices()
+    jax.devices()  # hosts wait for each other here, so nothing that can fail may come first
+    return EitherBackend(config, Workdir(workdir).dtype())
 
 
 class NoDevices:

@@ -26,7 +26,7 @@ def torch_finds(monkeypatch):
 
     def load(checkpoint, dtype, batch):
         loaded.append(dtype)
-        return StandIn(None).load(SimpleNamespace(architecture=checkpoint.architecture), None, None)
+        return StandIn(None).load(checkpoint, None, dtype, None)
 
     monkeypatch.setattr(backends, "TransformersModel", load)
     return lambda name: monkeypatch.setattr(devices, "torch_device", lambda: name) or loaded
