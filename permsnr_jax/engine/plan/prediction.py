@@ -22,13 +22,13 @@ from permsnr_jax.models.placement import Split, layer_flops
 
 RESPONSE_TOKENS = 300  # assumed, where the limit allows so many
 FUSED_OF_PEAK = 0.4  # assumed: the share of a card's arithmetic that cuDNN reaches, with a mask
-GROUPED_OF_PEAK = 0.5  # the same for the experts' kernel
+GROUPED_OF_PEAK = 0.42  # the same for the experts' kernel, as measured on an H100
 
 # As measured beside an H100, with 16 cores and the weights in the page cache.
 START_AND_END_SECONDS = 40  # of a run, with its last statistics and its report
 _BETWEEN_SECONDS = 2
 _COMPILE_SECONDS = 5
-_LOAD_RATE = 3e9  # bytes a second
+_LOAD_RATE = 2.4e9  # bytes a second
 
 
 @dataclass(frozen=True)
