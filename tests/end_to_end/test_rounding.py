@@ -6,30 +6,17 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
 
 import permsnr_jax as ps
 from permsnr_jax.backend import MOST_ROUNDING
 from permsnr_jax.commands import backends
 from permsnr_jax.engine import backend as jax_backend
 from permsnr_jax.engine.mesh import resolve_dtype
-from permsnr_jax.models.families import read_architecture
 from permsnr_jax.study import prompts
 from tests.support import tiny
+from tests.support.offsets import with_key_biases
 
-QWEN = {"rope_theta": 1e12, "hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
 FORCED = {"sampling__max_new_tokens": 0, "controls__forced_choice": True, "batch__prompts": 8}
-
-
-def with_key_biases(folder, pairs):
-    """Biases of a few hundred in these rotating pairs of each key. The first turns fastest."""
-    tiny.write(folder, "qwen2", **QWEN)
-    arch = read_architecture(json.loads((folder / "config.json").read_text()))
-    tensors = load_file(folder / "model.safetensors")
-    for name in (name for name in tensors if name.endswith("k_proj.bias")):
-        tensors[name].reshape(-1, 2, arch.head_width // 2)[..., pairs] += 300
-    save_file(tensors, folder / "model.safetensors")
-    return folder
 
 
 @pytest.fixture(scope="module")

@@ -12,6 +12,7 @@ import pytest
 import permsnr_jax as ps
 from permsnr_jax.commands.backends import EitherBackend
 from permsnr_jax.config.reading import validated
+from permsnr_jax.engine.backend import JaxBackend
 from permsnr_jax.errors import StorageError
 from permsnr_jax.study import protocol
 from permsnr_jax.study.hosts import Hosts
@@ -19,6 +20,7 @@ from permsnr_jax.study.leader import run_study
 from permsnr_jax.study.study import Study
 from permsnr_jax.study.worker import Worker
 from tests.support import tiny
+from tests.support.offsets import with_key_biases
 from tests.support.stand_in import StandIn
 from tests.support.workdirs import CALLS, SMALL, committed, copied
 
@@ -168,3 +170,25 @@ def test_a_host_stops_writing_once_another_run_has_the_workdir(both, llama, tmp_
     monkeypatch.setattr(Worker, "obey", overtaken)
     assert all("another run has taken over" in str(end) for end in both(llama, **SMALL))
     assert not list(tmp_path.glob("run/*/*/*/000001*"))
+
+
+@pytest.mark.slow
+def test_every_host_takes_host_0s_dtype_and_the_same_centres(both, cli, tmp_path, monkeypatch):
+    class OnAGpu(JaxBackend):
+        def __init__(self, config):
+            super().__init__(config)
+            self.dtype = "bfloat16" if config.dtype == "auto" else self.dtype
+
+        def fits(self, *arguments):
+            return threading.current_thread().name == "host 0"
+
+    monkeypatch.setattr("permsnr_jax.commands.backends.JaxBackend", OnAGpu)
+    offsets = {"fast": [0, 1], "slow": [-3, -2, -1]}
+    models = [with_key_biases(tmp_path / name, pairs) for name, pairs in offsets.items()]
+    fields = {"sampling__max_new_tokens": 0}
+    assert both(models, **fields) == [{}, {}]
+    assert cli(*tiny.flags(models, tmp_path / "exact", dtype="float32", **fields))[0] == 0
+    found, exact = (ps.open_workdir(tmp_path / name) for name in ("run", "exact"))
+    for model, most in zip(found.models, (1e-4, 0.01), strict=True):
+        assert tiny.relative_error(found.pooled(model), exact.pooled(model)) < most
+    assert found.summary(found.models[1])["rounding_share"] > 0

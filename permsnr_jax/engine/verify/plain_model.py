@@ -39,8 +39,8 @@ class Weights:
         self.dtype = dtype
         self._read = read
         self._steering = steering
-        self._shapes = parameter_shapes(arch)
-        self.whole = functools.cache(lambda name: read(name, self._shapes[name], dtype))
+        self._shapes = shapes = parameter_shapes(arch)  # a cycle through `self` would hold them
+        self.whole = functools.cache(lambda name: read(name, shapes[name], dtype))
 
     def block(self, layer: int) -> Block:
         def of_layer(name: str) -> np.ndarray:
