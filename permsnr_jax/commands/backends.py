@@ -117,8 +117,9 @@ def _probe(
 ) -> Rounding | None:
     with checkpoint.unchanged():
         try:
-            return probe(Source(checkpoint, seed, jnp.dtype("bfloat16")).weights(), prompt, text)
+            found = probe(Source(checkpoint, seed, jnp.dtype("bfloat16")).weights(), prompt, text)
         except ModelError:
             if checkpoint.backend == "jax":
                 raise
             return None  # only transformers can read it
+    return found if np.isfinite(found.error) else None  # the run will name the layer

@@ -91,6 +91,11 @@ class SafetensorsReader:
         self.arch = replace(arch, tied=False) if HEAD in self._stored else arch
         self._check()
 
+    @property
+    def is_exact_in_bfloat16(self) -> bool:
+        kinds = {isinstance(stored, Stored) and stored.dtype for stored in self._stored.values()}
+        return kinds == {"BF16"} and not self._lora.updates
+
     def __call__(
         self, name: str, shape: tuple[int, ...], dtype: np.dtype, layer: int | None = None
     ) -> np.ndarray:

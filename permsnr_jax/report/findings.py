@@ -88,8 +88,8 @@ def _rounded(collection: Collection) -> Iterator[str]:
     if errors:
         yield (
             f"Rounding to bfloat16 moves the results of {names_of(errors)}: pooled states are off "
-            f"by {span([*errors.values()], percent)}. Before you publish those, measure them with "
-            "dtype=float32 in another workdir."
+            f"by {span([*errors.values()], percent)}. Before you publish those, measure them in "
+            "another workdir, and with dtype=float32 if this is said there too."
         )
 
 

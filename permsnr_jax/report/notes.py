@@ -79,11 +79,16 @@ def _on_rounding(entry: Entry) -> Iterator[str]:
             )
     elif summary.rounding is None:
         yield (
-            f"{entry.model} ran in bfloat16 and was not tested for rounding, which can move every "
-            "figure. Compare a small study with dtype=float32."
+            f"{entry.model} ran {summary.setting} in bfloat16 and was not tested for rounding, "
+            "which can move every figure. Compare a small study with dtype=float32."
         )
     elif summary.backend != "jax":
         yield (
             f"{entry.model} ran in bfloat16 through transformers, where the order's effect is not "
             "tested against rounding."
+        )
+    elif entry.has_snr and summary.rounding_share is None:
+        yield (
+            f"{entry.model} in {summary.setting}: the order's effect on the hidden states is not "
+            "tested against rounding, because they were dropped before that test existed."
         )

@@ -134,6 +134,11 @@ class _Leader:
         """Host 0 decides for all, and only for a model that has no work yet."""
         worker = self._worker
         ready = worker.ready
+        if self._study.dtype not in ("auto", ready.placement.dtype):
+            log.warning(
+                "%s keeps the %s of its results; for %s, use another --workdir",
+                *(ready.model, ready.placement.dtype, self._study.dtype),
+            )
         if ready.rounding and not ready.assignment.dtype:
             dtype = worker.backend.dtype_for(ready.checkpoint, ready.work, ready.rounding)
             worker.ready = ready.in_dtype(dtype)

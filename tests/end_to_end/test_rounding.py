@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import permsnr_jax as ps
 from permsnr_jax.backend import MOST_ROUNDING
@@ -88,7 +89,8 @@ def test_auto_takes_float32_for_what_centring_cannot_cure_and_keeps_it(
     assert summary["dtype"] == "float32" and summary["rounding"] > MOST_ROUNDING
     assert "fast ran in float32, because" in said and "moves the results" not in said
     assert ps.open_workdir(tmp_path / "auto").summary(str(curable), "d2m1")["dtype"] == "bfloat16"
-    grown, states, _ = study(incurable, "auto", dtype="bfloat16", task__problems=7)
+    grown, states, said = study(incurable, "auto", dtype="bfloat16", task__problems=7)
+    assert "keeps the float32 of its results" in said
     assert (grown["dtype"], grown["rounding"]) == ("float32", summary["rounding"])
     assert tiny.relative_error(states, exact) < 1e-4
 
@@ -101,6 +103,27 @@ def test_where_float32_is_not_allowed_or_does_not_fit_the_findings_say_so(
     summary, _, said = study(incurable, "run", dtype=dtype)
     assert summary["dtype"] == "bfloat16"
     assert "Rounding to bfloat16 moves the results of fast" in said
+
+
+def test_the_rounding_of_stored_weights_counts_and_nan_is_named(study, cli, tmp_path):
+    folder = tiny.write(tmp_path / "offset", "gpt2")
+    tensors = load_file(folder / "model.safetensors")
+    tensors["wpe.weight"] += 200  # which every norm removes
+    save_file(tensors, folder / "model.safetensors")
+    assert study(folder, "offset", dtype="bfloat16")[0]["rounding"] > MOST_ROUNDING
+    tensors["h.1.mlp.c_fc.weight"][0] = np.nan
+    save_file(tensors, folder / "model.safetensors")
+    status, _, log = cli(*tiny.flags(folder, tmp_path / "nan", dtype="bfloat16", **FORCED))
+    assert status == 1 and "not finite at layer 2" in log and "nan%" not in log
+
+
+def test_states_that_were_dropped_before_the_test_keep_a_note(study, llama, monkeypatch):
+    fields = {"dtype": "bfloat16", "keep_pooled": False}
+    with monkeypatch.context() as patch:
+        patch.setattr("permsnr_jax.study.target.repeated_prompts", lambda *_: [])
+        study(llama, "run", **fields)
+    _, _, said = study(llama, "run", sampling__max_new_tokens=2, **fields)
+    assert "hidden states is not tested against rounding" in said
 
 
 def test_load_centres_or_takes_float32(curable, incurable, as_on_a_gpu):

@@ -42,6 +42,12 @@ class Weights:
         self._shapes = shapes = parameter_shapes(arch)  # a cycle through `self` would hold them
         self.whole = functools.cache(lambda name: read(name, shapes[name], dtype))
 
+    def as_stored(self) -> "Weights":
+        """In float32, where safetensors hold more than bfloat16 does."""
+        if isinstance(self._read, SafetensorsReader) and not self._read.is_exact_in_bfloat16:
+            return Weights(self.arch, self._read, np.dtype("float32"))
+        return self
+
     def block(self, layer: int) -> Block:
         def of_layer(name: str) -> np.ndarray:
             if isinstance(self._read, SafetensorsReader):

@@ -21,5 +21,9 @@ def probe(weights: Weights, prompt: np.ndarray, text: np.ndarray | None) -> Roun
     centring = None
     if text is not None and not (arch.score_cap or arch.sinks):
         centring = PlainRun(Request(text), (), FLOAT32_BITS)
-    compute(weights, [exact, coarse], centring)
+    if (stored := weights.as_stored()) is weights:
+        compute(weights, [exact, coarse], centring)
+    else:
+        compute(stored, [exact])
+        compute(weights, [coarse], centring)
     return Rounding(relative_error(coarse.pooled, exact.pooled), weights.centres)
