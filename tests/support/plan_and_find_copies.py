@@ -43,7 +43,9 @@ def copies_in(module, arch, parts, shapes):
             continue
         reads = {size for operand in kernel.inputs for size in sizes(operand.result)}
         written = sizes(kernel.result)
-        if max(written) >= layer_of_pool and max(reads, default=0) >= layer_of_pool:
+        # The experts' outputs for a whole pass can be as large as a layer of their small pool.
+        of_pairs = written == [shapes.platform.tokens * arch.active_experts * arch.width]
+        if min(max(written), max(reads, default=0)) >= layer_of_pool and not of_pairs:
             yield "pool", kernel.name, kernel.result
         # A read into a TPU's own memory is no copy in HBM.
         elif reads & stacks and max(written) >= min(matrices) and "S(1)" not in kernel.result:
