@@ -11,6 +11,7 @@ import permsnr_jax as ps
 from permsnr_jax.backend import Request, Steering
 from permsnr_jax.engine import backend, driver, platforms, stream
 from permsnr_jax.engine.hardware import Hardware
+from permsnr_jax.engine.runner import Runner
 from permsnr_jax.engine.verify import compare
 from permsnr_jax.study.progress import Bar
 from tests.support import tiny
@@ -94,6 +95,14 @@ def test_a_model_is_checked_once_and_like_models_share_programs(cli, llama, tmp_
     checked, compiled, compute = [], [], compare.compute
     monkeypatch.setattr(compare, "compute", lambda *a: checked.append(a[0].arch) or compute(*a))
 
+    pass_sizes, compile_for = set(), Runner.compile
+
+    def noting_sizes(runner, shapes, generation):
+        pass_sizes.add(tuple(shapes.pass_sizes()))
+        compile_for(runner, shapes, generation)
+
+    monkeypatch.setattr(Runner, "compile", noting_sizes)
+
     def count(event, seconds, fun_name="", **_):
         if "backend_compile" in event and fun_name.endswith(("run_layers)", "run_steps)")):
             compiled.append(fun_name)
@@ -106,7 +115,8 @@ def test_a_model_is_checked_once_and_like_models_share_programs(cli, llama, tmp_
     finally:
         jax.monitoring.unregister_event_duration_listener(count)
     assert len(checked) == len(set(checked)) == 2, "once a model"
-    assert sorted(compiled) == ["jit(decode_run_steps)", "jit(prefill_run_layers)"]
+    (sizes,) = pass_sizes
+    assert sorted(compiled) == ["jit(decode_run_steps)", *["jit(prefill_run_layers)"] * len(sizes)]
     monkeypatch.undo()
     assert cli(*tiny.flags([llama, other], tmp_path / "cpu", **fields))[0] == 0
     tiny.assert_same_results(tmp_path / "run", tmp_path / "cpu")
