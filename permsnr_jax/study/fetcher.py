@@ -111,7 +111,8 @@ class Fetcher:
             return ready
         prompts = max(ready.prompts.values(), key=lambda found: len(found.requests[0].tokens))
         text = prompts.ordinary_text if ready.assignment.centred else None
-        asked = self._helpers.files, ready.checkpoint, prompts.requests[0].tokens, text
+        # Beside the self-check, so that the two take turns.
+        asked = self._helpers.checks, ready.checkpoint, prompts.requests[0].tokens, text
         return ready._replace(rounding=self._backend.probe(*asked))
 
     def _fetch(self, index: int, checkpoint: Checkpoint, on_devices: int) -> Future[Checkpoint]:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +15,7 @@ from permsnr_jax.commands import backends
 from permsnr_jax.engine import backend as jax_backend
 from permsnr_jax.engine.mesh import resolve_dtype
 from permsnr_jax.study import prompts
+from permsnr_jax.study.helpers import Helpers
 from tests.support import tiny
 from tests.support.offsets import with_key_biases
 
@@ -167,3 +169,13 @@ def test_a_blind_model_gets_no_claim_and_a_tenth_that_is_not_blind_is_found(
     monkeypatch.setattr(prompts.Prompts, "request", with_a_tenth_in_order)
     _, _, said = study(f"set:{llama}", "tenth", **fields)
     assert "changes the answers and the hidden states" in said
+
+
+def test_the_next_models_test_takes_turns_with_the_self_check(study, llama, monkeypatch):
+    """Only in one process can they wait for each other."""
+    kinds = Helpers(*(ThreadPoolExecutor(8) for _ in Helpers._fields))
+    used, probe = [], backends.EitherBackend.probe
+    monkeypatch.setattr(Helpers, "start", lambda count: kinds)
+    monkeypatch.setattr(backends.EitherBackend, "probe", lambda *a: used.append(a[1]) or probe(*a))
+    study(llama, "run", dtype="bfloat16")
+    assert used == [kinds.checks]

@@ -1,6 +1,7 @@
 """The plain model that the engine is compared with: a whole sequence at a time, layer by layer."""
 
 import functools
+import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,6 +19,8 @@ from permsnr_jax.models.weights import SafetensorsReader
 
 _HEAD_ROWS = 1 << 14
 _THREADS = 5
+# Two computations at once took over ten times as long as one: each keeps every core spinning.
+_ONE_AT_A_TIME = threading.Lock()
 
 
 class Weights:
@@ -119,6 +122,11 @@ def compute(
     weights: Weights, sequences: Sequence[PlainRun], centring: PlainRun | None = None
 ) -> None:
     """With `centring`, that sequence's mean keys become the weights' centres along the way."""
+    with _ONE_AT_A_TIME:
+        _compute(weights, sequences, centring)
+
+
+def _compute(weights: Weights, sequences: Sequence[PlainRun], centring: PlainRun | None) -> None:
     arch = weights.arch
     if centring:
         sequences = [*sequences, centring]
