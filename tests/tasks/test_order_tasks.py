@@ -340,6 +340,7 @@ def test_large_states_are_never_all_in_memory(stand_in, cli, llama, tmp_path, mo
     fields = {"task__problems": 100, "sampling__max_new_tokens": 0, "keep_pooled": False}
     assert cli(*tiny.flags(llama, tmp_path / "memory", **fields))[0] == 0
     monkeypatch.setattr(layers, "MOST_IN_MEMORY", 1 << 20)
+    monkeypatch.setattr("permsnr_jax.study.measure.MOST_WAITING_BYTES", 1 << 19)
     tracemalloc.start()
     try:
         assert cli(*tiny.flags(llama, tmp_path / "disk", **fields))[0] == 0
