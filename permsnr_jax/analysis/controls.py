@@ -47,8 +47,7 @@ def snr_controls(
     if has_reference and states.shape[1] > 2:
         nulls.append(NullTerms(states, 1, stories, rng, with_products=bool(features)))
     variants = Statistic(variant_terms)
-    drawn = Statistic(lambda layer: layer[:_DRAWN_PROBLEMS, :_DRAWN_ORDERINGS].copy())
-    compute(states, *beside, *nulls, variants, drawn)
+    compute(states, *beside, *nulls, variants)
 
     found = nulls[0].result() | _stacked(variants.layers)
     columns = _null(found) | _corrected(found) | _plain_interval(found)
@@ -62,10 +61,11 @@ def snr_controls(
     for part in ("problem", "ordering", "interaction"):
         columns[f"{part}_share"] = with_average(found[part] / total)
     peak = int(found["snr"].argmax())
+    drawn = states[:_DRAWN_PROBLEMS, :_DRAWN_ORDERINGS, peak]
     return {
         "values": as_values(columns),
         "left_out": found["without_story"].mean(0).tolist(),
-        "projection": {"layer": peak, "points": _projection(drawn.layers[peak]).tolist()},
+        "projection": {"layer": peak, "points": _projection(drawn).tolist()},
     }
 
 

@@ -94,7 +94,8 @@ def test_a_fault_at_any_call_ends_both_hosts_with_its_cause(
 
         return wrapper
 
-    for fault in itertools.count(tiny.SEED % stride, stride):
+    # Orbax shrugs off many faults, so a small sample might hold none that ends a run.
+    for fault in itertools.chain([0], itertools.count(1 + tiny.SEED % stride, stride)):
         workdir, calls = copied(tmp_path / "start", tmp_path / "run"), itertools.count()
         with monkeypatch.context() as patch:
             for module, name in CALLS:
