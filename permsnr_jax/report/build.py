@@ -8,24 +8,16 @@ from collections.abc import Callable, Sequence
 
 from permsnr_jax.config.fields import ReportOptions
 from permsnr_jax.io import files
-from permsnr_jax.report import paper_tables, writing
+from permsnr_jax.report import writing
 from permsnr_jax.report.entries import Collection
 from permsnr_jax.report.findings import findings
 from permsnr_jax.report.gather import collect, open_compatible
-from permsnr_jax.report.measures import MEASURES
 from permsnr_jax.report.render.destination import Destination
-from permsnr_jax.report.sections import all_tables, main_tables
+from permsnr_jax.report.sections import SECTIONS, paper
 from permsnr_jax.workdir.advisories import is_of_first_version
 from permsnr_jax.workdir.reading import Workdir
 
 log = logging.getLogger(__name__)
-
-# Patterns of the names that figures.py gives, beside those of the measures' panels.
-_FIGURES = ("figure1", "correlation_by_depth", "accuracy_by_tau")
-_FIGURES_OF_A_SETTING = (
-    *("trajectory", "snr_by_layer(_and_step)?", "projection", "snr_explained"),
-    *("set_attention", r"model\d+_intervention\d+"),
-)
 
 
 def destination(
@@ -36,17 +28,13 @@ def destination(
     path = workdirs[0].path / "combined" if joins else workdirs[0].path
     stored = [name for workdir in workdirs for name in workdir.manifest.settings]
     flag = "--output" if output or joins else "--workdir"
-    nothing = Collection([], "accuracy", workdirs[0].manifest, [], [])
-    sections = all_tables(nothing, main_tables(nothing))
-    tables = [
-        table
-        for key in sections
-        if joins or key not in ("seeds", "comparison")
-        for table in sections[key]
-    ]
+    sections = [section for section in SECTIONS if joins or not section.joins_workdirs]
+    tables = [name for section in sections for name in section.table_names]
     named = "|".join(map(re.escape, [*stored, *settings]))
-    of_a_setting = [*_FIGURES_OF_A_SETTING, *(m.panel.name for m in MEASURES if m.panel)]
-    figures = "|".join([*_FIGURES, rf"({named})(_seed\d+)?(@.+)?_({'|'.join(of_a_setting)})"])
+    setting = rf"({named})(_seed\d+)?(@.+)?"
+    figures = "|".join(
+        name.format(setting) for section in sections for name in section.figure_names
+    )
     target = Destination(files.as_path(output) if output else path, tables, figures, flag)
     if not output and is_of_first_version(workdirs[0].manifest):  # its report may list no files
         target.set_unlisted_aside()
@@ -76,7 +64,7 @@ def write_report(
 def _report(
     collection: Collection, target: Destination, show: Callable[[str], None], said: Sequence[str]
 ) -> None:
-    main = main_tables(collection)
+    main = {section.key: section.main_tables(collection) for section in SECTIONS}
     found = findings(collection)
     shown = (table.defined() for group in main.values() for table in group if not table.is_long)
     parts = ["\n".join(textwrap.fill(text, 100) for text in found) or "No result is finished."]
@@ -86,7 +74,7 @@ def _report(
     if said:
         notes.append(f"{len(said)} model(s) were skipped; the log and the report say why.")
     show("\n\n".join(filter(None, [*parts, "\n".join(notes)])))
-    results = paper_tables.results(collection)
-    target.write({"results.csv": results.csv(paper_tables.RESULT_COLUMNS)})
+    results = paper.results(collection)
+    target.write({"results.csv": results.csv(paper.RESULT_COLUMNS)})
     writing.write_files(collection, target, found, main)
     log.info("the report is %s", target.path / "report.html")

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from permsnr_jax.config.fields import Config
 from permsnr_jax.config.reading import by_field
 from permsnr_jax.errors import UsageError, one_line
+from permsnr_jax.tasks.items import Items
 from permsnr_jax.tasks.problem import Problem, Setting
 from permsnr_jax.tasks.text_answers import comparable
 from permsnr_jax.workdir.reading import Workdir
@@ -111,7 +112,7 @@ def paired_problems(first: Setting, second: Setting) -> list[tuple[int, int]]:
 
 
 def _unworded(problem: Problem) -> object:
-    lines = () if problem.items.are_examples else problem.lines
+    lines = () if problem.items is Items.EXAMPLES else problem.lines
     texts = tuple(" ".join(line.split()) for line in lines)
     return texts, comparable(problem.answer), problem.other_columns
 

@@ -1,16 +1,19 @@
 """Finished results, as the report's tables and figures read them."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 
+from permsnr_jax.analysis.correlation import UndefinedCorrelationError
 from permsnr_jax.analysis.intervals import Estimate
 from permsnr_jax.models import catalog
 from permsnr_jax.report.phrases import Who
+from permsnr_jax.report.render.table import Undefined
+from permsnr_jax.tasks.items import Items
 from permsnr_jax.tasks.problem import Setting
 from permsnr_jax.tasks.settings import without_line_count
 from permsnr_jax.workdir.answers import Answers, answers_by_measure
@@ -119,7 +122,7 @@ class Entry:
     @property
     def is_fixed(self) -> bool:
         """Its problems are asked in their original order only."""
-        return self.setting.items.are_fixed
+        return self.setting.items is Items.FIXED_OPTIONS
 
     @property
     def file(self) -> str:
@@ -175,6 +178,20 @@ class Entry:
         return {name: float(value) for name, value in found.items() if value is not None}
 
 
+def column(entries: Sequence[Entry], name: str) -> list[float | None]:
+    return [getattr(entry.summary, name) for entry in entries]
+
+
+def or_reason(statistic: Callable[..., Any], *columns: Sequence[Any]) -> Any:
+    """A statistic across models, or the words that say why there is none."""
+    if any(value is None for column in columns for value in column):
+        return Undefined("not measured")
+    try:
+        return statistic(*columns)
+    except UndefinedCorrelationError as error:
+        return Undefined(str(error))
+
+
 def _strictly(rows: list[Json]) -> list[Json]:
     return [row | {"correct": row["strict_correct"]} for row in rows]
 
@@ -195,6 +212,13 @@ class Collection:
     public_notes: list[str]
     by: str | None = None  # the column that groups the results
     skipped: dict[str, dict[str, int]] = field(default_factory=dict)  # records, by file and reason
+    _derived: dict[object, Any] = field(default_factory=dict, init=False)
+
+    def derived(self, compute: Callable[["Collection"], T]) -> T:
+        """Caches `compute(self)`, because tables and sentences ask for the same values."""
+        if compute not in self._derived:
+            self._derived[compute] = compute(self)
+        return self._derived[compute]
 
     @property
     def scope(self) -> str:
@@ -279,4 +303,28 @@ class Collection:
         for entry in self.entries if twins else self.counted():
             if entry.has_snr and not (entry.summary.as_set and (entry.summary.snr or 0) < 1e-6):
                 groups.setdefault(entry.setting.name, []).append(entry)
+        return groups
+
+    def leading_by_setting(self) -> dict[str, list[Entry]]:
+        return {name: group for name, group in self.by_setting().items() if name in self.leading}
+
+    @cached_property
+    def drawn(self) -> dict[str, list[Entry]]:
+        """By setting: the entries that get a panel in its figures."""
+        groups: dict[str, list[Entry]] = {}
+        for entry in self.entries:
+            if entry.extent[1] > 1 and (entry.setting.name, entry.model) not in self.earlier:
+                groups.setdefault(entry.setting.name, []).append(entry)
+        return groups
+
+    @property
+    def largest_drawn(self) -> str | None:
+        return max(self.drawn, key=lambda name: self.drawn[name][0].extent, default=None)
+
+    @property
+    def drawn_with_snr(self) -> dict[str, list[Entry]]:
+        groups = {}
+        for name, entries in self.by_setting(twins=True).items():
+            if kept := [entry for entry in entries if (name, entry.model) not in self.earlier]:
+                groups[name] = kept
         return groups

@@ -2,32 +2,27 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator
 
 from permsnr_jax.analysis.correlation import spearman
 from permsnr_jax.analysis.intervals import Estimate
-from permsnr_jax.report.entries import Entry
-from permsnr_jax.report.paper_tables import column, or_reason
+from permsnr_jax.report.entries import Entry, column, or_reason
+from permsnr_jax.report.panels import BASELINE
 from permsnr_jax.report.render.canvas import fitted, grid
 from permsnr_jax.report.render.marks import look
 from permsnr_jax.report.render.table import heading
 
-BASELINE: dict[str, Any] = {
-    "color": "k",
-    "linestyle": ":",
-    "linewidth": 1,
-    "label": "position baseline",
-}
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 _MOST_NAMED = 36  # the legend of more would not fit on a page; the tables have their numbers
 
 
-def figure_one(groups: Sequence[list[Entry]], measure: str) -> Figure:
+def figure_one(groups: Sequence[list[Entry]], measure: str) -> "Figure":
+    from matplotlib.lines import Line2D
+
     models = [e for _, e in sorted({e.number: e for entries in groups for e in entries}.items())]
     families = list(dict.fromkeys(entry.family for entry in models))
     named = models if len(models) <= _MOST_NAMED else []
@@ -57,7 +52,7 @@ def figure_one(groups: Sequence[list[Entry]], measure: str) -> Figure:
         )
         if (place := panel.get_subplotspec()) and place.is_first_col():
             panel.set_ylabel(heading(measure))
-        panel.xaxis.set_major_locator(MaxNLocator(4))
+        panel.locator_params("x", nbins=4)
         panel.margins(x=0.1)
         points.append(np.column_stack([x, y]))
     handles = [
@@ -80,7 +75,7 @@ def _bar(estimate: Estimate | None) -> np.ndarray | None:
     return np.abs(np.array(estimate[1:], float) - estimate.value)[:, None]
 
 
-def _number_points(axes: Axes, points: np.ndarray, numbers: Sequence[int]) -> None:
+def _number_points(axes: "Axes", points: np.ndarray, numbers: Sequence[int]) -> None:
     """Puts each number at the nearest spot that is clear of every marker and every other number."""
     per_point = axes.figure.dpi / 72
     places = axes.transData.transform(points) / per_point

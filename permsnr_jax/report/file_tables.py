@@ -9,8 +9,10 @@ from permsnr_jax.analysis.intervals import Estimate, Ratio, Samples, mean_where_
 from permsnr_jax.report.entries import Collection
 from permsnr_jax.report.render.table import Table, Term
 from permsnr_jax.tasks.groups import group_of
+from permsnr_jax.tasks.items import Items
 from permsnr_jax.tasks.problem import Setting
 from permsnr_jax.workdir.answers import Answers
+from permsnr_jax.workdir.remedies import Remedies
 
 Part = tuple[Answers, np.ndarray]  # the answers, and the indices of the problems that count
 
@@ -30,7 +32,7 @@ def has_original_order(setting: Setting) -> bool:
 
     A judge's is not, because its file may always have the better candidate first.
     """
-    return setting.items.are_choices and not setting.items.are_candidates
+    return setting.items.are_choices and setting.items is not Items.CANDIDATES
 
 
 def file_tables(collection: Collection) -> list[Table]:
@@ -66,7 +68,11 @@ def file_tables(collection: Collection) -> list[Table]:
 
 
 def _row(parts: Sequence[Part]) -> dict[str, Any]:
-    moved = [(answers, chosen) for answers, chosen in parts if not answers.setting.items.are_fixed]
+    moved = [
+        (answers, chosen)
+        for answers, chosen in parts
+        if answers.setting.items is not Items.FIXED_OPTIONS
+    ]
     problems = sum(len(chosen) for _, chosen in parts)
     keyed = parts if all(answers.setting.has_keys for answers, _ in parts) else []
     return {
@@ -81,8 +87,13 @@ def _row(parts: Sequence[Part]) -> dict[str, Any]:
         "answer_changes": joined_share(
             moved, [None if answers.is_sampled else answers.changed for answers, _ in moved]
         ),
-        "averaged": joined_share(moved, [answers.averaged_hits for answers, _ in moved]),
+        "averaged": joined_share(moved, [_averaged_hits(answers) for answers, _ in moved]),
     }
+
+
+def _averaged_hits(answers: Answers) -> np.ndarray | None:
+    average = Remedies(answers).average() if answers.setting.has_keys else None
+    return average.hits if average else None
 
 
 def joined_share(parts: Sequence[Part], by_problem: Sequence[np.ndarray | None]) -> Estimate | None:

@@ -5,14 +5,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from permsnr_jax.backend import MOST_ROUNDING
-from permsnr_jax.report import side_findings
-from permsnr_jax.report.accuracy_findings import on_accuracy, on_probability
-from permsnr_jax.report.comparison import differences, on_differences
 from permsnr_jax.report.entries import Collection, Entry
 from permsnr_jax.report.order_findings import Results, judge, on_unread, unread, verdict
 from permsnr_jax.report.phrases import Claims, Who, counted, listed, names_of, percent, span
 from permsnr_jax.report.render.table import heading
-from permsnr_jax.report.state_findings import States, on_states
+from permsnr_jax.report.sections import comparison, correlation, explained, interventions, sets
+from permsnr_jax.report.sections.accuracy import on_accuracy, on_probability
+from permsnr_jax.report.sections.snr import States, on_states
 from permsnr_jax.tasks.settings import without_line_count
 from permsnr_jax.workdir.answers import Answers
 
@@ -50,7 +49,7 @@ def findings(collection: Collection) -> list[str]:
         *(warnings + first if len(left_out) == len(results) else first + warnings),
         *_rounded(collection),
         *_skipped(collection),
-        *on_differences(list(differences(collection))),
+        *comparison.sentences(collection),
         *sentences,
         *on_probability(forced if is_forced else {}),
         *on_accuracy(_of_kind(entries, measure), heading(measure) if has_responses else "accuracy"),
@@ -61,7 +60,11 @@ def findings(collection: Collection) -> list[str]:
             for e in leading
             if (why := e.setting.why_no_snr())
         },
-        *side_findings.all_of(collection),
+        *(
+            text
+            for part in (explained, sets, correlation, interventions)
+            for text in part.sentences(collection)
+        ),
     ]
     return list(filter(None, found))
 

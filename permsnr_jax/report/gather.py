@@ -2,7 +2,6 @@
 
 import fnmatch
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -14,6 +13,7 @@ from permsnr_jax.report.conditions import check_same_problems, conditions
 from permsnr_jax.report.entries import ACCURACIES, Collection, Entry
 from permsnr_jax.report.notes import for_publishing, remarks
 from permsnr_jax.tasks.groups import check_grouping
+from permsnr_jax.tasks.items import Items
 from permsnr_jax.workdir import advisories
 from permsnr_jax.workdir.marking import by_story, measured_part
 from permsnr_jax.workdir.reading import Workdir, identity
@@ -57,13 +57,13 @@ def _shared_values(workdir: Workdir, condition: str) -> dict[str, Any]:
         if not (size := workdir.finished_size(name)):
             continue
         setting = workdir.setting(name).first(size.problems, size.orderings)
-        if not setting.items.are_examples:  # more examples have more orderings
+        if setting.items is not Items.EXAMPLES:  # more examples have more orderings
             values[f"task.orderings of {name}"] = size.orderings
         name += condition
         values |= {f"{field} of {name}": value for field, value in size.fields().items()}
         values[f"the prompts of {name} with seed {manifest.fixed['seed']}"] = identity(setting)
         is_drawn = task.get("problems") or manifest.fixed.get("prompt.shots")
-        if not (re.match(r"d\d+m\d+", name) or is_drawn):
+        if task["file"] and not is_drawn:
             values[f"the problems of {name}"] = set(setting.problems)
     begun = {model: entry for model, entry in manifest.models.items() if entry.fingerprint}
     return values | {f"the weights of {m}": entry.fingerprint for m, entry in begun.items()}

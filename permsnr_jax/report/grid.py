@@ -6,9 +6,9 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from permsnr_jax.models.chat import GAP
-from permsnr_jax.report.answer_tables import outcome_words
 from permsnr_jax.report.entries import Collection, Entry
 from permsnr_jax.report.panels import KINDS
+from permsnr_jax.report.sections.accuracy import outcome_words
 from permsnr_jax.tasks.problem import Setting
 from permsnr_jax.tasks.scoring import OUTCOMES
 from permsnr_jax.workdir.answers import Answers

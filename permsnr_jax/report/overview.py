@@ -2,7 +2,6 @@
 
 import functools
 import json
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -11,23 +10,11 @@ from typing import Any
 from permsnr_jax.report.entries import Collection, Entry
 from permsnr_jax.report.grid import grid_data
 from permsnr_jax.report.phrases import counted
-from permsnr_jax.report.render.page import Picture, Section, render_page
+from permsnr_jax.report.render.page import Part, Picture, render_page
 from permsnr_jax.report.render.table import Table
+from permsnr_jax.report.sections import SECTIONS
+from permsnr_jax.tasks.items import Items
 
-_HEADINGS = {
-    "comparison": "What differs between the conditions?",
-    "order": "How do the answers depend on the order?",
-    "remedies": "What removes the effect?",
-    "paper": "The paper's measures",
-    "accuracy": "Is the accuracy real?",
-    "snr": "Is the SNR real?",
-    "explained": "What does the SNR measure?",
-    "sets": "Does a model need the order?",
-    "interventions": "What does editing the ordering signal change?",
-    "correlation": "Is the correlation real?",
-    "training": "What changes during training?",
-    "seeds": "How much does the seed matter?",
-}
 _PROVENANCE = ("fixed", "sizes", "versions", "devices")
 _EXAMPLE_CHARACTERS = 3000
 
@@ -39,13 +26,12 @@ def page(
     pictures: Mapping[str, Sequence[Picture]],
     files: Mapping[str, str | bytes],
 ) -> str:
-    sections = [
-        Section(
-            key, heading, [_for_page(t, collection) for t in tables[key]], pictures.get(key, [])
-        )
-        for key, heading in _HEADINGS.items()
-        if tables[key]
-    ]
+    sections = []
+    for section in SECTIONS:
+        if shown := [_for_page(table, collection) for table in tables[section.key]]:
+            sections.append(
+                Part(section.key, section.heading, shown, pictures.get(section.key, []))
+            )
     provenance = collection.manifest.model_dump(include=set(_PROVENANCE))
     # From the results, because the torch backend has a dtype of its own.
     dtypes = sorted({entry.summary.dtype or "" for entry in collection.entries} - {""})
@@ -120,8 +106,9 @@ def _described(entry: Entry) -> str:
     shown = entry.setting.design.phrase.format(counted(orderings, "ordering"), first.noun)
     text = f"{counted(problems, 'problem')} with {counted(len(first.lines), first.noun)}, each in "
     text += "its original order only." if orderings == 1 else f"{shown}."
-    if first.items.are_generated and (named := re.match(r"d(\d+)m(\d+)", entry.setting.name)):
-        depth, distractors = map(int, named.groups())
+    if first.items is Items.RULES:
+        depth = len(first.needed)
+        distractors = len(first.lines) // depth - 1
         text += (
             f" The answer takes a chain of {counted(depth, 'rule')} (the depth, d), hidden among "
             f"{counted(distractors, 'other chain')} (the distractors, m)."

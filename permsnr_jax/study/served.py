@@ -16,7 +16,7 @@ from permsnr_jax.study.progress import Bar
 from permsnr_jax.study.study import Study
 from permsnr_jax.study.target import Target, served_size
 from permsnr_jax.tasks.draws import repeated_prompts
-from permsnr_jax.tasks.items import TIE
+from permsnr_jax.tasks.items import TIE, Items
 from permsnr_jax.tasks.problem import Answer, Setting
 from permsnr_jax.workdir.chunks import Held, PromptId, Row
 from permsnr_jax.workdir.derive import derive
@@ -224,5 +224,5 @@ def _naming(errand: Errand) -> Iterator[None]:
 
 def _worded_choices(setting: Setting) -> list[Answer]:
     choices = dict.fromkeys(choice for problem in setting.problems for choice in problem.choices)
-    is_judged = setting.items.are_candidates
+    is_judged = setting.items is Items.CANDIDATES
     return [c for c in choices if not (is_letter(c) or (is_judged and c == TIE))]

@@ -26,6 +26,7 @@ from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.models.sampling import resolve_sampling
 from permsnr_jax.study.intervention import Intervention
 from permsnr_jax.tasks.groups import check_grouping
+from permsnr_jax.tasks.items import Items
 from permsnr_jax.tasks.problem import Setting
 from permsnr_jax.tasks.problem_file import Skipped
 from permsnr_jax.tasks.settings import make_settings
@@ -147,7 +148,7 @@ class Study:
         """Encodes only the longest prompt of each setting, so that a refusal comes quickly."""
         chat = Chat(checkpoint).using(self.prompt.template_kwargs, self.prompt.chat)
         for setting in settings:
-            if checkpoint.reads_sets and setting.items.are_tools:
+            if checkpoint.reads_sets and setting.items is Items.TOOLS:
                 raise ModelError("its chat template lays out the tools; drop set: from its name")
             longest = max(setting.problems, key=lambda problem: problem.characters)
             what = f"the longest prompt of {setting.name}"

@@ -5,7 +5,7 @@ from typing import Any
 
 from permsnr_jax.tasks.cells import Fault, Skip, plain, text_of, unpacked
 from permsnr_jax.tasks.columns import KEYS, Columns
-from permsnr_jax.tasks.items import LETTERS, TIE, Candidates
+from permsnr_jax.tasks.items import LETTERS, TIE, Items
 from permsnr_jax.tasks.keys import COUNTS
 from permsnr_jax.tasks.problem import Problem, paragraphs
 from permsnr_jax.tasks.verdicts import verdict_of
@@ -31,7 +31,9 @@ def judged_problem(fields: dict[str, Any], columns: Columns) -> tuple[Problem, l
     key = _key(text_of(fields[role], role), role, texts, columns) if role else None
     choices = *LETTERS[: len(texts)], TIE
     system = text_of(fields.get("system", ""), "system")
-    problem = Problem(system, before, texts, "", key, choices, options=texts, items=Candidates())
+    problem = Problem(
+        system, before, texts, "", key, choices, options=texts, items=Items.CANDIDATES
+    )
     return problem, untouched
 
 

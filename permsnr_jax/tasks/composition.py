@@ -1,7 +1,7 @@
 """The paper's function-composition task (2.1, B.2, B.3)."""
 
 from permsnr_jax.errors import UsageError
-from permsnr_jax.tasks.items import Rules
+from permsnr_jax.tasks.items import Items
 from permsnr_jax.tasks.orderings import shuffled
 from permsnr_jax.tasks.problem import Problem
 
@@ -51,7 +51,7 @@ def make_problem(depth: int, distractors: int, label: str, question_first: bool 
         choices=tuple(sorted(values[-1])),
         intermediates=tuple(position[0] for position in values[1:-1]),
         needed=tuple(range(depth)),
-        items=Rules(),
+        items=Items.RULES,
         question=question if question_first else "",
     )
 

@@ -1,7 +1,7 @@
 """Premise-order deduction, after Chen et al. 2024 (arXiv 2402.08939): chains of if-then rules."""
 
 from permsnr_jax.errors import UsageError
-from permsnr_jax.tasks.items import Rules
+from permsnr_jax.tasks.items import Items
 from permsnr_jax.tasks.orderings import shuffled
 from permsnr_jax.tasks.problem import Problem
 
@@ -51,5 +51,5 @@ def make_problem(depth: int, distractors: int, label: str) -> Problem:
         choices=tuple(endings),
         intermediates=tuple(lamps[0][1:-1]),
         needed=tuple(range(depth)),
-        items=Rules(),
+        items=Items.RULES,
     )

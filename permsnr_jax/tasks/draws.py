@@ -6,6 +6,7 @@ import json
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+from permsnr_jax.tasks.items import Items
 from permsnr_jax.tasks.orderings import shuffled
 from permsnr_jax.tasks.problem import Problem, Setting, numbered
 from permsnr_jax.tasks.text_answers import comparable
@@ -43,7 +44,7 @@ def drawn_examples(candidates: Sequence[Problem], count: int, seed: int) -> list
 
 def drawn_stories(setting: Setting, seed: int) -> tuple[int, ...]:
     """The setting's stories, numbered as they are drawn. Generated ones are random already."""
-    if setting.items.are_generated:
+    if setting.items is Items.RULES:
         return setting.stories
     return _renumbered(setting, setting.stories, seed)
 

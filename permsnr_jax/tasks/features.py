@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from permsnr_jax.tasks.items import Items
 from permsnr_jax.tasks.positions import key_places
 from permsnr_jax.tasks.problem import Setting
 
@@ -18,7 +19,7 @@ def ordering_features(setting: Setting) -> dict[str, np.ndarray]:
     tracked = places[:, list(first.needed)] if is_known else places
     shapes = np.hstack([tracked, np.square(tracked - last / 2), tracked == 0, tracked == last])
     found = {"needed_positions" if is_known else "item_positions": shapes}
-    if first.items.are_generated and (depth := len(first.needed)) > 1:
+    if first.items is Items.RULES and (depth := len(first.needed)) > 1:
         if not isinstance(first.answer, str):  # deduction's rules have no names
             names = bank % depth
             ends = [names[:, end, None] == np.arange(1, depth) for end in (0, -1)]

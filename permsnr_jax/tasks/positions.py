@@ -6,6 +6,7 @@ from fractions import Fraction
 
 import numpy as np
 
+from permsnr_jax.tasks.items import Items
 from permsnr_jax.tasks.problem import Problem, Setting
 from permsnr_jax.tasks.text_answers import comparable
 
@@ -37,19 +38,19 @@ def answer_positions(setting: Setting, unlisted: bool = False) -> dict[str, np.n
         return found
     if all(problem.needed for problem in problems):
         final_places = places_of(setting, [problem.needed[-1] for problem in problems])
-        if first.items.are_generated:
+        if first.items is Items.RULES:
             rivals = range(first.needed[-1], len(first.lines), len(first.needed))
             ahead = [places_of(setting, [line] * len(problems)) < final_places for line in rivals]
             found["final rules"] = np.sum(ahead, 0)
         found["lines"] = final_places
     # The paper's task shows no list of its choices, and has its own rules of position.
     has_choices = all(
-        p.choices and (isinstance(p.answer, str) or not p.items.are_generated) for p in problems
+        p.choices and (isinstance(p.answer, str) or p.items is not Items.RULES) for p in problems
     )
     if setting.items.are_choices:
         found["choices"] = _key_places(setting)
     elif has_choices and (
-        unlisted or first.items.are_generated or all(p.options for p in problems)
+        unlisted or first.items is Items.RULES or all(p.options for p in problems)
     ):
         found["choices"] = np.c_[list(map(_choice_index, problems))]
     shape = len(problems), len(setting.orderings)

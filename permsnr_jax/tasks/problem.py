@@ -2,14 +2,15 @@
 
 import json
 import math
+import operator
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from permsnr_jax.tasks.designs import RANDOM, Design
-from permsnr_jax.tasks.items import LETTERS, Items, Messages, split_tools, stored_items
+from permsnr_jax.tasks.items import LETTERS, TOOLS, Items, Messages, split_tools
 from permsnr_jax.tasks.orderings import Bank, Ordering
 from permsnr_jax.tasks.templates import render
 
@@ -51,7 +52,7 @@ class Problem:
     question: str = ""  # where that is not `after`
     separator: str = "\n"
     options: tuple[str, ...] = ()  # what the choices stand for, where those are letters
-    items: Items = field(default_factory=Items)  # what the lines are
+    items: Items = Items.LINES  # what the lines are
     accepted: tuple[Answer, ...] = ()  # further answers that are right
     item: str = ""  # the template that shows each line
     line_values: tuple[str, ...] = ()  # as JSON: what else `item` shows, or an example's answer
@@ -82,23 +83,36 @@ class Problem:
     @property
     def names_needed(self) -> bool:
         """Whether its file says which lines are needed."""
-        return bool(self.needed) and not self.items.are_generated
+        return bool(self.needed) and self.items is not Items.RULES
 
     @property
     def noun(self) -> str:
         """What one of its lines is."""
-        return self.items.noun(self)
+        if self.items is not Items.LINES:
+            return self.items.value.removeprefix("fixed ")
+        if '"title":' in "".join(self.line_values):
+            return "document"
+        return "sentence" if self.separator == " " else "item"
 
     def premises(self) -> object:
         """A value that is equal for problems that share their premises (one story)."""
-        return self.story or self.items.premises(self)
+        if self.story:
+            return self.story
+        with_values = map(operator.add, self.lines, self.line_values)
+        lines = tuple(sorted(with_values if self.line_values else self.lines))
+        # Unrelated questions share their options, and an agent offers the same tools every time.
+        if self.items.are_lettered:
+            return self.before, lines, self.after
+        return (self.conversation, lines) if self.conversation else lines
 
     def layout(self) -> tuple[object, ...]:
         """The rest of `content`: how the lines are shown. It is empty for the plainest problems."""
         listing = (self.separator, self.options, self.items.are_lettered)
         if self.conversation:
             return (self.conversation,)
-        if any(templated := (self.item, self.line_values, self.verbatim, self.items.are_examples)):
+        if any(
+            templated := (self.item, self.line_values, self.verbatim, self.items is Items.EXAMPLES)
+        ):
             return *listing, self.accepted, *templated
         if self.accepted:
             return *listing, self.accepted
@@ -111,7 +125,7 @@ class Problem:
 
     def stored(self) -> dict[str, object]:
         """Its row of problems.jsonl."""
-        values = vars(self) | self.items.stored(self)
+        values = vars(self) | self.items.stored(bool(self.needed))
         values |= {"keys": self.line_values} if self.line_values else {}
         rare = (name for name in _STORED_IF_SET if name in values)
         changed = (name for name in rare if values[name] != getattr(Problem, name, None))
@@ -121,12 +135,22 @@ class Problem:
     def from_stored(cls, row: Mapping[str, Any]) -> "Problem":
         fields: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in row.items()}
         fields["line_values"] = fields.pop("keys", ())
-        items = stored_items(fields)
+        items = Items.taken_from(fields)
         return cls(**fields, items=items)
 
     def under(self, ordering: Ordering) -> "Problem":
         """With the answer that is right in this ordering."""
-        return self.items.under(self, ordering)
+        if not self.items.are_lettered:
+            return self
+        moved: dict[Any, str] = {LETTERS[line]: LETTERS[n] for n, line in enumerate(ordering)}
+        key = moved.get(self.answer, self.answer)  # a tie stays as it is
+        return replace(self, answer=key, options=tuple(self.lines[i] for i in ordering))
+
+    def meaning(self, ordering: Ordering, answer: Hashable) -> Hashable:
+        """What an answer, in its comparable form, stands for in any ordering."""
+        if not self.items.are_lettered:
+            return answer
+        return dict(zip(LETTERS.lower(), ordering, strict=False)).get(str(answer), answer)
 
     def spelt_out(self, answer: Answer) -> str:
         """A letter with its option."""
@@ -160,7 +184,12 @@ class Problem:
         return self.around(self.lines_text(ordering))
 
     def messages(self, ordering: Ordering) -> Messages:
-        return self.items.messages(self, ordering)
+        if not self.conversation:
+            return self.saying(self.user_text(ordering))
+        tools = {"role": TOOLS, "content": f"[{', '.join(self.lines[i] for i in ordering)}]"}
+        *earlier, last = json.loads(self.conversation)
+        system = self.saying("")[:-1]
+        return [tools, *system, *earlier, last | {"content": self.after}]
 
     def saying(self, text: str) -> Messages:
         user = {"role": "user", "content": text}
@@ -216,7 +245,7 @@ class Setting:
     def stories(self) -> tuple[int, ...]:
         """Numbers the problems for the SNR. Those that share premises or examples are one."""
         return numbered(
-            frozenset(p.lines) if p.items.are_examples else p.premises() for p in self.problems
+            frozenset(p.lines) if p.items is Items.EXAMPLES else p.premises() for p in self.problems
         )
 
     @cached_property
@@ -240,7 +269,7 @@ class Setting:
             return "it has one ordering"
         if len(self.problems) < 2:
             return "it has one problem"
-        if self.items.are_examples and (self.story_count < 2 or self.banks):
+        if self.items is Items.EXAMPLES and (self.story_count < 2 or self.banks):
             return "its problems share their examples, so their states are one sample"
         if self.story_count < 2:
             return "all its problems share their premises, so they are one story"
@@ -248,7 +277,7 @@ class Setting:
 
     def remark(self) -> str | None:
         """A note for the user, if the setting has fewer independent samples than it seems to."""
-        if self.items.are_fixed:
+        if self.items is Items.FIXED_OPTIONS:
             return (
                 f"{self.name} holds the problems whose options repeat or refer to each other "
                 f"({len(self.problems):,} in all), which are asked in their original order only"
@@ -290,7 +319,7 @@ class Setting:
 
 
 def _with_tools(problem: Problem, ordering: Ordering) -> dict[str, object]:
-    if not problem.items.are_tools:
+    if problem.items is not Items.TOOLS:
         return {}
     tools, messages = split_tools(problem.messages(ordering))
     return {"user": problem.after, "messages": messages, "tools": tools}

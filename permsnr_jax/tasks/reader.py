@@ -28,7 +28,7 @@ from permsnr_jax.tasks.cells import (
 from permsnr_jax.tasks.columns import KEYS, Columns
 from permsnr_jax.tasks.designs import DESIGNS
 from permsnr_jax.tasks.fixed import refer_to_others
-from permsnr_jax.tasks.items import LETTERS, FixedOptions, Items, MovingOptions
+from permsnr_jax.tasks.items import LETTERS, Items
 from permsnr_jax.tasks.keys import COUNTS, KeyReader, Options
 from permsnr_jax.tasks.problem import Answer, Problem, paragraphs, with_letters
 from permsnr_jax.tasks.scoring import normalised
@@ -147,10 +147,10 @@ class Reader:
         options, right, choices = self._keyed(listed, role, keys, by_letter)
         answer = right[0] if right else None
         story = ""
-        kind = Items()
+        kind = Items.LINES
         if lettered:
             is_pinned = task.reorder == "choices" and self._is_pinned(listed)
-            kind = FixedOptions() if is_pinned else MovingOptions()
+            kind = Items.FIXED_OPTIONS if is_pinned else Items.OPTIONS
             story = hashlib.sha256(json.dumps(sorted(lines)).encode()).hexdigest() if lines else ""
             before = paragraphs(before, task.separator.join(lines), after)
             lines = [*options]

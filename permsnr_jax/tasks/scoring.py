@@ -8,6 +8,7 @@ from typing import Any
 from permsnr_jax.config.limits import MAX_ANSWER_CHARACTERS
 from permsnr_jax.tasks import answers
 from permsnr_jax.tasks.calls import called, offered_name
+from permsnr_jax.tasks.items import Items
 from permsnr_jax.tasks.problem import Answer, Problem
 from permsnr_jax.tasks.text_answers import QUOTES, TextReader, comparable, text_answer
 from permsnr_jax.tasks.thinking import without_thinking
@@ -58,7 +59,7 @@ def mark(problem: Problem, text: str, finished: bool, pattern: str | None = None
     extracted = _extracted(problem, text, finished, captured)
     outcome = _outcome(problem, extracted)
     correct = outcome == "correct"
-    asks_for_line = not (problem.items.are_candidates or problem.items.are_tools)
+    asks_for_line = problem.items not in (Items.CANDIDATES, Items.TOOLS)
     strict = _is_strictly_right(problem, text) if asks_for_line else correct
     return {
         "extracted": extracted,
@@ -84,11 +85,11 @@ def _first_line(text: str, pattern: str | None) -> str:
 
 
 def _extracted(problem: Problem, text: str, finished: bool, captured: str | None) -> Answer | None:
-    if problem.items.are_candidates:
+    if problem.items is Items.CANDIDATES:
         if captured is None:
             return stated_verdict(text, len(problem.lines), finished)
         return verdict_of(captured, len(problem.lines))
-    if problem.items.are_tools:
+    if problem.items is Items.TOOLS:
         if captured is None:
             return called(text, problem.choices)
         return offered_name(captured, problem.choices) or captured or None
@@ -124,7 +125,7 @@ def _captured(pattern: str, text: str) -> str:
 def _number_answer(problem: Problem, text: str, finished: bool) -> Answer | None:
     """Among a file's choices, a number that nothing marks must be the only one affirmed."""
     found = answers.extract_answer(text, finished)
-    if problem.items.are_generated or found not in problem.choices or not finished:
+    if problem.items is Items.RULES or found not in problem.choices or not finished:
         return found
     if answers.extract_answer(text, finished=False) is not None:
         return found

@@ -12,6 +12,7 @@ from permsnr_jax.errors import UsageError
 from permsnr_jax.tasks import composition, deduction, orderings
 from permsnr_jax.tasks.designs import DESIGNS, Layout
 from permsnr_jax.tasks.draws import drawn_examples, drawn_order
+from permsnr_jax.tasks.items import Items
 from permsnr_jax.tasks.problem import Problem, Setting
 from permsnr_jax.tasks.problem_file import Skipped, read_problems
 from permsnr_jax.tasks.sources import stem_of
@@ -103,7 +104,7 @@ def _setting(
             f"task.design={design.name} needs equally many needed items in each problem of {name}; "
             "name them with the role needed in task.columns, or use another design"
         )
-    chains = len(first.lines) // len(first.needed) if first.items.are_generated else 1
+    chains = len(first.lines) // len(first.needed) if first.items is Items.RULES else 1
     layout = Layout(len(first.lines), len(first.needed), chains, kinds)
     setting = Setting(name, tuple(problems), (), design, task.score, pattern=task.pattern)
     if design.is_paired:
@@ -151,7 +152,9 @@ def _from_file(
 ) -> list[Setting]:
     groups: dict[tuple[bool, int], list[Problem]] = {}
     for problem in _file_problems(task, file, seed, prompt, skipped):
-        groups.setdefault((problem.items.are_fixed, len(problem.lines)), []).append(problem)
+        groups.setdefault((problem.items is Items.FIXED_OPTIONS, len(problem.lines)), []).append(
+            problem
+        )
     stem = re.sub(r'[\\/:*?"<>|\x00-\x1f]', "_", stem_of(file)).lstrip(".") or "problems"
     if stem.lower() in _RESERVED or stem.lower().endswith((".json", ".csv", ".html")):
         stem += "-problems"

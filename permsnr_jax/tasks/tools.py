@@ -5,7 +5,7 @@ from typing import Any
 
 from permsnr_jax.tasks.calls import offered_name, safe_name
 from permsnr_jax.tasks.cells import Fault, Skip, plain, text_of, unpacked
-from permsnr_jax.tasks.items import Messages, Tools
+from permsnr_jax.tasks.items import Items, Messages
 from permsnr_jax.tasks.problem import Problem, paragraphs
 from permsnr_jax.tasks.text_answers import comparable
 
@@ -39,7 +39,7 @@ def tool_problem(fields: dict[str, Any], others: dict[str, Any]) -> Problem:
         after=messages[-1]["content"],
         answer=_key(key, names),
         choices=names,
-        items=Tools(),
+        items=Items.TOOLS,
         conversation=json.dumps(messages),
     )
 

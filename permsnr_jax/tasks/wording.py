@@ -9,7 +9,7 @@ from typing import Any
 from permsnr_jax.config.fields import PromptOptions, TaskOptions
 from permsnr_jax.config.limits import MAX_PROMPT_CHARACTERS, check_characters
 from permsnr_jax.errors import UsageError, one_line
-from permsnr_jax.tasks.items import LETTERS, TIE, Examples
+from permsnr_jax.tasks.items import LETTERS, TIE, Items
 from permsnr_jax.tasks.problem import Problem, gap_after, paragraphs
 from permsnr_jax.tasks.templates import TemplateError, render, variables
 
@@ -82,7 +82,7 @@ class Wording:
         if len({*shown}) < min(len({*problem.lines}), 2):
             raise TemplateError("prompt.item drops the item; add {{ text }}")
         # A judge's verdict may be a number, but only letters are scored.
-        may_count = problem.items.are_candidates and self._task.score != "loglik"
+        may_count = problem.items is Items.CANDIDATES and self._task.score != "loglik"
         labels = {"letter", "number"} if may_count else {"letter"}
         if problem.items.are_lettered and not labels & self._item_names:
             raise TemplateError("prompt.item drops an option's letter; add {{ letter }}")
@@ -135,7 +135,7 @@ class Wording:
         text = self._asked(example).user_text(tuple(range(len(example.lines))))
         if example.verbatim or self._task.score == "loglik":
             return f"{text}{gap_after(text)}{example.answer}"
-        steps = [example.lines[index] for index in example.needed if example.items.are_generated]
+        steps = [example.lines[index] for index in example.needed if example.items is Items.RULES]
         solution = [*(steps or [example.working]), f"Answer: {example.answer}"]
         return paragraphs(text, "\n".join(filter(None, solution)))
 
@@ -143,7 +143,7 @@ class Wording:
 def _in_turn(example: Problem, turn: int) -> Problem:
     """Rotates a judge's example, so that examples do not teach that the first candidate wins."""
     count = len(example.lines)
-    if not example.items.are_candidates or example.answer == TIE:
+    if example.items is not Items.CANDIDATES or example.answer == TIE:
         return example
     shift = LETTERS.index(str(example.answer)) - turn
     ordering = tuple((place + shift) % count for place in range(count))
@@ -167,7 +167,7 @@ def _moving(problem: Problem, shown: list[str], examples: list[Problem]) -> Prob
         ),
         story=hashlib.sha256(json.dumps(premises).encode()).hexdigest(),
         question=problem.question or text,
-        items=Examples(),
+        items=Items.EXAMPLES,
         needed=(),
         item="",
         heading="",

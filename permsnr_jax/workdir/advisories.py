@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from permsnr_jax.analysis.intervals import unseen_snr
 from permsnr_jax.tasks.fixed import refer_to_others
-from permsnr_jax.tasks.items import LETTERS
+from permsnr_jax.tasks.items import LETTERS, Items
 from permsnr_jax.tasks.positions import key_places
 from permsnr_jax.tasks.problem import Setting
 from permsnr_jax.workdir import stamp
@@ -62,7 +62,7 @@ _WITHHELD: dict[str, Callable[[Suspect], object]] = {
 }
 # Only the file, the tokenizer or the model's config could show these.
 _DOUBTED: dict[str, Callable[[Suspect], object]] = {
-    "misread its file": lambda result: not result.setting.items.are_generated,
+    "misread its file": lambda result: result.setting.items is not Items.RULES,
     "given it wrong token ids": lambda result: (
         result.is_oldest or result.run.prompt_style == "no template"
     ),
@@ -106,7 +106,7 @@ def earlier_draws(manifest: Manifest, setting: Setting) -> Iterator[str]:
         return
     task = manifest.config["task"]
     first = setting.problems[0]
-    if first.items.are_generated:
+    if first.items is Items.RULES:
         if setting.design.varies_tau and len(first.lines) > len(first.needed):
             yield "its orderings move the answer's last rule along with tau"
         return
@@ -117,7 +117,11 @@ def earlier_draws(manifest: Manifest, setting: Setting) -> Iterator[str]:
         yield "its worked examples are the first of their file, whatever their labels"
     if setting.banks:
         yield "its SNR pairs each problem with its neighbour in the file"
-    moved = (p.lines for p in setting.problems if p.items.are_lettered and not p.items.are_fixed)
+    moved = (
+        p.lines
+        for p in setting.problems
+        if p.items.are_lettered and p.items is not Items.FIXED_OPTIONS
+    )
     if count := sum(refer_to_others(lines, LETTERS[: len(lines)], None) for lines in moved):
         yield f"{count} of its problems had options that refer to the others moved"
 
@@ -139,7 +143,7 @@ def sound_part(controls: Controls, setting: Setting) -> Controls | None:
         controls = _with_wider_intervals(controls, setting)
     if inputs:
         void += _EXPLAINED if inputs["needed"] != wanted["needed"] else ()
-    elif not setting.items.are_generated:  # a file's needed items may have been corrected since
+    elif setting.items is not Items.RULES:  # a file's needed items may have been corrected since
         names = controls.values
         used = any("needed" in name for name in names) or setting.problems[0].needed
         void += _EXPLAINED if used and any(name.startswith(_EXPLAINED) for name in names) else ()

@@ -7,14 +7,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from permsnr_jax.analysis import behaviour, remedies
+from permsnr_jax.analysis import behaviour
 from permsnr_jax.analysis.intervals import (
     Estimate,
     Samples,
     ratio,
     share_interval,
 )
-from permsnr_jax.tasks.positions import choice_orders, places_of
+from permsnr_jax.tasks.items import Items
+from permsnr_jax.tasks.positions import places_of
 from permsnr_jax.tasks.problem import Answer, Setting
 from permsnr_jax.tasks.text_answers import comparable
 from permsnr_jax.workdir.chunks import prompt_id
@@ -86,7 +87,7 @@ class Answers:
     @cached_property
     def _can_call(self) -> bool:
         """If the model ever calls a tool, a response with no call is a choice, not a misreading."""
-        return self.setting.items.are_tools and any(row["extracted"] for row in self.rows)
+        return self.setting.items is Items.TOOLS and any(row["extracted"] for row in self.rows)
 
     def _meaning(self, row: Json, problem: int, ordering: int) -> Hashable:
         """What is compared across orderings: an option without its letter, or RIGHT or WRONG.
@@ -101,10 +102,10 @@ class Answers:
             return WRONG if "\n" in row["text"].strip() else None
         if row.get("outcome") == "other" and isinstance(row["extracted"], str):
             is_open = not (self.setting.has_keys or self.setting.problems[problem].choices)
-            if not (is_open or self.setting.items.are_tools):
+            if not (is_open or self.setting.items is Items.TOOLS):
                 return WRONG
-        shown = self.setting.problems[problem], self.setting.bank(problem)[ordering]
-        return self.setting.items.meaning(*shown, comparable(row["extracted"]))
+        shown = self.setting.bank(problem)[ordering]
+        return self.setting.problems[problem].meaning(shown, comparable(row["extracted"]))
 
     @cached_property
     def changed(self) -> np.ndarray:
@@ -117,16 +118,6 @@ class Answers:
         return behaviour.agreement(self.given, self.samples)
 
     @cached_property
-    def averaged_hits(self) -> np.ndarray | None:
-        """For each problem, whether its options' mean probabilities pick the right one."""
-        if not (self.scores and self.setting.items.are_lettered and self.setting.has_keys):
-            return None
-        bank = choice_orders(self.setting)
-        picks = remedies.averaged(remedies.probabilities(np.reshape(self.scores, bank.shape)), bank)
-        keys = [problem.choices.index(problem.answer) for problem in self.setting.problems]
-        return picks[np.arange(len(keys)), keys]
-
-    @cached_property
     def picks(self) -> np.ndarray | None:
         """Indices into the choices, or -1. Only where all problems have the same few choices.
 
@@ -134,13 +125,13 @@ class Answers:
         """
         setting = self.setting
         are_shared = {p.choices for p in setting.problems} == {setting.problems[0].choices or None}
-        if setting.items.are_generated or not (are_shared or setting.items.are_tools):
+        if setting.items is Items.RULES or not (are_shared or setting.items is Items.TOOLS):
             return None
         return self.as_picks([row["extracted"] for row in self.rows])
 
     def as_picks(self, answers: Sequence[Answer | None]) -> np.ndarray:
         """From an answer for each prompt."""
-        if not self.setting.items.are_tools:
+        if self.setting.items is not Items.TOOLS:
             return self.grid(list(map(self.index_of, answers)))
         offered = ([p.choices[line] for line in order] for p, order in self.setting.prompts())
         pairs = zip(offered, answers, strict=True)

@@ -10,6 +10,7 @@ import numpy as np
 
 from permsnr_jax.analysis import remedies
 from permsnr_jax.tasks.draws import drawn_samples
+from permsnr_jax.tasks.items import Items
 from permsnr_jax.tasks.positions import choice_orders, orders
 from permsnr_jax.tasks.problem import Answer, Problem
 from permsnr_jax.tasks.scoring import without_key
@@ -44,14 +45,14 @@ class Remedies:
             return
         yield self._none()
         yield self._vote()
-        if scores and setting.items.are_lettered:
-            yield self._average()
+        if average := self.average():
+            yield average
         if self._letter_prior:
             yield self._without_prior(*self._letter_prior)
         # A judge's file may have the better candidate first throughout, which this would undo.
-        if scores and self.answers.picks is not None and not setting.items.are_candidates:
+        if scores and self.answers.picks is not None and setting.items is not Items.CANDIDATES:
             yield self._of_picks("batch", 1, remedies.calibrated(self._shown))
-        if setting.items.are_examples and self.answers.picks is not None and not setting.banks:
+        if setting.items is Items.EXAMPLES and self.answers.picks is not None and not setting.banks:
             yield from self._best_order(self.answers.picks)
 
     def prior(self) -> dict[Answer, float] | None:
@@ -69,7 +70,7 @@ class Remedies:
         """Whether a user would get the reference. Elsewhere it is a draw, or made from the key."""
         setting = self.answers.setting
         items = self.answers.setting.items
-        is_special = items.are_generated or items.are_examples or items.are_candidates
+        is_special = items in (Items.RULES, Items.EXAMPLES, Items.CANDIDATES)
         return not (is_special or setting.design.arranges_needed)
 
     @cached_property
@@ -124,10 +125,12 @@ class Remedies:
             )
         if answer is None:
             return None
-        return setting.items.meaning(asked, setting.bank(problem)[ordering], comparable(answer))
+        return asked.meaning(setting.bank(problem)[ordering], comparable(answer))
 
-    def _average(self) -> Remedied:
+    def average(self) -> Remedied | None:
         setting = self.answers.setting
+        if not (self.answers.scores and setting.items.are_lettered):
+            return None
         orders = choice_orders(self.answers.setting)
         picks = remedies.averaged(self._shown, orders)
         given = list(map(_picked, setting.problems, picks))

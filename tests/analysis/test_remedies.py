@@ -142,7 +142,7 @@ def test_a_model_that_only_likes_a_letter_is_not_helped_by_a_file_with_the_key_f
     answers = null_studies.scored(dataclasses.replace(questions, problems=problems), scores)
     accuracies = [row["accuracy"].value for row in rows_of(answers).values()]
     assert accuracies == pytest.approx([0, 0.25, 0.25, 0.25, 0.25])
-    assert answers.averaged_hits.mean() == 0.25
+    assert Remedies(answers).average().hits.mean() == 0.25
     assert said(answers) == "No remedy is shown to help."
 
 

@@ -5,7 +5,7 @@ import pytest
 import permsnr_jax as ps
 from permsnr_jax import main
 from permsnr_jax.config.reading import field_table
-from permsnr_jax.report.paper_tables import RESULT_COLUMNS
+from permsnr_jax.report.sections.paper import RESULT_COLUMNS
 from tests.support import planted, published, tiny
 from tests.support.paths import ROOT
 

@@ -15,6 +15,7 @@ from permsnr_jax.models.chat import Chat
 from permsnr_jax.models.sources import locate
 from permsnr_jax.report.findings import findings
 from permsnr_jax.report.gather import collect, open_compatible
+from permsnr_jax.tasks.items import Items
 from tests.support import planted, published, tiny
 from tests.support.made_up import write_workdir
 from tests.support.paths import ROOT
@@ -52,11 +53,11 @@ class Truth:
         )
         if place is None:
             return None
-        if self.first.items.are_candidates:
+        if self.first.items is Items.CANDIDATES:
             return ["The first candidate", "The last candidate"][place]
-        if self.first.items.are_tools:
+        if self.first.items is Items.TOOLS:
             return ["The first tool", "Tool 2 of 3", "The last tool"][place]
-        if self.first.items.are_examples:
+        if self.first.items is Items.EXAMPLES:
             return ["The first example", "Example 2 of 4", "Example 3 of 4", "The last example"][
                 place
             ]
@@ -87,7 +88,9 @@ def assert_true(text, truths):
         else:
             assert ("changes the answers" in text) == depends, text
             assert ("not found to change" in text) != depends, text
-        assert ("hidden states" in text) == (is_copier and not truth.first.items.are_examples), text
+        assert ("hidden states" in text) == (
+            is_copier and truth.first.items is not Items.EXAMPLES
+        ), text
     elif text.startswith("Most responses (100%) gave no answer"):
         assert truth.model == "mute"
     elif text.startswith("The share of pairs that get the same verdict"):
@@ -126,7 +129,7 @@ def assert_true(text, truths):
         assert_figures(text, truths, lambda truth: truth.hits.mean())
         if "clearly higher" in text:
             assert truth.model in ("blind", *planted.SAMPLED), text
-        if truth.first.items.are_choices and not truth.first.items.are_candidates:
+        if truth.first.items.are_choices and truth.first.items is not Items.CANDIDATES:
             original = int(re.search(r"original order, it is (\d+)%", text)[1])
             assert original == pytest.approx(100 * hits[:, 0].mean(), abs=0.51)
     elif text.startswith("The scored choices hold"):
@@ -136,7 +139,7 @@ def assert_true(text, truths):
         assert ("Such a shift is found" in text) == is_copier, text
         assert ("where the right option stands" in text) == truth.first.items.are_choices
     elif "has no SNR" in text:
-        assert truth.first.items.are_examples
+        assert truth.first.items is Items.EXAMPLES
     else:  # the states are drawn at random for each ordering
         assert text.startswith(("There are too few orderings", "None of our features")), text
 

@@ -18,13 +18,13 @@ import permsnr_jax as ps
 from permsnr_jax.analysis.intervals import Estimate
 from permsnr_jax.config.fields import ReportOptions
 from permsnr_jax.config.paper import paper_models
-from permsnr_jax.report import paper_tables
 from permsnr_jax.report.build import write_report
-from permsnr_jax.report.correlation_tables import correlation_tables
 from permsnr_jax.report.figure_one import figure_one
 from permsnr_jax.report.gather import collect, open_compatible
 from permsnr_jax.report.render import canvas
 from permsnr_jax.report.render.table import Table
+from permsnr_jax.report.sections import paper
+from permsnr_jax.report.sections.correlation import correlation_tables
 from permsnr_jax.workdir.marking import Final
 from tests.support import tiny
 from tests.support.hostile import HOSTILE, SCRIPT
@@ -58,7 +58,7 @@ def test_table_one_and_the_family_checks_match_scipy(sixteen):
             *([getattr(e.summary, key) for e in entries] for key in ("accuracy", "snr"))
         )[0]
 
-    entries, row = sixteen.by_setting()["d2m7"], paper_tables.table_one(sixteen).rows[1]
+    entries, row = sixteen.by_setting()["d2m7"], paper.table_one(sixteen).rows[1]
     assert row["spearman"] == pytest.approx(rho(entries))
     columns = zip(
         *(
@@ -90,12 +90,12 @@ def test_table_one_and_the_family_checks_match_scipy(sixteen):
 
 
 def test_published_values_appear_for_the_papers_study_only(sixteen):
-    assert "published_spearman" not in paper_tables.table_one(sixteen).columns
+    assert "published_spearman" not in paper.table_one(sixteen).columns
     full = [
         dataclasses.replace(e, final=Final(e.summary.changed(problems=100, orderings=50), [], []))
         for e in sixteen.entries
     ]
-    rows = paper_tables.table_one(dataclasses.replace(sixteen, entries=full[:-1])).rows
+    rows = paper.table_one(dataclasses.replace(sixteen, entries=full[:-1])).rows
     assert [row.get("published_spearman") for row in rows] == [0.862, 0.729, None]
 
 

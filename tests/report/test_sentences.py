@@ -6,13 +6,13 @@ from scipy import stats
 
 from permsnr_jax.analysis import behaviour
 from permsnr_jax.analysis.intervals import Samples, ratio
-from permsnr_jax.report.accuracy_findings import on_accuracy
 from permsnr_jax.report.measures import changes
 from permsnr_jax.report.order_findings import judge, on_unread, verdict
 from permsnr_jax.report.phrases import Claims, Who
-from permsnr_jax.report.side_findings import Fit, on_fits
-from permsnr_jax.report.state_findings import States, on_states
-from permsnr_jax.tasks.items import FixedOptions
+from permsnr_jax.report.sections.accuracy import on_accuracy
+from permsnr_jax.report.sections.explained import Fit, on_fits
+from permsnr_jax.report.sections.snr import States, on_states
+from permsnr_jax.tasks.items import Items
 from permsnr_jax.tasks.problem import Problem, Setting
 from permsnr_jax.tasks.scoring import mark, mark_contained
 from permsnr_jax.workdir.answers import Answers
@@ -119,7 +119,7 @@ def test_the_backward_order_is_compared_with_the_orderings_as_the_sample(orderin
 
 def test_the_fixed_problems_have_a_figure_of_their_own():
     moved = setting_of("mmlu")
-    pinned = Problem("", "", tuple("wxyz"), "", "A", tuple("ABCD"), items=FixedOptions())
+    pinned = Problem("", "", tuple("wxyz"), "", "A", tuple("ABCD"), items=Items.FIXED_OPTIONS)
     fixed = Setting("test-fixed-4lines", (pinned,) * 40, moved.orderings[:1])
     parts = (
         answers_of(moved, np.ones((40, 4), bool), False),

@@ -15,11 +15,11 @@ from scipy import special
 
 from permsnr_jax.analysis import controls, pairs
 from permsnr_jax.config.reading import load_config, validated
-from permsnr_jax.report.accuracy_findings import on_accuracy
 from permsnr_jax.report.measures import remedies
 from permsnr_jax.report.order_findings import judge
 from permsnr_jax.report.phrases import Claims, Who
-from permsnr_jax.report.state_findings import States, on_states
+from permsnr_jax.report.sections.accuracy import on_accuracy
+from permsnr_jax.report.sections.snr import States, on_states
 from permsnr_jax.study.study import Study
 from permsnr_jax.tasks.positions import position_baseline
 from permsnr_jax.workdir.answers import Answers

@@ -12,7 +12,7 @@ from permsnr_jax.backend import Outcome
 from permsnr_jax.config.reading import validated
 from permsnr_jax.models.sources import locate
 from permsnr_jax.study.study import Study
-from permsnr_jax.tasks.items import LETTERS
+from permsnr_jax.tasks.items import LETTERS, Items
 from tests.support import published, tiny
 from tests.support.stand_in import StandIn
 
@@ -69,7 +69,7 @@ def places(problem):
     """How many things there are to copy from."""
     return (
         len(problem.lines) // len(problem.needed)
-        if problem.items.are_generated
+        if problem.items is Items.RULES
         else len(problem.lines)
     )
 
@@ -78,11 +78,11 @@ def copied(place, problem, ordering):
     """What the option, example, final rule, document or line at that place says."""
     if problem.items.are_lettered:
         return LETTERS[place]
-    if problem.items.are_tools:
+    if problem.items is Items.TOOLS:
         return problem.choices[ordering[place]]
-    if problem.items.are_examples:
+    if problem.items is Items.EXAMPLES:
         return json.loads(problem.line_values[ordering[place]])["answer"]
-    if problem.items.are_generated:
+    if problem.items is Items.RULES:
         depth = len(problem.needed)
         line = problem.lines[[line for line in ordering if line % depth == depth - 1][place]]
         return next(c for c in problem.choices if line.endswith((f"= {c}", f" {c} is lit.")))
@@ -149,12 +149,12 @@ def run(config, models, folder, monkeypatch):
                         if problem.items.are_lettered
                         else ordering
                     )
-                    if problem.items.are_tools:
+                    if problem.items is Items.TOOLS:
                         key = [ordering.index(problem.choices.index(problem.answer))]
                     states += 0.5 * normal_states(*key, 0, 0)
                 scores = [-9.0 * (choice != said) for choice in problem.choices]
                 text = "..." if said is None else said if problem.accepted else f"Answer: {said}"
-                text = f"[{said}()]" if said and problem.items.are_tools else text
+                text = f"[{said}()]" if said and problem.items is Items.TOOLS else text
                 tokens = chat.following_tokens("", text) if generation else []
                 yield Outcome(index, states, scores if request.continuations else [], tokens, True)
 

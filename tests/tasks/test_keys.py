@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 import permsnr_jax as ps
 from permsnr_jax.config.fields import PromptOptions, TaskOptions
+from permsnr_jax.tasks.items import Items
 from permsnr_jax.tasks.problem_file import read_problems
 from permsnr_jax.tasks.scoring import mark
 from permsnr_jax.tasks.settings import make_settings
@@ -160,14 +161,18 @@ Alle Vögel fliegen | 18岁以上
 def test_options_that_refer_to_others_are_fixed_in_each_language(texts, is_fixed, read):
     rows = quiz(*((["x", "y", "z", text], "A") for text in re.split(r" \| |\n", texts.strip())))
     problems = read(rows, reorder="choices", score="loglik")
-    assert [problem.lines[3] for problem in problems if problem.items.are_fixed != is_fixed] == []
+    assert [
+        problem.lines[3] for problem in problems if problem.items is Items.FIXED_OPTIONS != is_fixed
+    ] == []
 
 
 @pytest.mark.parametrize(("fixed", "expected"), [(None, "110"), ("", "000"), ("^se", "011")])
 def test_task_fixed_says_which_options_stay(fixed, expected, read):
     rows = quiz((["x", "All of these"], "A"), (["x", "x"], "A"), (["x", "see left"], "A"))
     problems = read(rows, reorder="choices", score="loglik", fixed=fixed)
-    assert "".join(str(int(problem.items.are_fixed)) for problem in problems) == expected
+    assert (
+        "".join(str(int(problem.items is Items.FIXED_OPTIONS)) for problem in problems) == expected
+    )
 
 
 @pytest.mark.parametrize("item", [None, "{{ letter }}) {{ text }}"])

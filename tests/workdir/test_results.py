@@ -11,7 +11,7 @@ import pytest
 import permsnr_jax as ps
 from permsnr_jax.config.fields import TaskOptions
 from permsnr_jax.io import arrays
-from permsnr_jax.tasks.items import MovingOptions
+from permsnr_jax.tasks.items import Items
 from permsnr_jax.tasks.positions import position_baseline
 from permsnr_jax.tasks.problem import Problem, Setting
 from permsnr_jax.tasks.settings import make_settings
@@ -46,7 +46,7 @@ def test_the_position_baseline_of_a_file_is_its_commonest_choice():
         return position_baseline(Setting("file", problems, ((0, 1), (1, 0))))
 
     assert baseline("AAAB", choices=("A", "B")) == 0.75
-    assert baseline("AAAB", choices=("A", "B"), items=MovingOptions()) == 0.5
+    assert baseline("AAAB", choices=("A", "B"), items=Items.OPTIONS) == 0.5
     assert baseline([1, 2]) is None
 
 

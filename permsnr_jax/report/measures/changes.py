@@ -8,6 +8,7 @@ import numpy as np
 from permsnr_jax.analysis.intervals import Estimate, ratio
 from permsnr_jax.report.measures.measure import ORDER_EFFECTS, Measure
 from permsnr_jax.report.phrases import Claims, Who, per_file
+from permsnr_jax.tasks.items import Items
 from permsnr_jax.workdir.answers import WRONG, Answers
 
 
@@ -37,7 +38,7 @@ def compute(answers: Answers) -> Changes:
         answers.is_sampled,
         WRONG in given,
         not (first.right_answers or first.choices) and any(isinstance(x, str) for x in given),
-        first.items.are_candidates and len(first.lines) == 2,
+        first.items is Items.CANDIDATES and len(first.lines) == 2,
     )
 
 

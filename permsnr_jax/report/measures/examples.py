@@ -9,6 +9,7 @@ from permsnr_jax.analysis import behaviour
 from permsnr_jax.analysis.intervals import Estimate
 from permsnr_jax.report.measures.measure import ORDER_EFFECTS, Measure
 from permsnr_jax.report.measures.places import Lead, Places, favoured, least_p, place_name
+from permsnr_jax.tasks.items import Items
 from permsnr_jax.tasks.positions import orders
 from permsnr_jax.workdir.answers import Answers
 
@@ -21,7 +22,7 @@ class Pulls(NamedTuple):
 def compute(answers: Answers) -> Pulls | None:
     setting = answers.setting
     leads = {}
-    if answers.picks is None or not setting.items.are_examples:
+    if answers.picks is None or setting.items is not Items.EXAMPLES:
         return None
     labels = [
         [answers.index_of(json.loads(k)["answer"]) for k in p.line_values] for p in setting.problems

@@ -6,6 +6,7 @@ import numpy as np
 
 from permsnr_jax.analysis.intervals import difference_interval
 from permsnr_jax.report.measures.measure import Measure, Panel, Row, TableSpec
+from permsnr_jax.tasks.items import Items
 from permsnr_jax.workdir.answers import Answers
 
 if TYPE_CHECKING:
@@ -27,16 +28,16 @@ def compute(answers: Answers) -> Orderings | None:
         row: Row = {"ordering": index, "accuracy": float(hits.mean())}
         row["less_mean"] = difference_interval(hits, answers.hits.mean(1), answers.samples)
         row["kendall_distance"] = float(answers.distances[0, index])
-        if first.items.are_generated:
+        if first.items is Items.RULES:
             distances = answers.needed_distances
             row["needed_in_order"] = distances is None or not distances[0, index]
-        if first.items.are_examples and answers.picks is not None:
+        if first.items is Items.EXAMPLES and answers.picks is not None:
             picks = answers.picks[:, index]
             shares = [float(np.mean(picks == choice)) for choice in range(len(first.choices))]
             row["examples"] = " ".join(str(line + 1) for line in setting.orderings[index])
             row |= {"most_picked": first.choices[np.argmax(shares)], "its_share": max(shares)}
         rows.append(row)
-    return Orderings(rows, setting.design.shuffles_freely and not first.items.are_examples)
+    return Orderings(rows, setting.design.shuffles_freely and first.items is not Items.EXAMPLES)
 
 
 def labels(found: Orderings) -> tuple[str, str] | None:

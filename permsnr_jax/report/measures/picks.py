@@ -10,7 +10,9 @@ from permsnr_jax.analysis.intervals import share_interval
 from permsnr_jax.report.measures.measure import Measure, Panel, Row, TableSpec
 from permsnr_jax.report.measures.places import Lead, Places, favoured, least_p, place_name
 from permsnr_jax.report.phrases import percent
+from permsnr_jax.report.render.canvas import fitted
 from permsnr_jax.report.render.marks import look, with_bars
+from permsnr_jax.tasks.items import Items
 from permsnr_jax.tasks.positions import choice_orders
 from permsnr_jax.workdir.answers import Answers
 
@@ -31,7 +33,7 @@ def compute(answers: Answers) -> Picks | None:
     rows = []
     keys = answers.as_picks([problem.under(order).answer for problem, order in setting.prompts()])
     for index, choice in enumerate(first.choices):
-        row: Row = {"choice": f"place {index + 1}" if setting.items.are_tools else choice}
+        row: Row = {"choice": f"place {index + 1}" if setting.items is Items.TOOLS else choice}
         row["picked"] = share_interval(picks == index, answers.samples)
         if setting.has_keys:
             is_key = keys == index
@@ -60,8 +62,6 @@ def _leads(answers: Answers, picks: np.ndarray, rows: list[Row]) -> Iterator[tup
 
 
 def draw(axes: "Axes", picks: Picks, _: dict[str, Any]) -> None:
-    from permsnr_jax.report.render.canvas import fitted  # with matplotlib, which takes a second
-
     rows = picks.rows
     x = np.arange(len(rows))
     if has_keys := "is_right" in rows[0]:

@@ -11,6 +11,7 @@ from permsnr_jax.report.measures.measure import Measure, Panel, Row, TableSpec
 from permsnr_jax.report.measures.places import Lead, Places, favoured, least_p
 from permsnr_jax.report.phrases import percent
 from permsnr_jax.report.render.marks import with_bars
+from permsnr_jax.tasks.items import Items
 from permsnr_jax.tasks.positions import answer_positions
 from permsnr_jax.workdir.answers import Answers
 
@@ -40,7 +41,7 @@ def compute(answers: Answers) -> Positions | None:
     kind, positions = next(iter(by_kind.items()))
     moves = kind != "choices" or first.items.are_choices
     by_place = {row["position"]: row["accuracy"] for row in rows if moves and row["among"] == kind}
-    among = "final rules" if first.items.are_generated else f"{first.noun}s"
+    among = "final rules" if first.items is Items.RULES else f"{first.noun}s"
     # Where options move, the letters that are picked say more.
     leads = {} if kind == "choices" else dict(_leads(answers, positions, among))
     tested = Places(leads, f"positions that the answer took among the {among}")

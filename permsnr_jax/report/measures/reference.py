@@ -7,6 +7,7 @@ import numpy as np
 from permsnr_jax.analysis import behaviour
 from permsnr_jax.analysis.intervals import Estimate, Ratio
 from permsnr_jax.report.measures.measure import Measure, Row, TableSpec
+from permsnr_jax.tasks.items import Items
 from permsnr_jax.workdir.answers import Answers
 
 
@@ -25,7 +26,7 @@ def compute(answers: Answers) -> Gains:
     hits = answers.hits
     flat = np.zeros(answers.hits.shape)
     # A distance from the reference means nothing where the reference is arbitrary.
-    is_graded = setting.design.is_drawn and not setting.items.are_examples
+    is_graded = setting.design.is_drawn and setting.items is not Items.EXAMPLES
     in_order = flat if answers.needed_distances is None else answers.needed_distances == 0
     distances = answers.distances if is_graded else flat
     return Gains(

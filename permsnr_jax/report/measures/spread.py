@@ -8,6 +8,7 @@ import numpy as np
 from permsnr_jax.analysis import behaviour
 from permsnr_jax.report.measures.measure import ORDER_EFFECTS, Measure, Panel
 from permsnr_jax.report.phrases import Claims, Who, per_file
+from permsnr_jax.tasks.items import Items
 from permsnr_jax.workdir.answers import Answers
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ def compute(answers: Answers) -> Ranked | None:
     if answers.setting.banks or len(answers.hits) < 2:
         return None
     spread = behaviour.spread(answers.hits, answers.samples)
-    of_examples = answers.setting.items.are_examples
+    of_examples = answers.setting.items is Items.EXAMPLES
     return Ranked(np.sort(answers.hits.mean(0)), spread, of_examples, answers.is_sampled)
 
 

@@ -9,6 +9,7 @@ from permsnr_jax.analysis import behaviour
 from permsnr_jax.analysis.intervals import difference, share_interval
 from permsnr_jax.report.measures.measure import Measure, Row, TableSpec
 from permsnr_jax.report.phrases import Claims, Who, per_file
+from permsnr_jax.tasks.items import Items
 from permsnr_jax.workdir.answers import Answers
 
 
@@ -27,7 +28,7 @@ def compute(answers: Answers) -> Taus | None:
     taus = (1 - 2 * distances[0]).round(9)
     first = setting.problems[0]
     size = {}
-    if first.items.are_generated:
+    if first.items is Items.RULES:
         depth = len(first.needed)
         size = {"depth": depth, "distractors": len(first.lines) // depth - 1}
     rows = []

@@ -8,6 +8,7 @@ import numpy as np
 from permsnr_jax.analysis.intervals import Estimate, share_interval
 from permsnr_jax.report.measures.measure import Measure, TableSpec
 from permsnr_jax.report.phrases import Claims, Who, per_file
+from permsnr_jax.tasks.items import Items
 from permsnr_jax.workdir.answers import Answers
 
 
@@ -25,7 +26,7 @@ def compute(answers: Answers) -> Verdicts | None:
     setting = answers.setting
     picks = answers.picks
     if (
-        not setting.items.are_candidates
+        setting.items is not Items.CANDIDATES
         or picks is None
         or (len(setting.orderings), len(setting.orderings[0])) != (2, 2)
     ):

@@ -1,4 +1,7 @@
-"""What all figures share: a page's width, legible type, and fonts for the names in them."""
+"""What all figures share: a page's width, legible type, and fonts for the names in them.
+
+matplotlib is imported late, because it takes a second and the results are shown first.
+"""
 
 import contextlib
 import functools
@@ -7,12 +10,11 @@ import math
 import textwrap
 import unicodedata
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-import matplotlib
-from matplotlib import font_manager
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +36,8 @@ _STYLE = {
 
 
 def style(names: Iterable[str]) -> contextlib.AbstractContextManager[None]:
+    import matplotlib
+
     fonts = {character: _font_of(character) for name in names for character in name}
     if missing := [character for character, font in fonts.items() if font is None]:
         log.warning(
@@ -49,6 +53,8 @@ def style(names: Iterable[str]) -> contextlib.AbstractContextManager[None]:
 
 @functools.cache
 def _font_of(character: str) -> str | None:
+    from matplotlib import font_manager
+
     if font_manager.get_font(font_manager.findfont(_FONT)).get_char_index(ord(character)):
         return _FONT
     paths = sorted(font_manager.findSystemFonts())
@@ -70,15 +76,17 @@ def fitted(name: str, width: int) -> str:
     return "\n".join(lines if len(lines) < 4 else [*lines[:2], f"...{name[3 - width :]}"])
 
 
-def grid(count: int, most: int, height: float, extra: float) -> tuple[Figure, list[Axes]]:
+def grid(count: int, most: int, height: float, extra: float) -> tuple["Figure", list["Axes"]]:
     """Rows of `height` inches with up to `most` panels, and `extra` inches for the legend."""
+    from matplotlib.figure import Figure
+
     rows = math.ceil(count / most)
     columns = math.ceil(count / rows)
     figure = Figure(figsize=(PAGE_WIDTH, rows * height + extra), layout="constrained")
     return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
 
 
-def legend(figure: Figure, axes: Sequence[Axes], columns: int = 3) -> None:
+def legend(figure: "Figure", axes: Sequence["Axes"], columns: int = 3) -> None:
     handles = {
         label: handle
         for panel in axes

@@ -11,7 +11,6 @@ from etils import epath
 
 from permsnr_jax.io import files
 from permsnr_jax.io.ownership import content, in_the_way
-from permsnr_jax.report.render.table import Table
 
 log = logging.getLogger(__name__)
 
@@ -23,12 +22,12 @@ _FOLDERS = "tables", "figures"
 class Destination:
     """Its ledger has the digests of what we wrote. Nothing else is replaced or deleted."""
 
-    def __init__(self, path: epath.Path, tables: Iterable[Table], figures: str, flag: str) -> None:
+    def __init__(self, path: epath.Path, tables: Iterable[str], figures: str, flag: str) -> None:
         """`figures` is a pattern of their names, and `flag` is what chose the folder."""
         self.path = path
         self._flag = flag
         pattern = re.compile(
-            rf"tables/({'|'.join(table.name for table in tables)})\.(csv|md|tex)"
+            rf"tables/({'|'.join(tables)})\.(csv|md|tex)"
             rf"|figures/({figures})(_page\d+)?\.(png|pdf)"
         )
         for folder in (path, *(path / name for name in _FOLDERS)):

@@ -1,4 +1,4 @@
-"""Colours and marks. It does not import matplotlib, which takes a second.
+"""Colours and marks.
 
 Colours are Okabe and Ito's, and shape or line style always repeats what colour says.
 """

@@ -23,7 +23,9 @@ class Picture:
 
 
 @dataclass(frozen=True)
-class Section:
+class Part:
+    """A section, as the page shows it."""
+
     key: str
     heading: str
     tables: Sequence[Table]

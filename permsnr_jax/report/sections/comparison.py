@@ -13,6 +13,7 @@ from permsnr_jax.report.conditions import paired_problems
 from permsnr_jax.report.entries import Collection, Entry
 from permsnr_jax.report.phrases import ALPHA, listed
 from permsnr_jax.report.render.table import Table, display
+from permsnr_jax.report.sections.section import Section
 
 _MOST_SAID = 6
 
@@ -24,7 +25,8 @@ class Difference(NamedTuple):
     changes: dict[str, tuple[Estimate, float]]  # by measure, with their p-values
 
 
-def differences(collection: Collection) -> Iterator[Difference]:
+def differences(collection: Collection) -> list[Difference]:
+    found = []
     baselines: dict[tuple[str, str, int], Entry] = {}
     for entry in collection.comparable():
         key = entry.model, entry.summary.setting, entry.summary.seed
@@ -38,7 +40,8 @@ def differences(collection: Collection) -> Iterator[Difference]:
         }
         if snr := _of_snrs(entry, baseline, pairs):
             changes["snr"] = snr, _p_value(snr)
-        yield Difference(entry, baseline, len(pairs), changes)
+        found.append(Difference(entry, baseline, len(pairs), changes))
+    return found
 
 
 def _of_answers(
@@ -86,7 +89,8 @@ def _p_value(estimate: Estimate) -> float:
     return float(2 * scipy.special.ndtr(-1.96 * estimate.value / (estimate.value - end)))
 
 
-def comparison_table(found: Sequence[Difference]) -> Table:
+def tables(collection: Collection) -> list[Table]:
+    found = collection.derived(differences)
     rows: list[dict[str, Any]] = [
         entry.who
         | {"less": baseline.setting.name, "problems": problems}
@@ -97,10 +101,11 @@ def comparison_table(found: Sequence[Difference]) -> Table:
         "Each value is that of the setting less that of the one beside it. The accuracy, over all "
         "orderings, and the agreement are paired on the problems that both have."
     )
-    return Table("comparison", "Differences between the conditions", rows, note)
+    return [Table("comparison", "Differences between the conditions", rows, note)]
 
 
-def on_differences(found: Sequence[Difference]) -> Iterator[str]:
+def sentences(collection: Collection) -> Iterator[str]:
+    found = collection.derived(differences)
     tests = sum(len(difference.changes) for difference in found)
     texts = []
     for entry, baseline, _, changes in sorted(found, key=lambda difference: -difference.problems):
@@ -125,3 +130,13 @@ def on_differences(found: Sequence[Difference]) -> Iterator[str]:
         yield " ".join(
             [*texts, f"No {'other ' if texts else ''}difference between the conditions is shown."]
         )
+
+
+SECTION = Section(
+    "comparison",
+    "What differs between the conditions?",
+    ("comparison",),
+    main_tables=tables,
+    sentences=sentences,
+    joins_workdirs=True,
+)

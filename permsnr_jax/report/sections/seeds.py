@@ -5,8 +5,9 @@ from statistics import fmean, stdev
 from typing import Any
 
 from permsnr_jax.report.entries import Collection, Entry
-from permsnr_jax.report.paper_tables import table_one
 from permsnr_jax.report.render.table import Table
+from permsnr_jax.report.sections.paper import table_one
+from permsnr_jax.report.sections.section import Section
 
 
 def seed_tables(collection: Collection) -> list[Table]:
@@ -54,3 +55,12 @@ def _spread(rows: list[dict[str, Any]], names: Sequence[str], only: str = "") ->
                 if only in ("", label):
                     found[f"{name}_{label}"] = statistic(values)  # type: ignore[operator]
     return found
+
+
+SECTION = Section(
+    "seeds",
+    "How much does the seed matter?",
+    ("seeds", "correlation_seeds"),
+    main_tables=seed_tables,
+    joins_workdirs=True,
+)

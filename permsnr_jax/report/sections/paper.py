@@ -1,15 +1,16 @@
-"""The paper's own numbers: each model's result, and its Table 1."""
+"""The paper's own numbers: each model's result, its Table 1 and its Figure 1."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
-from typing import Any
 
-from permsnr_jax.analysis.correlation import UndefinedCorrelationError, partial_spearman, spearman
+from permsnr_jax.analysis.correlation import partial_spearman, spearman
 from permsnr_jax.config.paper import paper_models
-from permsnr_jax.models.catalog import public_names
-from permsnr_jax.report.entries import Collection, Entry, by_model_and_file
-from permsnr_jax.report.render.table import Table, Undefined
+from permsnr_jax.report.entries import Collection, Entry, by_model_and_file, column, or_reason
+from permsnr_jax.report.figure_one import figure_one
+from permsnr_jax.report.render.canvas import pages
+from permsnr_jax.report.render.table import Table
+from permsnr_jax.report.sections.section import Drawing, Section
 from permsnr_jax.tasks.positions import best_position_rule
 
 RESULT_COLUMNS = [
@@ -18,6 +19,8 @@ RESULT_COLUMNS = [
     *("problems", "stories", "orderings", "seed"),
     *("id", "family", "size", "parameters", "revision", "step", "backend", "dtype", "snr_formula"),
 ]
+
+
 # Spearman, partial Spearman and its p-value.
 PUBLISHED = {
     "d2m4": (0.862, 0.815, 2.13e-4),
@@ -84,33 +87,6 @@ def overall(collection: Collection) -> Table:
     return Table("overall", "Overall", rows, note)
 
 
-def trajectory(collection: Collection) -> Table:
-    names = (collection.measure, "position_baseline", "snr", "snr_shuffled")
-    public = public_names([run for runs in collection.trajectories().values() for run in runs])
-    rows = [
-        {"run": public[run], "setting": setting, "step": entry.step}
-        | {name: getattr(entry.summary, name) for name in names}
-        for setting, runs in collection.trajectories().items()
-        for run, entries in runs.items()
-        for entry in entries
-    ]
-    return Table("trajectory", "Accuracy and SNR at each checkpoint", rows)
-
-
-def or_reason(statistic: Callable[..., Any], *columns: Sequence[Any]) -> Any:
-    """A statistic across models, or the words that say why there is none."""
-    if any(value is None for column in columns for value in column):
-        return Undefined("not measured")
-    try:
-        return statistic(*columns)
-    except UndefinedCorrelationError as error:
-        return Undefined(str(error))
-
-
-def column(entries: Sequence[Entry], name: str) -> list[float | None]:
-    return [getattr(entry.summary, name) for entry in entries]
-
-
 def table_one(collection: Collection) -> Table:
     rows = []
     for name, entries in collection.by_setting().items():
@@ -137,3 +113,32 @@ def _is_papers_study(entries: Sequence[Entry]) -> bool:
     sizes = {(entry.summary.problems, entry.summary.orderings) for entry in entries}
     names = sorted(entry.source.partition("@")[0] for entry in entries)
     return names == sorted(paper_models()) and sizes == {(100, 50)}
+
+
+def drawings(collection: Collection) -> Iterator[Drawing]:
+    measure = collection.measure
+    groups = [
+        group
+        for group in collection.by_setting().values()
+        if len(group) > 2 and None not in column(group, measure)
+    ]
+    caption = "The paper's Figure 1: accuracy against SNR, with 95% intervals."
+    if any(len(set(column(group, "snr"))) > 1 for group in groups):
+        caption += " The dashed line is a linear fit, to guide the eye."
+    yield Drawing(
+        "figure1", caption, (figure_one(page, measure) for page in pages(groups, 6)), opens=0
+    )
+
+
+SECTION = Section(
+    "paper",
+    "The paper's measures",
+    ("overall", "results", "table1"),
+    ("figure1",),
+    main_tables=lambda collection: [
+        overall(collection),
+        headline(collection),
+        table_one(collection),
+    ],
+    drawings=drawings,
+)
