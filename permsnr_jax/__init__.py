@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from permsnr_jax.tasks.answers import extract_answer
     from permsnr_jax.workdir.results import Results, open_workdir
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __all__ = [
     "Model",
     "ModelError",

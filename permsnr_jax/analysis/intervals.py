@@ -1,7 +1,9 @@
 """95% intervals. They count the problems as the sample, and take the orderings as they are."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy  # loads scipy.stats, which takes a second, on first use
@@ -31,32 +33,37 @@ def quantile(freedom: int) -> float:
     return float(scipy.special.stdtrit(freedom, 0.975))
 
 
-class Ratio(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Ratio:
     """A mean over problems, on a scale from `least` to `most`, and what is known of its error.
 
     A sample can miss a rare kind of problem. So each end is found as if one more story had been
     at that end of the scale. For single hits, that is Clopper-Pearson.
     """
 
-    value: float
+    counts: np.ndarray  # by story
+    totals: np.ndarray
     least: float
     most: float
-    variance: float
-    stories: float  # the effective number of stories; 0 where there is only one
+    stories_each: int
+
+    @cached_property
+    def value(self) -> float:
+        return float(self.counts.sum() / self.totals.sum())
 
     @property
     def estimate(self) -> Estimate:
-        if not self.stories:
+        if len(self.totals) < 2:
             return Estimate(self.value)
         return Estimate(self.value, self.low(), -self.negated.low())
 
-    @property
+    @cached_property
     def negated(self) -> "Ratio":
-        return Ratio(-self.value, -self.most, -self.least, self.variance, self.stories)
+        return Ratio(-self.counts, self.totals, -self.most, -self.least, self.stories_each)
 
     def p_above(self, level: float) -> float:
         """The one-sided p-value of the claim that the truth is above `level`."""
-        if self.value <= level or not (shape := self._beta()):
+        if self.value <= level or not (shape := self._beta):
             return 1
         return float(scipy.special.betainc(*shape, self._as_share(level)))
 
@@ -67,19 +74,26 @@ class Ratio(NamedTuple):
 
     def low(self, risk: float = 0.025) -> float:
         """The value that the truth lies below with this risk."""
-        share = scipy.special.betaincinv(*shape, risk) if (shape := self._beta()) else 0
+        share = scipy.special.betaincinv(*shape, risk) if (shape := self._beta) else 0
         return min(self.least + float(share) * (self.most - self.least), self.value)
 
     def _as_share(self, value: float) -> float:
         return min(max((value - self.least) / (self.most - self.least), 0), 1)
 
+    @cached_property
     def _beta(self) -> tuple[float, float] | None:
         """The distribution of the truth, with one more story at the low end."""
+        counts, totals = self.counts, self.totals
+        if len(totals) < 2:
+            return None
+        without = (counts.sum() - counts) / (totals.sum() - totals)
+        variance = (len(totals) - 1) * float(without.var())
+        stories = float(self.stories_each * totals.sum() ** 2 / np.square(totals).sum())
         share = self._as_share(self.value)
-        weight = 1 / (self.stories + 1)
+        weight = 1 / (stories + 1)
         mean = (1 - weight) * share
-        spread = (1 - weight) ** 2 * self.variance / (self.most - self.least) ** 2
-        spread += weight * (1 - weight) * share**2 / (self.stories + 2)
+        spread = (1 - weight) ** 2 * variance / (self.most - self.least) ** 2
+        spread += weight * (1 - weight) * share**2 / (stories + 2)
         if not 0 < spread < mean * (1 - mean):
             return None
         size = mean * (1 - mean) / spread - 1
@@ -94,47 +108,72 @@ def ratio(
         np.bincount(samples.numbers, np.broadcast_to(values, len(samples.numbers)))
         for values in (counts, totals)
     )
-    counts, totals = counts[totals > 0], totals[totals > 0]
-    value = float(counts.sum() / totals.sum())
-    if len(totals) < 2:
-        return Ratio(value, least, most, 0, 0)
-    without = (counts.sum() - counts) / (totals.sum() - totals)
-    stories = samples.stories_each * totals.sum() ** 2 / np.square(totals).sum()
-    return Ratio(value, least, most, (len(totals) - 1) * float(without.var()), float(stories))
+    return Ratio(counts[totals > 0], totals[totals > 0], least, most, samples.stories_each)
+
+
+def pooled(parts: Iterable[Ratio | None]) -> Ratio | None:
+    """One mean over the problems of several settings."""
+    ratios = list(filter(None, parts))
+    if len(ratios) < 2:
+        return next(iter(ratios), None)
+    return Ratio(
+        np.concatenate([part.counts for part in ratios]),
+        np.concatenate([part.totals for part in ratios]),
+        min(part.least for part in ratios),
+        max(part.most for part in ratios),
+        ratios[0].stories_each,
+    )
+
+
+def estimate_of(found: Ratio | None) -> Estimate | None:
+    return found.estimate if found else None
+
+
+def known_mean(values: np.ndarray, axis: int | None = None) -> Any:
+    """NaN does not count, and is the mean of nothing."""
+    with np.errstate(invalid="ignore"):
+        return np.nansum(values, axis) / np.isfinite(values).sum(axis)
+
+
+def known_share(values: np.ndarray) -> float | None:
+    return float(known_mean(values)) if np.isfinite(values).any() else None
 
 
 def mean_where_known(values: np.ndarray, samples: Samples, least: float = 0) -> Ratio | None:
-    """The mean of one value for each problem, each at most 1. NaN does not count."""
-    is_known = ~np.isnan(values)
-    return ratio(np.nan_to_num(values), is_known, samples, least) if is_known.any() else None
+    """From [problems] or [problems, orderings], each at most 1. NaN does not count."""
+    grid = values.reshape(len(values), -1)
+    known = np.isfinite(grid).mean(1)
+    return ratio(np.nan_to_num(grid).mean(1), known, samples, least) if known.any() else None
 
 
-def share_interval(hits: np.ndarray, samples: Samples) -> Estimate:
-    """From hits [problems], or [problems, orderings]."""
-    return ratio(_by_problem(hits), 1, samples).estimate
+def share_interval(hits: np.ndarray, samples: Samples) -> Estimate | None:
+    return estimate_of(mean_where_known(hits, samples))
 
 
-def difference(hits: np.ndarray, others: np.ndarray, samples: Samples) -> Ratio:
+def paired_means(hits: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """[2, problems]: each problem's mean on both sides, or NaN unless it is known on both."""
+    means = np.array([known_mean(side.reshape(len(side), -1), 1) for side in (hits, others)])
+    return np.where(np.isfinite(means).all(0), means, np.nan)
+
+
+def difference(hits: np.ndarray, others: np.ndarray, samples: Samples) -> Ratio | None:
     """The difference of two shares, paired by problem."""
-    return ratio(_by_problem(hits) - _by_problem(others), 1, samples, -1, 1)
+    return mean_where_known(np.subtract(*paired_means(hits, others)), samples, -1)
 
 
-def difference_interval(hits: np.ndarray, others: np.ndarray, samples: Samples) -> Estimate:
-    return difference(hits, others, samples).estimate
+def difference_interval(hits: np.ndarray, others: np.ndarray, samples: Samples) -> Estimate | None:
+    return estimate_of(difference(hits, others, samples))
 
 
 def slope(hits: np.ndarray, by_prompt: np.ndarray, samples: Samples) -> Ratio | None:
     """The least-squares change within a problem, for each unit of a property of its orderings."""
-    centred = by_prompt - by_prompt.mean(1, keepdims=True)
+    known = np.where(np.isfinite(hits), by_prompt, np.nan)
+    centred = np.nan_to_num(known - known_mean(known, 1)[:, None])
     squares = np.square(centred).sum(1).round(12)
     if not squares.any():
         return None
     steepest = float(np.abs(centred).sum() / 2 / squares.sum())
-    return ratio((centred * hits).sum(1), squares, samples, -steepest, steepest)
-
-
-def _by_problem(hits: np.ndarray) -> np.ndarray:
-    return hits.reshape(len(hits), -1).mean(1)
+    return ratio(np.nansum(centred * hits, 1), squares, samples, -steepest, steepest)
 
 
 def jackknife_margin(without: np.ndarray) -> np.ndarray:

@@ -53,13 +53,19 @@ def without_prior(shown: np.ndarray, prior: np.ndarray) -> np.ndarray:
 
 def calibrated(shown: np.ndarray) -> np.ndarray:
     """Batch calibration (Zhou et al. 2024). The mean of only the other problems picks the same."""
-    return _picks(shown - shown.mean(0), shown > 0)
+    scored = shown.any(-1, keepdims=True).sum(0)
+    return _picks(shown - shown.sum(0) / scored.clip(1), shown > 0)
 
 
 def most_even_order(picks: np.ndarray, choices: int) -> int:
     """The first ordering whose picks, as indices, have the most entropy (Lu et al. 2022)."""
     counts = (picks[..., None] == np.arange(choices)).sum(0)
-    return int(scipy.special.entr(counts / len(picks)).sum(-1).round(12).argmax())
+    return int(
+        scipy.special.entr(counts / counts.sum(-1, keepdims=True).clip(1))
+        .sum(-1)
+        .round(12)
+        .argmax()
+    )
 
 
 def _picks(values: np.ndarray, is_scored: np.ndarray) -> np.ndarray:

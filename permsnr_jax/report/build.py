@@ -10,7 +10,7 @@ from permsnr_jax.config.fields import ReportOptions
 from permsnr_jax.io import files
 from permsnr_jax.report import writing
 from permsnr_jax.report.entries import Collection
-from permsnr_jax.report.findings import findings
+from permsnr_jax.report.findings import said
 from permsnr_jax.report.gather import collect, open_compatible
 from permsnr_jax.report.render.destination import Destination
 from permsnr_jax.report.sections import SECTIONS, paper
@@ -47,32 +47,39 @@ def write_report(
     options: ReportOptions,
     target: Destination | None = None,
     show: Callable[[str], None] = lambda text: None,
-    said: Sequence[str] = (),
+    known_skips: Sequence[str] = (),
     only: Sequence[str] = (),
 ) -> None:
     """`show` gets the main tables as text, before the figures are drawn.
 
-    `said` names skipped models whose reason was already shown. `only` names the models to keep.
+    `known_skips` are models whose reason was already shown. `only` names the models to keep.
     """
     workdirs = open_compatible(paths)
     with contextlib.ExitStack() as stack:
         for workdir in workdirs:
             stack.enter_context(workdir.listed_once())
-        _report(collect(workdirs, options, only), target or destination(workdirs), show, said)
+        _report(
+            collect(workdirs, options, only), target or destination(workdirs), show, known_skips
+        )
 
 
 def _report(
-    collection: Collection, target: Destination, show: Callable[[str], None], said: Sequence[str]
+    collection: Collection,
+    target: Destination,
+    show: Callable[[str], None],
+    known_skips: Sequence[str],
 ) -> None:
     main = {section.key: section.main_tables(collection) for section in SECTIONS}
-    found = findings(collection)
+    found = said(collection)
     shown = (table.defined() for group in main.values() for table in group if not table.is_long)
-    parts = ["\n".join(textwrap.fill(text, 100) for text in found) or "No result is finished."]
+    parts = [
+        "\n".join(textwrap.fill(text, 100) for text in found.findings) or "No result is finished."
+    ]
     parts += [table.text() for table in shown if table.rows]
-    told = tuple(f"{model} was skipped: " for model in said)
-    notes = [note for note in collection.notes if not note.startswith(told)]
-    if said:
-        notes.append(f"{len(said)} model(s) were skipped; the log and the report say why.")
+    told = tuple(f"{model} was skipped: " for model in known_skips)
+    notes = [note for note in (*found.notes, *collection.notes) if not note.startswith(told)]
+    if known_skips:
+        notes.append(f"{len(known_skips)} model(s) were skipped; the log and the report say why.")
     show("\n\n".join(filter(None, [*parts, "\n".join(notes)])))
     results = paper.results(collection)
     target.write({"results.csv": results.csv(paper.RESULT_COLUMNS)})

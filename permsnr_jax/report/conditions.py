@@ -1,6 +1,7 @@
 """Workdirs that put the same problems in other ways: what differs, and which problems pair."""
 
 import collections
+import os
 import re
 from collections.abc import Sequence
 from pathlib import PurePath
@@ -19,7 +20,7 @@ VARYING = ("prompt.", "sampling.", "dtype", "task.pattern", "task.separator")
 
 
 class Condition(NamedTuple):
-    suffix: str  # of its settings' names, such as @shots=5; empty where all workdirs are alike
+    suffix: str  # of its settings' names, such as @five; empty where all workdirs are alike
     values: dict[str, Any]  # of the fields in which the workdirs differ
 
     def note(self) -> str:
@@ -36,21 +37,26 @@ def conditions(workdirs: Sequence[Workdir]) -> list[Condition]:
     files = [PurePath(w.manifest.config["task"].get("shots_file") or "").name for w in workdirs]
     if len(set(zip(map(repr, given), files, strict=True))) > len(set(map(repr, given))):
         given = [values | {"task.shots_file": f} for values, f in zip(given, files, strict=True)]
-    forms = {field: [*{repr(values[field]): 0 for values in given}] for field in given[0]}
-    differing = [field for field in forms if len(forms[field]) > 1]
+    differing = [field for field in given[0] if len({repr(values[field]) for values in given}) > 1]
+    if not differing:
+        return [Condition("", {})] * len(workdirs)
+    firsts: dict[str, Workdir] = {}
+    for workdir, values in zip(workdirs, given, strict=True):
+        firsts.setdefault(repr(values), workdir)
+    names = dict(zip(firsts, _folder_names(list(firsts.values())), strict=True))
+    return [
+        Condition(f"@{names[repr(v)]}", {field: v[field] for field in differing}) for v in given
+    ]
 
-    def label(field: str, value: Any) -> str:
-        """Labels end up in file names, so a long value is replaced by a number."""
-        name = field.rpartition(".")[2]
-        if re.fullmatch(r"[A-Za-z\d.]{1,9}", str(value)) and field != "prompt.system":
-            return f"{name}={value}"
-        return f"{name}{1 + forms[field].index(repr(value))}"
 
-    found = []
-    for values in given:
-        suffix = ",".join(label(field, values[field]) for field in differing)
-        found.append(Condition(suffix and f"@{suffix}", {name: values[name] for name in differing}))
-    return found
+def _folder_names(workdirs: Sequence[Workdir]) -> list[str]:
+    """Each workdir's folder, with as many above it as tell them apart, fit for a file's name."""
+    paths = [PurePath(os.path.abspath(workdir.path)).parts[1:] for workdir in workdirs]
+    for depth in range(1, max(map(len, paths)) + 1):
+        names = [re.sub(r"[^\w.=+-]+", "_", "-".join(parts[-depth:]))[-60:] for parts in paths]
+        if len({name.lower() for name in names}) == len(names):
+            return names
+    return [f"{number}" for number in range(1, len(paths) + 1)]
 
 
 def _varying(workdir: Workdir) -> dict[str, Any]:
@@ -88,10 +94,6 @@ def check_same_problems(first: Workdir, second: Workdir) -> None:
 
 def paired_problems(first: Setting, second: Setting) -> list[tuple[int, int]]:
     """The numbers of each problem that both have, however it is worded."""
-    waiting = collections.defaultdict[object, list[int]](list)
-    for number, problem in enumerate(second.problems):
-        waiting[_unworded(problem)].append(number)
-    pairs = []
     words = _words(first)
     other_words = _words(second)
 
@@ -102,19 +104,34 @@ def paired_problems(first: Setting, second: Setting) -> list[tuple[int, int]]:
         shows_all = particular <= other_shown or other_particular <= shown
         return shows_all and _ask_alike(first.problems[number], second.problems[partner])
 
-    for number, problem in enumerate(first.problems):
-        alike = waiting[_unworded(problem)]
-        partner = next((n for n in alike if are_alike(number, n)), None)
-        if partner is not None:
-            alike.remove(partner)
-            pairs.append((number, partner))
-    return pairs
+    partners: dict[int, int] = {}
+    # The narrower keys pair nearly all problems, so that few are left to compare with each other.
+    for key in (_as_worded, _as_asked, _unworded):
+        taken = set(partners.values())
+        waiting = collections.defaultdict[object, collections.deque[int]](collections.deque)
+        for number, problem in enumerate(second.problems):
+            if number not in taken:
+                waiting[key(problem)].append(number)
+        for number, problem in enumerate(first.problems):
+            alike = waiting[key(problem)] if number not in partners else collections.deque()
+            if (partner := next((n for n in alike if are_alike(number, n)), None)) is not None:
+                alike.remove(partner)
+                partners[number] = partner
+    return sorted(partners.items())
+
+
+def _as_worded(problem: Problem) -> object:
+    return _unworded(problem), problem.before, problem.after
+
+
+def _as_asked(problem: Problem) -> object:
+    return _unworded(problem), problem.question or problem.after
 
 
 def _unworded(problem: Problem) -> object:
     lines = () if problem.items is Items.EXAMPLES else problem.lines
     texts = tuple(" ".join(line.split()) for line in lines)
-    return texts, comparable(problem.answer), problem.other_columns
+    return texts, comparable(problem.answer), problem.other_columns, problem.conversation
 
 
 def _words(setting: Setting) -> list[tuple[set[str], set[str]]]:

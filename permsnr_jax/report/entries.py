@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from permsnr_jax.analysis.correlation import UndefinedCorrelationError
-from permsnr_jax.analysis.intervals import Estimate
+from permsnr_jax.analysis.intervals import Estimate, estimate_of
 from permsnr_jax.models import catalog
 from permsnr_jax.report.phrases import Who
 from permsnr_jax.report.render.table import Undefined
@@ -125,6 +125,11 @@ class Entry:
         return self.setting.items is Items.FIXED_OPTIONS
 
     @property
+    def is_like_the_paper(self) -> bool:
+        """Whether it asks about the states. One of options or positions is about the answers."""
+        return self.setting.design.shuffles_freely and not self.setting.items.are_choices
+
+    @property
     def file(self) -> str:
         """The name that the settings of one file share. A generated setting has its own."""
         return without_line_count(self.setting.name)
@@ -148,18 +153,18 @@ class Entry:
         return [(edits, effects) for edits, effects in stored if effects and effects.conditions]
 
     def marked_as(self, measure: str) -> Answers | None:
-        answers = self.answers.get(measure.removeprefix("strict_"))
-        if answers and measure == "strict_accuracy":
-            repeats = answers.repeats and _strictly(answers.repeats)
-            return replace(answers, rows=_strictly(answers.rows), repeats=repeats)
-        return answers
+        return self._strict_answers if measure == "strict_accuracy" else self.answers.get(measure)
+
+    @cached_property
+    def _strict_answers(self) -> Answers | None:
+        if not (answers := self.answers.get("accuracy")):
+            return None
+        repeats = answers.repeats and _strictly(answers.repeats)
+        return replace(answers, rows=_strictly(answers.rows), repeats=repeats)
 
     def accuracy(self, measure: str) -> Estimate | None:
         answers = self.marked_as(measure)
-        return answers.accuracy if answers and self.setting.has_keys else None
-
-    def grid(self, rows: list[Json], key: str) -> np.ndarray:
-        return np.reshape([row[key] for row in rows], (-1, len(self.setting.orderings)))
+        return estimate_of(answers.accuracy) if answers else None
 
     def control(self, name: str) -> float | None:
         return self.control_values[name].average if name in self.control_values else None
@@ -296,6 +301,17 @@ class Collection:
     def counted(self) -> list[Entry]:
         """Plain models, equal weights once, and of each training run the last checkpoint."""
         return [e for e in self._last_checkpoints if (e.setting.name, e.model) not in self.copies]
+
+    @cached_property
+    def judged(self) -> list[Entry]:
+        """The entries that the sentences speak of."""
+        entries = self.counted() or [e for e in self.comparable() if not e.summary.twin]
+        return [entry for entry in entries if not entry.is_retired] or entries
+
+    def answers(self, measure: str, moved: bool = False) -> dict[Who, Answers]:
+        """Those of the judged entries. `moved` leaves out those with one ordering."""
+        entries = [entry for entry in self.judged if entry.extent[1] > 1 or not moved]
+        return {entry.subject: found for entry in entries if (found := entry.marked_as(measure))}
 
     def by_setting(self, twins: bool = False) -> dict[str, list[Entry]]:
         """Entries with an SNR: those that count in correlations, or with `twins` all of them."""

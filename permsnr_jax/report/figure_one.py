@@ -62,6 +62,9 @@ def figure_one(groups: Sequence[list[Entry]], measure: str) -> "Figure":
         handles = [*handles, Line2D([], [], **BASELINE)]
         names = [*names, BASELINE["label"]]
     figure.legend(handles, names, loc="outside lower center", ncols=3, handlelength=1.4)
+    lefts, rights = zip(*(panel.get_xlim() for panel in axes), strict=True)
+    for panel in axes:
+        panel.set_xlim(min(lefts), max(rights))
     figure.draw_without_rendering()  # labels are placed on the final layout
     figure.set_layout_engine("none")
     for panel, entries, panel_points in zip(axes, groups, points, strict=True):

@@ -5,7 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from permsnr_jax.analysis.intervals import Estimate, Ratio, Samples, mean_where_known
+from permsnr_jax.analysis.intervals import (
+    Estimate,
+    estimate_of,
+    mean_where_known,
+    pooled,
+)
 from permsnr_jax.report.entries import Collection
 from permsnr_jax.report.render.table import Table, Term
 from permsnr_jax.tasks.groups import group_of
@@ -17,7 +22,7 @@ from permsnr_jax.workdir.remedies import Remedies
 Part = tuple[Answers, np.ndarray]  # the answers, and the indices of the problems that count
 
 
-def by_file(collection: Collection) -> dict[tuple[str, str, str], list[Answers]]:
+def _by_file(collection: Collection) -> dict[tuple[str, str, str], list[Answers]]:
     """By model, file and measure."""
     found: dict[tuple[str, str, str], list[Answers]] = {}
     for entry in collection.entries:
@@ -37,7 +42,7 @@ def has_original_order(setting: Setting) -> bool:
 
 def file_tables(collection: Collection) -> list[Table]:
     whole, grouped = [], []
-    for (model, file, measure), results in by_file(collection).items():
+    for (model, file, measure), results in _by_file(collection).items():
         who: dict[str, Any] = {"model": model, "file": file, "measure": Term(measure)}
         if has_original_order(results[0].setting):
             whole.append(
@@ -80,9 +85,9 @@ def _row(parts: Sequence[Part]) -> dict[str, Any]:
         "fixed": problems - sum(len(chosen) for _, chosen in moved)
         if len(moved) < len(parts)
         else None,
-        "original_order": joined_share(keyed, [answers.hits[:, 0] for answers, _ in keyed]),
+        "original_order": joined_share(keyed, [answers.marks[:, 0] for answers, _ in keyed]),
         "all_orderings": joined_share(
-            moved, [answers.hits.mean(1) if keyed else None for answers, _ in moved]
+            moved, [answers.marks if keyed else None for answers, _ in moved]
         ),
         "answer_changes": joined_share(
             moved, [None if answers.is_sampled else answers.changed for answers, _ in moved]
@@ -93,23 +98,18 @@ def _row(parts: Sequence[Part]) -> dict[str, Any]:
 
 def _averaged_hits(answers: Answers) -> np.ndarray | None:
     average = Remedies(answers).average() if answers.setting.has_keys else None
-    return average.hits if average else None
+    if not average:
+        return None
+    return np.where(np.isfinite(answers.marks).any(1), np.nan_to_num(average.hits), np.nan)
 
 
 def joined_share(parts: Sequence[Part], by_problem: Sequence[np.ndarray | None]) -> Estimate | None:
-    return found.estimate if (found := joined(parts, by_problem)) else None
-
-
-def joined(parts: Sequence[Part], by_problem: Sequence[np.ndarray | None]) -> Ratio | None:
-    """The mean over the problems of several settings, but for those whose value is NaN."""
-    values = list[float]()
-    numbers = list[int]()
-    so_far = 0
-    for (answers, chosen), problem_values in zip(parts, by_problem, strict=True):
-        if problem_values is None:
+    """The mean over the chosen problems of several settings."""
+    ratios = []
+    for (answers, chosen), values in zip(parts, by_problem, strict=True):
+        if values is None:
             return None
-        values.extend(problem_values[chosen])
-        numbers.extend(np.take(answers.samples.numbers, chosen) + so_far)
-        so_far += len(problem_values)
-    stories_each = parts[0][0].samples.stories_each if parts else 1
-    return mean_where_known(np.array(values, float), Samples(numbers, stories_each))
+        if len(chosen):
+            samples = answers.samples._replace(numbers=np.take(answers.samples.numbers, chosen))
+            ratios.append(mean_where_known(values[chosen], samples))
+    return estimate_of(pooled(ratios))

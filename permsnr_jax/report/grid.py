@@ -11,6 +11,7 @@ from permsnr_jax.report.panels import KINDS
 from permsnr_jax.report.sections.accuracy import outcome_words
 from permsnr_jax.tasks.problem import Setting
 from permsnr_jax.tasks.scoring import OUTCOMES
+from permsnr_jax.tasks.status import Status
 from permsnr_jax.workdir.answers import Answers
 
 # A full study's texts would make the page too large to open.
@@ -73,7 +74,8 @@ def _prompts(setting: Setting, budget: int) -> dict[str, Any]:
     return {
         "ids": [str(columns.get("id", index)) for index, columns in enumerate(others)],
         "orderings": len(setting.orderings),
-        "outcomes": [words[outcome] for outcome in OUTCOMES],
+        "isPair": setting.is_judged_pair,
+        "outcomes": [*(words[outcome] for outcome in OUTCOMES), Status.WITHHELD.value],
         "problems": problems,
     }
 
@@ -85,9 +87,8 @@ def _result(entry: Entry, measure: str, answers: Answers, budget: int) -> dict[s
     for index, row in enumerate(answers.rows):
         wrong = "unparsed" if row["extracted"] is None else "other_chain"
         outcome = row.get("outcome", "correct" if row["correct"] else wrong)
-        letters.append(
-            chr(ord("a" if row.get("finished", True) else "A") + OUTCOMES.index(outcome))
-        )
+        number = len(OUTCOMES) if "withheld" in row else OUTCOMES.index(outcome)
+        letters.append(chr(ord("a" if row.get("finished", True) else "A") + number))
         if len(texts) == index and (budget > 0 or index % entry.extent[1]):
             text = _rounded(answers.scores[index]) if answers.scores else row["text"]
             asked = entry.setting.asked(*divmod(index, entry.extent[1]))

@@ -4,9 +4,18 @@ import re
 from collections.abc import Iterator, Mapping
 
 from permsnr_jax.report.entries import Collection, Entry
+from permsnr_jax.report.phrases import counted
 from permsnr_jax.tasks.positions import key_places
+from permsnr_jax.tasks.status import Withheld
 from permsnr_jax.workdir.effects import is_no_match
 
+_MOST_PLACES = 5
+_WITHHELD: dict[str, str] = {
+    Withheld.FILTERED: "the server filtered or declined",
+    Withheld.REFUSED: "the server would not take",
+    Withheld.FAILED: "the same command tries again where the server failed on",
+    Withheld.TEMPLATE: "its chat template cannot show",
+}
 # A folder's name may hold spaces, so a path runs to the last slash in its clause.
 _PATH = re.compile(
     r"""(?<![^\s'"(=`])(?:random:|set:|server:)*(?:~\w*|\.\.|gs:/)?/(?:[^;]*/)?[^\s;,'")]*"""
@@ -30,15 +39,10 @@ def remarks(collection: Collection) -> Iterator[str]:
 
 def _on_result(entry: Entry) -> Iterator[str]:
     name = entry.setting.name
-    cut_off = entry.summary.cut_off or 0
-    # For other results, the findings say why there is no SNR.
+    # For other results, the section on the SNR says why there is no SNR.
     if (entry.has_snr or entry.is_fixed) and (remark := entry.setting.remark()):
         yield f"The setting {remark}."
-    if cut_off > 0.2:
-        yield (
-            f"{entry.model} was cut off in {cut_off:.0%} of its responses in {name}, which can "
-            "lower its accuracy; sampling.max_new_tokens sets the limit."
-        )
+    yield from _on_withheld(entry)
     yield from _on_rounding(entry)
     if entry.is_retired:
         yield f"The file no longer holds the problems of {name}, which Overall leaves out."
@@ -67,6 +71,21 @@ def _on_result(entry: Entry) -> Iterator[str]:
                 "variance as the ordering subspace, so the two are not compared. If an earlier "
                 "release drew it, delete its folder under interventions/ and use --mode=intervene."
             )
+
+
+def _on_withheld(entry: Entry) -> Iterator[str]:
+    by_reason: dict[str, list[int]] = {}
+    for row in entry.final.measurements:
+        if "withheld" in row:
+            by_reason.setdefault(row["withheld"], []).append(row["problem"])
+    for reason, numbers in by_reason.items():
+        places = [entry.setting.problems[n].place or f"problem {n}" for n in dict.fromkeys(numbers)]
+        more = f"; and {len(places) - _MOST_PLACES:,} more" if places[_MOST_PLACES:] else ""
+        yield (
+            f"{entry.model} in {entry.setting.name}: {_WITHHELD[reason]} "
+            f"{counted(len(numbers), 'prompt')}, which no figure counts, at "
+            f"{'; '.join(places[:_MOST_PLACES])}{more}."
+        )
 
 
 def _on_rounding(entry: Entry) -> Iterator[str]:

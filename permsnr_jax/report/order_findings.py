@@ -1,144 +1,97 @@
 """The sentences on whether the order changes the answers. Each model is judged alone."""
 
+import enum
 from collections.abc import Container, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from permsnr_jax.report.measures import MEASURES
-from permsnr_jax.report.phrases import ALPHA, Claims, Who, names_of, percent, span
+from permsnr_jax.report.measures import MEASURES, missing
+from permsnr_jax.report.phrases import ALPHA, Claims, Finding, Who, by_file
 from permsnr_jax.workdir.answers import Answers
 
 Results = Mapping[Who, Answers]
 
-_REASONS = {
-    "cut off": ("were cut off before they gave an answer", "Raise sampling.max_new_tokens."),
-    "unread": ("gave no answer that could be read", "Read a few of them, and check the prompt."),
-    "either": ("were cut off or gave no answer that could be read", "Read a few of them."),
-}
+
+class Verdict(enum.Enum):
+    """What the order does to a model's answers. Of its results, the first of these counts."""
+
+    CHANGING = "{It} changes the answers{of}."
+    SAMPLED = (
+        "Sampling hides whether {it} changes the answers{of}; set sampling.temperature=0 to "
+        "find out."
+    )
+    WITHIN_NOISE = "{It} is not shown to change the answers{of} beyond the server's noise."
+    WITHIN_ROUNDING = "{It} is not shown to change the answers{of} beyond rounding."
+    FALTERING = "{It} changes whether an answer comes{from_}, but is not found to change which one."
+    STEADY = "{It} is not found to change the answers{of}."
+    UNKNOWN = "Too few responses{of} have an answer to tell whether {it} changes it."
 
 
 class Judged(NamedTuple):
-    """Results by verdict. A model is in at most one of the first six lists."""
-
-    changing: list[Who]
-    hidden: list[Who]  # sampling hides whether the order matters
-    within_noise: list[Who]  # the changes are within a server's noise
-    within_rounding: list[Who]
-    faltering: list[Who]  # the order only decides whether there is an answer
-    steady: list[Who]
+    verdicts: dict[Verdict, list[Who]]
     sentences: list[str]
 
 
-def judge(results: Results, everyone: Results, blind: Container[Who] = ()) -> Judged:
-    """`everyone` also has the results with too few answers to be judged.
-
-    Where the states are `blind` to the order, even float32's rounding may change a few answers.
-    """
-    by_measure = [
-        {w: value for w in results if (value := measure.of(results[w])) is not None}
-        for measure in MEASURES
-    ]
-    tests = [
-        (who, p)
-        for measure, found in zip(MEASURES, by_measure, strict=True)
-        for who in found
-        if (p := measure.p(found[who])) is not None
-    ]
-    claims = Claims(everyone, ALPHA / max(len(tests), 1))
-    sentences = [
-        sentence
-        for measure, found in zip(MEASURES, by_measure, strict=True)
-        for sentence in (measure.sentences(found, claims) if found else ())
-    ]
-    differing = [who for who, answers in results.items() if np.nansum(answers.changed)]
-    doubtful = [who for who in differing if who in blind and _seldom_differ(results[who])]
-    changing = [who for who in differing if not results[who].is_noisy and who not in doubtful]
-    changing += [who for who, p in tests if p <= claims.risk]
-    hidden = [who for who in differing if who.model not in {w.model for w in changing}]
-    rest = [who for who in results if who.model not in {w.model for w in changing + hidden}]
-    faltering = [who for who in rest if _falters(results[who])]
-    steady = [who for who in rest if who.model not in {w.model for w in faltering}]
-    changing = [who for who in results if who in changing]
-    sampled = [who for who in hidden if results[who].is_sampled]
-    served = [who for who in hidden if who not in sampled and results[who].is_served]
-    rounded = [who for who in hidden if who not in sampled + served]
-    return Judged(changing, sampled, served, rounded, faltering, steady, sentences)
-
-
-def _seldom_differ(answers: Answers) -> bool:
-    return answers.agreement is not None and answers.agreement.value > 0.99
-
-
-def _falters(answers: Answers) -> bool:
-    return not answers.is_noisy and any(0 < row.count(None) < len(row) for row in answers.given)
-
-
-def unread(results: Results) -> dict[Who, tuple[str, float]]:
-    """Where most of a model's responses to a file have no answer: why, and their share."""
-    by_file: dict[tuple[str, str], list[str | None]] = {}
+def judge(results: Results, blind: Container[Who] = ()) -> Judged:
+    """Where the states are `blind` to the order, even float32's rounding may change answers."""
+    measures = [measure for measure in MEASURES if measure.table.section == "order"]
+    by_measure = [measure.of_all(results) for measure in measures]
+    tests = []
+    for measure, found in zip(measures, by_measure, strict=True):
+        tests += [(measure, who, p) for who in found if (p := measure.p(found[who])) is not None]
+    claims = Claims(results, ALPHA / max(len(tests), 1))
+    sentences: list[str] = []
+    for measure, found in zip(measures, by_measure, strict=True):
+        sentences += measure.sentences(found, claims) if found else ()
+    clear = [(measure, who.model) for measure, who, p in tests if p <= claims.risk]
+    changing = {model for measure, model in clear if measure is not missing.MEASURE}
+    faltering = {model for measure, model in clear if measure is missing.MEASURE}
+    unread = mostly_missing(results)
+    by_model: dict[str, set[Verdict]] = {}
     for who, answers in results.items():
-        given = (answer for row in answers.given for answer in row)
-        by_file.setdefault((who.model, who.file), []).extend(
-            None if answer is not None else "unread" if row.get("finished", True) else "cut off"
-            for answer, row in zip(given, answers.rows, strict=True)
+        verdict = _verdict(answers, who in blind, who.model in faltering, who in unread)
+        by_model.setdefault(who.model, set()).add(
+            Verdict.CHANGING if who.model in changing else verdict
         )
-    found = {}
+    verdicts: dict[Verdict, list[Who]] = {verdict: [] for verdict in Verdict}
     for who in results:
-        reasons = by_file[who.model, who.file]
-        shares = {name: reasons.count(name) / len(reasons) for name in ("cut off", "unread")}
-        shares["either"] = sum(shares.values())
-        if name := next((name for name in shares if shares[name] > 0.5), None):
-            found[who] = name, shares[name]
+        verdicts[next(verdict for verdict in Verdict if verdict in by_model[who.model])].append(who)
+    return Judged(verdicts, sentences)
+
+
+def _verdict(answers: Answers, is_blind: bool, falters: bool, is_unread: bool) -> Verdict:
+    """From one result's answers, where no test shows that the order changes them."""
+    agreement = answers.agreement
+    if agreement and np.nansum(answers.changed):
+        if answers.is_sampled:
+            return Verdict.SAMPLED
+        if answers.is_served:
+            return Verdict.WITHIN_NOISE
+        is_doubtful = answers.is_noisy or (is_blind and agreement.value > 0.99)
+        return Verdict.WITHIN_ROUNDING if is_doubtful else Verdict.CHANGING
+    if is_unread or not agreement:
+        return Verdict.UNKNOWN
+    is_certain = not (answers.is_noisy or is_blind) and missing.MEASURE.of(answers)
+    return Verdict.FALTERING if falters or is_certain else Verdict.STEADY
+
+
+def mostly_missing(results: Results) -> set[Who]:
+    """The results of each file in which most of a model's responses have no answer."""
+    found = set()
+    for settings in by_file({who: who for who in results}).values():
+        if np.concatenate([results[who].is_answered.ravel() for who in settings]).mean() < 0.5:
+            found.update(settings)
     return found
 
 
-def on_unread(results: Results, has_forced_choice: bool) -> Iterator[str]:
-    found = unread(results)
-    claims = Claims(results)
-    for name, (what, fix) in _REASONS.items():
-        if shares := {who: share for who, (reason, share) in found.items() if reason == name}:
-            text = (
-                f"Most responses ({span([*shares.values()], percent)}) {what}{claims.which(shares)}"
-            )
-            if not has_forced_choice:
-                text += ", so this study cannot say whether the order changes those answers"
-            yield f"{text}. {fix}"
-
-
-def verdict(
-    judged: Judged, moved_states: list[Who], claims: Claims, has_served: bool = False
-) -> str:
-    """The sentence that answers the report's question, and the exceptions to it."""
+def on_verdicts(judged: Judged, claims: Claims) -> Iterator[str]:
+    """The first answers the report's question, and the others are its exceptions."""
     nouns = {who.noun for who in claims.results}
     order = f"the order of the {nouns.pop() if len(nouns) == 1 else 'item'}s"
-    answers, states = (claims.whom("of", some) for some in (judged.changing, moved_states))
-    if has_served:  # "all models but" would say that it leaves their states alone
-        states = f" of {names_of(moved_states)}"
-    parts = []
-    if judged.changing and moved_states and answers == states:
-        parts.append(f"{{It}} changes the answers and the hidden states{states}.")
-    else:
-        parts += [f"{{It}} changes the answers{answers}."] if judged.changing else []
-        parts += [f"{{It}} changes the hidden states{states}."] if moved_states else []
-    if judged.faltering:
-        whom = claims.whom("from", judged.faltering)
-        parts.append(f"{{It}} changes whether an answer comes{whom}, but not which one.")
-    if judged.steady and claims.exceptions(judged.changing) != {w.model for w in judged.steady}:
-        parts.append(
-            f"{{It}} is not found to change the answers{claims.whom('of', judged.steady)}."
-        )
-    noises = {"the server's noise": judged.within_noise, "rounding": judged.within_rounding}
-    for noise, some in noises.items():
-        if some:
-            whom = claims.whom("of", some)
-            parts.append(f"{{It}} is not shown to change the answers{whom} beyond {noise}.")
-    if judged.hidden:
-        parts.append(
-            f"Sampling hides whether {{it}} changes the answers{claims.whom('of', judged.hidden)}; "
-            "set sampling.temperature=0 to find out."
-        )
-    spelt = [part.replace("{It}", order.capitalize()).replace("{it}", order) for part in parts[:1]]
-    return " ".join(
-        spelt + [part.replace("{It}", "It").replace("{it}", "it") for part in parts[1:]]
-    )
+    excepted = claims.exceptions(judged.verdicts[Verdict.CHANGING])
+    for verdict, some in judged.verdicts.items():
+        if some and not (verdict is Verdict.STEADY and excepted == {who.model for who in some}):
+            whom = {"of": claims.whom("of", some), "from_": claims.whom("from", some)}
+            yield Finding(verdict.value.format(It=order.capitalize(), it=order, **whom))
+            order = "the order"

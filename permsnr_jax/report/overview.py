@@ -8,8 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from permsnr_jax.report.entries import Collection, Entry
+from permsnr_jax.report.findings import Said
 from permsnr_jax.report.grid import grid_data
-from permsnr_jax.report.phrases import counted
+from permsnr_jax.report.phrases import counted, few_of
 from permsnr_jax.report.render.page import Part, Picture, render_page
 from permsnr_jax.report.render.table import Table
 from permsnr_jax.report.sections import SECTIONS
@@ -17,33 +18,39 @@ from permsnr_jax.tasks.items import Items
 
 _PROVENANCE = ("fixed", "sizes", "versions", "devices")
 _EXAMPLE_CHARACTERS = 3000
+_MAIN_TABLES = ("comparison", "verdicts", "options", "table1", "overall", "results")  # best first
 
 
 def page(
     collection: Collection,
-    findings: Sequence[str],
+    found: Said,
     tables: Mapping[str, Sequence[Table]],
     pictures: Mapping[str, Sequence[Picture]],
     files: Mapping[str, str | bytes],
 ) -> str:
     sections = []
     for section in SECTIONS:
-        if shown := [_for_page(table, collection) for table in tables[section.key]]:
-            sections.append(
-                Part(section.key, section.heading, shown, pictures.get(section.key, []))
-            )
+        key = section.key
+        shown = [_for_page(table, collection) for table in tables[key]]
+        sentences = found.by_section.get(key, [])
+        if shown or sentences:
+            sections.append(Part(key, section.heading, sentences, shown, pictures.get(key, [])))
+    by_name = {table.name: table for part in sections for table in part.tables}
+    if not all(entry.is_like_the_paper for entry in collection.entries):
+        by_name.pop("table1", None)
     provenance = collection.manifest.model_dump(include=set(_PROVENANCE))
     # From the results, because the torch backend has a dtype of its own.
     dtypes = sorted({entry.summary.dtype or "" for entry in collection.entries} - {""})
     provenance["fixed"] = collection.manifest.fixed | {"dtype": ", ".join(dtypes)}
     return render_page(
         study=_study(collection),
-        findings=findings,
+        findings=found.findings,
+        main_table=next(filter(None, map(by_name.get, _MAIN_TABLES)), None),
         opening=pictures.get("opening", []),
         sections=sections,
         files=files,
         latex=functools.partial(for_paper, collection=collection),
-        notes=collection.public_notes,
+        notes=[*found.notes, *collection.public_notes],
         grid=grid_data(collection),
         provenance=json.dumps(provenance, indent=2),
     )
@@ -82,6 +89,8 @@ def _study(collection: Collection) -> dict[str, Any] | None:
         for e in collection.entries
     }
     return {
+        "name": few_of([entry.file for entry in collection.entries]),
+        "names": few_of([entry.short_name for entry in collection.entries]),
         "noun": first.noun,
         "is_by_place": any(e.summary.snr_formula == "by_place" for e in collection.entries),
         "has_snr": any(entry.has_snr for entry in collection.entries),

@@ -3,13 +3,29 @@
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from permsnr_jax.tasks.problem import Setting
 from permsnr_jax.tasks.settings import without_line_count
 
+T = TypeVar("T")
+
 ALPHA = 0.05
 _MOST_NAMES = 4
+_MOST_FIGURES = 3  # models, or files, that a sentence gives a figure each
+
+
+class Finding(str):
+    """A sentence that may open the report. Any other stands only beside its table."""
+
+
+class Caveat(Finding):
+    """A finding without which the others could mislead."""
+
+
+def by_kind(kind: str, text: str) -> str:
+    """Says which answers a sentence rests on, unless they are the usual ones."""
+    return type(text)(f"By {kind}, {text[0].lower()}{text[1:]}") if kind else text
 
 
 class Who(NamedTuple):
@@ -22,6 +38,7 @@ class Who(NamedTuple):
     orderings: int
     has_all_orderings: bool = False
     noun: str = "item"  # what moves
+    fewest_orderings: int = 0  # where it stands for several settings
 
     @classmethod
     def of(cls, model: str, setting: Setting) -> "Who":
@@ -29,6 +46,24 @@ class Who(NamedTuple):
         size = (len(setting.problems), len(setting.orderings))
         has_all = setting.stands_for_all_orderings and not setting.banks
         return cls(model, name, without_line_count(name), *size, has_all, setting.problems[0].noun)
+
+
+def by_file(values: Mapping[Who, T]) -> dict[Who, list[T]]:
+    """Each model's values for each whole file."""
+    groups: dict[tuple[str, str], list[Who]] = {}
+    for who in values:
+        groups.setdefault((who.model, who.file), []).append(who)
+    found = {}
+    for parts in groups.values():
+        whole = parts[0]._replace(
+            setting=parts[0].file,
+            problems=sum(who.problems for who in parts),
+            orderings=max(who.orderings for who in parts),
+            has_all_orderings=all(who.has_all_orderings for who in parts),
+            fewest_orderings=min(who.fewest_orderings or who.orderings for who in parts),
+        )
+        found[whole] = [values[who] for who in parts]
+    return found
 
 
 @dataclass(frozen=True)
@@ -58,15 +93,65 @@ class Claims:
 
     def which(self, some: Collection[Who]) -> str:
         """Such as " for X in d2m4". It names only what tells the study's results apart."""
-        if len({who.setting for who in self.results}) < 2:
+        everything, named = _results(self.results), _results(some)
+        if len({file for _, file in everything}) < 2:
             return self.whom("for", some)
-        if len(some) == len(self.results):
-            return f" in all {len(some)} results"
-        if len(some) > _MOST_NAMES:
-            return f" in {len(some)} of the {len(self.results)} results"
+        if len(named) == len(everything):
+            return f" in all {len(named)} results"
+        if len(named) > _MOST_FIGURES:
+            return f" in {len(named)} of the {len(everything)} results"
         if len(_models(self.results)) < 2:
-            return f" in {listed([who.setting for who in some])}"
-        return f" for {listed([f'{who.model} in {who.setting}' for who in some])}"
+            return f" in {listed([file for _, file in named])}"
+        return f" for {listed([f'{model} in {file}' for model, file in named])}"
+
+    def figures(
+        self,
+        values: Mapping[Who, Sequence[float]],
+        worded: Callable[..., str] | None = None,
+        with_scope: bool = True,
+    ) -> str:
+        """Each file's figures with their models' names, and what they were counted over.
+
+        `worded` spells one model's values, and the first of them ranks the models. A file's
+        settings are averaged first. Otherwise those with few problems would set the range.
+        """
+        means = {}
+        for who, parts in by_file({w: (values[w], w.problems) for w in values}).items():
+            rows, weights = zip(*parts, strict=True)
+            means[who] = [fmean(column, weights) for column in zip(*rows, strict=True)]
+        ranked = sorted(means, key=means.__getitem__)
+        texts = {who: (worded or percent)(*means[who]) for who in means}
+        files = {who.file: [w for w in means if w.file == who.file] for who in means}
+        if len(files) > _MOST_FIGURES:
+            return self._range(texts, ranked, self.which) + f", across {len(files)} settings"
+        scopes = {file: scope(results) for file, results in files.items()}
+        is_one_scope = len(set(scopes.values())) == 1
+        clauses = []
+        for file, results in files.items():
+            clause = self._of_models(texts, results, [who for who in ranked if who.file == file])
+            if len({who.file for who in self.results}) > 1:
+                clause += f" in {file}"
+            if with_scope and not is_one_scope:
+                clause += f" ({scopes[file]})"
+            clauses.append(clause)
+        if not (with_scope and is_one_scope):
+            return "; ".join(clauses)
+        return f"{'; '.join(clauses)}, {'each ' if clauses[1:] else ''}over {scopes[file]}"
+
+    def _of_models(self, texts: Mapping[Who, str], results: list[Who], ranked: list[Who]) -> str:
+        if len({texts[who] for who in results}) == 1:
+            return texts[results[0]] + self.whom("for", results)
+        if len(results) > _MOST_FIGURES:
+            return self._range(texts, ranked, lambda some: self.whom("for", some))
+        return listed([f"{texts[who]} for {who.model}" for who in results])
+
+    def _range(
+        self, texts: Mapping[Who, str], ranked: list[Who], naming: Callable[[list[Who]], str]
+    ) -> str:
+        if texts[ranked[0]] == texts[ranked[-1]]:
+            return texts[ranked[0]] + naming(ranked)
+        ends = (ranked[0], ranked[-1])
+        return " to ".join(f"{texts[who]} ({naming([who]).split(' ', 2)[2]})" for who in ends)
 
     def clearly(self, leads: Mapping[Who, tuple[float, float]]) -> str:
         """From each difference and its p-value. Such as "clearly lower for X"."""
@@ -83,10 +168,18 @@ def _models(results: Iterable[Who]) -> list[str]:
     return list(dict.fromkeys(who.model for who in results))
 
 
+def _results(results: Iterable[Who]) -> list[tuple[str, str]]:
+    return list(dict.fromkeys((who.model, who.file) for who in results))
+
+
 def names_of(results: Iterable[Who]) -> str:
-    if len(names := _models(results)) <= _MOST_NAMES:
-        return listed(names)
-    return listed([*names[: _MOST_NAMES - 1], f"{len(names) - _MOST_NAMES + 1} others"])
+    return few_of(_models(results))
+
+
+def few_of(names: Iterable[str]) -> str:
+    if len(distinct := list(dict.fromkeys(names))) <= _MOST_NAMES:
+        return listed(distinct)
+    return listed([*distinct[: _MOST_NAMES - 1], f"{len(distinct) - _MOST_NAMES + 1} others"])
 
 
 def listed(parts: Sequence[str]) -> str:
@@ -113,36 +206,18 @@ def scope(results: Collection[Who]) -> str:
     """Such as "20 problems in 8 orderings", for the results of one file."""
     totals = [sum(who.problems for who in results if who.model == m) for m in _models(results)]
     problems = "1 problem" if max(totals) == 1 else f"{span(totals, '{:,}'.format)} problems"
-    orderings = span([who.orderings for who in results], "{:,}".format)
+    counts = [count for who in results for count in (who.orderings, who.fewest_orderings) if count]
+    orderings = span(counts, "{:,}".format)
     if orderings == "1":
         return problems
     is_all = all(who.has_all_orderings for who in results)
     return f"{problems} in {'all ' if is_all else ''}{orderings} orderings"
 
 
-def per_file(
-    values: Mapping[Who, Sequence[float]],
-    form: str = "{}",
-    spelt: Callable[[float], str] = percent,
-    with_scope: bool = True,
-) -> str:
-    """For each file, the ranges over its models in this form, and what they were counted over.
+def percents(form: str) -> Callable[..., str]:
+    """Spells several shares in a form such as "{} against {}"."""
+    return lambda *shares: form.format(*map(percent, shares))
 
-    A file's settings are averaged first. Otherwise those with few problems would set the range.
-    """
-    parts = []
-    files = list(dict.fromkeys(who.file for who in values))
-    for file in files:
-        results = [who for who in values if who.file == file]
-        by_model = []
-        for model in _models(results):
-            settings = [who for who in results if who.model == model]
-            columns = zip(*(values[who] for who in settings), strict=True)
-            by_model.append([fmean(column, [w.problems for w in settings]) for column in columns])
-        text = form.format(*(span(column, spelt) for column in zip(*by_model, strict=True)))
-        if len(files) > 1:
-            text += f" in {file} ({scope(results)})" if with_scope else f" in {file}"
-        elif with_scope:
-            text += f", over {scope(results)}"
-        parts.append(text)
-    return "; ".join(parts)
+
+def points(difference: float) -> str:
+    return f"{100 * abs(difference):.1f}"

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterator
 
 from permsnr_jax.report.entries import Collection
+from permsnr_jax.report.findings import Said
 from permsnr_jax.report.overview import for_paper, page
 from permsnr_jax.report.render.canvas import style
 from permsnr_jax.report.render.destination import Destination
@@ -15,9 +16,9 @@ from permsnr_jax.report.sections.section import Drawing
 
 
 def write_files(
-    collection: Collection, target: Destination, found: list[str], main: dict[str, list[Table]]
+    collection: Collection, target: Destination, found: Said, main: dict[str, list[Table]]
 ) -> None:
-    """`found` are the opening sentences. Files of an earlier report that this one lacks go."""
+    """Files of an earlier report that this one lacks go."""
     tables = {}
     for section in SECTIONS:
         all_tables = [*main[section.key], *section.tables(collection)]

@@ -62,7 +62,7 @@ class ServedModel:
         is_other = asked not in served.lower() and served.lower() not in asked
         if is_other and self._client.has_only(served):
             raise ModelError(f"the server has only {served}; name it {SERVER}{served}")
-        if question.choices and len(reply.top_tokens) < 2:
+        if question.choices and len(reply.top_tokens) < 2 and not reply.is_filtered:
             raise ModelError(f"the server gives no top log-probabilities; {GENERATE_INSTEAD}")
         tools, messages = split_tools(question.messages)
         if tools and reply.prompt_tokens and "<tool_call>" not in reply.text:
@@ -76,13 +76,13 @@ class ServedModel:
         text = reply.text
         limit = question.new_tokens
         stops = [text.index(stop) for stop in self.sampling.stop if stop in text]
-        if not (reply.finished or stops):
+        if reply.is_cut_off(limit) and not stops:
             return Response(text, False, limit)
         return Response(text[: min(stops, default=None)], True, min(reply.new_tokens, limit - 1))
 
     def scores(self, question: Question, reply: Reply) -> list[float | None]:
         """None for a choice that is not among the likeliest tokens."""
-        if not (top := reply.top_tokens) and (reply.text or not reply.finished):
+        if not (top := reply.top_tokens) and (reply.text or reply.is_cut_off(1)):
             raise UnansweredError(
                 "a reply lacks its log-probabilities; run the same command to continue"
             )

@@ -1,22 +1,13 @@
-"""What we read of a completion. Any other field, such as hidden reasoning, is left out."""
+"""What we read of a completion."""
 
 import json
-from typing import Any, Literal
+import re
+from typing import Any, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
-_ENDINGS = Literal[
-    "stop",
-    "length",
-    "tool_calls",
-    "function_call",
-    "content_filter",
-    "eos",
-    "eos_token",
-    "stop_sequence",
-]
-
-
+_CUT_OFF = re.compile(r"length|max|limit|exceed", re.I)
+_FILTERED = re.compile(r"filter|refus|safety|recitation|prohibited|block|guardrail|sensitive", re.I)
 _UNKNOWN = -9999  # what OpenAI gives a token that is not among the likeliest
 
 
@@ -33,6 +24,9 @@ class _Message(BaseModel):
     content: str | list[dict[str, Any]] | None = None
     tool_calls: list[_Call] | None = None
     function_call: _Function | None = None  # the older form
+    refusal: str | None = None
+    reasoning: Any = None  # servers have these two names for it
+    reasoning_content: Any = None
 
 
 class _Token(BaseModel):
@@ -47,10 +41,17 @@ class _Logprobs(BaseModel):
 
 
 class _Choice(BaseModel):
-    finish_reason: _ENDINGS  # a server that gave up says "error" or "abort"
+    finish_reason: str | None = None
     message: _Message = _Message()
     text: str | None = None
     logprobs: _Logprobs | None = None
+
+    @model_validator(mode="after")
+    def _refuse_failure(self) -> Self:
+        is_empty = not self.model_fields_set & {"finish_reason", "message", "text"}
+        if is_empty or (self.finish_reason or "").lower() in ("abort", "error"):
+            raise ValueError("the server gave up")
+        return self
 
 
 class _Usage(BaseModel):
@@ -63,9 +64,22 @@ class Reply(BaseModel):
     model: str | None = None
     usage: _Usage | None = None
 
+    def is_cut_off(self, limit: int) -> bool:
+        reason = self.choices[0].finish_reason
+        return bool(_CUT_OFF.search(reason)) if reason else self.new_tokens >= limit
+
     @property
-    def finished(self) -> bool:
-        return self.choices[0].finish_reason != "length"
+    def is_filtered(self) -> bool:
+        choice = self.choices[0]
+        return bool(choice.message.refusal or _FILTERED.search(choice.finish_reason or ""))
+
+    @property
+    def has_reasoning(self) -> bool:
+        """Whether the server kept some thinking apart from the text."""
+        message = self.choices[0].message
+        parts = message.content if isinstance(message.content, list) else []
+        has_part = any(part.get("type") == "thinking" for part in parts)
+        return has_part or bool(str(message.reasoning or message.reasoning_content or "").strip())
 
     @property
     def prompt_tokens(self) -> int:

@@ -18,7 +18,8 @@ from permsnr_jax.study.target import Target, served_size
 from permsnr_jax.tasks.draws import repeated_prompts
 from permsnr_jax.tasks.items import TIE, Items
 from permsnr_jax.tasks.problem import Answer, Setting
-from permsnr_jax.workdir.chunks import Held, PromptId, Row
+from permsnr_jax.tasks.status import Withheld
+from permsnr_jax.workdir.chunks import Held, PromptId, Row, withheld_row
 from permsnr_jax.workdir.derive import derive
 from permsnr_jax.workdir.folder import ResultFolder
 from permsnr_jax.workdir.marking import Final
@@ -108,6 +109,8 @@ class ServedRun:
             chunks = (target.folder.repeats if is_repeat else target.folder).chunks.held()
             for prompt in prompts:
                 stored = chunks.get(prompt, Held())
+                if stored.withheld and stored.withheld["withheld"] != Withheld.FAILED:
+                    continue
                 if size.forced_choice and not stored.choice_scores:
                     yield Errand(target, prompt, True, is_repeat)
                 if size.new_tokens and not stored.response(size.new_tokens):
@@ -167,9 +170,16 @@ class ServedRun:
         row = Row(
             problem=errand.prompt[0], ordering=errand.prompt[1], prompt_tokens=reply.prompt_tokens
         )
+        if reply.is_filtered:
+            return withheld_row(
+                errand.prompt,
+                len(errand.target.setting.problems[errand.prompt[0]].choices),
+                Withheld.FILTERED,
+            )
         if errand.scores_choices:
             return row | Row(choice_scores=self._model.scores(question, reply))
         text, finished, tokens = self._model.response(question, reply)
+        row |= Row(reasoned=True) if reply.has_reasoning else Row()
         return row | Row(choice_scores=[], text=text, finished=finished, tokens=tokens)
 
     def _commit(self, arrived: Sequence[tuple[Errand, Row]]) -> None:

@@ -107,7 +107,8 @@ class Target:
         rows = {prompt_id(row): row for row in self._rows(checkpoint)}
         repeats = self.repeats(run)
         has_text = run.backend == SERVED or not run.sampling.is_random
-        kept = ("text", "finished", "choice_scores") if has_text else ("choice_scores",)
+        kept = {"choice_scores", "withheld"}
+        kept |= {"text", "finished", "reasoned", "calls"} if has_text else set()
         for again in repeats._rows(checkpoint):
             rows[prompt_id(again)]["repeat"] = {n: v for n, v in again.items() if n in kept}
         return list(rows.values())
@@ -117,9 +118,16 @@ class Target:
         rows = []
         for problem, ordering in self.prompts():
             stored = chunks[problem, ordering]
-            row = stored.response(self.token_limit(checkpoint, stored.prompt_tokens)) or Row()
+            limit = self.token_limit(checkpoint, stored.prompt_tokens)
+            row = stored.response(limit) or Row()
+            scores = stored.choice_scores
+            if stored.withheld and (
+                (limit and not row) or (self.size.forced_choice and not scores)
+            ):
+                row = stored.withheld if limit else Row(withheld=stored.withheld["withheld"])
+                scores = stored.withheld["choice_scores"]
             row = row | Row(problem=problem, ordering=ordering, prompt_tokens=stored.prompt_tokens)
-            row["choice_scores"] = stored.choice_scores if self.size.forced_choice else []
+            row["choice_scores"] = scores if self.size.forced_choice else []
             rows.append(row)
         return rows
 

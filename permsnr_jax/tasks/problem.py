@@ -220,6 +220,12 @@ class Setting:
     def has_keys(self) -> bool:
         return self.problems[0].answer is not None
 
+    @property
+    def is_judged_pair(self) -> bool:
+        """Whether a judge sees two candidates, in both orders."""
+        shape = len(self.orderings), len(self.orderings[0])
+        return self.items is Items.CANDIDATES and shape == (2, 2)
+
     def first(self, problems: int, orderings: int) -> "Setting":
         pairs = max(self.samples[:problems], default=0) + 1 if self.banks else 0
         return replace(

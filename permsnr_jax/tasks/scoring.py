@@ -16,6 +16,7 @@ from permsnr_jax.tasks.verdicts import stated_verdict, verdict_of
 
 OUTCOMES = ("correct", "other_chain", "intermediate", "other", "unparsed")
 
+_SENTENCE_END = re.compile(r"[\n\u3002\uff01\uff1f]|[.!?][\"')*]*\s|(?<!\d)[.!?][\"')*]*\Z")
 _NO_KEY = "\ue000"  # a text that no response gives
 # Chinese, Japanese and Thai put no space between words, and Korean none before a particle.
 _SPACED = r"[^\W\u0e00-\u0eff\u3040-\u9fff\uac00-\ud7af]"
@@ -34,9 +35,11 @@ def normalised(text: str, keep_articles: bool = False) -> str:
     return " ".join([w for w in words if keep_articles or w not in ("a", "an", "the")] + letter)
 
 
-def mark_contained(problem: Problem, text: str, pattern: str | None = None) -> dict[str, Any]:
+def mark_contained(
+    problem: Problem, text: str, finished: bool, pattern: str | None = None
+) -> dict[str, Any]:
     """As `mark`, for task.score=contains. Only a response that is an answer is strictly right."""
-    line = _first_line(text, pattern)
+    line = _first_line(text, finished, pattern)
     response = normalised(line)
     # Without its punctuation, "Paris-based" or "1990-1995" would be one word.
     spaced = _BETWEEN_WORDS.sub(" ", line.translate(QUOTES))
@@ -55,7 +58,7 @@ def mark_contained(problem: Problem, text: str, pattern: str | None = None) -> d
 
 def mark(problem: Problem, text: str, finished: bool, pattern: str | None = None) -> dict[str, Any]:
     """The scored fields of a row of responses.jsonl. `pattern` is task.pattern."""
-    captured = _captured(pattern, text) if pattern else None
+    captured = _captured(pattern, text, finished) if pattern else None
     extracted = _extracted(problem, text, finished, captured)
     outcome = _outcome(problem, extracted)
     correct = outcome == "correct"
@@ -76,12 +79,17 @@ def without_key(
     stated = None
     if score != "contains":
         keyless = replace(problem, answer=None, accepted=())
-        stated = _extracted(keyless, text, finished, _captured(pattern, text) if pattern else None)
-    return (normalised(_first_line(text, pattern)) or None) if stated is None else stated
+        stated = _extracted(
+            keyless, text, finished, _captured(pattern, text, finished) if pattern else None
+        )
+    return (normalised(_first_line(text, finished, pattern)) or None) if stated is None else stated
 
 
-def _first_line(text: str, pattern: str | None) -> str:
-    return _captured(pattern, text) if pattern else without_thinking(text).strip().split("\n")[0]
+def _first_line(text: str, finished: bool, pattern: str | None) -> str:
+    if pattern:
+        return _captured(pattern, text, finished)
+    line, line_break, _ = without_thinking(text).lstrip().partition("\n")
+    return line.strip() if finished or line_break else ""
 
 
 def _extracted(problem: Problem, text: str, finished: bool, captured: str | None) -> Answer | None:
@@ -116,10 +124,16 @@ def _is_strictly_right(problem: Problem, text: str) -> bool:
     return (stated := _strict_text(text)) is not None and stated.casefold() in keys
 
 
-def _captured(pattern: str, text: str) -> str:
-    """The first group that took part in the last match, on one line."""
-    matches = [match.groups() for match in re.finditer(pattern, without_thinking(text))]
-    return " ".join(next(filter(None, matches[-1]), "").split()) if matches else ""
+def _captured(pattern: str, text: str, finished: bool) -> str:
+    """The first group that took part in the last match, on one line.
+
+    In a sentence that was cut off, a match may only name what the response is discussing.
+    """
+    text = without_thinking(text)
+    matches = list(re.finditer(pattern, text))
+    if not matches or not (finished or _SENTENCE_END.search(text, matches[-1].end() - 1)):
+        return ""
+    return " ".join(next(filter(None, matches[-1].groups()), "").split())
 
 
 def _number_answer(problem: Problem, text: str, finished: bool) -> Answer | None:

@@ -23,6 +23,15 @@ def without_thinking(text: str) -> str:
     return text.rpartition("</think>")[2]
 
 
+def shows_thinking(text: str) -> bool:
+    return bool(_OPENS.search(text) or _CLOSES.search(text))
+
+
+def ends_unopened_thinking(text: str) -> bool:
+    end = _CLOSES.search(text)
+    return bool(end and not _OPENS.search(text, 0, end.start()))
+
+
 def closing(prompt: str) -> str:
     """What ends the block that a prompt's last words open, or nothing."""
     end = prompt[-100:].rstrip()

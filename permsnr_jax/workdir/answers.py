@@ -10,13 +10,15 @@ import numpy as np
 from permsnr_jax.analysis import behaviour
 from permsnr_jax.analysis.intervals import (
     Estimate,
+    Ratio,
     Samples,
+    mean_where_known,
     ratio,
-    share_interval,
 )
 from permsnr_jax.tasks.items import Items
 from permsnr_jax.tasks.positions import places_of
 from permsnr_jax.tasks.problem import Answer, Setting
+from permsnr_jax.tasks.status import Status, status_of
 from permsnr_jax.tasks.text_answers import comparable
 from permsnr_jax.workdir.chunks import prompt_id
 from permsnr_jax.workdir.marking import Final, forced_choices, log_likelihoods, with_marks
@@ -56,12 +58,30 @@ class Answers:
         return samples_of(self.setting)
 
     @cached_property
-    def hits(self) -> np.ndarray:
-        return self.grid([bool(row["correct"]) for row in self.rows])
+    def statuses(self) -> np.ndarray:
+        return self.grid([status_of(row, self.setting.items) for row in self.rows])
 
     @cached_property
-    def accuracy(self) -> Estimate:
-        return share_interval(self.hits, self.samples)
+    def is_answered(self) -> np.ndarray:
+        return self.statuses == Status.ANSWERED
+
+    @cached_property
+    def marks(self) -> np.ndarray:
+        """What an accuracy counts: 1 for right, NaN for withheld, and 0 for all else."""
+        is_right = self.grid([bool(row["correct"]) for row in self.rows])
+        return np.where(self.statuses == Status.WITHHELD, np.nan, is_right)
+
+    @cached_property
+    def hits(self) -> np.ndarray:
+        """What a claim compares: 1 for right, 0 for wrong, and NaN for no answer."""
+        return self.where_answered(self.marks)
+
+    def where_answered(self, values: np.ndarray) -> np.ndarray:
+        return np.where(self.is_answered, values, np.nan)
+
+    @cached_property
+    def accuracy(self) -> Ratio | None:
+        return mean_where_known(self.marks, self.samples) if self.setting.has_keys else None
 
     @cached_property
     def given(self) -> list[list[Hashable]]:
@@ -84,22 +104,17 @@ class Answers:
             found.setdefault(problem, {})[ordering] = self._meaning(row, problem, ordering)
         return found
 
-    @cached_property
-    def _can_call(self) -> bool:
-        """If the model ever calls a tool, a response with no call is a choice, not a misreading."""
-        return self.setting.items is Items.TOOLS and any(row["extracted"] for row in self.rows)
-
     def _meaning(self, row: Json, problem: int, ordering: int) -> Hashable:
         """What is compared across orderings: an option without its letter, or RIGHT or WRONG.
 
         Wrong free texts all count as WRONG, because they may be one answer in different words.
         """
+        if status_of(row, self.setting.items) is not Status.ANSWERED:
+            return None
         if row["correct"]:
             return RIGHT
         if row["extracted"] is None:
-            return NO_CALL if self._can_call and row["finished"] else None
-        if self.setting.score == "contains" and not row["finished"]:
-            return WRONG if "\n" in row["text"].strip() else None
+            return NO_CALL
         if row.get("outcome") == "other" and isinstance(row["extracted"], str):
             is_open = not (self.setting.has_keys or self.setting.problems[problem].choices)
             if not (is_open or self.setting.items is Items.TOOLS):
@@ -114,8 +129,8 @@ class Answers:
         return np.array([len(set(row)) > 1 if row[1:] else np.nan for row in answered], float)
 
     @cached_property
-    def agreement(self) -> Estimate | None:
-        return behaviour.agreement(self.given, self.samples)
+    def agreement(self) -> Ratio | None:
+        return mean_where_known(behaviour.agreements(self.given), self.samples)
 
     @cached_property
     def picks(self) -> np.ndarray | None:
@@ -154,9 +169,9 @@ class Answers:
         return behaviour.kendall_distances(np.stack(places, -1))
 
     def accuracy_among(self, chosen: np.ndarray) -> Estimate | None:
-        if not chosen.any():
+        if not (chosen := chosen & self.is_answered).any():
             return None
-        return ratio((self.hits & chosen).sum(1), chosen.sum(1), self.samples).estimate
+        return ratio((chosen & (self.hits == 1)).sum(1), chosen.sum(1), self.samples).estimate
 
     @cached_property
     def _indices(self) -> dict[Answer, int]:
@@ -173,11 +188,15 @@ def answers_by_measure(setting: Setting, final: Final) -> dict[str, Answers]:
     summary = final.summary
     found = {}
     is_served = summary.backend == SERVED
-    again = [row | row["repeat"] for row in final.measurements if "repeat" in row]
+    again = [
+        {"problem": row["problem"], "ordering": row["ordering"]} | row["repeat"]
+        for row in final.measurements
+        if "repeat" in row
+    ]
     if final.responses:
         is_sampled = summary.sampling.is_random
         has_repeats = is_served or (again and not is_sampled)
-        repeats = with_marks(setting, again, summary.opens_thinking) if has_repeats else None
+        repeats = with_marks(setting, again, final.thinking) if has_repeats else None
         found["accuracy"] = Answers(
             setting, final.responses, is_sampled, [], repeats, summary.seed, is_served
         )

@@ -23,6 +23,7 @@ from etils import epath
 from permsnr_jax.errors import DamagedError
 from permsnr_jax.io import arrays, files
 from permsnr_jax.io.layers import States, empty_states
+from permsnr_jax.tasks.status import Withheld
 
 PromptId = tuple[int, int]  # problem and ordering
 
@@ -39,6 +40,8 @@ class Row(TypedDict, total=False):
     finished: bool
     tokens: int
     token_ids: list[int]  # of a response that was cut off, where they were kept
+    reasoned: bool  # a server kept the response's thinking apart from its text
+    withheld: str  # why the prompt got no response and no scores
     repeat: dict[str, Any]  # what it gave when it was measured again
 
 
@@ -58,6 +61,7 @@ class Held:
     poolings: set[str] = field(default_factory=set)
     choice_scores: Sequence[float | None] = field(default_factory=list)
     responses: list[Row] = field(default_factory=list)
+    withheld: Row | None = None  # it stands in for what the other rows lack
 
     def response(self, limit: int) -> Row | None:
         """The stored response that a run with this token limit would give, if there is one."""
@@ -70,6 +74,12 @@ class Held:
         """The longest cut-off response that such a run can continue."""
         cut_off = [row.get("token_ids", []) for row in self.responses if row["tokens"] < limit]
         return max(cut_off, key=len, default=[])
+
+
+def withheld_row(prompt: PromptId, choices: int, reason: str) -> Row:
+    """It stands for the prompt's response and for its scores."""
+    row = Row(problem=prompt[0], ordering=prompt[1], prompt_tokens=0, withheld=reason)
+    return row | Row(choice_scores=[None] * choices, text="", finished=True, tokens=0)
 
 
 def checksum(value: Any) -> int:
@@ -94,6 +104,10 @@ class Chunks:
         for record in self.records() if records is None else records:
             for row in record["rows"]:
                 stored = found[prompt_id(row)]
+                if "withheld" in row:
+                    if not stored.withheld or row["withheld"] != Withheld.FAILED:
+                        stored.withheld = row
+                    continue
                 stored.prompt_tokens = row["prompt_tokens"]
                 stored.poolings.update(record["checksums"] if record["name"] in with_states else ())
                 stored.choice_scores = stored.choice_scores or row["choice_scores"]

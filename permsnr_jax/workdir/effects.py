@@ -182,8 +182,8 @@ def _with_changes(
     effects: Effects,
     plain: Measures,
     edited: dict[Edit, Measures],
-    interval: Callable[[np.ndarray], Estimate],
-    difference: Callable[[np.ndarray, np.ndarray], Estimate],
+    interval: Callable[[np.ndarray], Estimate | None],
+    difference: Callable[[np.ndarray, np.ndarray], Estimate | None],
 ) -> Effects:
     """With the plain run's measures, and each edit's changes in them."""
     conditions = []

@@ -1,5 +1,6 @@
 """A final result in memory: its rows, their marks, and the summary that goes with them."""
 
+import enum
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,13 +11,53 @@ import numpy as np
 from permsnr_jax.tasks.positions import position_baseline
 from permsnr_jax.tasks.problem import Setting
 from permsnr_jax.tasks.scoring import mark, mark_contained
+from permsnr_jax.tasks.status import status_of
 from permsnr_jax.tasks.text_answers import comparable
+from permsnr_jax.tasks.thinking import ends_unopened_thinking, shows_thinking
 from permsnr_jax.workdir import stamp
 from permsnr_jax.workdir.chunks import Row, checksum, prompt_id
-from permsnr_jax.workdir.records import Json, Summary
+from permsnr_jax.workdir.records import SERVED, Json, Summary
 
-_RESPONSE_FIELDS = ("problem", "ordering", "text", "finished", "tokens")
-_MEASUREMENT_FIELDS = ("problem", "ordering", "prompt_tokens", "choice_scores")
+_RESPONSE_FIELDS = (
+    *("problem", "ordering", "text", "finished", "tokens"),
+    *("withheld", "reasoned", "calls"),  # where they apply
+)
+_MEASUREMENT_FIELDS = (
+    "problem",
+    "ordering",
+    "prompt_tokens",
+    "choice_scores",
+    "withheld",
+    "repeat",
+)
+
+
+class Thinking(enum.Enum):
+    """Where a model's thinking starts, if no tag in a response says so."""
+
+    NOWHERE = enum.auto()
+    AT_THE_START = enum.auto()  # its template opens the block
+    ON_THE_SERVER = enum.auto()  # the same, as far as its other responses show
+    UNKNOWN = enum.auto()  # it is served, and none of its responses finished
+
+    @classmethod
+    def of(cls, summary: Summary, responses: Sequence[Json]) -> "Thinking":
+        if summary.backend != SERVED:
+            return cls.AT_THE_START if summary.opens_thinking else cls.NOWHERE
+        if any("reasoned" in row or ends_unopened_thinking(row["text"]) for row in responses):
+            return cls.ON_THE_SERVER
+        has_whole = any(row["finished"] and "withheld" not in row for row in responses)
+        return cls.NOWHERE if has_whole else cls.UNKNOWN
+
+    def own_text(self, row: Json) -> str:
+        """The part of a response that may hold its answer."""
+        text = row["text"]
+        if self is Thinking.AT_THE_START:
+            return f"<think>{text}"
+        if self is Thinking.NOWHERE or row["finished"] or "reasoned" in row or shows_thinking(text):
+            return text
+        first_line = "".join(text.lstrip().partition("\n")[:2])
+        return first_line if self is Thinking.UNKNOWN else ""
 
 
 @dataclass(frozen=True)
@@ -28,20 +69,21 @@ class Final:
     @classmethod
     def of(cls, summary: Summary, rows: Sequence[Row]) -> "Final":
         responses = _picked([row for row in rows if "text" in row], _RESPONSE_FIELDS)
-        measurements = _picked(rows, _MEASUREMENT_FIELDS)
-        for measurement, row in zip(measurements, rows, strict=True):
-            if "repeat" in row:
-                measurement["repeat"] = row["repeat"]
-        return cls(summary, responses, measurements)
+        return cls(summary, responses, _picked(rows, _MEASUREMENT_FIELDS))
+
+    @property
+    def thinking(self) -> Thinking:
+        return Thinking.of(self.summary, self.responses)
 
     def marked(self, setting: Setting) -> "Final":
         """Marked by the current rules, and with the ids that the problems now have."""
-        responses = with_marks(setting, sampled(self.responses), self.summary.opens_thinking)
+        responses = with_marks(setting, sampled(self.responses), self.thinking)
         chosen = [row["correct"] for row in forced_choices(setting, self.measurements)]
         scores = _response_scores(responses) | {"forced_choice_accuracy": _share(chosen)}
         summary = by_story(setting, self.summary).changed(
             **scores,
-            scored_choices=(bool(chosen) and not setting.has_keys) or None,
+            scored_choices=(bool(chosen) and _share(chosen) is None) or None,
+            withheld=_share(["withheld" in row for row in self.measurements]) or None,
             position_baseline=position_baseline(measured_part(setting, self.summary)),
             stamp=stamp.of_marks(measured_part(setting, self.summary)),
             rows_checksum=rows_checksum(responses, self.measurements),
@@ -64,16 +106,22 @@ class Final:
         return adds_up and expected in (None, checksum([scores, self.responses]))
 
 
-def with_marks(setting: Setting, responses: list[Json], opens_thinking: bool = False) -> list[Json]:
+def with_marks(
+    setting: Setting, responses: list[Json], thinking: Thinking = Thinking.NOWHERE
+) -> list[Json]:
     marked = []
     for row in responses:
         problem = setting.asked(*prompt_id(row))
-        text = f"<think>{row['text']}" if opens_thinking else row["text"]
-        if setting.score == "contains":
-            marks = mark_contained(problem, text, setting.pattern)
-        else:
-            marks = mark(problem, text, row["finished"], setting.pattern)
-        marked.append(row | marks | problem.own_id)
+        marker = mark_contained if setting.score == "contains" else mark
+        marks = row | marker(problem, thinking.own_text(row), row["finished"], setting.pattern)
+        if "withheld" in row:
+            marks |= {
+                "extracted": None,
+                "correct": None,
+                "strict_correct": None,
+                "outcome": "unparsed",
+            }
+        marked.append(marks | {"status": status_of(marks, problem.items).value} | problem.own_id)
     return marked
 
 
@@ -101,6 +149,8 @@ def forced_choices(setting: Setting, measurements: list[Json]) -> list[Json]:
             choice = problem.choices[int(np.argmax(scores))] if max(scores) > -math.inf else None
             correct = comparable(choice) in map(comparable, problem.right_answers)
             marks = {"extracted": choice, "correct": correct if setting.has_keys else None}
+            if "withheld" in row:
+                marks = {"extracted": None, "correct": None, "withheld": row["withheld"]}
             rows.append({"problem": row["problem"], "ordering": row["ordering"]} | marks)
     return rows
 
@@ -120,7 +170,8 @@ def rows_checksum(responses: list[Json], measurements: list[Json]) -> int:
 
 
 def _share(hits: list[Any]) -> float | None:
-    return float(np.mean(hits)) if hits and hits[0] is not None else None
+    counted = [hit for hit in hits if hit is not None]
+    return float(np.mean(counted)) if counted else None
 
 
 def _response_scores(responses: list[Json]) -> dict[str, float | None]:
@@ -133,4 +184,4 @@ def _response_scores(responses: list[Json]) -> dict[str, float | None]:
 
 
 def _picked(rows: Sequence[Mapping[str, Any]], fields: Sequence[str]) -> list[Json]:
-    return [{key: row[key] for key in fields} for row in rows]
+    return [{key: row[key] for key in fields if key in row} for row in rows]

@@ -7,7 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSeriali
 from permsnr_jax.analysis.intervals import Estimate
 from permsnr_jax.workdir.size import Size
 
-FORMAT_VERSION = 3  # every workdir of an earlier version is also one of this
+FORMAT_VERSION = 4  # every workdir of an earlier version is also one of this
 SERVED = "server"  # as a result's back end
 AUDITED = 2  # `input_rules` is lower only where version 0.1.0 made a result that nobody audited
 SCORES = ("accuracy", "strict_accuracy", "unparsed", "cut_off", "forced_choice_accuracy")
@@ -142,7 +142,8 @@ class Summary(Run):
     unparsed: float | None = None
     cut_off: float | None = None
     forced_choice_accuracy: float | None = None
-    scored_choices: Annotated[bool | None, _rare()] = None  # where they give no accuracy
+    withheld: Annotated[float | None, _rare()] = None
+    scored_choices: Annotated[bool | None, _rare()] = None  # they were scored, but not marked
     position_baseline: float | None = None
     stories: int | None = None
     stamp: Stamp = Stamp()

@@ -9,13 +9,14 @@ from typing import NamedTuple
 import numpy as np
 
 from permsnr_jax.analysis import remedies
+from permsnr_jax.analysis.intervals import known_mean
 from permsnr_jax.tasks.draws import drawn_samples
-from permsnr_jax.tasks.items import Items
+from permsnr_jax.tasks.items import TIE, Items
 from permsnr_jax.tasks.positions import choice_orders, orders
 from permsnr_jax.tasks.problem import Answer, Problem
 from permsnr_jax.tasks.scoring import without_key
 from permsnr_jax.tasks.text_answers import comparable
-from permsnr_jax.workdir.answers import Answers
+from permsnr_jax.workdir.answers import RIGHT, Answers
 
 _PRIOR_SHARE = 0.05  # of the questions
 _FEWEST_FOR_PRIOR = 20
@@ -31,6 +32,7 @@ class Remedied(NamedTuple):
     usual_hits: np.ndarray  # the same, or the mean over the orderings where none is the usual one
     changes: np.ndarray  # whether the order still changes the answer
     ordering: int | None = None  # where it chooses one
+    decided: np.ndarray | None = None  # where it may call a tie instead
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class Remedies:
         if len(setting.orderings) < 2:
             return
         yield self._none()
-        yield self._vote()
+        yield self._tie() if setting.is_judged_pair else self._vote()
         if average := self.average():
             yield average
         if self._letter_prior:
@@ -62,7 +64,8 @@ class Remedies:
             return dict(zip(choices, self._letter_prior[0].tolist(), strict=False))
         has_labels = self.answers.picks is not None and not self.answers.setting.items.are_choices
         if self.answers.scores and has_labels:
-            return dict(zip(choices, self._shown[:, 0].mean(0).tolist(), strict=True))
+            scored = self._shown[self.answers.is_answered[:, 0], 0]
+            return dict(zip(choices, known_mean(scored, 0).tolist(), strict=True))
         return None
 
     @property
@@ -89,7 +92,7 @@ class Remedies:
         answers = self.answers
         count = len(self.answers.setting.orderings)
         given = [self._named(index) for index in range(0, len(answers.rows), count)]
-        hits = answers.hits.astype(float)
+        hits = answers.hits
         return Remedied("none", 1, given, hits[:, 0], self._usual(hits), answers.changed)
 
     def _vote(self) -> Remedied:
@@ -99,11 +102,11 @@ class Remedies:
         given = []
         hits = []
         changes = []
-        for problem, row in enumerate(self.answers.hits.astype(float)):
+        for problem, row in enumerate(self.answers.hits):
             votes = [self._ballot(problem, ordering) for ordering in range(count)]
             winners = [votes.index(vote) for vote in remedies.commonest(votes)]
             given.append(self._named(problem * count + winners[0]) if winners else None)
-            hits.append(row[winners].mean() if winners else 0)
+            hits.append(row[winners].mean() if winners else np.nan)
             # With all orderings, only a tie can change the vote. Otherwise two halves are compared.
             parts = [votes] if is_whole and not setting.banks else [votes[::2], votes[1::2]]
             meanings = dict(zip(votes, self.answers.given[problem], strict=True))
@@ -113,12 +116,31 @@ class Remedies:
             "vote", count, given, np.array(hits), np.array(hits), np.array(changes, float)
         )
 
+    def _tie(self) -> Remedied:
+        """A pair whose two verdicts differ is a tie (Zheng et al. 2023)."""
+        answers = self.answers
+        has_both = np.isfinite(answers.changed)
+        given: list[Answer | None] = []
+        decided = []
+        hits = []
+        for number, problem in enumerate(answers.setting.problems):
+            first, second = answers.given[number]
+            is_decided = first == second and answers.rows[2 * number]["extracted"] != TIE
+            verdict = self._named(2 * number) if is_decided else TIE
+            given.append(verdict if has_both[number] else None)
+            decided.append(is_decided)
+            hits.append(first == RIGHT if is_decided else problem.answer == TIE)
+        known = np.where(has_both, np.array([hits, decided, np.zeros(len(hits))]), np.nan)
+        return Remedied("tie", 2, given, known[0], known[0], known[2], decided=known[1])
+
     def _ballot(self, problem: int, ordering: int) -> Hashable:
         """The answer as a vote. Unlike marking, it keeps different right or wrong answers apart."""
         setting = self.answers.setting
         row = self.answers.rows[problem * len(setting.orderings) + ordering]
         asked = setting.problems[problem]
         answer = row["extracted"]
+        if answer is None:
+            return self.answers.given[problem][ordering]  # no vote, or one for calling no tool
         if isinstance(asked.answer, str) and (not asked.choices or setting.score == "contains"):
             answer = without_key(
                 asked, row["text"], row["finished"], setting.score, setting.pattern
@@ -134,7 +156,7 @@ class Remedies:
         orders = choice_orders(self.answers.setting)
         picks = remedies.averaged(self._shown, orders)
         given = list(map(_picked, setting.problems, picks))
-        hits = (picks * self._is_right).sum(1)
+        hits = np.where(picks.any(1), (picks * self._is_right).sum(1), np.nan)
         is_known = picks.any(1) & self._has_all_rotations
         changes = np.where(is_known, np.count_nonzero(picks, 1) > 1, np.nan)
         return Remedied("average", len(setting.orderings), given, hits, hits, changes)
@@ -174,9 +196,10 @@ class Remedies:
             remedies.most_even_order(picks[half], len(problems[0].choices))
             for half in (~is_held_out, is_held_out)
         )
-        hits = self.answers.hits[:, best].astype(float)
+        hits = self.answers.hits[:, best]
         given = list(map(_choice, problems, picks[:, best]))
-        changes = (picks[:, best] != picks[:, other]).astype(float)
+        has_both = self.answers.is_answered[:, [best, other]].all(1)
+        changes = np.where(has_both, picks[:, best] != picks[:, other], np.nan)
         yield _only(is_held_out, Remedied("best_order", 1, given, hits, hits, changes, int(best)))
 
     def _of_picks(self, name: str, passes: float, picks: np.ndarray) -> Remedied:
@@ -186,7 +209,7 @@ class Remedies:
             picks = remedies.by_option(picks, choice_orders(setting))
         changes = np.where(picks.any(2).sum(1) > 1, picks.any(1).sum(1) > 1, np.nan)
         given = list(map(_picked, setting.problems, picks[:, 0]))
-        hits = (picks * self._is_right[:, None]).sum(-1)
+        hits = self.answers.where_answered((picks * self._is_right[:, None]).sum(-1))
         return Remedied(name, passes, given, hits[:, 0], self._usual(hits), changes)
 
     @cached_property
@@ -200,7 +223,7 @@ class Remedies:
         )
 
     def _usual(self, hits: np.ndarray) -> np.ndarray:
-        return hits[:, 0] if self.has_usual_order else hits.mean(1)
+        return hits[:, 0] if self.has_usual_order else known_mean(hits, 1)
 
     def _named(self, prompt: int) -> Answer | None:
         """Its answer, as its option's text where it has one."""

@@ -14,6 +14,7 @@ import numpy as np
 
 from permsnr_jax.errors import UsageError
 from permsnr_jax.io import files
+from permsnr_jax.tasks.status import status_of
 from permsnr_jax.workdir import advisories
 from permsnr_jax.workdir.answers import answers_by_measure
 from permsnr_jax.workdir.folder import ResultFolder
@@ -117,7 +118,7 @@ class Results:
         return [
             row | {"model": model, "setting": setting}
             for setting, model, final in self._all_finished()
-            for row in self._with_columns(final, final.responses)
+            for row in self._responses(final)
         ]
 
     def responses(
@@ -125,14 +126,14 @@ class Results:
     ) -> list[dict[str, Any]]:
         """A problem file's other columns come first."""
         final = self._finished(model, setting)[1]
-        return self._with_columns(final, final.responses)
+        return self._responses(final)
 
     def remedies(
         self, model: str | None = None, setting: str | None = None
     ) -> list[dict[str, Any]]:
         """A row for each problem and remedy, with the `answer` and whether it is `correct`.
 
-        That is None without a key, and for a problem that the remedy was fitted on.
+        That is None without a key or an answer, and for a problem that the remedy was fitted on.
         """
         final, remedies = self._remedies(model, setting)
         has_keys = remedies.answers.setting.has_keys
@@ -206,6 +207,12 @@ class Results:
 
     def _by_story(self, setting: str, final: Final) -> Final:
         return replace(final, summary=by_story(self._setting(setting), final.summary))
+
+    def _responses(self, final: Final) -> list[dict[str, Any]]:
+        """An earlier release stored no status."""
+        items = self._setting(final.summary.setting).items
+        rows = [row | {"status": status_of(row, items).value} for row in final.responses]
+        return self._with_columns(final, rows)
 
     def _with_columns(self, final: Final, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
         problems = self._setting(final.summary.setting).problems

@@ -7,7 +7,7 @@ from permsnr_jax.workdir.records import Stamp
 
 # Goes up whenever a mark, a control or an interval may get another value. Values whose states were
 # dropped then stay as they are, unless `advisories` withholds them.
-RULES = 5
+RULES = 6
 
 
 def of_marks(setting: Setting) -> Stamp:

@@ -73,7 +73,9 @@ def test_measures_of_order_invariance():
     hits, in_order = np.array([[1, 0, 1], [1, 0, 0]], bool), np.array([[1, 0, 1]] * 2, bool)
     effects = behaviour.order_effects(hits, np.array([distances] * 2), in_order, samples)
     assert [effect.value for effect in effects.values()] == pytest.approx([0.75, -1, 0.5])
-    assert behaviour.agreement([[1, 1, 2], [None, None, 3]], samples).value == pytest.approx(1 / 3)
+    assert behaviour.agreements([[1, 1, 2], [None, None, 3]]) == pytest.approx(
+        [1 / 3, np.nan], nan_ok=True
+    )
 
 
 def test_the_subspaces_are_what_they_claim():

@@ -12,6 +12,7 @@ from permsnr_jax.tasks.features import ordering_features
 from permsnr_jax.tasks.settings import make_settings
 from permsnr_jax.workdir.statistics import of_pooling
 from tests.support import tiny
+from tests.support.reports import all_said
 
 WIDTH = 64
 
@@ -67,8 +68,8 @@ def test_noise_is_not_explained(signal):
 
 def test_too_few_shuffles_are_said_to_be(stand_in, cli, llama, tmp_path):
     fields = {"task__settings": "d2m4", "controls__poolings": "last_token"}
-    _, output, _ = cli(*tiny.flags(llama, tmp_path, **fields))
-    assert "too few orderings to say what the SNR measures" in " ".join(output.split())
+    cli(*tiny.flags(llama, tmp_path, **fields))
+    assert "too few orderings to say what the SNR measures" in all_said(tmp_path)
     found = ps.open_workdir(tmp_path).controls()
     assert not [name for name in found if "explained" in name]
     states = ps.open_workdir(tmp_path).pooled(pooling="last_token")

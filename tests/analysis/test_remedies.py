@@ -120,7 +120,7 @@ def test_advice_on_the_order_of_examples_names_it():
     scores = np.zeros((60, 24, len(choices)))
     scores[..., 0] = 1
     scores[np.arange(60), 7, keys] = 2
-    assert said(null_studies.scored(setting, scores)).endswith("that was chosen: ordering 7.")
+    assert "that was chosen: ordering 7." in said(null_studies.scored(setting, scores))
 
 
 def test_a_planted_prior_is_found_and_removed(questions):
@@ -169,7 +169,7 @@ def test_a_vote_over_samples_says_so():
     hits = np.random.default_rng(0).random((100, 9)) < 0.7
     text = said(null_studies.answers_of(setting, hits, is_sampled=True))
     assert text.startswith("Use a vote over the orderings: it takes 9 passes")
-    assert text.endswith("so asking again gains even in one order.")
+    assert "so asking again gains even in one order." in text
 
 
 @pytest.mark.parametrize("has_keys", [True, False])
@@ -194,11 +194,11 @@ def test_remedies_can_be_taken_away(has_keys, cli, tmp_path):
     counts = collections.Counter(
         (r["remedy"], r["answer"], r["correct"]) for r in results.remedies()
     )
-    expected = {("none", "bad", 0): 60, ("vote", "bad", 0.5): 60, ("average", "good", 1): 60}
+    expected = {("none", "bad", 0): 60, ("tie", "tie", 0): 60, ("average", "good", 1): 60}
     expected |= {("prior", "good", 1): 40, ("prior", "good", None): 20}
     assert counts == (expected if has_keys else {(*key[:2], None): 60 for key in expected})
     table = list(csv.DictReader((tmp_path / "run/tables/remedies.csv").read_text().splitlines()))
-    assert [float(row["answer_changes"]) for row in table] == [1, 1, 0, 0]
+    assert [float(row["answer_changes"]) for row in table] == [1, 0, 0, 0]
     assert ("Use the average" in output) == has_keys
     assert (tmp_path / "run/figures/f_remedies.png").exists() == has_keys
 

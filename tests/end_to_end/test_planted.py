@@ -9,6 +9,7 @@ import tokenizers
 from safetensors.numpy import load_file, save_file
 
 from tests.support import published, tiny
+from tests.support.reports import all_said
 
 WIDTH, FAINT, BIAS, CLEAR = 96, 200, 400, 600
 
@@ -88,8 +89,8 @@ def test_a_bias_for_the_letter_a(biased, cli, tmp_path):
     assert column("picks", "recall") == [1, *[0.5 if biased else 1] * 3]
     assert column("options", "answer_changes") == [0.5 * biased]
     assert column("options", "original_order") == [0.625 if biased else 1]
-    assert ("The letter A is favoured: it is picked 62%" in text) == biased
-    assert ("None of the letters is shown to be favoured" in text) != biased
+    assert ("The letter A is favoured: it gets 62% of the picks" in text) == biased
+    assert ("None of the letters is shown to be favoured" in all_said(tmp_path / "run")) != biased
 
 
 @CASES
@@ -133,8 +134,7 @@ def test_a_bias_for_the_first_document(biased, cli, tmp_path):
     assert column("accuracy_by_position", "accuracy") == [1, *[0.5 if biased else 1] * 4]
     assert column("order_effects", "ends_less_middle") == [0.25 * biased]
     assert (column("order_effects", "ends_less_middle_low")[0] > 0) == biased
-    sides = "75% with the needed document first or last, and 50% with it in between"
-    said = f"The accuracy is {sides}, over 40 problems in 5 orderings. The former is clearly higher"
+    said = "at an end and in between, the accuracy is 75% against 50%. The former is clearly higher"
     assert (said in text) == biased
     assert ("Position 1 among the documents is favoured" in text) == biased
     assert json.loads(next(tmp_path.glob("run/*/*/summary.json")).read_text())["cut_off"] == 0

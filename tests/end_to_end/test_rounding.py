@@ -18,6 +18,7 @@ from permsnr_jax.study import prompts
 from permsnr_jax.study.helpers import Helpers
 from tests.support import tiny
 from tests.support.offsets import with_key_biases
+from tests.support.reports import all_said
 
 FORCED = {"sampling__max_new_tokens": 0, "controls__forced_choice": True, "batch__prompts": 8}
 
@@ -42,7 +43,7 @@ def as_on_a_gpu(monkeypatch):
 
 @pytest.fixture
 def study(cli, tmp_path):
-    """Returns the first model's summary and states, and all that was printed."""
+    """Returns the first model's summary and states, and all that was said."""
 
     def run(model, name, **fields):
         status, out, log = cli(*tiny.flags(model, tmp_path / name, **FORCED | fields))
@@ -50,7 +51,11 @@ def study(cli, tmp_path):
         results = ps.open_workdir(tmp_path / name)
         result = results.models[0], "d2m1"
         states = results.pooled(*result) if fields.get("keep_pooled", True) else None
-        return results.summary(*result), states, " ".join((out + log).split())
+        return (
+            results.summary(*result),
+            states,
+            " ".join([*(out + log).split(), all_said(tmp_path / name)]),
+        )
 
     return run
 
@@ -157,7 +162,7 @@ def test_a_blind_model_gets_no_claim_and_a_tenth_that_is_not_blind_is_found(
     fields = {"dtype": dtype, "task__problems": 40, "task__orderings": 6}
     _, states, said = study(f"set:{llama}", "blind", **fields)
     assert np.ptp(states, axis=1).max() > 0
-    assert "changes the" not in said and "shift is found" not in said
+    assert "changes the" not in said and "It is beyond noise" not in said
 
     blind = prompts.Prompts.request
 
@@ -168,7 +173,7 @@ def test_a_blind_model_gets_no_claim_and_a_tenth_that_is_not_blind_is_found(
 
     monkeypatch.setattr(prompts.Prompts, "request", with_a_tenth_in_order)
     _, _, said = study(f"set:{llama}", "tenth", **fields)
-    assert "changes the answers and the hidden states" in said
+    assert "changes the answers." in said and "changes the hidden states" in said
 
 
 def test_the_next_models_test_takes_turns_with_the_self_check(study, llama, monkeypatch):

@@ -12,6 +12,7 @@ from safetensors.numpy import load_file, save_file
 import permsnr_jax as ps
 from permsnr_jax.engine.runner import Runner
 from tests.support import tiny
+from tests.support.reports import all_said
 
 
 @pytest.mark.newest
@@ -48,7 +49,7 @@ def test_a_run_writes_the_promised_files(cli, llama, tmp_path):
     (folder,) = (path for path in (tmp_path / "d2m1").iterdir() if path.is_dir())
     assert (folder / "prompt.txt").read_text().endswith(f"{prompts[0]['user']}<end>\nassistant\n")
     manifest = json.loads((tmp_path / "manifest.json").read_text())
-    assert (manifest["format_version"], manifest["versions"]["jax"]) == (3, jax.__version__)
+    assert (manifest["format_version"], manifest["versions"]["jax"]) == (4, jax.__version__)
 
 
 def test_failed_models_are_skipped_and_memory_is_freed(
@@ -110,13 +111,13 @@ def test_a_small_study_has_the_responses_of_a_larger_one(cli, llama, tmp_path):
 
 
 def test_a_twin_has_other_weights_and_stays_out_of_correlations(cli, llama, tmp_path):
-    status, output, log = cli(*tiny.flags([llama, f"random:{llama}"], tmp_path))
+    status, _, log = cli(*tiny.flags([llama, f"random:{llama}"], tmp_path))
     real, twin = ps.open_workdir(tmp_path).table()
     assert status == 0, log
     assert twin["twin"] is True
     assert twin["accuracy"] is None
     assert 0 < twin["snr"] != real["snr"]
-    assert "needs at least 3 models, has 1" in output
+    assert "needs at least 3 models, has 1" in all_said(tmp_path)
 
 
 def test_the_checkpoints_sampling_values_are_stored(cli, own_llama, tmp_path):

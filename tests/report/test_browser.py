@@ -107,6 +107,43 @@ def test_the_keyboard_moves_in_the_grid_and_over_its_pages(page, options):
     assert not page.evaluate("document.activeElement.matches('.cell')")
 
 
+def test_a_held_key_keeps_moving_and_back_returns_to_the_last_cell(page, options):
+    page.goto((options / "report.html").as_uri())
+    page.click("#cell-5-2")
+    page.click("#cell-0-0")
+    for key in ["ArrowDown", "ArrowUp"] * 150 + ["ArrowDown"] * 7:
+        page.keyboard.press(key)
+    assert shown(page)[1] == "cell-7-0"
+    page.wait_for_url("**problem=7&**")
+    page.go_back()
+    page.wait_for_selector("#cell-5-2.chosen")
+
+
+def test_a_link_scrolls_to_its_cell_or_section_in_an_open_tab(page, options):
+    page.goto((options / "report.html").as_uri())
+    tops = [
+        page.locator(part).bounding_box()["y"] for part in ("#findings", "nav", "#main", "#grid")
+    ]
+    assert tops == sorted(tops)
+    page.evaluate(
+        "location.hash = new URLSearchParams({result: 'copier-0, art, forced choice', problem: 90})"
+    )
+    page.wait_for_selector("#cell-90-0.chosen")
+    assert 0 < page.locator(".chosen").bounding_box()["y"] < page.viewport_size["height"]
+    page.click("nav a[href='#remedies']")
+    assert page.is_visible("#remedies table")
+    assert shown(page)[1] == "cell-90-0"
+
+
+def test_a_judges_cell_shows_both_responses_before_their_prompts(page, tmp_path, monkeypatch):
+    planted.run(planted.small_config("judge", tmp_path), ["blind"], tmp_path, monkeypatch)
+    write_report([tmp_path / "run"], ReportOptions())
+    page.goto((tmp_path / "run" / "report.html").as_uri())
+    assert page.locator(".response").all_inner_texts() == ["Answer: A", "Answer: B"]
+    response, prompt = (page.locator(part).last.bounding_box() for part in (".response", ".prompt"))
+    assert response["y"] < prompt["y"]
+
+
 def test_only_the_problems_that_change_can_be_listed(page, options):
     page.goto((options / "report.html").as_uri())
     page.check("#changing")
@@ -160,7 +197,7 @@ def test_a_cell_opens_its_prompt_and_response_as_text(page, tmp_path):
     page.click("#cell-2-3")
     results = ps.open_workdir(tmp_path)
     prompt, responses = results.prompts()[15], results.responses(HOSTILE)
-    assert page.title() == "Permutation SNR report"
+    assert page.title() == f"d2m4: the order of the rules, for {HOSTILE.rpartition('/')[2]}"
     assert page.text_content(".prompt") == f"{prompt['system']}\n\n{prompt['user']}"
     assert page.text_content(".response") == responses[15]["text"]
     assert page.locator("#grid .cell.a").count() == sum(row["correct"] for row in responses)

@@ -5,6 +5,9 @@ import numpy as np
 import pytest
 
 import permsnr_jax as ps
+from permsnr_jax.config.reading import validated
+from permsnr_jax.report import conditions
+from permsnr_jax.study.study import Study
 from tests.support import mock_api, planted, published, tiny
 
 
@@ -43,13 +46,13 @@ def test_a_planted_difference_has_its_size_and_equal_conditions_have_none(cli, t
     asked = [row["user"].rpartition("Question ")[2] for row in ps.open_workdir(shots).prompts()]
     cured = np.mean([int(text.split("?")[0]) % 4 == 0 for text in asked])
     names = [with_shots[name] for name in ("setting", "less", "problems")]
-    assert names == ["test@system1,shots=2", "test@system1,shots=0", "98"]
+    assert names == ["test@shots", "test@plain", "98"]
     assert float(with_shots["accuracy"]) == pytest.approx(0.75 * cured)
     assert float(with_shots["agreement"]) == pytest.approx(cured)
     assert (float(with_system["accuracy"]), float(with_system["agreement"])) == (0, 0)
-    assert f"the accuracy is higher by {75 * cured:.1f} points and the agreement" in output
+    assert f"the accuracy is higher by {75 * cured:.1f} points, the agreement" in output
     assert output.count("For m (server),") == 1
-    assert "end in @system2,shots=0 have prompt.system = 'Be <b>brief</b>.'" in output
+    assert "end in @same have prompt.system = 'Be <b>brief</b>.'" in output
     assert not (plain / "combined" / "tables" / "seeds.csv").exists()
     assert "No difference between the conditions is shown." in compared(cli, plain, same)[1]
 
@@ -74,7 +77,7 @@ def test_the_snrs_difference_is_paired_by_story(cli, tmp_path, monkeypatch):
     assert float(strong["snr"]) == pytest.approx(snrs[1] - snrs[0]) == pytest.approx(3 * snrs[0])
     assert float(strong["snr_low"]) > 0 == float(again["snr"]) > float(again["snr_low"]) > -0.02
     assert "the SNR is higher by" in output
-    assert "No other difference" in output
+    assert output.count("the SNR is") == 1
 
 
 @pytest.mark.parametrize("column", ["before", "passage"])
@@ -91,6 +94,38 @@ def test_problems_that_differ_only_in_their_passage_are_not_paired(
         assert cli(*tiny.flags(llama, tmp_path / name, **fields))[0] == 0
     log = cli("--mode=report", f"--workdir={tmp_path}/oak", f"--workdir={tmp_path}/elm")[2]
     assert "differ in their problems" in log
+
+
+@pytest.mark.parametrize("is_reversed", [False, True])
+def test_requests_with_the_same_tools_are_paired_without_a_search(
+    is_reversed, tmp_path, monkeypatch
+):
+    tools = [{"name": "a"}, {"name": "b"}]
+    records = [{"question": f"Do {n}.", "function": tools, "answer": "a"} for n in range(200)]
+    settings = []
+    for system, listed in (("", records), ("Be brief.", records[:: -1 if is_reversed else 1])):
+        flags = {
+            "task.file": str(published.json_lines(tmp_path / "f.jsonl", listed)),
+            "prompt.system": system,
+        }
+        settings += Study.of(validated(ps.load_config("tools"), flags)).settings
+    compared, ask_alike = [], conditions._ask_alike
+    monkeypatch.setattr(
+        conditions, "_ask_alike", lambda *two: compared.append(1) or ask_alike(*two)
+    )
+    pairs = conditions.paired_problems(*settings)
+    assert pairs == [(n, 199 - n if is_reversed else n) for n in range(200)]
+    assert len(compared) == 200
+
+
+def test_workdirs_with_one_name_are_told_apart_by_their_parents(stand_in, cli, llama, tmp_path):
+    for shots in (0, 1):
+        assert (
+            cli(*tiny.flags(llama, tmp_path / f"{shots} shots" / "run", prompt__shots=shots))[0]
+            == 0
+        )
+    (row,), _ = compared(cli, tmp_path / "0 shots" / "run", tmp_path / "1 shots" / "run")
+    assert (row["setting"], row["less"]) == ("d2m1@1_shots-run", "d2m1@0_shots-run")
 
 
 def test_a_seed_and_a_prompt_may_not_differ_at_once(stand_in, cli, llama, tmp_path):

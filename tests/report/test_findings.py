@@ -10,15 +10,13 @@ import pytest
 
 import permsnr_jax as ps
 from permsnr_jax.backend import Outcome
-from permsnr_jax.config.fields import ReportOptions
 from permsnr_jax.models.chat import Chat
 from permsnr_jax.models.sources import locate
-from permsnr_jax.report.findings import findings
-from permsnr_jax.report.gather import collect, open_compatible
 from permsnr_jax.tasks.items import Items
 from tests.support import planted, published, tiny
 from tests.support.made_up import write_workdir
 from tests.support.paths import ROOT
+from tests.support.reports import all_said, report_on
 from tests.support.stand_in import StandIn
 
 CONFIGS = sorted(path.stem for path in (ROOT / "configs").glob("*.py"))
@@ -31,7 +29,7 @@ class Truth:
 
     def __init__(self, model, setting):
         self.model, self.setting, self.first = model, setting, setting.problems[0]
-        self.hits, differing = [], []
+        self.hits, differing, self.changed = [], [], 0
         for number, problem in enumerate(setting.problems):
             said = [planted.answer(model, number, problem, order) for order in setting.orderings]
             if problem.items.are_lettered and model != "mute":
@@ -40,6 +38,7 @@ class Truth:
             self.hits.append([answer == key for answer in said])
             meant = self.hits[-1] if setting.score == "contains" else said
             differing += [a != b for a, b in itertools.combinations(meant, 2)]
+            self.changed += len(set(meant)) > 1
         self.hits, self.disagreement = np.array(self.hits), np.mean(differing)
         every = "all " if len(setting.orderings) == math.factorial(len(self.first.lines)) else ""
         self.scope = f"32 problems in {every}{len(setting.orderings)} orderings"
@@ -68,41 +67,52 @@ class Truth:
         )
 
 
-def assert_figures(text, truths, value):
+def percentages(text):
+    return list(map(int, re.findall(r"(\d+)%", text)))
+
+
+def assert_figures(text, truths, value, with_scope=True):
     """Each file's figure, with what it was counted over."""
-    for truth in truths:
-        shown = rf"(\d+)%, over {truth.scope}"
-        if len(truths) > 1:
-            shown = rf"(\d+)% in {truth.setting.name} \({truth.scope}\)"
-        assert int(re.search(shown, text)[1]) == pytest.approx(100 * value(truth), abs=0.51), text
+    assert percentages(text) == pytest.approx([100 * value(truth) for truth in truths], abs=0.51)
+    assert not with_scope or all(truth.scope in text for truth in truths), text
+    assert len(truths) == 1 or all(f"% in {truth.setting.name}" in text for truth in truths)
 
 
 def assert_true(text, truths):
     """Fails for a sentence that it does not know, too."""
     truth = truths[0]
     is_copier, hits = truth.place is not None, truth.hits
-    if text.startswith(("The order of", "Sampling hides")):
+    if text.startswith("The order changes the hidden states"):
+        assert is_copier
+    elif text.startswith("Sampling hides"):
+        assert truth.model in planted.SAMPLED
+    elif text.startswith("The order of"):
         depends = truth.disagreement > 0 and truth.model != "noisy"
-        if "Sampling hides" in text:
-            assert truth.model in planted.SAMPLED
-        else:
-            assert ("changes the answers" in text) == depends, text
-            assert ("not found to change" in text) != depends, text
-        assert ("hidden states" in text) == (
-            is_copier and truth.first.items is not Items.EXAMPLES
-        ), text
-    elif text.startswith("Most responses (100%) gave no answer"):
+        assert ("changes the answers" in text) == depends, text
+        assert ("not found to change" in text) != depends, text
+    elif text.startswith(("Too few responses", "The share of responses without an answer is 100%")):
         assert truth.model == "mute"
-    elif text.startswith("The share of pairs that get the same verdict"):
-        assert_figures(text, truths, lambda truth: 1 - truth.disagreement)
-        both = int(re.search(r"right in both orders is (\d+)%", text)[1])
-        assert both == pytest.approx(100 * hits.all(1).mean(), abs=0.51)
-    elif text.startswith("The share of pairs"):
+    elif text.startswith("The verdict is the same"):
+        assert_figures(text, truths, lambda truth: 1 - truth.disagreement, with_scope=False)
+        assert text.endswith("% of 32 pairs.")
+    elif text.startswith("The shares of the responses that name"):
+        assert truth.model != "copier-0" or percentages(text) == [100, 0, 0]
+    elif text.startswith("The share that is right in both"):
+        assert_figures(text, truths, lambda truth: truth.hits.all(1).mean(), with_scope=False)
+    elif text.startswith("Calling it a tie"):
+        decided = 1 - truth.disagreement
+        shares = [decided, hits.all(1).mean() / decided] if decided else [0]
+        assert percentages(text) == pytest.approx(100 * np.array(shares), abs=0.51)
+    elif text.startswith("The answer changes in"):
+        assert re.findall(r"(\d+) of 32 ", text) == [str(truth.changed) for truth in truths]
+        assert truth.model not in planted.SAMPLED
+    elif text.startswith("The chance that two orderings"):
         assert_figures(text, truths, lambda truth: truth.disagreement)
         assert ("were sampled" in text) == (truth.model in planted.SAMPLED)
-    elif text.startswith("Use "):
+    elif text.startswith(("Use ", "Avoid ", "That gain is")):
         assert truth.model != "blind", text
-        assert ("asking again gains" in text) == (truth.model in planted.SAMPLED), text
+        is_sampled = truth.model in planted.SAMPLED
+        assert ("asking again gains" in text) == (is_sampled and "Use " in text), text
     elif text.startswith("No remedy"):
         assert text == "No remedy is shown to help."
     elif " is favoured" in text:
@@ -110,34 +120,34 @@ def assert_true(text, truths):
     elif text.startswith("None of the") and "favoured" in text:
         # The answer may never stand where a copier looks, or a sampled one may be too faint.
         assert not truth.favourite() or truth.model == "half" or not hits.any(), text
-    elif "in the worst ordering" in text:
-        worst, best = map(int, re.findall(r"(\d+)%", text)[:2])
-        assert [worst, best] == pytest.approx(100 * np.sort(hits.mean(0))[[0, -1]], abs=0.51)
+    elif text.startswith("In the worst ordering"):
+        ends = np.sort(hits.mean(0))[[0, -1]]
+        assert percentages(text)[:2] == pytest.approx(100 * ends, abs=0.51)
         assert "not shown" in text or truth.model == "half", text
-    elif "first or last" in text or "backward and forward" in text:
-        if "first or last" in text:
+    elif "at an end" in text or "backward and forward" in text:
+        if "at an end" in text:
             sides = hits[:, [0, -1]].mean(), hits[:, 1:-1].mean()
             lead = {0: "higher", 4: "higher"}.get(truth.place, "lower" if is_copier else None)
         else:
             needed = [[line for line in order if line < 3] for order in truth.setting.orderings]
             sides = [hits[:, [n == way for n in needed]].mean() for way in ([2, 1, 0], [0, 1, 2])]
             lead = None
-        shown = list(map(int, re.findall(r"(\d+)%", text)))
-        assert shown == pytest.approx(100 * np.array(sides), abs=0.51)
+        assert percentages(text) == pytest.approx(100 * np.array(sides), abs=0.51)
         assert (f"clearly {lead}" if lead else "not shown") in text or truth.model == "half", text
     elif text.startswith("The accuracy is"):
         assert_figures(text, truths, lambda truth: truth.hits.mean())
-        if "clearly higher" in text:
-            assert truth.model in ("blind", *planted.SAMPLED), text
-        if truth.first.items.are_choices and truth.first.items is not Items.CANDIDATES:
-            original = int(re.search(r"original order, it is (\d+)%", text)[1])
-            assert original == pytest.approx(100 * hits[:, 0].mean(), abs=0.51)
-    elif text.startswith("The scored choices hold"):
-        assert truth.model == "mute"
+    elif text.startswith("Always "):
+        assert "clearly higher" not in text or truth.model in ("blind", *planted.SAMPLED), text
+    elif text.startswith("In the original order"):
+        assert_figures(text, truths, lambda truth: truth.hits[:, 0].mean(), with_scope=False)
     elif text.startswith("The order's share of the variance"):
         assert ("states is 0%" in text) != is_copier, text
-        assert ("Such a shift is found" in text) == is_copier, text
+    elif text.startswith("The SNR tests"):
         assert ("where the right option stands" in text) == truth.first.items.are_choices
+    elif text.startswith("The SNR is"):
+        assert ("It is beyond noise" in text) == is_copier, text
+    elif text.startswith("Without the reference ordering"):
+        assert not truth.first.items.are_choices
     elif "has no SNR" in text:
         assert truth.first.items is Items.EXAMPLES
     else:  # the states are drawn at random for each ordering
@@ -151,23 +161,31 @@ def test_every_sentence_is_true_of_planted_models(name, tmp_path, monkeypatch):
     is_scored = config.task.score == "loglik"
     models += [] if is_scored else planted.SAMPLED
     settings = planted.run(config, models, tmp_path, monkeypatch)
-    workdirs = open_compatible([tmp_path / "run"])
     for model in models:
-        found = findings(collect(workdirs, ReportOptions(), [model]))
-        if model == "mute" and is_scored:  # its scores are all alike, so it picks the first choice
-            assert any(text.startswith("The scored choices hold under 1%") for text in found)
+        report = report_on(tmp_path / "run", model)
+        found = list(itertools.chain(*report.by_section.values()))
+        if model == "mute" and (is_scored or name == "tools"):  # it picks A, or calls nothing
+            caveat = "The scored choices hold under 1%" if is_scored else "No tool is called"
+            assert any(text.startswith(caveat) for text in report.findings)
             continue
         truths = [Truth(model, setting) for setting in settings]
-        assert re.match("The order of|Sampling hides|Most responses", found[0])
-        assert any(text.startswith("The accuracy is") for text in found)
+        opening = "The verdict is" if name == "judge" else "The order of|Sampling hides"
+        assert re.match("Too few responses" if model == "mute" else opening, report.findings[0])
+        assert any(text.startswith("The accuracy is") for text in report.findings)
+        assert len(" ".join(report.findings).split()) <= 150
+        if truths[0].first.items.are_choices:
+            assert not re.search("SNR|hidden states", " ".join(report.findings))
         for text in found:
             assert_true(text, truths)
 
-    text = " ".join(findings(collect(workdirs, ReportOptions())))
+    findings = report_on(tmp_path / "run").findings
+    assert len(" ".join(findings).split()) <= 150
+    asks_for_a_link = config.task.design == "random" and name != "fewshot"
+    assert findings[0].startswith(f"Across {len(models)} models, the rank") == asks_for_a_link
+    text = all_said(tmp_path / "run")
     assert re.search(r"(not found to change the answers of|all models but) blind[ ,.]", text)
-    assert re.search("(different answers|verdict in both orders) is 0% to ", text)
-    assert is_scored or "That counts only the answers of all models but mute." in text
-    assert is_scored or re.search(r"could be read for mute\b", text)
+    assert re.search(r"(different answers is|both orders in) 0% (of 32 pairs )?\(\w", text)
+    assert is_scored or name == "tools" or re.search(r"answer is 100% for mute\b", text)
 
 
 def test_two_files_get_a_figure_each_and_skipped_records_are_named(cli, tmp_path, monkeypatch):
@@ -181,8 +199,7 @@ def test_two_files_get_a_figure_each_and_skipped_records_are_named(cli, tmp_path
         monkeypatch.setattr(planted, "answer", lambda model, number, *_: number)
         planted.run(config, ["m"], tmp_path, monkeypatch)
     text = " ".join(cli("--mode=report", "--workdir", tmp_path / "run")[1].split())
-    scope = "(6 problems in all 2 orderings)"
-    assert f"The accuracy is 100% in easy {scope}; 0% in hard {scope}." in text
+    assert "is 100% in easy; 0% in hard, each over 6 problems in all 2 orderings." in text
     assert "No figure counts the skipped part of hard: 6 records whose" in text
     assert "skipped part of easy" not in text
 
@@ -204,7 +221,7 @@ def test_strict_accuracy_is_judged_by_its_own_marks(cli, tmp_path, monkeypatch):
     command = "--mode=report", "--workdir", tmp_path / "run"
     assert "is not found to change the answers" in cli(*command)[1]
     output = cli(*command, "--config.report.accuracy=strict_accuracy")[1]
-    assert output.startswith("The order of the rules changes the answers.\nBy the strict marks,")
+    assert output.startswith("By the strict marks, the order of the rules changes the answers.")
 
 
 @pytest.mark.parametrize("kept", [True, False])
@@ -230,13 +247,16 @@ def test_states_that_were_labelled_by_rotation_are_labelled_again(kept, cli, tmp
     snr = states.mean(0).var(0).sum(-1) / states.var(0).mean(0).sum(-1)
     assert float(row["snr"]) == pytest.approx(snr.mean(), rel=1e-4)
     assert row["snr_formula"] == "by_place"
-    assert "Such a shift is found" in text
+    assert "It is beyond noise" in all_said(tmp_path / "run")
 
 
 def test_a_change_in_forced_choice_counts_where_responses_are_sampled(cli, tmp_path):
     output = cli("--mode=report", "--workdir", write_workdir(tmp_path, ["a/m-1B"]))[1]
-    assert output.startswith("The order of the rules changes the answers")
-    assert "By forced choice, the share of pairs" in output
+    assert output.startswith("By forced choice, the order of the rules changes the answers")
+    rows = ps.open_workdir(tmp_path).measurements()
+    picks = np.reshape([row["forced_choice"] for row in rows], (6, 6))
+    changing = np.count_nonzero(np.ptp(picks, axis=1))
+    assert f"By forced choice, the answer changes in {changing} of 6 problems." in output
 
 
 def test_a_file_is_summed_up_whole_and_not_by_its_tiny_settings(
@@ -261,7 +281,8 @@ def test_a_file_is_summed_up_whole_and_not_by_its_tiny_settings(
     flags = f"--config.task.file={file}", f"--config.models={llama}", f"--workdir={tmp_path}/run"
     text = " ".join(cli("--config=arc", *flags, figures=True)[1].split())
     assert "The accuracy is 90%, over 20 problems in 3 to 4 orderings." in text
-    assert "Always picking one letter would score 26%. The accuracy is clearly higher" in text
+    text = all_said(tmp_path / "run")
+    assert "Always picking one letter would score 26%, and the accuracy is clearly higher" in text
     assert "over 18 problems in 4 orderings. The SNR tests" in text
     page = (tmp_path / "run" / "report.html").read_text()
     assert "Which is 2?" in page.partition('class="pair"')[2].partition("</pre>")[0]

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import subprocess
 
 import matplotlib
 import numpy as np
@@ -20,10 +21,11 @@ from permsnr_jax.config.fields import ReportOptions
 from permsnr_jax.config.paper import paper_models
 from permsnr_jax.report.build import write_report
 from permsnr_jax.report.figure_one import figure_one
+from permsnr_jax.report.findings import said
 from permsnr_jax.report.gather import collect, open_compatible
 from permsnr_jax.report.render import canvas
 from permsnr_jax.report.render.table import Table
-from permsnr_jax.report.sections import paper
+from permsnr_jax.report.sections import paper, snr
 from permsnr_jax.report.sections.correlation import correlation_tables
 from permsnr_jax.workdir.marking import Final
 from tests.support import tiny
@@ -71,9 +73,9 @@ def test_table_one_and_the_family_checks_match_scipy(sixteen):
         ),
         strict=True,
     )
-    accuracy, snr, size = map(stats.rankdata, columns)
+    accuracy, snrs, size = map(stats.rankdata, columns)
     partial = stats.pearsonr(
-        *(x - np.polyval(np.polyfit(size, x, 1), size) for x in (accuracy, snr))
+        *(x - np.polyval(np.polyfit(size, x, 1), size) for x in (accuracy, snrs))
     )[0]
     p = 2 * stats.t.sf(abs(partial) * np.sqrt(13 / (1 - partial**2)), 13)
     assert (row["partial_spearman"], row["partial_p"]) == pytest.approx((partial, p))
@@ -133,7 +135,13 @@ def test_the_answer_tables_count_what_the_responses_hold(hostile):
 
 def test_the_page_opens_with_the_study_and_what_it_found(hostile):
     opening = (hostile / "report.html").read_text(encoding="utf-8").partition("<details id=")[0]
-    for expected in ("4 models, and 144 prompts", "a chain of 2 rules", "Across 4 models"):
+    for expected in (
+        "<h1>Does the order of the rules matter in d2m4?",
+        "4 models (",
+        "and 144 prompts",
+        "a chain of 2 rules",
+        "Across 4 models",
+    ):
         assert expected in opening
     assert all(row["user"] in opening for row in ps.open_workdir(hostile).prompts()[:2])
 
@@ -153,6 +161,43 @@ def test_numbers_print_without_exponents():
     row = {"a": 2.78e-17, "b": -3e-18, "c": 0.000213, "d": Estimate(0.1, -1e-4, 0.2), "x_p": 1e-9}
     cells = Table("", "", [row]).cells()[1]
     assert cells == ["0.000", "0.000", "0.000213", "0.100 [0.000, 0.200]", "< 0.000001"]
+
+
+def test_a_tiny_value_shows_beside_a_wide_interval():
+    assert Table("", "", [{"snr": Estimate(1.3e-5, 0, 0.05)}]).cells()[1] == [
+        "0.000013 [0.000, 0.050]"
+    ]
+
+
+def test_the_models_panels_share_their_axis(sixteen):
+    with canvas.style([]):
+        (figure,) = next(snr.drawings(sixteen)).pages
+    assert len({axes.get_ylim() for axes in figure.axes}) == 1
+
+
+def test_the_papers_findings_are_short_and_open_with_the_correlations(sixteen):
+    findings = said(sixteen).findings
+    rhos = [f"{row['spearman']:.2f} in {row['setting']}" for row in paper.table_one(sixteen).rows]
+    assert re.fullmatch(f"Across 16 models, .* is {'.*'.join(rhos)}.*", findings[0])
+    assert len(" ".join(findings).split()) <= 150
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="it needs LaTeX")
+def test_a_tall_latex_table_breaks_across_pages_and_fits_the_line(sixteen, tmp_path):
+    table = paper.headline(sixteen)
+    text = dataclasses.replace(table, rows=table.rows * 3).latex(
+        {e.model: e.label for e in sixteen.entries}
+    )
+    preamble = r"\documentclass{article}\usepackage{booktabs,graphicx,longtable}\textwidth=6.5in"
+    (tmp_path / "t.tex").write_text(preamble + r"\begin{document}" + text + r"\end{document}")
+    for _ in range(2):
+        command = ["pdflatex", "-interaction=nonstopmode", "t.tex"]
+        log = subprocess.run(
+            command, cwd=tmp_path, check=True, capture_output=True, text=True
+        ).stdout
+    assert "Overfull" not in log
+    assert re.search(r"\([2-9] pages", log)
 
 
 def test_a_figure_loses_no_glyph(monkeypatch):

@@ -22,7 +22,7 @@ def p_value(rng, setting, affected):
         again.rows[p * shape[1] + o] | {"problem": p, "ordering": o}
         for p, o in repeated_prompts(setting, 0)
     ]
-    return noise.compute(dataclasses.replace(first, repeats=repeats)).p
+    return noise.compute(dataclasses.replace(first, repeats=repeats)).matches.p
 
 
 @pytest.mark.parametrize("orderings", [2, 12])

@@ -7,9 +7,9 @@ from scipy import stats
 from permsnr_jax.analysis import behaviour
 from permsnr_jax.analysis.intervals import Samples, ratio
 from permsnr_jax.report.measures import changes
-from permsnr_jax.report.order_findings import judge, on_unread, verdict
+from permsnr_jax.report.order_findings import judge, on_verdicts
 from permsnr_jax.report.phrases import Claims, Who
-from permsnr_jax.report.sections.accuracy import on_accuracy
+from permsnr_jax.report.sections.accuracy import on_accuracy, on_missing
 from permsnr_jax.report.sections.explained import Fit, on_fits
 from permsnr_jax.report.sections.snr import States, on_states
 from permsnr_jax.tasks.items import Items
@@ -24,7 +24,7 @@ TWELVE = [Who(f"m{n}", "d2m4", "d2m4", 20, 100) for n in range(12)]
 
 def sentences(answers):
     results = {Who.of("m", answers.setting): answers}
-    return " ".join(judge(results, results).sentences)
+    return " ".join(judge(results).sentences)
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,7 @@ def responses(score, *texts):
     setting = Setting("s", (problem,), ((0, 1, 2), (1, 0, 2), (2, 1, 0)), score=score)
     rows = [{"text": text, "finished": not text.endswith("...")} for text in texts]
     for row in rows:
-        row |= mark_contained(problem, row["text"]) if score == "contains" else mark(problem, **row)
+        row |= (mark_contained if score == "contains" else mark)(problem, **row)
     return Answers(setting, rows, False, [])
 
 
@@ -57,11 +57,14 @@ def responses(score, *texts):
         ("auto", ["Answer: Rome", "Answer: it is Rome", "Answer: Paris"], 2 / 3, 0),
         ("contains", ["Rome", "It is Rome.", "Rome\nand then..."], 0, 0),
         ("contains", ["Paris", "It is in...", "Rome"], 1, 1 / 3),
+        ("contains", ["Rome", "Not Paris, but...", "Rome"], 0, 1 / 3),
     ],
 )
 def test_only_another_answer_is_a_change(score, texts, disagreement, unanswered):
     found = changes.compute(responses(score, *texts))
-    assert (found.disagreement, found.unanswered) == pytest.approx((disagreement, unanswered))
+    assert (1 - found.agreement.value, found.unanswered) == pytest.approx(
+        (disagreement, unanswered)
+    )
     assert found.changing.value == (disagreement > 0)
 
 
@@ -70,17 +73,45 @@ def test_responses_without_any_answer_give_no_share_of_changes():
     assert changes.MEASURE.rows(changes.compute(answers)) == [
         {"answer_changes": None, "no_answer": 1}
     ]
-    (text,) = on_unread({Who.of("m", answers.setting): answers}, has_forced_choice=False)
-    assert text.startswith(
-        "Most responses (67%) were cut off before they gave an answer, so this study cannot say"
-    )
+    results = {Who.of("m", answers.setting): answers}
+    (text,) = on_missing(results)
+    assert "without an answer is 100%. They were cut off or unreadable" in text
+    assert verdict(results).startswith("Too few responses have an answer to tell whether the order")
+
+
+def verdict(results):
+    return " ".join(on_verdicts(judge(results), Claims(results)))
 
 
 def test_an_order_that_takes_the_answer_away_is_a_finding():
     answers = responses("auto", "Answer: Paris", "I cannot tell.", "Answer: Paris")
-    results = {Who.of("m", answers.setting): answers}
-    text = verdict(judge(results, results), [], Claims(results))
-    assert text == "The order of the items changes whether an answer comes, but not which one."
+    assert verdict({Who.of("m", answers.setting): answers}) == (
+        "The order of the items changes whether an answer comes, but is not found to change "
+        "which one."
+    )
+
+
+@pytest.mark.parametrize(
+    ("count", "figures"),
+    [
+        (1, "0% for m0"),
+        (3, "0% for m0, 10% for m1 and 20% for m2"),
+        (5, "0% (m0) to 40% (m4)"),
+    ],
+)
+def test_figures_name_their_models(count, figures):
+    values = {who: [number / 10] for number, who in enumerate(TWELVE[:count])}
+    assert Claims(TWELVE).figures(values) == f"{figures}, over 20 problems in 100 orderings"
+
+
+def test_a_shuffle_leaves_a_missing_answer_in_its_place():
+    """With half the orderings nearly empty, a free shuffle would reject far too often."""
+    rng, samples = np.random.default_rng(0), Samples(range(40))
+    grids = (
+        np.where(rng.random((40, 6)) < [0.9] * 3 + [0] * 3, np.nan, rng.integers(2, size=(40, 6)))
+        for _ in range(100)
+    )
+    assert np.mean([behaviour.spread(hits, samples).spread_p <= 0.05 for hits in grids]) <= 0.08
 
 
 def test_a_split_file_has_one_baseline():
@@ -91,7 +122,7 @@ def test_a_split_file_has_one_baseline():
             f"f-{len(lines) + 1}lines", tuple(problems), (tuple(range(len(lines) + 1)),)
         )
         results[Who.of("m", setting)] = answers_of(setting, np.full((9, 1), key == "yes"), False)
-    assert "Always giving one answer would score 50%." in next(on_accuracy(results))
+    assert "Always giving one answer would score 50%," in " ".join(on_accuracy(results))
 
 
 def test_a_letter_is_found_in_a_small_sample():
@@ -105,7 +136,7 @@ def test_the_leading_figure_does_not_grow_with_the_orderings():
     for orderings in (4, 30):
         setting = setting_of("d2m4", problems=400, orderings=orderings)
         found = changes.compute(answers_of(setting, rng.random((400, orderings)) < 0.9, False))
-        assert found.disagreement == pytest.approx(2 * 0.9 * 0.1, abs=0.03)
+        assert 1 - found.agreement.value == pytest.approx(2 * 0.9 * 0.1, abs=0.03)
 
 
 @pytest.mark.parametrize(("orderings", "said"), [(20, "clearly lower"), (5, "not shown")])
@@ -113,7 +144,7 @@ def test_the_backward_order_is_compared_with_the_orderings_as_the_sample(orderin
     setting = setting_of("premises", orderings=orderings)
     backward = [[line for line in order if line < 4] == [3, 2, 1, 0] for order in setting.orderings]
     text = sentences(answers_of(setting, np.tile(np.logical_not(backward), (40, 1)), False))
-    assert "backward and forward, the accuracy is 0% against 100%, over 40 problems in " in text
+    assert "backward and forward, the accuracy is 0% against 100%." in text
     assert f"The former is {said}" in text
 
 
@@ -125,11 +156,12 @@ def test_the_fixed_problems_have_a_figure_of_their_own():
         answers_of(moved, np.ones((40, 4), bool), False),
         answers_of(fixed, np.zeros((40, 1), bool), False),
     )
-    (text,) = on_accuracy({Who.of("m", answers.setting): answers for answers in parts})
-    assert text.startswith(
-        "The accuracy is 100%, over 40 problems in 4 orderings. In their original order, it is "
-        "100%. With the fixed problems too, in that order, it is 50%, over 80 problems."
-    )
+    first, _, *rest = on_accuracy({Who.of("m", answers.setting): answers for answers in parts})
+    assert [first, *rest] == [
+        "The accuracy is 100%, over 40 problems in 4 orderings.",
+        "In the original order, the accuracy is 100%.",
+        "With the fixed problems too, it is 50%, over 80 problems.",
+    ]
 
 
 @pytest.mark.parametrize(("lucky", "claimed"), [(1, False), (6, True)])
@@ -143,9 +175,9 @@ def test_one_lucky_fit_among_many_explains_nothing(lucky, claimed):
 
 
 def test_states_without_a_shared_shift_still_have_their_share_of_variance():
-    (text,) = on_states({TWELVE[0]: States(1e-5, None, "by_place", 0.00312, 0.6, -0.01)})
+    text = " ".join(on_states({TWELVE[0]: States(1e-5, None, "by_place", 0.00312, 0.6, -0.01)}))
     assert "variance of the hidden states is 0.31%, over 20 problems in 100 orderings." in text
-    assert text.endswith("where the right option stands. It is 0.00001. No such shift is shown.")
+    assert text.endswith("option stands. The SNR is 0.00001. It is not shown to be beyond noise.")
 
 
 def test_p_values_match_scipy():

@@ -13,7 +13,6 @@ import pytest
 
 import permsnr_jax as ps
 from permsnr_jax.config.fields import ReportOptions
-from permsnr_jax.report.findings import findings
 from permsnr_jax.report.gather import collect, open_compatible
 from permsnr_jax.report.measures import noise
 from permsnr_jax.tasks.draws import repeated_prompts
@@ -21,6 +20,7 @@ from permsnr_jax.tasks.problem import Problem, Setting
 from permsnr_jax.workdir.answers import Answers
 from tests.support import mock_api, published, tiny
 from tests.support.paths import FIXTURES
+from tests.support.reports import all_said, report_on
 from tests.support.servers import DROP
 
 KEY = "sk-madeUpForTests"
@@ -239,18 +239,25 @@ def test_planted_judges_get_true_sentences(cli, tmp_path):
         )
 
     def said(model):
-        workdirs = open_compatible([tmp_path / "run"])
-        return " ".join(findings(collect(workdirs, ReportOptions(), [f"server:{model}"])))
+        return " ".join(report_on(tmp_path / "run", f"server:{model}").findings)
 
-    assert said("first").startswith("The order of the candidates changes the answers. The share")
-    assert "both orders is 0%" in said("first")
+    assert said("first").startswith(
+        "The verdict is the same in both orders in 0% of 60 pairs. The order of the candidates "
+        "changes the answers."
+    )
     assert "The first candidate is favoured" in said("first")
-    assert said("blind").startswith("The order of the candidates is not found to change")
-    assert "right in both orders is 100%" in said("blind")
+    assert "100% of 60 pairs. The order of the candidates is not found to change" in said("blind")
+    assert "right in both orders is 100%" in all_said(tmp_path / "run", "server:blind")
     assert "is not shown to change the answers beyond the server's noise." in said("noisy")
-    assert "None of the places is shown to be favoured" in said("noisy")
-    share = re.search(r"120 prompts twice. The share .*? is (\d+)%", said("noisy"))[1]
+    assert "None of the places is shown to be favoured" in all_said(
+        tmp_path / "run", "server:noisy"
+    )
+    share = re.search(r"asked again, the answer changes in (\d+)% of 120 prompts", said("noisy"))[1]
     assert int(share) == pytest.approx(42, abs=12)
+    each = (
+        r"is the same in both orders in 0% of 60 pairs for first \(server\), 100% of 60 pairs for"
+    )
+    assert re.search(each, report_on(tmp_path / "run").findings[0])
 
 
 @pytest.mark.parametrize("orderings", [2, 8])
@@ -269,7 +276,9 @@ def test_noise_alone_is_seldom_taken_for_an_effect(orderings):
             return {"problem": problem, "ordering": ordering, "extracted": given, "correct": False}
 
         rows = [row(*prompt) for prompt in np.ndindex(len(problems), orderings)]
-        return noise.compute(Answers(setting, rows, False, [], [row(*k) for k in repeated])).p
+        return noise.compute(
+            Answers(setting, rows, False, [], [row(*k) for k in repeated])
+        ).matches.p
 
     assert np.mean([p_value() <= 0.05 for _ in range(400)]) <= 0.06
 
@@ -278,9 +287,9 @@ def test_served_and_local_models_share_a_report_but_not_its_correlations(stand_i
     local = [tiny.write(tmp_path / f"m{n}", "llama", n) for n in range(3)]
     with mock_api.api(echo) as server:
         assert cli(*study(tmp_path, server, models="server:/home/me/m.gguf"))[0] == 0
-        status, output, log = cli(*study(tmp_path, server, models=local), figures=True)
+        status, _, log = cli(*study(tmp_path, server, models=local), figures=True)
     assert status == 0, log
-    assert "changes the hidden states of m0, m1 and m2." in " ".join(output.split())
+    assert "changes the hidden states of m0, m1 and m2." in all_said(tmp_path / "run")
     rows = list(csv.DictReader((tmp_path / "run" / "results.csv").read_text().splitlines()))
     assert [rows[0][name] for name in ("model", "snr", "size")] == ["server:m.gguf", "", ""]
     assert all(row["snr"] for row in rows[1:])

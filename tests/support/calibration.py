@@ -122,7 +122,7 @@ def answer_trials(rng, stories, orderings, independent, trials):
             by_position = intervals.ratio((hits & there).sum(1), there.sum(1), samples)
             found = [intervals.share_interval(hits, samples), by_position.estimate]
             found += [gain and gain.estimate for gain in gains.values()]
-            found.append(behaviour.agreement(answers, samples))
+            found.append(intervals.share_interval(behaviour.agreements(answers), samples))
             for (name, truth), estimate in zip(truths.items(), found, strict=True):
                 yield name, case, outcome(estimate, truth)
             if case != "middling":

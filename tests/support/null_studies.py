@@ -1,11 +1,13 @@
 """Simulates studies in which a claim is false, and counts how often the report makes it.
 
-    python -m tests.support.null_studies [results]
+    python -m tests.support.null_studies [results [a pattern of cases]]
 
 Each case simulates so many results, and draws studies of 1, 4 and 16 models from them.
 """
 
+import dataclasses
 import json
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -16,12 +18,12 @@ from scipy import special
 from permsnr_jax.analysis import controls, pairs
 from permsnr_jax.config.reading import load_config, validated
 from permsnr_jax.report.measures import remedies
-from permsnr_jax.report.order_findings import judge
+from permsnr_jax.report.order_findings import Verdict, judge
 from permsnr_jax.report.phrases import Claims, Who
 from permsnr_jax.report.sections.accuracy import on_accuracy
 from permsnr_jax.report.sections.snr import States, on_states
 from permsnr_jax.study.study import Study
-from permsnr_jax.tasks.positions import position_baseline
+from permsnr_jax.tasks.positions import key_places, position_baseline
 from permsnr_jax.workdir.answers import Answers
 from permsnr_jax.workdir.marking import forced_choices
 from tests.support import calibration, published
@@ -38,6 +40,9 @@ def setting_of(name, problems=40, options=4, **task):
             asked = {"subject": "art", "question": "?"}
             rows = (asked | {"choices": t, "answer": n % options} for n, t in enumerate(texts))
             published.json_lines(path, rows)
+        elif name == "judge":
+            pairs = ({"input": f"Q{n}", "output_1": "x", "output_2": "y"} for n in range(problems))
+            published.json_lines(path, (pair | {"label": 1} for pair in pairs))
         elif name in ("fewshot", "nq"):
             {"fewshot": published.labelled, "nq": published.documents}[name](path, problems + 4)
         flags |= {"task.file": str(path)} if path.exists() else {}
@@ -54,6 +59,24 @@ def answers_of(setting, hits, is_sampled, said=None):
         row = {"text": str(extracted), "extracted": extracted}
         rows.append(row | {"correct": is_right, "finished": True})
     return Answers(setting, rows, is_sampled, [])
+
+
+def _losing(rng, answers, by_order):
+    """Up to 40% are cut off, more of them in problems that it gets wrong.
+
+    With `by_order`, they all lie in half of the orderings, or in the key's first places.
+    """
+    setting = answers.setting
+    chances = rng.uniform(0.1, 0.4) * (1.25 - 0.25 * answers.hits.mean(1, keepdims=True)) / 1.25
+    chances = np.broadcast_to(chances, answers.hits.shape)
+    if by_order:
+        count = len(setting.orderings)
+        places = key_places(setting)
+        chances = 2 * chances * ((np.arange(count) if places is None else places) < count // 2)
+    lost = {"extracted": None, "correct": False, "finished": False}
+    is_lost = (rng.random(chances.shape) < chances).flat
+    rows = [row | lost if gone else row for row, gone in zip(answers.rows, is_lost, strict=True)]
+    return dataclasses.replace(answers, rows=rows)
 
 
 def scored(setting, scores):
@@ -106,16 +129,16 @@ def _at_baseline(rng, setting):
 
 
 def _changing(results):
-    return bool(judge(results, results).changing)
+    return bool(judge(results).verdicts[Verdict.CHANGING])
 
 
 def _says(words):
-    return lambda results: words in " ".join(judge(results, results).sentences)
+    return lambda results: bool(re.search(words, " ".join(judge(results).sentences)))
 
 
 def _advises(results):
     found = {who: remedies.MEASURE.of(answers) for who, answers in results.items()}
-    return "Use " in " ".join(remedies.sentences(found, Claims(results)))
+    return bool(re.search("Use |Avoid ", " ".join(remedies.sentences(found, Claims(results)))))
 
 
 def _better(results):
@@ -123,7 +146,7 @@ def _better(results):
 
 
 def _shift(results):
-    return "Such a shift is found" in " ".join(on_states(results))
+    return "It is beyond noise" in " ".join(on_states(results))
 
 
 def _noise(rng, setting, count):
@@ -142,15 +165,34 @@ CASES = {  # the config, its task, the models, and the claim
     "changes the answers": ("d2m4", SHARED, _blind, _changing),
     "changes the answers, independent": ("d2m4", INDEPENDENT, _blind, _changing),
     "changes the answers, documents": ("nq", {}, _blind, _changing),
-    "a position is favoured": ("d2m4", SHARED, _uneven, _says("is favoured")),
-    "a letter is favoured, of 10": ("mmlu", {"options": 10}, _guessing, _says("is favoured")),
-    "an example is favoured": ("fewshot", {}, _leaning, _says("is favoured")),
+    "a position is favoured": ("d2m4", SHARED, _uneven, _says("is favoured|passed over")),
+    "a letter is favoured, of 10": (
+        "mmlu",
+        {"options": 10},
+        _guessing,
+        _says("is favoured|passed over"),
+    ),
+    "an example is favoured": ("fewshot", {}, _leaning, _says("is favoured|passed over")),
     "backward differs from forward": ("premises", {}, _uneven, _says("former is clearly")),
+    "a candidate is favoured": ("judge", {}, _guessing, _says("is favoured|passed over")),
     "a remedy helps": ("mmlu", {"problems": 100}, _scoring_at_random, _advises),
     "better than the baseline": ("d2m4", SHARED, _at_baseline, _better),
     "a shift of the states": ("d2m4", SHARED, _noise, _shift),
     "a shift of the states, independent": ("d2m4", INDEPENDENT, _noise, _shift),
 }
+_ON_ORDER = [case for case in CASES if CASES[case][2] in (_blind, _uneven, _guessing, _leaning)]
+CASES["a vote helps"] = "mmlu", {"problems": 100}, _guessing, _advises
+CASES |= {
+    f"{case}, missing {how}": CASES[case]
+    for case in (*_ON_ORDER, "a vote helps")
+    for how in ("at random", "by order")
+}
+CASES["an order loses answers, missing at random"] = (
+    "d2m4",
+    SHARED,
+    _blind,
+    _says("loses more|which responses"),
+)
 
 
 def rates(case, results):
@@ -161,6 +203,8 @@ def rates(case, results):
         pool = _noise(rng, setting, results)
     else:
         pool = [model(rng, setting) for _ in range(results)]
+    if "missing" in case:
+        pool = [_losing(rng, answers, "by order" in case) for answers in pool]
     found = {}
     for models in (1, 4, 16):
         names = [Who.of(f"m{number}", setting) for number in range(models)]
@@ -170,14 +214,14 @@ def rates(case, results):
     return found
 
 
-def main(results=3000):
+def main(results=3000, pattern=""):
     worst = 0
-    for case in CASES:
-        found = rates(case, results)
+    for case in filter(re.compile(pattern).search, CASES):
+        found = rates(case, int(results))
         print(case, json.dumps(found), flush=True)
         worst = max(worst, *found.values())
     return worst > MOST_FALSE
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:])))
+    sys.exit(main(*sys.argv[1:]))

@@ -18,6 +18,7 @@ from tests.support.stand_in import StandIn
 
 PROBLEMS = 32
 SAMPLED = ("noisy", "half")
+LOSSES = ("cut", "unreadable", "filtered")  # blind models, as in cut-random or cut-order
 _FACTS = [
     [f"Box {name} holds {n + 50 * i} pens." for i, name in enumerate("ABC")] for n in range(32)
 ]
@@ -102,8 +103,26 @@ def _blind(number, problem, ordering):
     return next(wrong, "Nowhere" if problem.accepted else 999)
 
 
+def loses(model, number, ordering):
+    """Whether it gives no answer: in 30% of the prompts, or mostly in the reference."""
+    kind, _, how = model.partition("-")
+    draw = np.random.default_rng([number, len(kind), *ordering]).random()
+    is_reference = list(ordering) == sorted(ordering)
+    return kind in LOSSES and draw < (0.3 if how == "random" else 0.8 * is_reference)
+
+
+def spelt(said, problem):
+    if said is None:
+        return "..."
+    if problem.items is Items.TOOLS:
+        return f"[{said}()]"
+    return said if problem.accepted else f"Answer: {said}"
+
+
 def answer(model, number, problem, ordering):
     """None is no answer. `number` counts the problems."""
+    if loses(model, number, ordering):
+        return None
     kind, _, place = model.partition("-")
     rng = np.random.default_rng([number, zlib.crc32(model.encode()), *ordering])
     if kind == "copier":
@@ -114,7 +133,7 @@ def answer(model, number, problem, ordering):
         return copied(0, problem, ordering)
     if kind in SAMPLED:  # sampled, and blind to the order
         return _blind(rng.integers(8), problem, ordering)
-    return _blind(number, problem, ordering) if kind == "blind" else None
+    return _blind(number, problem, ordering) if kind in ("blind", *LOSSES) else None
 
 
 def run(config, models, folder, monkeypatch):
@@ -153,10 +172,12 @@ def run(config, models, folder, monkeypatch):
                         key = [ordering.index(problem.choices.index(problem.answer))]
                     states += 0.5 * normal_states(*key, 0, 0)
                 scores = [-9.0 * (choice != said) for choice in problem.choices]
-                text = "..." if said is None else said if problem.accepted else f"Answer: {said}"
-                text = f"[{said}()]" if said and problem.items is Items.TOOLS else text
-                tokens = chat.following_tokens("", text) if generation else []
-                yield Outcome(index, states, scores if request.continuations else [], tokens, True)
+                tokens = chat.following_tokens("", spelt(said, problem)) if generation else []
+                is_cut_off = said is None and self.model.startswith("cut")
+                if is_cut_off:
+                    tokens = tokens[:1] * generation.sampling.max_new_tokens
+                scores = scores if request.continuations else []
+                yield Outcome(index, states, scores, tokens, not is_cut_off)
 
     monkeypatch.setattr("permsnr_jax.commands.backends.JaxBackend", Planted)
     monkeypatch.setattr("permsnr_jax.commands.run.write_report", lambda *_: None)

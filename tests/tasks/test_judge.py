@@ -144,6 +144,7 @@ def test_a_published_judge_gets_its_figures(has_keys, cli, tmp_path):
     assert status == 0, log
     (row,) = table(tmp_path / "run", "verdicts")
     expected = {"same_verdict": 0.6, "first": 0.55, "second": 0.25, "tie": 0.15, "no_verdict": 0.05}
+    expected |= {"agreement": 6 / 9, "pairs_with_both": 9}
     expected |= {"accuracy": 0.6, "right_in_both": 0.4} if has_keys else {}
     values = {name: value for name, value in row.items() if not name.endswith(("_low", "_high"))}
     assert {name: float(values[name]) for name in list(values)[3:]} == pytest.approx(expected)
@@ -178,8 +179,8 @@ def test_any_file_can_be_read_without_keys(kind, cli, tmp_path):
         asked = len(server.requests)
         assert cli(*flags, columns, server.flag)[0] == 0
         assert len(server.requests) == asked
-    assert "get different answers is 50%, over 40 problems" in " ".join(output.split())
-    assert ("The letter A is favoured: it is picked 75%" in output) == (kind != "open")
+    assert "The answer changes in 20 of 40 problems." in " ".join(output.split())
+    assert ("The letter A is favoured: it gets 75%" in output) == (kind != "open")
     summary = ps.open_workdir(tmp_path / "run").summary()
     assert {summary[n] for n in ("accuracy", "forced_choice_accuracy", "position_baseline")} == {
         None

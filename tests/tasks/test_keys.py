@@ -162,7 +162,9 @@ def test_options_that_refer_to_others_are_fixed_in_each_language(texts, is_fixed
     rows = quiz(*((["x", "y", "z", text], "A") for text in re.split(r" \| |\n", texts.strip())))
     problems = read(rows, reorder="choices", score="loglik")
     assert [
-        problem.lines[3] for problem in problems if problem.items is Items.FIXED_OPTIONS != is_fixed
+        problem.lines[3]
+        for problem in problems
+        if (problem.items is Items.FIXED_OPTIONS) != is_fixed
     ] == []
 
 

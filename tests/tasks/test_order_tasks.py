@@ -146,7 +146,7 @@ def test_the_needed_document_goes_through_the_positions(tmp_path):
 def test_a_response_is_right_if_it_contains_an_answer(text, correct):
     accepted = "1,024", "A", "no", "8", "東京", "Don", "vitamin A", "O'Neal"
     problem = Problem("", "", (), "", "The Beatles", accepted=accepted)
-    assert mark_contained(problem, text)["correct"] == correct
+    assert mark_contained(problem, text, True)["correct"] == correct
 
 
 @given(st.integers(2, 9), st.integers(0, 3), st.integers(1, 20))

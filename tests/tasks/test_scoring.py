@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import permsnr_jax as ps
+from permsnr_jax.models.chat import Chat
 from permsnr_jax.tasks import thinking
 from permsnr_jax.tasks.answers import strict_answer
 from permsnr_jax.tasks.problem import Problem
@@ -418,6 +419,8 @@ def test_a_pattern_says_how_to_read_a_response(problem, pattern, text, extracted
 
 
 def test_a_new_pattern_marks_the_saved_responses_again(stand_in, cli, llama, tmp_path, monkeypatch):
+    decode = Chat.decode
+    monkeypatch.setattr(Chat, "decode", lambda *given: decode(*given) + "\n")  # a finished line
     assert cli(*tiny.flags(llama, tmp_path))[0] == 0
     monkeypatch.delattr("tests.support.stand_in.StandIn.run")
     assert cli(f"--workdir={tmp_path}", r"--config.task.pattern=^\D*([0-9])")[0] == 0

@@ -66,7 +66,7 @@ def test_a_server_that_calls_the_first_tool_is_found_out(has_keys, cli, tmp_path
         status, output, log = cli(*flags, "--config.models=server:m", server.flag, figures=True)
     assert status == 0, log
     assert output.startswith("The order of the tools changes the answers.")
-    assert "The first tool is favoured: it is picked 100% of the time" in output
+    assert "The first tool is favoured: it gets 100% of the picks" in output
     assert ("The accuracy is 33%" in output) == has_keys
     sent = {tool["function"]["name"]: tool for tool in server.requests[0]["tools"]}
     assert sent.keys() == {"sky_get", "add", "sky_get_all"}

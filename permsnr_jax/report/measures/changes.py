@@ -3,74 +3,93 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-import numpy as np
-
-from permsnr_jax.analysis.intervals import Estimate, ratio
-from permsnr_jax.report.measures.measure import ORDER_EFFECTS, Measure
-from permsnr_jax.report.phrases import Claims, Who, per_file
-from permsnr_jax.tasks.items import Items
+from permsnr_jax.analysis.intervals import (
+    Ratio,
+    estimate_of,
+    mean_where_known,
+    pooled,
+)
+from permsnr_jax.report.measures.measure import ORDER_EFFECTS, Measure, Row
+from permsnr_jax.report.phrases import Claims, Finding, Who, counted
 from permsnr_jax.workdir.answers import WRONG, Answers
 
 
 class Changes(NamedTuple):
-    problems: int  # that got two answers or more
-    disagreement: float  # between two of a problem's answers; it does not grow with the orderings
-    changing: Estimate | None  # the share of those problems with different answers
+    changing: Ratio | None  # of the problems that got two answers or more
+    agreement: Ratio | None  # between two of a problem's answers
     unanswered: float  # the share of the responses
-    is_sampled: bool = False
-    joins_wrong: bool = False
-    compares_words: bool = False
-    is_of_pair: bool = False  # a judge has a sentence of its own
+    is_sampled: bool
+    joins_wrong: bool
+    compares_words: bool
+    is_of_pair: bool  # a judge has a sentence of its own
 
 
 def compute(answers: Answers) -> Changes:
-    counts = ~np.isnan(answers.changed)
     given = [x for row in answers.given for x in row]
     first = answers.setting.problems[0]
-    changing = None
-    if counts.any() and not answers.is_sampled:
-        changing = ratio(np.nan_to_num(answers.changed), counts, answers.samples).estimate
     return Changes(
-        int(counts.sum()),
-        1 - answers.agreement.value if answers.agreement else 0,
-        changing,
+        mean_where_known(answers.changed, answers.samples),
+        answers.agreement,
         given.count(None) / len(given),
         answers.is_sampled,
         WRONG in given,
         not (first.right_answers or first.choices) and any(isinstance(x, str) for x in given),
-        first.items is Items.CANDIDATES and len(first.lines) == 2,
+        answers.setting.is_judged_pair,
+    )
+
+
+def joined(parts: list[Changes]) -> Changes:
+    return parts[0]._replace(
+        changing=pooled(part.changing for part in parts),
+        agreement=pooled(part.agreement for part in parts),
+        joins_wrong=any(part.joins_wrong for part in parts),
+        is_of_pair=all(part.is_of_pair for part in parts),
     )
 
 
 def sentences(found: Mapping[Who, Changes], claims: Claims) -> Iterator[str]:
-    values = {
-        w._replace(problems=c.problems): [c.disagreement] for w, c in found.items() if c.problems
-    }
-    if not values or all(changes.is_of_pair for changes in found.values()):
+    counts = {}
+    differing = {}
+    for who, changes in found.items():
+        if changes.changing and changes.agreement and not changes.is_of_pair:
+            problems = changes.changing.totals.sum()
+            differing[who._replace(problems=int(problems))] = [1 - changes.agreement.value]
+            if not changes.is_sampled:
+                counts[who] = changes.changing.value, changes.changing.counts.sum(), problems
+    if counts:
+        unit = "request" if next(iter(counts)).noun == "tool" else "problem"
+        figures = claims.figures(
+            counts, lambda _, some, total: f"{some:,.0f} of {counted(round(total), unit)}", False
+        )
+        is_partial = any(round(counts[who][2]) < who.problems for who in counts)
+        among = ", among those with two answers or more" if is_partial else ""
+        text = f"The answer changes in {figures}{among}."
+        yield Finding(text) if any(share for share, _, _ in counts.values()) else text
+    if not differing:
         return
-    text = f"The share of pairs of orderings that get different answers is {per_file(values)}."
-    if {who.model for who in values} != {who.model for who in claims.results}:
-        text += f" That counts only the answers{claims.whom('of', values)}."
+    text = (
+        "The chance that two orderings of a problem get different answers is "
+        f"{claims.figures(differing)}."
+    )
     if any(changes.compares_words for changes in found.values()):
         text += " Without keys or choices, an answer in other words counts as another answer."
     if any(changes.joins_wrong for changes in found.values()):
         text += " Wrong texts that are not among a problem's choices count as one answer."
-    if any(changes.unanswered for changes in found.values()):
-        shares = {who: [changes.unanswered] for who, changes in found.items()}
-        text += (
-            " Responses without an answer are left out of that. Their share is "
-            f"{per_file(shares, with_scope=False)}."
-        )
-    if sampled := [who for who, c in found.items() if c.is_sampled and c.disagreement]:
+    if sampled := [who for who, changes in found.items() if changes.is_sampled]:
         whose = claims.whom("of", sampled)
         text += f" The responses{whose} were sampled, so they also differ by chance."
     yield text
 
 
+def rows(changes: Changes) -> list[Row]:
+    changing = None if changes.is_sampled else estimate_of(changes.changing)
+    return [{"answer_changes": changing, "no_answer": changes.unanswered or None}]
+
+
 MEASURE = Measure(
     ORDER_EFFECTS,
     compute,
-    lambda found: [{"answer_changes": found.changing, "no_answer": found.unanswered or None}],
+    rows,
     {
         "answer_changes": "Answer changes is the share of problems that get different answers, "
         "among those that get two or more. It grows with the number of orderings.",
@@ -78,4 +97,5 @@ MEASURE = Measure(
     },
     sentences=sentences,
     needs_keys=False,
+    joined=joined,
 )

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from permsnr_jax.analysis.intervals import Ratio, difference
+from permsnr_jax.analysis.intervals import Ratio, difference, known_mean, paired_means
 from permsnr_jax.report.measures.measure import ORDER_EFFECTS, Measure
-from permsnr_jax.report.phrases import Claims, Who, per_file
+from permsnr_jax.report.phrases import Claims, Finding, Who, percents
 from permsnr_jax.workdir.answers import Answers
 
 
@@ -19,16 +19,19 @@ def compute(answers: Answers) -> Ends | None:
     if not answers.setting.design.places_needed or hits.shape[1] < 3:
         return None
     ends = hits[:, [0, -1]]
-    return Ends(float(ends.mean()), difference(ends, hits[:, 1:-1], answers.samples))
+    middle = hits[:, 1:-1]
+    lead = difference(ends, middle, answers.samples)
+    return Ends(known_mean(paired_means(ends, middle)[0]), lead) if lead else None
 
 
 def sentences(found: Mapping[Who, Ends], claims: Claims) -> Iterator[str]:
     values = {who: (ends.at_ends, ends.at_ends - ends.lead.value) for who, ends in found.items()}
-    form = (
-        f"{{}} with the needed {next(iter(found)).noun} first or last, and {{}} with it in between"
-    )
     leads = {who: (ends.lead.value, ends.lead.p) for who, ends in found.items()}
-    yield f"The accuracy is {per_file(values, form)}. The former is {claims.clearly(leads)}."
+    yield Finding(
+        f"With the needed {next(iter(found)).noun} at an end and in between, the accuracy is "
+        f"{claims.figures(values, percents('{} against {}'), with_scope=False)}. "
+        f"The former is {claims.clearly(leads)}."
+    )
 
 
 MEASURE = Measure(

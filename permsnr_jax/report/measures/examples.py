@@ -22,7 +22,7 @@ class Pulls(NamedTuple):
 def compute(answers: Answers) -> Pulls | None:
     setting = answers.setting
     leads = {}
-    if answers.picks is None or setting.items is not Items.EXAMPLES:
+    if answers.picks is None or setting.items is not Items.EXAMPLES or not answers.agreement:
         return None
     labels = [
         [answers.index_of(json.loads(k)["answer"]) for k in p.line_values] for p in setting.problems
@@ -30,14 +30,14 @@ def compute(answers: Answers) -> Pulls | None:
     count = len(labels[0])
     for place in range(count):
         at_place = np.take_along_axis(np.array(labels), orders(setting)[..., place], 1)
-        pull, by_ordering = behaviour.pull(answers.picks, at_place, answers.samples)
-        p = pull.p_above(0)
+        picks = answers.where_answered(answers.picks)
+        pull, by_ordering = behaviour.pull(picks, at_place, answers.samples)
+        p = pull.p_above(0) if pull.value > 0 else pull.negated.p_above(0)
         if not setting.banks:  # each order may have a bias of its own, whichever label is where
-            p = max(p, behaviour.p_of_mean(by_ordering))
-        evidence = (
-            f"its label is picked {100 * pull.value:.0f} points more often for standing there"
-        )
-        leads[place_name(place, count, "example")] = Lead(pull.value, p, evidence)
+            p = max(p, behaviour.p_of_mean(np.sign(pull.value) * by_ordering))
+        often = f"{100 * abs(pull.value):.0f} points {'more' if pull.value > 0 else 'less'} often"
+        evidence = f"its label is picked {often} for standing there"
+        leads[place_name(place, count, "example")] = Lead(pull.value, p, evidence, abs(pull.value))
     return Pulls(Places(leads, "examples' places"), pull.estimate)
 
 

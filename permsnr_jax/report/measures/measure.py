@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from permsnr_jax.report.phrases import Claims, Who
+from permsnr_jax.report.phrases import Claims, Who, by_file
 from permsnr_jax.workdir.answers import Answers
 
 if TYPE_CHECKING:
@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Row = dict[str, Any]
+
+ANSWERED_ONLY = "Responses without an answer are left out."
 
 
 @dataclass(frozen=True)
@@ -51,10 +53,23 @@ class Measure(Generic[T]):
     # The p-value of the claim that the order matters, corrected for the measure's number of tests.
     p: Callable[[T], float | None] = lambda value: None
     needs_keys: bool = True
+    # Joins the values of a file's settings, where the sentences and `p` are of the whole file.
+    joined: Callable[[list[T]], T] | None = None
 
     def of(self, answers: Answers) -> T | None:
         applies = answers.setting.has_keys or not self.needs_keys
         return answers.measured(self.compute) if applies else None
 
+    def of_all(self, results: Mapping[Who, Answers]) -> dict[Who, T]:
+        """As the sentences take them."""
+        found = {who: value for who in results if (value := self.of(results[who])) is not None}
+        if not (join := self.joined):
+            return found
+        return {
+            who: join(parts) if parts[1:] else parts[0] for who, parts in by_file(found).items()
+        }
 
-ORDER_EFFECTS = TableSpec("order_effects", "What the order changes", states_scope=True)
+
+ORDER_EFFECTS = TableSpec(
+    "order_effects", "What the order changes", ANSWERED_ONLY, states_scope=True
+)

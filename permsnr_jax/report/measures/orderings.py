@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from permsnr_jax.analysis.intervals import difference_interval
-from permsnr_jax.report.measures.measure import Measure, Panel, Row, TableSpec
+from permsnr_jax.analysis.intervals import difference_interval, known_share
+from permsnr_jax.report.measures.measure import ANSWERED_ONLY, Measure, Panel, Row, TableSpec
 from permsnr_jax.tasks.items import Items
 from permsnr_jax.workdir.answers import Answers
 
@@ -25,17 +25,17 @@ def compute(answers: Answers) -> Orderings | None:
     if setting.banks:
         return None
     for index, hits in enumerate(answers.hits.T):
-        row: Row = {"ordering": index, "accuracy": float(hits.mean())}
-        row["less_mean"] = difference_interval(hits, answers.hits.mean(1), answers.samples)
+        row: Row = {"ordering": index, "accuracy": known_share(hits)}
+        row["less_mean"] = difference_interval(hits, answers.hits, answers.samples)
         row["kendall_distance"] = float(answers.distances[0, index])
         if first.items is Items.RULES:
             distances = answers.needed_distances
             row["needed_in_order"] = distances is None or not distances[0, index]
         if first.items is Items.EXAMPLES and answers.picks is not None:
-            picks = answers.picks[:, index]
-            shares = [float(np.mean(picks == choice)) for choice in range(len(first.choices))]
             row["examples"] = " ".join(str(line + 1) for line in setting.orderings[index])
-            row |= {"most_picked": first.choices[np.argmax(shares)], "its_share": max(shares)}
+            if len(picks := answers.picks[answers.is_answered[:, index], index]):
+                shares = [float(np.mean(picks == choice)) for choice in range(len(first.choices))]
+                row |= {"most_picked": first.choices[np.argmax(shares)], "its_share": max(shares)}
         rows.append(row)
     return Orderings(rows, setting.design.shuffles_freely and first.items is not Items.EXAMPLES)
 
@@ -46,7 +46,7 @@ def labels(found: Orderings) -> tuple[str, str] | None:
 
 
 def draw(axes: "Axes", found: Orderings, style: dict[str, Any]) -> None:
-    x, y = ([row[name] for row in found.rows] for name in ("kendall_distance", "accuracy"))
+    x, y = np.array([(row["kendall_distance"], row["accuracy"]) for row in found.rows], float).T
     axes.scatter(x, y, 10, linewidths=0, **style)
     axes.set_xlim(-0.05, 1.05)
 
@@ -55,7 +55,7 @@ MEASURE = Measure(
     TableSpec(
         "accuracy_by_ordering",
         "Accuracy for every ordering",
-        "Less mean compares an ordering with the mean of all, problem by problem.",
+        f"{ANSWERED_ONLY} Less mean compares an ordering with the mean of all, problem by problem.",
         is_long=True,
     ),
     compute,

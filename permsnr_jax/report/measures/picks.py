@@ -1,12 +1,11 @@
 """How often each letter or label is picked, and is right (Zheng et al. 2024)."""
 
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from permsnr_jax.analysis import behaviour
-from permsnr_jax.analysis.intervals import share_interval
+from permsnr_jax.analysis.intervals import Ratio, mean_where_known, pooled, share_interval, slope
 from permsnr_jax.report.measures.measure import Measure, Panel, Row, TableSpec
 from permsnr_jax.report.measures.places import Lead, Places, favoured, least_p, place_name
 from permsnr_jax.report.phrases import percent
@@ -20,13 +19,21 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
+class Place(NamedTuple):
+    pull: Ratio  # how much more often an option is picked for standing there
+    picked: Ratio | None  # these two are shares of the responses that pick some place
+    holds_key: Ratio | None
+    recall_lead: Ratio | None  # over the other places
+
+
 class Picks(NamedTuple):
     rows: list[Row]
-    letters: Places  # empty unless the options move
+    places: dict[str, Place]  # by name; empty unless the options move
+    kind: str
 
 
 def compute(answers: Answers) -> Picks | None:
-    if (picks := answers.picks) is None:
+    if (picks := answers.picks) is None or not answers.is_answered.any():
         return None
     setting = answers.setting
     first = answers.setting.problems[0]
@@ -34,31 +41,65 @@ def compute(answers: Answers) -> Picks | None:
     keys = answers.as_picks([problem.under(order).answer for problem, order in setting.prompts()])
     for index, choice in enumerate(first.choices):
         row: Row = {"choice": f"place {index + 1}" if setting.items is Items.TOOLS else choice}
-        row["picked"] = share_interval(picks == index, answers.samples)
+        row["picked"] = share_interval(answers.where_answered(picks == index), answers.samples)
         if setting.has_keys:
-            is_key = keys == index
-            row |= {"is_right": float(is_key.mean()), "recall": answers.accuracy_among(is_key)}
+            row["is_right"] = float((keys == index)[answers.is_answered].mean())
+            row["recall"] = answers.accuracy_among(keys == index)
         rows.append(row)
-    leads = dict(_leads(answers, picks, rows)) if setting.items.are_choices else {}
-    return Picks(rows, Places(leads, "letters" if first.noun == "option" else "places"))
+    places = (
+        _places(answers, picks, keys) if setting.items.are_choices and answers.agreement else {}
+    )
+    return Picks(rows, places, "letters" if first.noun == "option" else "places")
 
 
-def _leads(answers: Answers, picks: np.ndarray, rows: list[Row]) -> Iterator[tuple[str, Lead]]:
-    """A place is favoured if an option is picked more often for standing there."""
+def _places(answers: Answers, picks: np.ndarray, keys: np.ndarray) -> dict[str, Place]:
     shown = choice_orders(answers.setting)
     first = answers.setting.problems[0]
+    count = len(first.lines)
+    samples = answers.samples
     options = np.where(picks < 0, -1, np.take_along_axis(shown, picks[..., None], -1)[..., 0])
-    for place, row in enumerate(rows[: len(first.lines)]):
-        pull, _ = behaviour.pull(options, shown[..., place], answers.samples)
-        evidence = f"it is picked {percent(row['picked'].value)} of the time"
-        if 0 < (answered := float(np.mean(picks >= 0))) < 0.995:
-            evidence = f"it gets {percent(row['picked'].value / answered)} of the picks"
-        if "is_right" in row:
-            evidence += f", and is right {percent(row['is_right'])} of the time"
-        name = place_name(place, len(first.lines), first.noun)
+    options = behaviour.comparable_part(answers.where_answered(options))
+    names_place = (options >= 0) & (options < count)  # a tie does not, and neither does no call
+    has_key = names_place & (keys >= 0) & (keys < count)
+    places = {}
+    for place in range(count):
+        name = place_name(place, count, first.noun)
         if first.noun == "option":
-            name = f"The letter {row['choice']}"
-        yield name, Lead(pull.value, pull.p_above(0), evidence)
+            name = f"The letter {first.choices[place]}"
+        places[name] = Place(
+            behaviour.pull(options, shown[..., place], samples)[0],
+            mean_where_known(np.where(names_place, picks == place, np.nan), samples),
+            mean_where_known(np.where(has_key, keys == place, np.nan), samples),
+            slope(answers.hits, keys == place, samples),
+        )
+    return places
+
+
+def joined(parts: list[Picks]) -> Picks:
+    """Among tools, the last place is one place however many there are."""
+    by_name: dict[str, list[Place]] = {}
+    for part in parts:
+        for name, place in part.places.items():
+            by_name.setdefault(name, []).append(place)
+    places = {}
+    for name, alike in by_name.items():
+        pull, *others = map(pooled, zip(*alike, strict=True))
+        assert pull
+        places[name] = Place(pull, *others)
+    return Picks([], places, parts[0].kind)
+
+
+def _leads(picks: Picks) -> Places:
+    leads = {}
+    for name, (pull, picked, holds_key, recall_lead) in picks.places.items():
+        if picked:
+            evidence = f"it gets {percent(picked.value)} of the picks"
+            if holds_key:
+                evidence += f", and holds the key {percent(holds_key.value)} of the time"
+            p = pull.p_above(0) if pull.value > 0 else pull.negated.p_above(0)
+            # A place that is passed over loses its picks to another, but only its own recall falls.
+            leads[name] = Lead(pull.value, p, evidence, abs((recall_lead or pull).value))
+    return Places(leads, picks.kind)
 
 
 def draw(axes: "Axes", picks: Picks, _: dict[str, Any]) -> None:
@@ -78,7 +119,7 @@ MEASURE = Measure(
     TableSpec(
         "picks",
         "Picks and recall",
-        "Over the orderings that were shown: how often each choice is picked, how often it is "
+        "Among the responses with an answer: how often each choice is picked, how often it is "
         "right, and its recall, which is the accuracy where it is right.",
     ),
     compute,
@@ -91,7 +132,8 @@ MEASURE = Measure(
         is_of_main=True,
         has_baseline=False,
     ),
-    sentences=lambda found, claims: favoured({w: found[w].letters for w in found}, claims),
-    p=lambda picks: least_p(picks.letters),
+    sentences=lambda found, claims: favoured({w: _leads(found[w]) for w in found}, claims),
+    p=lambda picks: least_p(_leads(picks)),
+    joined=joined,
     needs_keys=False,
 )

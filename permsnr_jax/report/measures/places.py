@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from permsnr_jax.report.phrases import Claims, Who, scope
+from permsnr_jax.report.phrases import ALPHA, Claims, Finding, Who
 
 
 class Lead(NamedTuple):
-    size: float
-    p: float  # of this place alone
+    value: float  # below 0 where the place is passed over
+    p: float  # one-sided, and of this place alone
     evidence: str
+    size: float  # how far the place differs from the others
 
 
 class Places(NamedTuple):
@@ -24,30 +25,41 @@ def place_name(place: int, count: int, noun: str) -> str:
 
 
 def least_p(places: Places) -> float | None:
+    """Of the claim that a place is favoured. If one is passed over, then others are favoured."""
     leads = places.leads.values()
-    return len(leads) * min(lead.p for lead in leads) if leads else None
+    return len(leads) * min(lead.p if lead.value > 0 else 1 for lead in leads) if leads else None
+
+
+def _odd_place(leads: Mapping[str, Lead], risk: float) -> str | None:
+    """The place that differs most, once it is clear that the places differ."""
+    clear = [name for name, lead in leads.items() if lead.value > 0 and len(leads) * lead.p <= risk]
+    shunned = [name for name, lead in leads.items() if lead.value < 0 and lead.p <= ALPHA]
+    return max([*clear, *shunned], key=lambda name: round(leads[name].size, 9)) if clear else None
 
 
 def favoured(found: Mapping[Who, Places], claims: Claims) -> Iterator[str]:
-    """Each result's favourite, if it has one, and the models that have none."""
+    """Each result's odd place, if it has one, and the models that have none."""
     tested = {who: places for who, places in found.items() if places.leads}
-    by_place: dict[str, dict[Who, Lead]] = {}
+    by_claim: dict[str, dict[Who, Lead]] = {}
     for who, (leads, _) in tested.items():
-        if clear := [name for name in leads if len(leads) * leads[name].p <= claims.risk]:
-            best = max(clear, key=lambda name: leads[name].size)
-            by_place.setdefault(best, {})[who] = leads[best]
-    texts = []
-    for name, results in sorted(by_place.items(), key=lambda item: -len(item[1])):
+        if name := _odd_place(leads, claims.risk):
+            claim = f"{name} is {'favoured' if leads[name].value > 0 else 'passed over'}"
+            by_claim.setdefault(claim, {})[who] = leads[name]
+    commonest_first = sorted(by_claim.items(), key=lambda item: -len(item[1]))
+    for rank, (claim, results) in enumerate(commonest_first):
         shown = max(results, key=lambda who: (who.problems, results[who].size))
-        evidence = f"{results[shown].evidence}, over {scope([shown])}."
-        end = f". The evidence{claims.which([shown])} is that" if len(results) > 1 else ":"
-        texts.append(f"{name} is favoured{claims.which(results)}{end} {evidence}")
-    biased = {who.model for results in by_place.values() for who in results}
+        evidence = results[shown].evidence
+        if shown.setting != shown.file:
+            evidence += f" in {shown.setting}"
+        joint = ":"
+        if len({(who.model, who.file) for who in results}) > 1:
+            joint = f". The evidence{claims.which([shown])} is that"
+        text = f"{claim}{claims.which(results)}{joint} {evidence}."
+        yield Finding(text) if rank < 2 else text
+    biased = {who.model for results in by_claim.values() for who in results}
     if rest := [who for who in tested if who.model not in biased]:
         largest = tested[max(rest, key=lambda who: who.problems)]
         whom = claims.whom("for", rest)
         if whom and {who.model for who in rest} == {who.model for who in claims.results}:
             whom = " for any model"
-        texts.append(f"None of the {largest.kind} is shown to be favoured{whom}.")
-    if texts:
-        yield " ".join(texts)
+        yield f"None of the {largest.kind} is shown to be favoured{whom}."

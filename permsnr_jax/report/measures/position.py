@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from permsnr_jax.analysis import behaviour
-from permsnr_jax.analysis.intervals import Estimate, slope
-from permsnr_jax.report.measures.measure import Measure, Panel, Row, TableSpec
+from permsnr_jax.analysis.intervals import Estimate, known_mean, paired_means, slope
+from permsnr_jax.report.measures.measure import ANSWERED_ONLY, Measure, Panel, Row, TableSpec
 from permsnr_jax.report.measures.places import Lead, Places, favoured, least_p
 from permsnr_jax.report.phrases import percent
 from permsnr_jax.report.render.marks import with_bars
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 class Positions(NamedTuple):
     rows: list[Row]
     among: str  # the things that move
-    by_place: dict[int, Estimate]  # among those things, where the answer's place is known
+    by_place: dict[int, Estimate | None]  # among those things, where the answer's place is known
     is_drawn: bool
     tested: Places
 
@@ -36,7 +36,11 @@ def compute(answers: Answers) -> Positions | None:
     for kind, positions in by_kind.items():
         for position in np.unique(positions).tolist():
             there = positions == position
-            row = {"among": kind, "position": position, "prompts": int(there.sum())}
+            row = {
+                "among": kind,
+                "position": position,
+                "prompts": int((there & answers.is_answered).sum()),
+            }
             rows.append(row | {"accuracy": answers.accuracy_among(there)})
     kind, positions = next(iter(by_kind.items()))
     moves = kind != "choices" or first.items.are_choices
@@ -56,14 +60,17 @@ def _leads(answers: Answers, positions: np.ndarray, among: str) -> Iterator[tupl
         there = positions == position
         if (lead := slope(hits, there, answers.samples)) is None:
             continue
-        p = lead.p_above(0)
+        is_higher = lead.value > 0
+        p = lead.p_above(0) if is_higher else lead.negated.p_above(0)
         if are_drawn and (there == there[0]).all():  # a few orderings may be easy for other reasons
-            p = max(p, behaviour.p_of_lead(hits, there[0], True, False))
-        evidence = (
-            f"the accuracy is {percent(hits[there].mean())} with the answer there, and "
-            f"{percent(hits[~there].mean())} with it elsewhere"
+            p = max(p, behaviour.p_of_lead(hits, there[0], is_higher, not is_higher))
+        sides = paired_means(np.where(there, hits, np.nan), np.where(there, np.nan, hits))
+        here, elsewhere = map(percent, known_mean(sides, 1))
+        evidence = f"the accuracy is {here} with the answer there, and {elsewhere} elsewhere"
+        yield (
+            f"Position {position} among the {among}",
+            Lead(lead.value, p, evidence, abs(lead.value)),
         )
-        yield f"Position {position} among the {among}", Lead(lead.value, p, evidence)
 
 
 def labels(found: Positions) -> tuple[str, str] | None:
@@ -79,7 +86,12 @@ def draw(axes: "Axes", found: Positions, style: dict[str, Any]) -> None:
 
 
 MEASURE = Measure(
-    TableSpec("accuracy_by_position", "Accuracy by the position of the answer", is_long=True),
+    TableSpec(
+        "accuracy_by_position",
+        "Accuracy by the position of the answer",
+        ANSWERED_ONLY,
+        is_long=True,
+    ),
     compute,
     lambda found: found.rows,
     panel=Panel(

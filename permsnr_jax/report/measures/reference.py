@@ -5,21 +5,21 @@ from typing import NamedTuple
 import numpy as np
 
 from permsnr_jax.analysis import behaviour
-from permsnr_jax.analysis.intervals import Estimate, Ratio
-from permsnr_jax.report.measures.measure import Measure, Row, TableSpec
+from permsnr_jax.analysis.intervals import Estimate, Ratio, estimate_of, known_share
+from permsnr_jax.report.measures.measure import ANSWERED_ONLY, Measure, Row, TableSpec
 from permsnr_jax.tasks.items import Items
 from permsnr_jax.workdir.answers import Answers
 
 
 class Gains(NamedTuple):
-    means: dict[str, float]
+    means: dict[str, float | None]
     effects: dict[str, Ratio | None]
     agreement: Estimate | None
     stands_in: bool  # these tests replace the spread's, which needs shared orderings
 
 
 def compute(answers: Answers) -> Gains:
-    agreement = None if answers.is_sampled else answers.agreement
+    agreement = None if answers.is_sampled else estimate_of(answers.agreement)
     if not answers.setting.has_keys:
         return Gains({}, {}, agreement, False)
     setting = answers.setting
@@ -30,7 +30,7 @@ def compute(answers: Answers) -> Gains:
     in_order = flat if answers.needed_distances is None else answers.needed_distances == 0
     distances = answers.distances if is_graded else flat
     return Gains(
-        {"reference": float(hits[:, 0].mean()), "shuffled": float(hits[:, 1:].mean())},
+        {"reference": known_share(hits[:, 0]), "shuffled": known_share(hits[:, 1:])},
         behaviour.order_effects(hits, distances, in_order, answers.samples),
         agreement,
         answers.is_sampled and bool(setting.banks),
@@ -44,11 +44,11 @@ def rows(gains: Gains) -> list[Row]:
 
 def p_value(gains: Gains) -> float | None:
     tests = [effect.p for effect in gains.effects.values() if effect]
-    return len(tests) * min(tests) if gains.stands_in else None
+    return len(tests) * min(tests) if gains.stands_in and tests else None
 
 
 MEASURE = Measure(
-    TableSpec("invariance", "The reference against the other orderings"),
+    TableSpec("invariance", "The reference against the other orderings", ANSWERED_ONLY),
     compute,
     rows,
     {

@@ -5,9 +5,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from permsnr_jax.analysis.intervals import Ratio, mean_where_known
-from permsnr_jax.report.measures.measure import Measure, Panel, Row, TableSpec
-from permsnr_jax.report.phrases import ALPHA, Claims, Who, listed, span
+from permsnr_jax.analysis.intervals import (
+    Ratio,
+    difference,
+    estimate_of,
+    mean_where_known,
+    pooled,
+    ratio,
+    share_interval,
+)
+from permsnr_jax.report.measures import noise
+from permsnr_jax.report.measures.measure import ANSWERED_ONLY, Measure, Panel, Row, TableSpec
+from permsnr_jax.report.phrases import ALPHA, Claims, Finding, Who, listed, percent, points, span
 from permsnr_jax.report.render.marks import look, with_bars
 from permsnr_jax.report.render.table import Term, heading
 from permsnr_jax.tasks.positions import position_baseline
@@ -24,52 +33,75 @@ _NAMES = {
     "batch": "batch calibration",
     "best_order": "the order of examples with the most even picks",
 }
-_STYLES = ("none", *_NAMES)
+_STYLES = ("none", *_NAMES, "tie")
 
 
 class Gains(NamedTuple):
     rows: list[Row]
     gains: dict[str, Ratio]  # by remedy; empty without keys
-    copying: set[str]  # remedies that are not shown to beat the position baseline
+    accuracies: dict[str, Ratio]
+    passes: dict[str, list[float]]  # in each setting
+    by_position: Ratio | None  # the position baseline
     baseline: str
     is_noisy: bool
     best_ordering: int | None
 
-    def passes(self, remedy: str) -> float:
-        return next(row["passes"] for row in self.rows if row["remedy"] == remedy)
-
 
 def compute(answers: Answers) -> Gains | None:
     setting = answers.setting
+    samples = answers.samples
     remedies = Remedies(answers)
     if not (found := list(remedies.all())):
         return None
     rows = []
     gains = {}
-    copying = set()
-    by_position = position_baseline(setting) or 0
-    repeats = ((p, *pair) for p, row in answers.repeated.items() for pair in row.items())
-    wavers = any(answers.given[p][o] != again for p, o, again in repeats)
-    is_noisy = answers.is_sampled or (answers.is_served and wavers)
+    accuracies = {}
+    repeats = noise.MEASURE.of(answers)
+    is_noisy = answers.is_sampled or bool(answers.is_served and repeats and repeats.changes.value)
     for remedied in found:
-        accuracy = gain = None
-        if setting.has_keys:
-            accuracy = mean_where_known(remedied.usual_hits, answers.samples)
-            lead = remedied.usual_hits - found[0].usual_hits
-            gain = mean_where_known(lead, answers.samples, -1) if remedied is not found[0] else None
-        changes = None if is_noisy else mean_where_known(remedied.changes, answers.samples)
-        estimates = {"accuracy": accuracy, "gain": gain, "answer_changes": changes}
-        if problems := int(np.isfinite(remedied.hits).sum()):
-            row: Row = {"remedy": Term(remedied.name), "problems": problems}
-            row |= {name: ratio and ratio.estimate for name, ratio in estimates.items()}
-            rows.append(row | {"passes": remedied.passes, "rstd": _rstd(answers, remedied.hits)})
-        if gain:
-            gains[remedied.name] = gain
-        if accuracy and accuracy.p_above(by_position) > ALPHA:
-            copying.add(remedied.name)
-    baseline = "the original order" if remedies.has_usual_order else "an average ordering"
-    best = next((remedied.ordering for remedied in found if remedied.name == "best_order"), None)
-    return Gains(rows, gains, copying, baseline, is_noisy, best)
+        name = remedied.name
+        if not (problems := int(np.isfinite(remedied.usual_hits).sum())):
+            continue
+        if setting.has_keys and (accuracy := mean_where_known(remedied.usual_hits, samples)):
+            accuracies[name] = accuracy
+            gain = difference(remedied.usual_hits, found[0].usual_hits, samples)
+            if gain and name in _NAMES:
+                gains[name] = gain
+        row: Row = {"remedy": Term(name), "problems": problems}
+        row |= {"accuracy": estimate_of(accuracies.get(name)), "gain": estimate_of(gains.get(name))}
+        row["answer_changes"] = None if is_noisy else share_interval(remedied.changes, samples)
+        row |= {"passes": remedied.passes, "rstd": _rstd(answers, remedied.hits)}
+        if remedied.decided is not None:
+            row["decided"] = share_interval(remedied.decided, samples)
+            decided_hits = np.where(remedied.decided == 1, remedied.hits, np.nan)
+            row["decided_accuracy"] = (
+                share_interval(decided_hits, samples) if setting.has_keys else None
+            )
+        rows.append(row)
+    return Gains(
+        rows,
+        gains,
+        accuracies,
+        {remedied.name: [remedied.passes] for remedied in found},
+        ratio(position_baseline(setting) or 0, 1, samples),
+        "the original order" if remedies.has_usual_order else "an average ordering",
+        is_noisy,
+        next((remedied.ordering for remedied in found if remedied.name == "best_order"), None),
+    )
+
+
+def joined(parts: list[Gains]) -> Gains:
+    whole = parts[0]._replace(rows=[], gains={}, accuracies={}, passes={})
+    for name in _NAMES:
+        gain = pooled(part.gains.get(name) for part in parts)
+        if gain and (accuracy := pooled(part.accuracies.get(name) for part in parts)):
+            whole.gains[name] = gain
+            whole.accuracies[name] = accuracy
+            whole.passes[name] = [count for part in parts for count in part.passes.get(name, ())]
+    return whole._replace(
+        by_position=pooled(part.by_position for part in parts),
+        is_noisy=any(part.is_noisy for part in parts),
+    )
 
 
 def _rstd(answers: Answers, hits: np.ndarray) -> float | None:
@@ -85,44 +117,74 @@ def _rstd(answers: Answers, hits: np.ndarray) -> float | None:
 
 def sentences(found: Mapping[Who, Gains], claims: Claims) -> Iterator[str]:
     """ALPHA is split over all remedies of all results, because the best one is picked from them."""
+    yield from _on_ties(found, claims)
     if not (tests := sum(len(result.gains) for result in found.values())):
         return
-    by_remedy: dict[str, dict[Who, float]] = {}
+    risk = ALPHA / tests
+    by_remedy: dict[str, dict[Who, Gains]] = {}
     for who, result in found.items():
-        least = {name: gain.low(ALPHA / tests) for name, gain in result.gains.items()}
-        if clear := [name for name in least if least[name] > 0 and name not in result.copying]:
-            best = max(clear, key=lambda name: (round(least[name], 9), -result.passes(name)))
-            by_remedy.setdefault(best, {})[who] = least[best]
-    texts = []
-    for name, least_gains in sorted(by_remedy.items(), key=lambda item: -len(item[1])):
-        results = [found[who] for who in least_gains]
-        gains = span([result.gains[name].value for result in results], _points)
-        passes = span([result.passes(name) for result in results], "{:.3g}".format)
-        least_gain = f"at least {_points(min(least_gains.values()))}".replace(
-            "at least 0.0", "over 0"
-        )
-        allowing = f" when we allow for the choice among {tests}" if tests > 1 else ""
-        texts.append(
-            f"Use {_NAMES[name]}{claims.which(least_gains)}: it takes {passes} "
-            f"{'pass' if passes == '1' else 'passes'} a question, and gains {gains} points of "
-            f"accuracy over {results[0].baseline}, or {least_gain}{allowing}."
-        )
-        if name == "best_order":  # another order that is nearly as even may do harm
-            chosen = [f"ordering {found[w].best_ordering}{claims.which([w])}" for w in least_gains]
-            texts.append(f"That gain holds only for the order that was chosen: {listed(chosen)}.")
-        if name in ("vote", "average") and any(result.is_noisy for result in results):
-            texts.append(
-                "These answers also differ by chance, so asking again gains even in one order."
+        if best := _best(result, risk):
+            by_remedy.setdefault(best, {})[who] = result
+    for name, results in sorted(by_remedy.items(), key=lambda item: -len(item[1])):
+        yield Finding(_advice(name, results, claims))
+        least = min(result.gains[name].low(risk) for result in results.values())
+        allowing = f", when we allow for the choice among {tests}" if tests > 1 else ""
+        bound = "over 0" if least < 5e-4 else f"at least {points(least)}"
+        yield f"That gain is {bound} points{allowing}."
+    for name, wording in _NAMES.items():
+        gains = {who: result.gains[name] for who, result in found.items() if name in result.gains}
+        if losses := {
+            who: -gain.value for who, gain in gains.items() if gain.negated.low(risk) > 0
+        }:
+            yield Finding(
+                f"Avoid {wording}{claims.which(losses)}: it does harm, and loses "
+                f"{span([*losses.values()], points)} points of accuracy."
             )
-    helped = {who.model for least_gains in by_remedy.values() for who in least_gains}
+    helped = {who.model for results in by_remedy.values() for who in results}
     if rest := [who for who in found if who.model not in helped]:
-        whom = claims.whom("for", rest) if helped else ""
-        texts.append(f"No remedy is shown to help{whom}.")
-    yield " ".join(texts)
+        yield f"No remedy is shown to help{claims.whom('for', rest) if helped else ''}."
 
 
-def _points(gain: float) -> str:
-    return f"{100 * gain:.1f}"
+def _best(result: Gains, risk: float) -> str | None:
+    """The remedy with the highest lower bound, of those that also beat the position baseline."""
+    by_position = result.by_position.value if result.by_position else 0
+    ranks = {}
+    for name, gain in result.gains.items():
+        if (least := gain.low(risk)) > 0 and result.accuracies[name].p_above(by_position) <= ALPHA:
+            ranks[name] = round(least, 9), -max(result.passes[name])
+    return max(ranks, key=ranks.__getitem__, default=None)
+
+
+def _advice(name: str, results: Mapping[Who, Gains], claims: Claims) -> str:
+    gains = span([result.gains[name].value for result in results.values()], points)
+    passes = span([n for result in results.values() for n in result.passes[name]], "{:.3g}".format)
+    text = (
+        f"Use {_NAMES[name]}{claims.which(results)}: it takes {passes} "
+        f"{'pass' if passes == '1' else 'passes'} a question, and gains {gains} points of "
+        f"accuracy over {next(iter(results.values())).baseline}."
+    )
+    if name == "best_order":  # another order that is nearly as even may do harm
+        chosen = [f"ordering {results[who].best_ordering}{claims.which([who])}" for who in results]
+        text += f" That gain holds only for the order that was chosen: {listed(chosen)}."
+    if name in ("vote", "average") and any(result.is_noisy for result in results.values()):
+        text += " These answers also differ by chance, so asking again gains even in one order."
+    return text
+
+
+def _on_ties(found: Mapping[Who, Gains], claims: Claims) -> Iterator[str]:
+    values = {}
+    for who, result in found.items():
+        for row in result.rows:
+            if shares := [row[n].value for n in ("decided", "decided_accuracy") if row.get(n)]:
+                values[who] = shares
+
+    def worded(decided: float, accuracy: float | None = None) -> str:
+        right = "" if accuracy is None else f" at an accuracy of {percent(accuracy)}"
+        return f"{percent(decided)} of the pairs{right}"
+
+    if values:
+        figures = claims.figures(values, worded, with_scope=False)
+        yield Finding(f"Calling it a tie where the two verdicts differ decides {figures}.")
 
 
 def draw(axes: "Axes", found: Gains, _: dict[str, Any]) -> None:
@@ -143,20 +205,25 @@ MEASURE = Measure(
         "What each remedy gains and costs",
         "The gain is over no remedy on the same problems, and passes are the prompts that a "
         "question costs. A remedy is measured only on problems that it was not fitted on. Where "
-        "responses are sampled, a vote also gains as any vote over samples does.",
+        "responses are sampled, a vote also gains as any vote over samples does. " + ANSWERED_ONLY,
         section="remedies",
     ),
     compute,
     lambda found: found.rows,
-    {"rstd": "RStd is the standard deviation of the letters' recalls in the original order."},
+    {
+        "rstd": "RStd is the standard deviation of the letters' recalls in the original order.",
+        "decided": "The remedy tie calls a tie where a judge's two verdicts differ. Decided is "
+        "the share of pairs that still have a winner.",
+    },
     Panel(
         "remedies",
         "the accuracy under each remedy against its cost, with 95% intervals.",
-        lambda found: ("passes a question", "accuracy") if found.gains else None,
+        lambda found: ("passes a question", "accuracy") if found.accuracies else None,
         draw,
         is_of_main=True,
         has_baseline=False,
     ),
     sentences,
     needs_keys=False,
+    joined=joined,
 )

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from permsnr_jax.analysis import behaviour
+from permsnr_jax.analysis.intervals import known_mean
 from permsnr_jax.report.measures.measure import ORDER_EFFECTS, Measure, Panel
-from permsnr_jax.report.phrases import Claims, Who, per_file
+from permsnr_jax.report.phrases import Claims, Finding, Who, percents
 from permsnr_jax.tasks.items import Items
 from permsnr_jax.workdir.answers import Answers
 
@@ -23,11 +24,12 @@ class Ranked(NamedTuple):
 
 
 def compute(answers: Answers) -> Ranked | None:
-    if answers.setting.banks or len(answers.hits) < 2:
+    if answers.setting.banks or len(answers.hits) < 2 or not answers.agreement:
         return None
     spread = behaviour.spread(answers.hits, answers.samples)
     of_examples = answers.setting.items is Items.EXAMPLES
-    return Ranked(np.sort(answers.hits.mean(0)), spread, of_examples, answers.is_sampled)
+    accuracies = known_mean(answers.hits[:, answers.is_answered.any(0)], 0)
+    return Ranked(np.sort(accuracies), spread, of_examples, answers.is_sampled)
 
 
 def p_value(ranked: Ranked) -> float | None:
@@ -39,12 +41,13 @@ def sentences(found: Mapping[Who, Ranked], claims: Claims) -> Iterator[str]:
     clear = [w for w in found if (p := p_value(found[w])) is not None and p <= claims.risk]
     if not (clear or any(ranked.of_examples for ranked in found.values())):
         return
-    values = {w._replace(file=w.setting): found[w].accuracies[[0, -1]].tolist() for w in found}
-    text = f"The accuracy is {per_file(values, '{} in the worst ordering and {} in the best')}."
+    values = {who: ranked.accuracies[[0, -1]].tolist() for who, ranked in found.items()}
+    figures = claims.figures(values, percents("{} against {}"), False)
+    text = f"In the worst ordering and in the best, the accuracy is {figures}."
     if clear:
-        yield f"{text} The orderings differ by more than chance would give{claims.which(clear)}."
+        yield Finding(f"{text} That is more than chance would give{claims.which(clear)}.")
     else:
-        yield f"{text} The orderings are not shown to differ by more than chance would give."
+        yield Finding(f"{text} That is not shown to be more than chance would give.")
 
 
 def draw(axes: "Axes", ranked: Ranked, style: dict[str, Any]) -> None:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from permsnr_jax.analysis import behaviour
-from permsnr_jax.analysis.intervals import difference, share_interval
-from permsnr_jax.report.measures.measure import Measure, Row, TableSpec
-from permsnr_jax.report.phrases import Claims, Who, per_file
+from permsnr_jax.analysis.intervals import difference, estimate_of, share_interval
+from permsnr_jax.report.measures.measure import ANSWERED_ONLY, Measure, Row, TableSpec
+from permsnr_jax.report.phrases import Claims, Finding, Who, percents
 from permsnr_jax.tasks.items import Items
 from permsnr_jax.workdir.answers import Answers
 
@@ -36,8 +36,8 @@ def compute(answers: Answers) -> Taus | None:
         there = hits[:, taus == tau]
         lead = difference(there, hits[:, taus == 1], samples)
         row = {"tau": tau, "orderings": there.shape[1], "accuracy": share_interval(there, samples)}
-        rows.append(size | row | {"less_forward": lead.estimate if tau < 1 else None})
-    if taus.min() > -1:
+        rows.append(size | row | {"less_forward": estimate_of(lead) if tau < 1 else None})
+    if taus.min() > -1 or lead is None:
         return Taus(rows, None)
     if len(first.needed) in (0, len(first.lines)):  # forward and backward are one ordering each
         return Taus(rows, lead.p)
@@ -50,14 +50,13 @@ def sentences(found: Mapping[Who, Taus], claims: Claims) -> Iterator[str]:
     leads = {}
     for who, (rows, p) in found.items():
         if p is not None:
-            counted = who._replace(orderings=rows[0]["orderings"] + rows[-1]["orderings"])
-            counted = counted._replace(has_all_orderings=False)
-            values[counted] = rows[-1]["accuracy"].value, rows[0]["accuracy"].value
+            values[who] = rows[-1]["accuracy"].value, rows[0]["accuracy"].value
             leads[who] = rows[-1]["less_forward"].value, p
     if values:
-        yield (
+        yield Finding(
             f"With the needed {next(iter(found)).noun}s backward and forward, the accuracy is "
-            f"{per_file(values, '{} against {}')}. The former is {claims.clearly(leads)}."
+            f"{claims.figures(values, percents('{} against {}'), with_scope=False)}. "
+            f"The former is {claims.clearly(leads)}."
         )
 
 
@@ -66,7 +65,7 @@ MEASURE = Measure(
         "accuracy_by_tau",
         "Accuracy by the order of the needed items",
         "Kendall's tau is 1 where they come in the order in which they apply, which is called "
-        "forward, and -1 in the reverse.",
+        f"forward, and -1 in the reverse. {ANSWERED_ONLY}",
         is_long=True,
     ),
     compute,

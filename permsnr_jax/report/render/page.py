@@ -28,6 +28,7 @@ class Part:
 
     key: str
     heading: str
+    sentences: Sequence[str]
     tables: Sequence[Table]
     pictures: Sequence[Picture]
 

@@ -13,6 +13,7 @@ import numpy as np
 from permsnr_jax.analysis.intervals import Estimate
 
 _SMALLEST = 1e-6  # the smallest value that is shown
+_ROWS_ON_A_PAGE = 30  # of LaTeX, beside a long caption
 _LATEX = {char: "\\" + char for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -108,17 +109,23 @@ class Table:
         return "".join(f"| {' | '.join(row)} |\n" for row in [head, ["---"] * len(head), *rows])
 
     def latex(self, names: Mapping[str, str] | None = None) -> str:
-        """It needs the packages booktabs and graphicx. `names` has short ones for long cells."""
+        """It needs booktabs, graphicx and longtable. `names` has short ones for long cells."""
         heads = []
         columns = []
         kinds = ""
+        characters = 0
+        is_tall = len(self.rows) > _ROWS_ON_A_PAGE
         for name, (head, *cells) in zip(
             self._shown(), zip(*self.cells(), strict=True), strict=True
         ):
             values = [row.get(name) for row in self.rows]
-            head = _as_latex(head)
+            cells = [(names or {}).get(cell, cell) for cell in cells]
+            words = head.split() if is_tall else [head]
+            characters += max(map(len, [*cells, *words])) + 2
+            head = r"\\".join(map(_as_latex, words))
+            head = rf"\shortstack{{{head}}}" if words[1:] else head
             if not any(isinstance(value, int | float | Estimate) for value in values):
-                parts = [[_as_latex((names or {}).get(c, c)) for c in cells]]
+                parts = [list(map(_as_latex, cells))]
                 kind = "l"
             elif any(isinstance(value, Estimate) for value in values):
                 numbers, _, ends = zip(*(c.partition(" [") for c in cells), strict=True)
@@ -135,22 +142,51 @@ class Table:
         caption = _as_latex(
             f"{self.title}{'' if self.title.endswith('?') else '.'} {self.note}".strip()
         )
-        lines = [
-            r"\begin{table}",
-            r"\centering",
-            rf"\caption{{{caption}}}",
-            rf"\label{{tab:{self.name}}}\medskip",
-            r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-            rf"\begin{{tabular}}{{{kinds}}}",
-            r"\toprule",
-            " & ".join(heads) + r" \\",
-            r"\midrule",
-            *(" & ".join(row) + r" \\" for row in zip(*columns, strict=True)),
-            r"\bottomrule",
-            r"\end{tabular}}",
-            r"\end{table}",
-        ]
-        return "\n".join([*lines, ""])
+        title = rf"\caption{{{caption}}}", rf"\label{{tab:{self.name}}}"
+        top = [r"\toprule", " & ".join(heads) + r" \\", r"\midrule"]
+        body = [" & ".join(row) + r" \\" for row in zip(*columns, strict=True)]
+        if is_tall:
+            return "\n".join([*_across_pages(kinds, title, top, body, characters), ""])
+        return "\n".join([*_on_one_page(kinds, title, top, body), ""])
+
+
+def _on_one_page(kinds: str, title: tuple[str, str], top: list[str], body: list[str]) -> list[str]:
+    return [
+        r"\begin{table}",
+        r"\centering",
+        title[0],
+        title[1] + r"\medskip",
+        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+        rf"\begin{{tabular}}{{{kinds}}}",
+        *top,
+        *body,
+        r"\bottomrule",
+        r"\end{tabular}}",
+        r"\end{table}",
+    ]
+
+
+def _across_pages(
+    kinds: str, title: tuple[str, str], top: list[str], body: list[str], characters: int
+) -> list[str]:
+    """Such a table cannot be scaled, so its type is as large as lets a row fit the line."""
+    return [
+        r"\begingroup",
+        rf"\dimen0=\dimexpr\linewidth*7/{4 * characters}\relax",
+        r"\ifdim\dimen0>10pt \dimen0=10pt\fi",
+        r"\tabcolsep=0.4\dimen0",
+        r"\fontsize{2.5\tabcolsep}{3\tabcolsep}\selectfont",
+        rf"\begin{{longtable}}{{{kinds}}}",
+        "".join(title) + r" \\",
+        *top,
+        r"\endfirsthead",
+        *top,
+        r"\endhead",
+        *body,
+        r"\bottomrule",
+        r"\end{longtable}",
+        r"\endgroup",
+    ]
 
 
 def _as_latex(text: str) -> str:
@@ -195,6 +231,8 @@ def display(value: Any) -> str:
     if isinstance(value, Estimate):
         parts = [part for part in value if part is not None]
         first, *ends = (_number(part, max(map(abs, parts))) for part in parts)
+        if not float(first):  # it is far smaller than its interval
+            first = _number(value.value, abs(value.value))
         return f"{first} [{', '.join(ends)}]" if ends else first
     if isinstance(value, float):
         return _number(value, abs(value))

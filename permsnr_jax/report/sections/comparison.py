@@ -1,28 +1,44 @@
 """Compares each model's results under a condition with those under the first, by problem."""
 
+import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import scipy
 
 from permsnr_jax.analysis.behaviour import agreements
-from permsnr_jax.analysis.intervals import Estimate, Ratio, Samples, mean_where_known
+from permsnr_jax.analysis.intervals import (
+    Estimate,
+    Ratio,
+    Samples,
+    difference,
+    estimate_of,
+    pooled,
+)
 from permsnr_jax.analysis.subspaces import snr_difference
 from permsnr_jax.report.conditions import paired_problems
-from permsnr_jax.report.entries import Collection, Entry
-from permsnr_jax.report.phrases import ALPHA, listed
+from permsnr_jax.report.entries import Collection, Entry, by_model_and_file
+from permsnr_jax.report.measures.verdicts import same_verdict
+from permsnr_jax.report.phrases import ALPHA, Finding, listed, points
 from permsnr_jax.report.render.table import Table, display
 from permsnr_jax.report.sections.section import Section
+from permsnr_jax.workdir.answers import Answers
 
-_MOST_SAID = 6
+_WORDS = {
+    "accuracy": "the accuracy",
+    "agreement": "the agreement between orderings",
+    "first_place": "the first place's share",
+    "no_answer": "the share without an answer",
+}
 
 
 class Difference(NamedTuple):
     entry: Entry
     baseline: Entry
     problems: int
-    changes: dict[str, tuple[Estimate, float]]  # by measure, with their p-values
+    changes: dict[str, Ratio | None]  # by measure
+    snr: Estimate | None
 
 
 def differences(collection: Collection) -> list[Difference]:
@@ -33,30 +49,51 @@ def differences(collection: Collection) -> list[Difference]:
         baseline = baselines.setdefault(key, entry)
         if baseline is entry or not (pairs := paired_problems(entry.setting, baseline.setting)):
             continue
-        changes = {
-            name: (ratio.estimate, ratio.p)
-            for name, ratio in _of_answers(entry, baseline, pairs, collection.measure)
-            if ratio
-        }
-        if snr := _of_snrs(entry, baseline, pairs):
-            changes["snr"] = snr, _p_value(snr)
-        found.append(Difference(entry, baseline, len(pairs), changes))
+        answers, before = (e.marked_as(collection.measure) for e in (entry, baseline))
+        changes = _of_answers(answers, before, pairs) if answers and before else {}
+        found.append(
+            Difference(entry, baseline, len(pairs), changes, _of_snrs(entry, baseline, pairs))
+        )
     return found
 
 
 def _of_answers(
-    entry: Entry, baseline: Entry, pairs: Sequence[tuple[int, int]], measure: str
-) -> Iterator[tuple[str, Ratio | None]]:
-    answers, before = entry.marked_as(measure), baseline.marked_as(measure)
-    if not (answers and before):
-        return
+    answers: Answers, before: Answers, pairs: Sequence[tuple[int, int]]
+) -> dict[str, Ratio | None]:
     numbers, partners = np.transpose(pairs)
     samples = Samples(np.take(answers.samples.numbers, numbers), answers.samples.stories_each)
-    if entry.setting.has_keys:
-        gains = answers.hits.mean(1)[numbers] - before.hits.mean(1)[partners]
-        yield "accuracy", mean_where_known(gains, samples, -1)
-    gains = agreements(answers.given)[numbers] - agreements(before.given)[partners]
-    yield "agreement", mean_where_known(gains, samples, -1)
+    is_counted = [answers.is_answered[numbers], before.is_answered[partners]]
+    if is_counted[0].shape == is_counted[1].shape:  # more examples have more orderings
+        is_counted = [is_counted[0] & is_counted[1]] * 2
+    now, then = (
+        _by_problem(answers, numbers, is_counted[0]),
+        _by_problem(before, partners, is_counted[1]),
+    )
+    changes = {name: difference(now[name], then[name], samples) for name in now if name in then}
+    if not (now["no_answer"].any() or then["no_answer"].any()):
+        del changes["no_answer"]
+    return changes
+
+
+def _by_problem(
+    answers: Answers, numbers: np.ndarray, is_counted: np.ndarray
+) -> dict[str, np.ndarray]:
+    """Each measure of those problems, from the prompts that count."""
+    setting = answers.setting
+    found = {}
+    if setting.has_keys:
+        found["accuracy"] = np.where(is_counted, answers.hits[numbers], np.nan)
+    given = []
+    for number, counted_row in zip(numbers, is_counted, strict=True):
+        given.append(list(itertools.compress(answers.given[number], counted_row)))
+    found["agreement"] = agreements(given)
+    if setting.is_judged_pair:
+        found["same_verdict"] = same_verdict(answers)[numbers]
+    if setting.items.are_choices and answers.picks is not None:
+        picks = answers.picks[numbers]
+        names_place = is_counted & (picks >= 0) & (picks < len(setting.orderings[0]))
+        found["first_place"] = np.where(names_place, picks == 0, np.nan)
+    return found | {"no_answer": ~answers.is_answered[numbers]}
 
 
 def _of_snrs(entry: Entry, baseline: Entry, pairs: Sequence[tuple[int, int]]) -> Estimate | None:
@@ -90,46 +127,51 @@ def _p_value(estimate: Estimate) -> float:
 
 
 def tables(collection: Collection) -> list[Table]:
-    found = collection.derived(differences)
-    rows: list[dict[str, Any]] = [
-        entry.who
-        | {"less": baseline.setting.name, "problems": problems}
-        | {name: estimate for name, (estimate, _) in changes.items()}
-        for entry, baseline, problems, changes in found
-    ]
+    rows = []
+    for entry, baseline, problems, changes, snr in collection.derived(differences):
+        row = entry.who | {"less": baseline.setting.name, "problems": problems}
+        rows.append(row | {name: estimate_of(changes[name]) for name in changes} | {"snr": snr})
     note = (
-        "Each value is that of the setting less that of the one beside it. The accuracy, over all "
-        "orderings, and the agreement are paired on the problems that both have."
+        "Each value is that of the setting less that of the one beside it. The accuracy, the "
+        "agreement and the first place's share of the picks count the prompts that have an answer "
+        "in both. A judge's same verdict counts all pairs, so it falls with missing verdicts too."
     )
     return [Table("comparison", "Differences between the conditions", rows, note)]
 
 
 def sentences(collection: Collection) -> Iterator[str]:
-    found = collection.derived(differences)
-    tests = sum(len(difference.changes) for difference in found)
-    texts = []
-    for entry, baseline, _, changes in sorted(found, key=lambda difference: -difference.problems):
-        clear = [
-            f"the {name.replace('snr', 'SNR')} is {'higher' if change.value > 0 else 'lower'} by "
-            + (
-                display(abs(change.value))
-                if name == "snr"
-                else f"{100 * abs(change.value):.1f} points"
+    groups = by_model_and_file((found.entry, found) for found in collection.derived(differences))
+    by_size = sorted(groups.values(), key=lambda parts: -sum(part.problems for part in parts))
+    tested = [list(_tested(parts)) for parts in by_size]
+    tests = sum(map(len, tested))
+    is_any_clear = False
+    for (first, *_), changes in zip(by_size, tested, strict=True):
+        if clear := [text for text, p in changes if p <= ALPHA / tests]:
+            is_any_clear = True
+            yield Finding(
+                f"For {first.entry.short_name}, {listed(clear)} in {first.entry.file} than in "
+                f"{first.baseline.file}."
             )
-            for name, (change, p) in changes.items()
-            if p <= ALPHA / tests
-        ]
-        if clear:
-            texts.append(
-                f"For {entry.short_name}, {listed(clear)} in {entry.setting.name} than in "
-                f"{baseline.setting.name}."
-            )
-    if len(texts) > _MOST_SAID:
-        yield " ".join([*texts[:_MOST_SAID], "The table of differences has the others."])
+    if is_any_clear:
+        yield "No other difference between the conditions is shown."
     elif tests:
-        yield " ".join(
-            [*texts, f"No {'other ' if texts else ''}difference between the conditions is shown."]
-        )
+        yield Finding("No difference between the conditions is shown.")
+
+
+def _tested(parts: Sequence[Difference]) -> Iterator[tuple[str, float]]:
+    """Each change over a whole file, in words and with its p-value."""
+    for name, words in _WORDS.items():
+        if change := pooled(part.changes.get(name) for part in parts):
+            yield (
+                f"{words} is {_direction(change.value)} by {points(change.value)} points",
+                change.p,
+            )
+    if snr := max(parts, key=lambda part: part.problems).snr:
+        yield f"the SNR is {_direction(snr.value)} by {display(abs(snr.value))}", _p_value(snr)
+
+
+def _direction(change: float) -> str:
+    return "higher" if change > 0 else "lower"
 
 
 SECTION = Section(

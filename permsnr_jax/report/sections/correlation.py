@@ -9,16 +9,18 @@ import numpy as np
 from permsnr_jax.analysis import correlation
 from permsnr_jax.analysis.intervals import Estimate
 from permsnr_jax.report.entries import ACCURACIES, Collection, Entry, column, or_reason
-from permsnr_jax.report.phrases import ALPHA, span
+from permsnr_jax.report.phrases import ALPHA, Finding, few_of, listed, span
 from permsnr_jax.report.render.canvas import fitted, grid, legend
 from permsnr_jax.report.render.marks import look
 from permsnr_jax.report.render.table import Table, Term, Undefined, display, heading
+from permsnr_jax.report.sections.paper import table_one
 from permsnr_jax.report.sections.section import Drawing, Section
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 DEPTHS = [step / 10 for step in range(1, 11)]  # the embedding's SNR is zero by construction
+_MOST_LISTED = 3  # settings, in a sentence
 
 
 def _rho(entries: Sequence[Entry], measure: str, snr: Sequence[float | None]) -> Any:
@@ -126,44 +128,69 @@ def _by_depth(collection: Collection) -> list[dict[str, Any]]:
 
 def sentences(collection: Collection) -> Iterator[str]:
     groups = collection.leading_by_setting()
+    found = {}
     undefined = dict[str, list[str]]()
-    found = {name: tested(entries, collection.measure) for name, entries in groups.items()}
-    for name in groups:
-        if isinstance(rho := found[name]["spearman"], Undefined):
-            del found[name]
-            if (
-                sum(entry.setting.name == name and entry.has_snr for entry in collection.entries)
-                > 1
-            ):
-                reason = (
-                    "accuracy is not measured"
-                    if None in column(groups[name], collection.measure)
-                    else rho.reason
-                )
-                undefined.setdefault(reason, []).append(name)
+    for name, entries in groups.items():
+        checks = tested(entries, collection.measure)
+        if not isinstance(rho := checks["spearman"], Undefined):
+            found[name] = checks
+        elif sum(entry.setting.name == name and entry.has_snr for entry in collection.entries) > 1:
+            is_measured = None not in column(entries, collection.measure)
+            reason = rho.reason if is_measured else "accuracy is not measured"
+            undefined.setdefault(reason, []).append(name)
     if found:
-        is_named = len({entry.setting.name for entry in collection.entries if entry.has_snr}) > 1
-        values = ", ".join(
-            f"{display(checks['spearman'].value)}{f' in {name}' if is_named else ''} "
-            f"(p = {display(checks['permutation_p'])})"
-            for name, checks in found.items()
-        )
-        text = (
-            f"Across {span([len(groups[name]) for name in found], str)} models, the rank "
-            f"correlation of {heading(collection.measure)} with SNR is {values}. "
-        )
-        within = [
-            w for checks in found.values() if not isinstance(w := checks["within_families"], str)
-        ]
-        if min(checks["permutation_p"] for checks in found.values()) > ALPHA / len(found):
-            yield text + "That shows neither a link nor its absence."
-        elif any(len({e.family for e in groups[name]}) < len(groups[name]) for name in found):
-            rest = f" Within families it is {span(within, display)}." if within else ""
-            yield f"{text}Some of the models are related, which makes p too small.{rest}"
-        else:
-            yield text + "A small p shows a link if these models are unrelated, but not a cause."
+        is_asked = all(groups[name][0].is_like_the_paper for name in found)
+        for text in _on_correlations(found, groups, collection):
+            yield Finding(text) if is_asked else text
     for reason, names in undefined.items():
-        yield f"No correlation is given for {', '.join(names)} ({reason})."
+        text = f"No correlation is given for {few_of(names)} ({reason})."
+        is_asked = any(
+            len(groups[name]) > 2 and groups[name][0].is_like_the_paper for name in names
+        )
+        yield Finding(text) if is_asked else text
+
+
+def _on_correlations(
+    found: dict[str, dict[str, Any]], groups: dict[str, list[Entry]], collection: Collection
+) -> Iterator[str]:
+    is_named = len({entry.setting.name for entry in collection.entries if entry.has_snr}) > 1
+    values = []
+    for name, checks in found.items():
+        where = f" in {name}" if is_named else ""
+        values.append(
+            f"{_rho_text(checks['spearman'].value)}{where} (p = {display(checks['permutation_p'])})"
+        )
+    if len(found) > _MOST_LISTED:
+        rhos = [checks["spearman"].value for checks in found.values()]
+        values = [f"{_all_of(rhos)} in {len(found)} settings"]
+    yield (
+        f"Across {span([len(groups[name]) for name in found], str)} models, the rank correlation "
+        f"of {heading(collection.measure)} with SNR is {listed(values)}."
+    )
+    texts = []
+    rows = [row for row in table_one(collection).rows if row["setting"] in found]
+    if partial := _all_of([row["partial_spearman"] for row in rows]):
+        texts.append(f"With their size held fixed, it is {partial}.")
+    if min(checks["permutation_p"] for checks in found.values()) > ALPHA / len(found):
+        texts.append("That shows neither a link nor its absence.")
+    elif any(len({e.family for e in groups[name]}) < len(groups[name]) for name in found):
+        texts.append("Some of the models are related, which makes p too small.")
+        if within := _all_of([checks["within_families"] for checks in found.values()]):
+            texts.append(f"Within families, it is {within}.")
+    else:
+        texts.append("A small p shows a link if these models are unrelated, but not a cause.")
+    yield " ".join(texts)
+
+
+def _all_of(rhos: list[Any]) -> str:
+    """In the order of their settings. It is empty unless each is defined."""
+    if any(isinstance(rho, Undefined) for rho in rhos):
+        return ""
+    return span(rhos, _rho_text) if len(rhos) > _MOST_LISTED else listed(list(map(_rho_text, rhos)))
+
+
+def _rho_text(rho: float) -> str:
+    return f"{round(rho, 2) + 0.0:.2f}"
 
 
 def drawings(collection: Collection) -> Iterator[Drawing]:

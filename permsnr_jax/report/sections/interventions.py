@@ -7,7 +7,7 @@ import numpy as np
 
 from permsnr_jax.analysis.intervals import Estimate
 from permsnr_jax.report.entries import ACCURACIES, Collection
-from permsnr_jax.report.phrases import counted
+from permsnr_jax.report.phrases import Finding, counted
 from permsnr_jax.report.render.canvas import grid, legend
 from permsnr_jax.report.render.marks import look, with_bars
 from permsnr_jax.report.render.table import Table, heading
@@ -67,7 +67,7 @@ def sentences(collection: Collection) -> Iterator[str]:
         if (found := [contrast[measure] for contrast in contrasts if measure in contrast])
     ]
     if counts:
-        yield (
+        yield Finding(
             f"Of {counted(len(contrasts), 'edit')} to the ordering subspace, the number whose "
             "effect differs from the matched control's (by the 95% interval) is "
             f"{' and '.join(counts)}."

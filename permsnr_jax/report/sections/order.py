@@ -7,23 +7,30 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from permsnr_jax.analysis.correlation import spearman
+from permsnr_jax.analysis.intervals import known_share
 from permsnr_jax.report.entries import Collection, Entry, or_reason
 from permsnr_jax.report.file_tables import file_tables
-from permsnr_jax.report.measures import tau
+from permsnr_jax.report.measures import tau, verdicts
 from permsnr_jax.report.measures.presenting import (
     figure_names,
     measure_drawings,
     measure_tables,
     table_names,
 )
+from permsnr_jax.report.order_findings import Results, judge, mostly_missing, on_verdicts
+from permsnr_jax.report.phrases import Claims, Finding, by_kind
 from permsnr_jax.report.render.canvas import fitted, grid, legend, pages
 from permsnr_jax.report.render.marks import look, with_bars
 from permsnr_jax.report.render.table import Table
 from permsnr_jax.report.sections.section import Drawing, Section
+from permsnr_jax.report.sections.snr import states_of
 from permsnr_jax.tasks.items import Items
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+
+_FORCED = "forced_choice_accuracy"
 
 
 def main_tables(collection: Collection) -> list[Table]:
@@ -40,7 +47,7 @@ def tables(collection: Collection) -> list[Table]:
 
 def _good_orders(collection: Collection) -> Iterator[dict[str, Any]]:
     found = [
-        (entry, answers.hits.mean(0))
+        (entry, list(map(known_share, answers.hits.T)))
         for entry in collection.counted()
         if entry.setting.items is Items.EXAMPLES and not entry.setting.banks
         if (answers := entry.main_answers(collection.measure))
@@ -51,6 +58,39 @@ def _good_orders(collection: Collection) -> Iterator[dict[str, Any]]:
                 "with": second.model,
                 "spearman": or_reason(spearman, first_accuracies, second_accuracies),
             }
+
+
+def judged_answers(collection: Collection) -> tuple[Results, str]:
+    """The answers that the claims rest on, and their name where it is not the usual one."""
+    measure = collection.measure
+    generated = {} if measure == _FORCED else collection.answers(measure, moved=True)
+    forced = collection.answers(_FORCED, moved=True)
+    if generated and not _says_more(forced, generated):
+        return generated, "the strict marks" if measure == "strict_accuracy" else ""
+    return forced, "forced choice" if collection.answers("accuracy") else ""
+
+
+def _says_more(forced: Results, generated: Results) -> bool:
+    """Forced choice shows a change for certain, where responses are sampled or cannot be read."""
+    if not generated.keys() <= forced.keys():
+        return False
+    sampled = (who for who, answers in generated.items() if answers.is_sampled)
+    return bool(mostly_missing(generated)) or any(np.nansum(forced[who].changed) for who in sampled)
+
+
+def sentences(collection: Collection) -> Iterator[str]:
+    if all(entry.extent[1] < 2 for entry in collection.judged):
+        yield Finding(
+            "Each problem was shown in one ordering, so this study says nothing about order."
+        )
+        return
+    results, kind = judged_answers(collection)
+    claims = Claims(results)
+    blind = [who for who, states in states_of(collection).items() if states.are_blind]
+    judged = judge(results, blind)
+    opening = verdicts.consistency(verdicts.MEASURE.of_all(results), claims)
+    for text in (*opening, *on_verdicts(judged, claims), *judged.sentences):
+        yield by_kind(kind, text)
 
 
 def drawings(collection: Collection) -> Iterator[Drawing]:
@@ -91,4 +131,5 @@ SECTION = Section(
     main_tables,
     tables,
     drawings,
+    sentences,
 )

@@ -5,11 +5,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from permsnr_jax.analysis.intervals import difference, difference_interval, share_interval
+from permsnr_jax.analysis.intervals import (
+    Estimate,
+    difference,
+    difference_interval,
+    estimate_of,
+    known_mean,
+    share_interval,
+)
 from permsnr_jax.models.catalog import SET
 from permsnr_jax.report.entries import Collection, Entry
 from permsnr_jax.report.panels import KINDS
-from permsnr_jax.report.phrases import ALPHA, Claims, per_file
+from permsnr_jax.report.phrases import ALPHA, Claims, Finding, percents
 from permsnr_jax.report.render.canvas import fitted, grid, legend
 from permsnr_jax.report.render.marks import look
 from permsnr_jax.report.render.table import Table, Term, heading
@@ -32,25 +39,24 @@ def set_table(collection: Collection) -> Table:
     for plain, as_set in set_pairs(collection):
         for measure in (name for name in plain.answers if name in as_set.answers):
             answers = plain.answers[measure]
-            hits = as_set.answers[measure].hits
-            parts = {
-                "reference": answers.hits[:, :1],
-                "shuffles": answers.hits[:, 1:],
-                "as_set": hits,
-            }
+            unordered = as_set.answers[measure]
+            parts = {"reference": slice(1), "shuffles": slice(1, None)}
             row = {
-                name: share_interval(part_hits, answers.samples)
-                for name, part_hits in parts.items()
+                name: share_interval(answers.marks[:, part], answers.samples)
+                for name, part in parts.items()
             }
+            row["as_set"] = estimate_of(unordered.accuracy)
             for name in ("shuffles", "reference"):
-                row[f"set_less_{name}"] = difference_interval(hits, parts[name], answers.samples)
+                hits = answers.hits[:, parts[name]]
+                row[f"set_less_{name}"] = difference_interval(unordered.hits, hits, answers.samples)
             rows.append(
                 plain.who | {"measure": Term(measure)} | row | {"set_snr": as_set.summary.snr}
             )
     note = (
         "With set attention, no item sees another and all have the same position, so their order "
         "cannot reach the model. The model was not trained to read in this way, so a loss may come "
-        "from that and not from the missing order."
+        "from that and not from the missing order. The differences leave out responses without an "
+        "answer."
     )
     return Table("set_attention", "Accuracy with the items read as a set", rows, note)
 
@@ -65,19 +71,26 @@ def sentences(collection: Collection) -> Iterator[str]:
     measure = collection.measure.removeprefix("strict_")
     values = {}
     leads = {}
+    lacking = {}
     for plain, as_set in set_pairs(collection):
         if (usual := plain.answers.get(measure)) and (unordered := as_set.answers.get(measure)):
-            parts = unordered.hits, usual.hits[:, 1:], usual.hits[:, 0]
-            values[plain.subject] = [float(hits.mean()) for hits in parts]
-            lead = difference(unordered.hits, usual.hits[:, 1:], usual.samples)
-            leads[plain.subject] = lead.value, lead.p
+            parts = unordered.marks, usual.marks[:, 1:]
+            values[plain.subject] = [known_mean(marks) for marks in parts]
+            if lead := difference(unordered.hits, usual.hits[:, 1:], usual.samples):
+                leads[plain.subject] = lead.value, lead.p
+            if (share := float(np.mean(~unordered.is_answered))) > np.mean(~usual.is_answered):
+                lacking[plain.subject] = [share]
     if values:
-        form = "{}, against {} over the shuffles and {} in the reference"
-        found = Claims(values, ALPHA / len(values)).clearly(leads)
-        yield (
-            f"With set attention, which hides the order, the accuracy is {per_file(values, form)}. "
-            f"Compared with the shuffles, it is {found}."
+        claims = Claims(values, ALPHA / len(values))
+        text = (
+            "With set attention, which hides the order, and in the shuffles, the accuracy is "
+            f"{claims.figures(values, percents('{} against {}'), with_scope=False)}. "
         )
+        if lacking:
+            shares = claims.figures(lacking, with_scope=False)
+            text += f"As a set, the share without an answer is {shares}. "
+        former = "Where both have one, the former" if lacking else "The former"
+        yield Finding(f"{text}{former} is {claims.clearly(leads)}.")
     if any(carries_order(as_set) for _, as_set in set_pairs(collection)):
         yield (
             "The items have letters or numbers, which still tell a set model their order. So its "
@@ -103,7 +116,9 @@ def _draw(rows: Sequence[dict[str, Any]], names: dict[str, str]) -> "Figure":
     for panel, measure in zip(axes, measures, strict=True):
         measure_rows = [row for row in rows if row["measure"] == measure]
         for index, name in enumerate(("reference", "shuffles", "as_set")):
-            value, low, high = np.array([row[name] for row in measure_rows], float).T
+            value, low, high = np.array(
+                [row[name] or Estimate(np.nan) for row in measure_rows], float
+            ).T
             y = np.array([models.index(row["model"]) for row in measure_rows]) + 0.22 * (index - 1)
             style: dict[str, Any] = {"linestyle": "", "markersize": 4, "elinewidth": 0.7} | look(
                 index

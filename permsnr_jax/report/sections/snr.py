@@ -9,9 +9,10 @@ import scipy
 
 from permsnr_jax.analysis.columns import SHUFFLES
 from permsnr_jax.analysis.intervals import quotient_interval
+from permsnr_jax.backend import MOST_ROUNDING
 from permsnr_jax.report.entries import Collection, Entry
 from permsnr_jax.report.panels import panels
-from permsnr_jax.report.phrases import ALPHA, Claims, Who, per_file
+from permsnr_jax.report.phrases import ALPHA, Caveat, Claims, Finding, Who, names_of, percent, span
 from permsnr_jax.report.render.marks import COLOURS, look
 from permsnr_jax.report.render.table import Table, Term, display, heading
 from permsnr_jax.report.sections.section import Drawing, Section
@@ -145,30 +146,61 @@ def _ratios(collection: Collection) -> list[dict[str, Any]]:
     return rows
 
 
+def states_of(collection: Collection) -> dict[Who, States]:
+    """Of each file's largest setting."""
+    leading = [entry for entry in collection.judged if entry.setting.name in collection.leading]
+    return {entry.subject: States.of(entry) for entry in leading if entry.has_snr}
+
+
+def sentences(collection: Collection) -> Iterator[str]:
+    yield from _rounded(collection)
+    entries = collection.judged
+    may_open = any(entry.is_like_the_paper or not entry.answers for entry in entries)
+    for text in on_states(states_of(collection)):
+        yield text if may_open else str(text)
+    if any(entry.is_served for entry in entries):
+        yield "A server gives no hidden states, so its models have no SNR."
+    for name, setting in {entry.setting.name: entry.setting for entry in entries}.items():
+        if name in collection.leading and (why := setting.why_no_snr()):
+            yield f"{name} has no SNR: {why}."
+
+
+def _rounded(collection: Collection) -> Iterator[str]:
+    errors = {
+        entry.subject: error
+        for entry in collection.entries
+        if entry.summary.dtype == "bfloat16"
+        and (error := entry.summary.rounding or 0) > MOST_ROUNDING
+    }
+    if errors:
+        yield Caveat(
+            f"Rounding to bfloat16 moves the results of {names_of(errors)}: pooled states are off "
+            f"by {span([*errors.values()], percent)}. Before you publish those, measure them in "
+            "another workdir, and with dtype=float32 if this is said there too."
+        )
+
+
 def on_states(results: Mapping[Who, States]) -> Iterator[str]:
     if not results:
         return
     found = {who._replace(file=who.setting): states for who, states in results.items()}
-    shares = {w: [s.order_share] for w, s in found.items() if s.order_share is not None}
-    texts = []
-    if shares:
-        share = per_file(shares, spelt=_fine_percent)
-        texts.append(f"The order's share of the variance of the hidden states is {share}.")
-    if rounded := [who for who, states in found.items() if states.are_blind and states.order_share]:
-        texts.append(f"That is no more than rounding can give{Claims(found).which(rounded)}.")
+    claims = Claims(found)
+    if moved := [who for who, states in found.items() if states.are_moved]:
+        yield f"The order changes the hidden states of {names_of(moved)}."
+    if shares := {w: [s.order_share] for w, s in found.items() if s.order_share is not None}:
+        figures = claims.figures(shares, _fine_percent)
+        text = f"The order's share of the variance of the hidden states is {figures}."
+        if rounded := [w for w, states in found.items() if states.are_blind and states.order_share]:
+            text += f" That is no more than rounding can give{claims.which(rounded)}."
+        yield text
     formulas = {states.formula for states in found.values()}
     tells = "where the right option stands" if formulas == {"by_place"} else "the orderings apart"
     name = "corrected SNR" if "corrected" in formulas else "SNR"
-    values = {who: [states.snr] for who, states in found.items()}
-    form = "{}"
-    if all(states.shuffled is not None for states in found.values()):
-        values = {who: [states.snr, states.shuffled or 0] for who, states in found.items()}
-        form = "{} ({} without the reference ordering)"
-    texts.append(
-        f"The {name} tests for a shift of the states that problems share, and that tells {tells}. "
-        f"It is {per_file(values, form, display, with_scope=not shares)}."
-    )
-    yield " ".join([*texts, _tested(found)])
+    yield f"The {name} tests for a shift of the states that problems share, and that tells {tells}."
+    snrs = claims.figures({who: [states.snr] for who, states in found.items()}, display, False)
+    yield Finding(f"The {name} is {snrs}. {_tested(found)}")
+    if shuffled := {w: [s.shuffled] for w, s in found.items() if s.shuffled is not None}:
+        yield f"Without the reference ordering, it is {claims.figures(shuffled, display, False)}."
 
 
 def _fine_percent(share: float) -> str:
@@ -184,7 +216,7 @@ def _tested(found: Mapping[Who, States]) -> str:
         if states.p and states.corrected_low is not None
     }
     if not tests:
-        return "Telling such a shift from noise takes controls.snr and more problems."
+        return "Telling it from noise takes controls.snr and more problems."
     # The null's p-value cannot fall below 1 / (1 + SHUFFLES), so to allow for many results the
     # interval is widened too.
     risk = ALPHA / len(tests)
@@ -197,8 +229,8 @@ def _tested(found: Mapping[Who, States]) -> str:
     ]
     if shown:
         which = Claims(found).which(shown)
-        return f"Such a shift is found{which}. That does not show that a model uses it."
-    return "No such shift is shown."
+        return f"It is beyond noise{which}, which does not show that a model uses the order."
+    return "It is not shown to be beyond noise."
 
 
 def drawings(collection: Collection) -> Iterator[Drawing]:
@@ -218,7 +250,7 @@ def drawings(collection: Collection) -> Iterator[Drawing]:
             "on their first two principal components."
         )
         projected = [entry for entry in entries if entry.controls and entry.controls.projection]
-        figures = panels(projected, _projection, "component 1", "component 2")
+        figures = panels(projected, _projection, "component 1", "component 2", share_axes=False)
         yield Drawing(f"{name}_projection", caption, figures)
 
 
@@ -267,4 +299,5 @@ SECTION = Section(
     ("{}_snr_by_layer", "{}_projection"),
     tables=snr_tables,
     drawings=drawings,
+    sentences=sentences,
 )

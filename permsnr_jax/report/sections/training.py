@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -70,9 +70,13 @@ def _by_step(runs: Sequence[tuple[str, list[Entry]]], measure: str) -> "Figure":
 
 def _by_layer_and_step(runs: Sequence[tuple[str, list[Entry]]]) -> "Figure":
     figure, axes = grid(len(runs), 2, 2, extra=0.2)
+    snrs = [snr for _, entries in runs for entry in entries for snr in entry.summary.snr_by_layer]
+    scale: dict[str, Any] = {"vmin": min(snrs, default=0), "vmax": max(snrs, default=1)}
     for panel, (run, entries) in zip(axes, runs, strict=True):
         by_layer = itertools.zip_longest(*(e.summary.snr_by_layer for e in entries))
-        image = panel.imshow(np.array([*by_layer], float), "cividis", aspect="auto", origin="lower")
+        image = panel.imshow(
+            np.array([*by_layer], float), "cividis", aspect="auto", origin="lower", **scale
+        )
         shown = range(0, len(entries), math.ceil(len(entries) / 6))
         panel.set_xticks(shown, [str(entries[index].step) for index in shown], rotation=45)
         panel.set(xlabel="step", ylabel="layer", title=fitted(run, 36))
