@@ -95,6 +95,8 @@ class TaskOptions:
         "A regular expression for options that must not move. None is ours, and empty moves all.",
     )
 
+    tie: int | str | None = _means(None, "The key that means a tie in a judge's file, such as 0.")
+
     @property
     def column_sets(self) -> tuple[Roles, ...]:
         columns: Any = self.columns
@@ -106,6 +108,8 @@ class TaskOptions:
         for name in ("columns", "split", "reorder", "shots_file", "answers_file"):
             if not self.file and getattr(self, name) not in (getattr(TaskOptions, name), "shots"):
                 raise UsageError(f"task.{name} is for a file of problems; set task.file")
+        if self.tie is not None and self.reorder != "candidates":
+            raise UsageError("task.tie is for a judge's file; use --config judge, or drop it")
         for name in ("pattern", "fixed"):
             try:
                 expression = re.compile(getattr(self, name) or "")
@@ -255,6 +259,7 @@ class ServerOptions:
         None, "The OpenAI-compatible address of `server:` models, as in `http://127.0.0.1:8000/v1`."
     )
     concurrency: int = _means(16, "How many requests are sent at once.")
+    timeout: float = _means(600.0, "The most seconds for one whole reply.")
 
     gets_key: ClassVar[bool] = True
 
@@ -267,6 +272,8 @@ class ServerOptions:
             )
         if self.concurrency < 1:
             raise UsageError(f"server.concurrency is {self.concurrency}; use 1 or more")
+        if self.timeout <= 0:
+            raise UsageError(f"server.timeout is {self.timeout}; use a number of seconds above 0")
 
 
 class StoredServer(ServerOptions):

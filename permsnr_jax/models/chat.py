@@ -54,6 +54,10 @@ class UnreadablePromptError(ModelError):
     """A prompt is past the model's context length, or its template has no place for tools."""
 
 
+class UnrenderableError(ModelError):
+    """The chat template fails on some messages, or changes their words."""
+
+
 class Piece(NamedTuple):
     """Text that was tokenised by itself."""
 
@@ -120,7 +124,7 @@ class Chat:
         text = self._apply_template(list(map(_with_parsed_calls, messages)), tools=tools)
         for message in messages:
             if message["role"] == "user" and not holds_words(text, message["content"]):
-                raise ModelError(
+                raise UnrenderableError(
                     "the chat template drops or rewrites a part of the user's message; correct "
                     "the template, or remove the text that it acts on"
                 )
@@ -223,7 +227,9 @@ class Chat:
         text = self.render(messages)
         masked = self.render([{**m, "content": self._hidden(m["content"])} for m in messages])
         if self.style != "no template" and len(masked) != len(text):
-            raise ModelError("its template acts on a special token in the prompt; remove that")
+            raise UnrenderableError(
+                "its template acts on a special token in the prompt; remove that"
+            )
         return text, masked
 
     def _with_offsets(self, messages: Messages) -> Piece:
@@ -402,7 +408,7 @@ class Chat:
             RecursionError,
             SyntaxError,
         ) as error:
-            raise ModelError(
+            raise UnrenderableError(
                 f"the chat template fails ({one_line(error)}); correct the template or the messages"
             ) from error
 

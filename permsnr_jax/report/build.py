@@ -73,7 +73,8 @@ def _report(
     found = said(collection)
     shown = (table.defined() for group in main.values() for table in group if not table.is_long)
     parts = [
-        "\n".join(textwrap.fill(text, 100) for text in found.findings) or "No result is finished."
+        "\n".join(textwrap.fill(text, 100, break_on_hyphens=False) for text in found.findings)
+        or "No result is finished."
     ]
     parts += [table.text() for table in shown if table.rows]
     told = tuple(f"{model} was skipped: " for model in known_skips)

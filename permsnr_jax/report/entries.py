@@ -19,7 +19,7 @@ from permsnr_jax.tasks.settings import without_line_count
 from permsnr_jax.workdir.answers import Answers, answers_by_measure
 from permsnr_jax.workdir.effects import Edits
 from permsnr_jax.workdir.folder import ResultFolder
-from permsnr_jax.workdir.marking import Final
+from permsnr_jax.workdir.marking import Final, part_with_states
 from permsnr_jax.workdir.records import SERVED, Control, Controls, Effects, Json, Manifest, Summary
 
 ACCURACIES = ("accuracy", "strict_accuracy", "forced_choice_accuracy")
@@ -44,6 +44,8 @@ class Entry:
     condition: str = (
         ""  # ends its setting's name, where workdirs differ in their prompt or the like
     )
+
+    is_beside_local: bool = True  # the report has a model that is not served
 
     @property
     def summary(self) -> Summary:
@@ -76,7 +78,11 @@ class Entry:
 
     @property
     def short_name(self) -> str:
-        kinds = {"random": self.summary.twin, "set": self.summary.as_set, "server": self.is_served}
+        kinds = {
+            "random": self.summary.twin,
+            "set": self.summary.as_set,
+            "server": self.is_served and self.is_beside_local,
+        }
         kind = next(filter(kinds.get, kinds), None)
         return f"{self.label} ({kind})" if kind else self.label
 
@@ -95,7 +101,7 @@ class Entry:
 
     @cached_property
     def controls(self) -> Controls | None:
-        return self.folder.controls(self.setting)
+        return self.folder.controls(part_with_states(self.setting, self.summary))
 
     @property
     def control_values(self) -> dict[str, Control]:
@@ -141,7 +147,7 @@ class Entry:
     @property
     def subject(self) -> Who:
         """This result as the report's sentences name it."""
-        return Who.of(self.short_name, self.setting)
+        return Who.of(self.short_name, self.setting)._replace(condition=self.condition)
 
     @cached_property
     def edits(self) -> list[Edits]:

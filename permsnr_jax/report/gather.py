@@ -15,7 +15,8 @@ from permsnr_jax.report.notes import for_publishing, remarks
 from permsnr_jax.tasks.groups import check_grouping
 from permsnr_jax.tasks.items import Items
 from permsnr_jax.workdir import advisories
-from permsnr_jax.workdir.marking import by_story, measured_part
+from permsnr_jax.workdir.marking import by_story, measured_part, part_with_states
+from permsnr_jax.workdir.misreadings import misreadings
 from permsnr_jax.workdir.reading import Workdir, identity
 from permsnr_jax.workdir.statistics import snr_formula
 
@@ -100,6 +101,8 @@ def collect(
             for name, setting in settings.items()
             for why in advisories.earlier_draws(workdir.manifest, setting)
         ]
+        for stored in settings.values():
+            wrong += misreadings(workdir.manifest, stored)
         for name, model, folder in workdir.results():
             if model in excluded:
                 continue
@@ -115,7 +118,9 @@ def collect(
                 continue
             if doubt := advisories.doubt(summary, measured, summary.size.forced_choice):
                 wrong.append(f"{model} in {setting}: {doubt}")
-            if summary.snr is not None and summary.snr_formula != snr_formula(measured):
+            if summary.snr is not None and summary.snr_formula != snr_formula(
+                part_with_states(measured, summary)
+            ):
                 summary = summary.changed(snr=None, snr_shuffled=None, snr_by_pooling={})
                 wrong.append(
                     f"The SNR of {model} in {setting} is left out, because an earlier release "
@@ -145,7 +150,11 @@ def collect(
     order = {name: index for index, name in enumerate(dict.fromkeys(s for s, _ in entries))}
     ordered = sorted(entries.values(), key=lambda entry: (order[entry.setting.name], entry.number))
     labels = catalog.labels([catalog.split_prefix(entry.source)[1] for entry in ordered])
-    ordered = [replace(entry, label=label) for entry, label in zip(ordered, labels, strict=True)]
+    has_local = not all(entry.is_served for entry in ordered)
+    ordered = [
+        replace(entry, label=label, is_beside_local=has_local)
+        for entry, label in zip(ordered, labels, strict=True)
+    ]
     check_grouping(options.by, [entry.setting for entry in ordered])
     measure = _measure(options, ordered)
     skipped = {k: v for workdir in workdirs for k, v in workdir.manifest.skipped.items()}

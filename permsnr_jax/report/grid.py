@@ -90,7 +90,7 @@ def _result(entry: Entry, measure: str, answers: Answers, budget: int) -> dict[s
         number = len(OUTCOMES) if "withheld" in row else OUTCOMES.index(outcome)
         letters.append(chr(ord("a" if row.get("finished", True) else "A") + number))
         if len(texts) == index and (budget > 0 or index % entry.extent[1]):
-            text = _rounded(answers.scores[index]) if answers.scores else row["text"]
+            text = _rounded(answers.scores[index]) if answers.scores else _with_calls(row)
             asked = entry.setting.asked(*divmod(index, entry.extent[1]))
             texts.append(
                 [text, None if row["extracted"] is None else asked.spelt_out(row["extracted"])]
@@ -104,6 +104,11 @@ def _result(entry: Entry, measure: str, answers: Answers, budget: int) -> dict[s
         "texts": texts,
         "lettered": entry.setting.items.are_lettered,
     }
+
+
+def _with_calls(row: dict[str, Any]) -> str:
+    calls = (f"{call['name']}({call['arguments']})" for call in row.get("calls", ()))
+    return "\n".join(filter(None, [row["text"], *calls]))
 
 
 def _rounded(scores: Sequence[float]) -> list[float | str]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from permsnr_jax.report.entries import Collection, Entry
-from permsnr_jax.report.phrases import counted
+from permsnr_jax.report.phrases import counted, listed
 from permsnr_jax.tasks.positions import key_places
 from permsnr_jax.tasks.status import Withheld
 from permsnr_jax.workdir.effects import is_no_match
@@ -43,6 +43,8 @@ def _on_result(entry: Entry) -> Iterator[str]:
     if (entry.has_snr or entry.is_fixed) and (remark := entry.setting.remark()):
         yield f"The setting {remark}."
     yield from _on_withheld(entry)
+    if dropped := entry.summary.sampling.dropped:
+        yield f"{entry.model}: the server did not take {listed(dropped)}, and chose for itself."
     yield from _on_rounding(entry)
     if entry.is_retired:
         yield f"The file no longer holds the problems of {name}, which Overall leaves out."
@@ -80,7 +82,11 @@ def _on_withheld(entry: Entry) -> Iterator[str]:
             by_reason.setdefault(row["withheld"], []).append(row["problem"])
     for reason, numbers in by_reason.items():
         places = [entry.setting.problems[n].place or f"problem {n}" for n in dict.fromkeys(numbers)]
-        more = f"; and {len(places) - _MOST_PLACES:,} more" if places[_MOST_PLACES:] else ""
+        more = (
+            f"; and {counted(len(places) - _MOST_PLACES, 'more problem')}"
+            if places[_MOST_PLACES:]
+            else ""
+        )
         yield (
             f"{entry.model} in {entry.setting.name}: {_WITHHELD[reason]} "
             f"{counted(len(numbers), 'prompt')}, which no figure counts, at "

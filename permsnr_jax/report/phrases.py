@@ -38,6 +38,7 @@ class Who(NamedTuple):
     orderings: int
     has_all_orderings: bool = False
     noun: str = "item"  # what moves
+    condition: str = ""
     fewest_orderings: int = 0  # where it stands for several settings
 
     @classmethod
@@ -122,7 +123,8 @@ class Claims:
         ranked = sorted(means, key=means.__getitem__)
         texts = {who: (worded or percent)(*means[who]) for who in means}
         files = {who.file: [w for w in means if w.file == who.file] for who in means}
-        if len(files) > _MOST_FIGURES:
+        shown = sum(2 if results[_MOST_FIGURES:] else len(results) for results in files.values())
+        if len(files) > _MOST_FIGURES or shown > 2 * _MOST_FIGURES:
             return self._range(texts, ranked, self.which) + f", across {len(files)} settings"
         scopes = {file: scope(results) for file, results in files.items()}
         is_one_scope = len(set(scopes.values())) == 1
@@ -211,12 +213,19 @@ def scope(results: Collection[Who]) -> str:
     if orderings == "1":
         return problems
     is_all = all(who.has_all_orderings for who in results)
+    if is_all and orderings == "2":
+        return f"{problems} in both orderings"
     return f"{problems} in {'all ' if is_all else ''}{orderings} orderings"
 
 
 def percents(form: str) -> Callable[..., str]:
     """Spells several shares in a form such as "{} against {}"."""
     return lambda *shares: form.format(*map(percent, shares))
+
+
+def some_of(noun: str) -> Callable[..., str]:
+    """Spells a share, a count and a total as "1 of 12 requests"."""
+    return lambda share, count, total: f"{count:,.0f} of {counted(round(total), noun)}"
 
 
 def points(difference: float) -> str:

@@ -4,20 +4,27 @@ import contextlib
 import ipaddress
 import json
 import os
+import random
 import re
 import socket
+import time
+from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
+import httpx2
 import pydantic
 
 from permsnr_jax.config.fields import ServerOptions
 from permsnr_jax.errors import ModelError, UnansweredError, UsageError, one_line
+from permsnr_jax.io.files import MALFORMED
 from permsnr_jax.server.replies import Reply
 
-_RETRIES = 5  # with the client's own pauses, that is about 15 seconds
+_RETRIES = 5  # with the pauses, that is about 15 seconds
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 60.0  # seconds
 _LONGEST_WORD = 15  # a shorter key, such as EMPTY, may well be a part of an answer
-_PASSING = (408, 409, 429)  # with those from 500 on, the statuses that the client tries again
+_PASSING = (408, 409, 429)  # with those from 500 on, the statuses that are tried again
+_OF_THE_ACCOUNT = (401, 402, 404)  # no prompt causes these
 _FIXES = {
     401: "set OPENAI_API_KEY to its key",
     403: "set OPENAI_API_KEY to a key that may use this model",
@@ -28,16 +35,29 @@ _OTHER_FIX = "change the field that it names, or shorten or remove that prompt"
 
 
 class RefusedError(ModelError):
-    """The server would refuse the same request again."""
+    """The server would refuse the same request again. It may take others."""
+
+
+class FailedError(UnansweredError):
+    """The server failed on a request each time. It may answer others."""
+
+
+class _PassingError(Exception):
+    def __init__(self, cause: str, status: int = 0, pause: float | None = None) -> None:
+        super().__init__(cause)
+        self.status = status
+        self.pause = pause  # that the server asks for
+
+
+PROMPT_ERRORS = RefusedError, FailedError
 
 
 class Client:
     """Threads may share it. Its errors hold neither the key nor the address."""
 
     def __init__(self, server: ServerOptions) -> None:
-        import openai  # it takes a second, and most runs have no server
-
         url = server.url or ""
+        self._timeout = server.timeout
         key = os.environ.get("OPENAI_API_KEY", "").strip() if server.gets_key else ""
         if not (key.isascii() and key.isprintable()):  # the HTTP library's error would quote it
             raise UsageError("OPENAI_API_KEY holds a line break or an odd character; set it again")
@@ -47,50 +67,88 @@ class Client:
         self._secrets = re.compile(rf"(?<![^\W_])(?:{'|'.join(map(re.escape, secrets))})(?![^\W_])")
         self._key = re.compile(re.escape(key) if len(key) > _LONGEST_WORD else "(?!)")
         past_proxy = {f"all://{address.netloc}": None} if _is_this_machine(url) else {}
-        self._client = openai.OpenAI(
+        self._client = httpx2.Client(
             base_url=url,
-            api_key=key or "none",
-            max_retries=_RETRIES,
-            http_client=openai.DefaultHttpxClient(mounts=past_proxy),
+            headers={"Authorization": f"Bearer {key or 'none'}"},
+            timeout=server.timeout,
+            limits=httpx2.Limits(
+                max_connections=None, max_keepalive_connections=server.concurrency
+            ),
+            follow_redirects=True,  # the key does not follow to another host
+            mounts=past_proxy,
         )
 
     def complete(self, body: dict[str, Any], is_first: bool = False) -> Reply:
         """The first request is retried less, so that a wrong address is reported quickly."""
-        import openai
-
-        client = self._client.with_options(max_retries=2) if is_first else self._client
-        path = "/chat/completions" if "messages" in body else "/completions"
+        for attempt in range(2 if is_first else _RETRIES):
+            try:
+                return self._attempt(body)
+            except _PassingError as error:
+                usual = _FIRST_PAUSE * 2**attempt * random.uniform(0.75, 1)
+                time.sleep(usual if error.pause is None else error.pause)
         try:
-            for _ in range(1 + _RETRIES):  # a gateway may send its error as a success
-                text = client.post(path, body=body, cast_to=bytes).decode(errors="replace")
-                with contextlib.suppress(json.JSONDecodeError, pydantic.ValidationError):
-                    return Reply.model_validate(json.loads(self._key.sub("...", text)))
-            cause = f"its reply is no finished completion: {self._public(text)}"
-        except openai.APIStatusError as error:
-            status = error.status_code
-            said = error.body.get("message") if isinstance(error.body, dict) else None
-            cause = f"{status}: {self._public(said or error.body or error.message)}"
-            if status < 500 and status not in _PASSING:
-                fix = self._fixes.get(status, _OTHER_FIX)
-                raise RefusedError(f"the server refuses a request ({cause}); {fix}") from None
-        except openai.APIConnectionError as error:
-            cause = self._public(error.__cause__ or error)
-        raise UnansweredError(
-            f"the server did not answer a request ({cause}); check it and server.url, and run the "
-            "same command to continue"
-        )
+            return self._attempt(body)
+        except _PassingError as error:
+            kind = UnansweredError if error.status == 429 else FailedError
+            raise kind(
+                f"the server did not answer a request ({error}); check it and server.url, and run "
+                "the same command to continue"
+            ) from None
+
+    def _attempt(self, body: dict[str, Any]) -> Reply:
+        try:
+            response, text = self._whole_reply(body)
+        except httpx2.ReadTimeout:
+            raise FailedError(
+                f"a reply took over {self._timeout:g} seconds; raise server.timeout, and run the "
+                "same command to continue"
+            ) from None
+        except httpx2.RequestError as error:
+            raise _PassingError(self._public(one_line(error))) from None
+        if response.is_success:
+            with contextlib.suppress(json.JSONDecodeError, pydantic.ValidationError):
+                return Reply.model_validate(json.loads(self._key.sub("...", text)))
+            raise _PassingError(f"its reply is no completion: {self._public(text)}")
+        status = response.status_code
+        cause = f"{status}: {self._public(_message(text) or response.reason_phrase)}"
+        if status >= 500 or status in _PASSING:
+            raise _PassingError(cause, status, _asked_pause(response.headers))
+        kind = ModelError if status in _OF_THE_ACCOUNT else RefusedError
+        raise kind(f"the server refuses a request ({cause}); {self._fixes.get(status, _OTHER_FIX)}")
+
+    def _whole_reply(self, body: dict[str, Any]) -> tuple[httpx2.Response, str]:
+        """The library's own timeout is for each piece of a reply."""
+        deadline = time.monotonic() + self._timeout
+        path = "chat/completions" if "messages" in body else "completions"
+        pieces = []
+        with self._client.stream("POST", path, json=body) as response:
+            for piece in response.iter_bytes():
+                pieces.append(piece)
+                if time.monotonic() > deadline:
+                    raise httpx2.ReadTimeout("the reply trickles")
+        return response, b"".join(pieces).decode(errors="replace")
 
     def has_only(self, model: str) -> bool:
-        import openai
-
-        try:
-            return [listed.id for listed in self._client.models.list()] == [model]
-        except (openai.OpenAIError, AttributeError, TypeError):  # not every server has a list
-            return False
+        with contextlib.suppress(httpx2.RequestError, *MALFORMED):  # not every server has a list
+            return [listed["id"] for listed in self._client.get("models").json()["data"]] == [model]
+        return False
 
     def _public(self, said: object) -> str:
         # OpenAI quotes both ends of a wrong key.
         return one_line(re.sub(r"\S*\*{4}\S*", "...", self._secrets.sub("...", str(said))), 200)
+
+
+def _message(text: str) -> object:
+    with contextlib.suppress(*MALFORMED):
+        return json.loads(text)["error"]["message"]
+    return text
+
+
+def _asked_pause(headers: Mapping[str, str]) -> float | None:
+    for name, unit in (("retry-after-ms", 1e-3), ("retry-after", 1)):
+        with contextlib.suppress(KeyError, ValueError):
+            return max(0.0, min(_LONGEST_PAUSE, float(headers[name]) * unit))
+    return None
 
 
 def _is_this_machine(url: str) -> bool:

@@ -1,21 +1,34 @@
 """From a prompt to a request, and from the reply to a response or the choices' scores."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+import contextlib
+import json
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from permsnr_jax.config.fields import PromptOptions, Sampling
 from permsnr_jax.errors import ModelError, UnansweredError
 from permsnr_jax.models.catalog import SERVER
-from permsnr_jax.server.client import Client, RefusedError
+from permsnr_jax.server.client import PROMPT_ERRORS, Client, RefusedError
 from permsnr_jax.server.replies import Reply
 from permsnr_jax.tasks.calls import safe_name
 from permsnr_jax.tasks.items import Messages, split_tools
 from permsnr_jax.tasks.problem import Answer, gap_after
+from permsnr_jax.tasks.thinking import holds_thoughts
 
 GENERATE_INSTEAD = "set task.score=auto and sampling.max_new_tokens, or run it locally"
 
+_IGNORES_KEYWORDS = (
+    "the server ignores prompt.template_kwargs; set those values on the server, and drop the field"
+)
 _TOP_TOKENS, _FEWER_TOP_TOKENS = 20, 5  # OpenAI's limits for a chat, and for bare text
+_PENALTIES = ("repetition_penalty", "repeat_penalty")  # as vLLM and llama.cpp call it
+_BEYOND_OPENAI = ("top_k", *_PENALTIES)
+_OPTIONAL = (*_BEYOND_OPENAI, "top_p", "seed", "stop")
+_OLLAMA = "fp_ollama"  # it passes over what OpenAI's API lacks, and says nothing
+_SHORTEST_WINDOW = 500  # tokens; no server cuts a shorter prompt
+_REMOVED = 200  # characters, to see whether the count of tokens falls
 
 
 class Question(NamedTuple):
@@ -25,60 +38,121 @@ class Question(NamedTuple):
     seed: int
 
 
-class Response(NamedTuple):
-    text: str
-    finished: bool
-    tokens: int
+@dataclass(frozen=True)
+class Dialect:
+    """How a server wants to be asked, as its refusals show."""
+
+    dropped: frozenset[str]  # optional values
+    limit_field: str = "max_tokens"
+    top_tokens: int = _TOP_TOKENS
+    names_effort: bool = False  # it needs reasoning_effort to keep a model from thinking
+
+    def after(self, refusal: str, body: dict[str, Any]) -> "Dialect":
+        """The next to try. It is the same where nothing is left to change."""
+        if "max_completion_tokens" in refusal and self.limit_field == "max_tokens":
+            return replace(self, limit_field="max_completion_tokens")
+        if "logprobs" in refusal and self.top_tokens == _TOP_TOKENS:
+            return replace(self, top_tokens=_FEWER_TOP_TOKENS)
+        named = [word for word in re.findall(r"\w+", refusal) if word in _OPTIONAL and word in body]
+        return replace(self, dropped=self.dropped.union(named[:1] or body.keys() & _BEYOND_OPENAI))
 
 
 class ServedModel:
     def __init__(
-        self, client: Client, name: str, sampling: Sampling, prompt: PromptOptions
+        self,
+        client: Client,
+        name: str,
+        sampling: Sampling,
+        prompt: PromptOptions,
+        dropped: Iterable[str],
     ) -> None:
         self._client = client
         self._name = name.removeprefix(SERVER)
         self._prompt = prompt
-        self._limit_field = "max_tokens"
-        self._top_tokens = _TOP_TOKENS
-        # OpenAI's API has no top_k, so only one that the user has chosen is sent.
-        self.sampling = replace(sampling, top_k=0) if sampling.top_k == Sampling.top_k else sampling
+        self._sampling = sampling
+        self.dialect = Dialect(frozenset(dropped))
+
+    def applied(self) -> dict[str, Any]:
+        """The sampling values to store, with None for those that the server did not take."""
+        dropped = {name for name in self.dialect.dropped if name in self._values(seed=0)}
+        dropped -= {"stop"}  # we cut the text ourselves
+        if not dropped.issuperset(_PENALTIES):
+            dropped -= set(_PENALTIES)
+        names = sorted(dropped - {"repeat_penalty"})
+        values = self._sampling.values()
+        return values | dict.fromkeys(values.keys() & dropped) | {"dropped": names or None}
 
     def ask(self, question: Question) -> Reply:
-        return self._client.complete(self._body(question))
+        reply = self._client.complete(self._body(question, self.dialect))
+        if self._thinks_unasked(reply):
+            raise ModelError(_IGNORES_KEYWORDS)
+        return reply
 
     def probe(self, question: Question) -> Reply:
         """As `ask`, for the first question of its kind. Checks what servers may silently ignore."""
-        try:
-            reply = self._client.complete(self._body(question), is_first=True)
-        except RefusedError as error:
-            if "max_completion_tokens" in str(error) and self._limit_field == "max_tokens":
-                self._limit_field = "max_completion_tokens"
-            elif "logprobs" in str(error) and self._top_tokens == _TOP_TOKENS:
-                self._top_tokens = _FEWER_TOP_TOKENS
-            else:
-                raise
-            return self.probe(question)
+        reply, self.dialect = self._first_reply(question, self.dialect)
         asked, served = self._name.lower(), (reply.model or self._name)
         is_other = asked not in served.lower() and served.lower() not in asked
         if is_other and self._client.has_only(served):
             raise ModelError(f"the server has only {served}; name it {SERVER}{served}")
+        if reply.system_fingerprint == _OLLAMA:
+            if dict(self._prompt.template_kwargs).keys() - {"enable_thinking"}:
+                raise ModelError(_IGNORES_KEYWORDS)
+            self.dialect = replace(self.dialect, dropped=self.dialect.dropped.union(_BEYOND_OPENAI))
         if question.choices and len(reply.top_tokens) < 2 and not reply.is_filtered:
             raise ModelError(f"the server gives no top log-probabilities; {GENERATE_INSTEAD}")
-        tools, messages = split_tools(question.messages)
-        if tools and reply.prompt_tokens and "<tool_call>" not in reply.text:
-            without = self.ask(question._replace(messages=messages, new_tokens=16))
-            if without.prompt_tokens == reply.prompt_tokens:
-                raise ModelError("its chat template ignores tools; serve one that shows them")
+        with contextlib.suppress(*PROMPT_ERRORS):
+            self._check_reads_all(question, reply)
         return reply
 
-    def response(self, question: Question, reply: Reply) -> Response:
+    def _first_reply(self, question: Question, dialect: Dialect) -> tuple[Reply, Dialect]:
+        body = self._body(question, dialect)
+        try:
+            reply = self._client.complete(body, is_first=True)
+        except RefusedError as error:
+            if dialect.names_effort and "reasoning_effort" in str(error):
+                raise ModelError(_IGNORES_KEYWORDS) from None
+            if (other := dialect.after(str(error), body)) == dialect:
+                raise
+            return self._first_reply(question, other)
+        if not self._thinks_unasked(reply):
+            return reply, dialect
+        if dialect.names_effort:
+            raise ModelError(_IGNORES_KEYWORDS)
+        return self._first_reply(question, replace(dialect, names_effort=True))
+
+    def _thinks_unasked(self, reply: Reply) -> bool:
+        is_off = dict(self._prompt.template_kwargs).get("enable_thinking") is False
+        return is_off and (reply.has_reasoning or holds_thoughts(reply.text))
+
+    def _check_reads_all(self, question: Question, reply: Reply) -> None:
+        """If a server reads the whole prompt, it counts fewer tokens once a part is taken out."""
+
+        def counts_no_fewer(messages: Messages) -> bool:
+            shorter = self.ask(question._replace(messages=messages, new_tokens=16))
+            return shorter.prompt_tokens >= reply.prompt_tokens
+
+        tools, messages = split_tools(question.messages)
+        if reply.prompt_tokens >= _SHORTEST_WINDOW and counts_no_fewer(
+            _shortened(question.messages)
+        ):
+            raise ModelError(
+                f"the server reads only {reply.prompt_tokens:,} tokens of the longest prompt; give "
+                "it a longer context, as with OLLAMA_CONTEXT_LENGTH"
+            )
+        if tools and reply.prompt_tokens and not reply.calls and counts_no_fewer(messages):
+            raise ModelError("its chat template ignores tools; serve one that shows them")
+
+    def response(self, question: Question, reply: Reply) -> dict[str, Any]:
         """A cut-off response counts as having reached the limit, however the server counts."""
         text = reply.text
         limit = question.new_tokens
-        stops = [text.index(stop) for stop in self.sampling.stop if stop in text]
-        if reply.is_cut_off(limit) and not stops:
-            return Response(text, False, limit)
-        return Response(text[: min(stops, default=None)], True, min(reply.new_tokens, limit - 1))
+        stops = [text.index(stop) for stop in self._sampling.stop if stop in text]
+        finished = bool(stops) or not reply.is_cut_off(limit)
+        tokens = min(reply.new_tokens, limit - 1) if finished else limit
+        rare = {"calls": reply.calls, "reasoned": reply.has_reasoning}
+        found = {"text": text[: min(stops, default=None)], "finished": finished, "tokens": tokens}
+        return found | {name: value for name, value in rare.items() if value}
 
     def scores(self, question: Question, reply: Reply) -> list[float | None]:
         """None for a choice that is not among the likeliest tokens."""
@@ -99,7 +173,7 @@ class ServedModel:
             top = {gap + token.strip(" "): score for token, score in top.items()}
         return list(map(top.get, spelt))
 
-    def _body(self, question: Question) -> dict[str, Any]:
+    def _body(self, question: Question, dialect: Dialect) -> dict[str, Any]:
         tools, messages = split_tools(question.messages)
         body: dict[str, Any] = {"model": self._name}
         if self._prompt.chat:
@@ -110,24 +184,35 @@ class ServedModel:
             body["tools"] = list(map(_safely_named, tools))
         if self._prompt.template_kwargs:
             body["chat_template_kwargs"] = dict(self._prompt.template_kwargs)
+        if dialect.names_effort:
+            body["reasoning_effort"] = "none"
         if not question.choices:
-            return body | {self._limit_field: question.new_tokens} | self._values(question.seed)
-        body |= {self._limit_field: 1, "temperature": 0}
+            values = self._values(question.seed).items()
+            body[dialect.limit_field] = question.new_tokens
+            return body | {name: value for name, value in values if name not in dialect.dropped}
+        body |= {dialect.limit_field: 1, "temperature": 0}
         if self._prompt.chat:
-            return body | {"logprobs": True, "top_logprobs": self._top_tokens}
-        return body | {"logprobs": self._top_tokens}
+            return body | {"logprobs": True, "top_logprobs": dialect.top_tokens}
+        return body | {"logprobs": dialect.top_tokens}
 
     def _values(self, seed: int) -> dict[str, Any]:
-        sampling = self.sampling
+        """Our defaults are sent too, or a server would take the checkpoint's."""
+        sampling = self._sampling
         values: dict[str, Any] = {"temperature": sampling.temperature}
         if sampling.temperature:
-            values["seed"] = seed
-            values |= {"top_p": sampling.top_p} if sampling.top_p < 1 else {}
-            values |= {"top_k": sampling.top_k} if sampling.top_k else {}
-        if sampling.repetition_penalty != 1:  # as vLLM and llama.cpp call it
-            names = "repetition_penalty", "repeat_penalty"
-            values |= dict.fromkeys(names, sampling.repetition_penalty)
+            values |= {"seed": seed, "top_p": sampling.top_p, "top_k": sampling.top_k}
+        values |= dict.fromkeys(_PENALTIES, sampling.repetition_penalty)
         return values | ({"stop": list(sampling.stop)} if sampling.stop else {})
+
+
+def _shortened(whole: Messages) -> Messages:
+    """Without the start of its longest message, or else without its first tool."""
+    tools, messages = split_tools(whole)
+    longest = max(messages, key=lambda message: len(message["content"]))
+    if tools and len(longest["content"]) < 2 * _REMOVED:
+        return [whole[0] | {"content": json.dumps(tools[1:])}, *messages]
+    rest = longest["content"][min(_REMOVED, len(longest["content"]) // 2) :]
+    return [message | {"content": rest} if message is longest else message for message in whole]
 
 
 def is_letter(choice: Answer) -> bool:

@@ -1,6 +1,5 @@
 """What we read of a completion."""
 
-import json
 import re
 from typing import Any, Self
 
@@ -63,6 +62,7 @@ class Reply(BaseModel):
     choices: list[_Choice] = Field(min_length=1)
     model: str | None = None
     usage: _Usage | None = None
+    system_fingerprint: str | None = None
 
     def is_cut_off(self, limit: int) -> bool:
         reason = self.choices[0].finish_reason
@@ -92,17 +92,18 @@ class Reply(BaseModel):
 
     @property
     def text(self) -> str:
-        """With each call as most templates spell it, so that it can be marked like any other."""
         choice = self.choices[0]
         words = choice.message.content or choice.text or ""
         if isinstance(words, list):
-            words = "".join(str(part["text"]) for part in words if part.get("type") == "text")
-        functions: list[_Function | None] = [
-            call.function for call in choice.message.tool_calls or ()
-        ]
-        called = filter(None, functions or [choice.message.function_call])
-        calls = (f"<tool_call>{json.dumps(call.model_dump())}</tool_call>" for call in called)
-        return "\n".join(filter(None, [words, *calls]))
+            return "".join(str(part["text"]) for part in words if part.get("type") == "text")
+        return words
+
+    @property
+    def calls(self) -> list[dict[str, Any]]:
+        message = self.choices[0].message
+        functions = [call.function for call in message.tool_calls or ()]
+        functions += [message.function_call] if message.function_call and not functions else []
+        return [{"name": f.name, "arguments": f.arguments or "{}"} for f in functions]
 
     @property
     def top_tokens(self) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """A target with its prompts tokenised, and the record of how it is made."""
 
+import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,10 +13,14 @@ from permsnr_jax.study.fetcher import Ready
 from permsnr_jax.study.prompts import Prompts
 from permsnr_jax.study.study import Study
 from permsnr_jax.study.target import Target
+from permsnr_jax.tasks.status import Withheld
 from permsnr_jax.workdir import advisories
+from permsnr_jax.workdir.chunks import withheld_row
 from permsnr_jax.workdir.folder import RUN
 from permsnr_jax.workdir.records import AUDITED, Run, SamplingValues
 from permsnr_jax.workdir.store import Store
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,7 @@ class Job:
             ),
             stop_tokens=list(prompts.stop_tokens),
             input_rules=earlier.input_rules if earlier else AUDITED,  # a doubt outlasts growth
+            unrendered=list(prompts.unrendered) or None,
             subspace=subspace,
             scale=scale,
         )
@@ -80,6 +86,27 @@ class Job:
 
     def noting(self, **changes: Any) -> "Job":
         return replace(self, run=self.run.changed(**changes))
+
+    def withhold_unrendered(self, store: Store) -> None:
+        """Stores the prompts that the chat template fails on, so that they are no gaps."""
+        if not (unrendered := self.prompts.unrendered):
+            return
+        problems = self.target.setting.problems
+        number, why = next(iter(unrendered.items()))
+        log.warning(
+            "%s: %d problem(s) of %s are withheld, the first at %s: %s",
+            *(self.run.model, len(unrendered), self.run.setting),
+            *(problems[number].place or f"problem {number}", why),
+        )
+        for target in (self.target, self.target.repeats(self.run)):
+            stored = target.folder.chunks.held()
+            rows = [
+                withheld_row(prompt, len(problems[prompt[0]].choices), Withheld.TEMPLATE)
+                for prompt in target.prompts()
+                if prompt[0] in unrendered and prompt not in stored
+            ]
+            if rows:
+                store.writer(target.folder).commit(rows, {})
 
     def record_start(self, store: Store) -> None:
         writer = store.writer(self.target.folder)
@@ -100,7 +127,7 @@ class Job:
         lengths = {
             prompt: stored[prompt].prompt_tokens
             for prompt in self.target.prompts()
-            if prompt in stored
+            if prompt in stored and not stored[prompt].withheld
         }
         changed = {
             "token ids": any(

@@ -159,6 +159,8 @@ class _Leader:
         ready = self._worker.ready
         hosts = self._hosts
         jobs = [Job.of(self._study, ready, target) for target in targets if not target.is_final()]
+        for job in jobs:
+            job.withhold_unrendered(self._store)
         wanted = [(job, t) for job in jobs for t in (job.target, job.target.repeats(job.run))]
         lacking = [(job, t, gaps) for job, t in wanted if (gaps := t.gaps(ready.checkpoint))]
         if lacking:

@@ -3,15 +3,15 @@
 import functools
 import hashlib
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from permsnr_jax.backend import Generation, Request, Workload, check_context, workload
 from permsnr_jax.config.fields import Sampling
 from permsnr_jax.errors import ModelError
-from permsnr_jax.models.chat import GAP, Chat
+from permsnr_jax.models.chat import GAP, Chat, UnrenderableError
 from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.models.choices import choice_tokens
 from permsnr_jax.models.sampling import resolve_sampling
@@ -35,6 +35,7 @@ class Prompts:
     stop_tokens: tuple[int, ...]
     first_text: str
     ordinary_text: np.ndarray
+    unrendered: Mapping[int, str] = field(default_factory=dict)  # why, by problem
 
     @property
     def work(self) -> Workload:
@@ -77,6 +78,31 @@ def tokenise(
 ) -> Prompts:
     """`chat` comes from `study.chat`."""
     size = size or study.sizes[setting.name]
+    try:
+        return _tokenised(study, checkpoint, chat, setting, size)
+    except UnrenderableError:
+        if setting.banks or study.follow_ups:  # these pair or halve the problems by their numbers
+            raise
+    unrendered = {}
+    problems = list(setting.problems)
+    for number, problem in enumerate(problems):
+        try:
+            chat.encode([problem.messages(ordering) for ordering in setting.orderings])
+        except UnrenderableError as error:
+            unrendered[number] = str(error).partition(";")[0]
+            # It only keeps the others' places, and is never measured.
+            problems[number] = Problem(
+                "", "", ("-",) * len(problem.lines), "?", None, problem.choices
+            )
+    prompts = _tokenised(study, checkpoint, chat, replace(setting, problems=tuple(problems)), size)
+    shown = next((n for n in range(len(problems)) if n not in unrendered), None)
+    first = "" if shown is None else chat.decode(prompts.request((shown, 0)).tokens.tolist())
+    return replace(prompts, unrendered=unrendered, first_text=first)
+
+
+def _tokenised(
+    study: Study, checkpoint: Checkpoint, chat: Chat, setting: Setting, size: Size
+) -> Prompts:
     prompts = encode(chat, setting, size.poolings[1:], checkpoint.reads_sets)
     end = thinking.closing(chat.render(setting.problems[0].messages(setting.orderings[0])))
     replies = choice_tokens(chat, setting) if size.forced_choice else [()] * len(setting.problems)

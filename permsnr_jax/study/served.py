@@ -1,27 +1,26 @@
 """The results of a model behind a server. Host 0 alone asks for them."""
 
-import contextlib
 import itertools
 import logging
-import zlib
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import cast
 
-from permsnr_jax.errors import ModelError, UnansweredError
-from permsnr_jax.server.client import Client, RefusedError
+from permsnr_jax.errors import ModelError, UsageError
+from permsnr_jax.server.client import PROMPT_ERRORS, Client, RefusedError
 from permsnr_jax.server.model import GENERATE_INSTEAD, Question, ServedModel, is_letter
 from permsnr_jax.server.replies import Reply
+from permsnr_jax.study.errands import Arrived, Errand, ask_all
 from permsnr_jax.study.progress import Bar
+from permsnr_jax.study.same_model import Known, difference_from, known_answers
 from permsnr_jax.study.study import Study
 from permsnr_jax.study.target import Target, served_size
 from permsnr_jax.tasks.draws import repeated_prompts
 from permsnr_jax.tasks.items import TIE, Items
-from permsnr_jax.tasks.problem import Answer, Setting
+from permsnr_jax.tasks.problem import Answer, Problem, Setting
 from permsnr_jax.tasks.status import Withheld
-from permsnr_jax.workdir.chunks import Held, PromptId, Row, withheld_row
+from permsnr_jax.tasks.thinking import without_thinking
+from permsnr_jax.workdir.chunks import Held, Row
 from permsnr_jax.workdir.derive import derive
-from permsnr_jax.workdir.folder import ResultFolder
 from permsnr_jax.workdir.marking import Final
 from permsnr_jax.workdir.records import SERVED, SamplingValues, Summary
 from permsnr_jax.workdir.size import Size
@@ -30,17 +29,7 @@ from permsnr_jax.workdir.store import Store
 log = logging.getLogger(__name__)
 
 
-class Errand(NamedTuple):
-    """One request that is still to be made."""
-
-    target: Target
-    prompt: PromptId
-    scores_choices: bool  # otherwise it asks for a response
-    is_repeat: bool
-
-    @property
-    def folder(self) -> ResultFolder:
-        return self.target.folder.repeats if self.is_repeat else self.target.folder
+_FEW = 8  # responses that may spend their whole limit on thinking before the run stops
 
 
 def check_served(study: Study) -> None:
@@ -76,19 +65,24 @@ class ServedRun:
         self._store = store
         self._name = model
         client = Client(study.server)
-        self._model = ServedModel(client, model, study.sampling, study.prompt)
         check_served(study)
-        store.register_served(model)
+        dropped = store.manifest.models[model].dropped if store.holds_work(model) else []
+        self._model = ServedModel(client, model, study.sampling, study.prompt, dropped)
+        store.register_served(model, dropped=dropped)
         sizes = store.manifest.sizes
         settings = (store.setting(n).first(s.problems, s.orderings) for n, s in sizes.items())
         targets = (Target.of(store, model, setting) for setting in settings)
         self._targets = [target for target in targets if not target.is_final()]
         self._errands = [errand for target in self._targets for errand in self._missing(target)]
-        for scores_choices in (True, False):
-            if alike := [e for e in self._errands if e.scores_choices == scores_choices]:
-                self._probe(
-                    max(alike, key=lambda e: e.target.setting.problems[e.prompt[0]].characters)
-                )
+        self._unconfirmed = self._known() if self._errands else []  # as this server's answers
+        self._reported: str | None = None  # the model's name in the replies
+        self._answered: Question | None = None
+        self._thoughts_only = 0  # responses without words, until one has some
+        self._has_words = False
+        self._note([(known.errand, known.row) for known in self._unconfirmed])
+        for wants_response in (False, True):
+            if alike := [e for e in self._errands if bool(e.new_tokens) == wants_response]:
+                self._probe(alike)
 
     def complete(self) -> None:
         if not self._targets:
@@ -112,80 +106,134 @@ class ServedRun:
                 if stored.withheld and stored.withheld["withheld"] != Withheld.FAILED:
                     continue
                 if size.forced_choice and not stored.choice_scores:
-                    yield Errand(target, prompt, True, is_repeat)
+                    yield Errand(target.folder, target.setting, prompt, 0, is_repeat)
                 if size.new_tokens and not stored.response(size.new_tokens):
-                    yield Errand(target, prompt, False, is_repeat)
+                    yield Errand(target.folder, target.setting, prompt, size.new_tokens, is_repeat)
 
-    def _probe(self, errand: Errand) -> None:
-        question = self._question(errand)
-        with _naming(errand):
-            reply = self._model.probe(question)
-        self._store.register_served(self._name, reply.model or self._name)
-        self._commit([(errand, self._row(errand, question, reply))])
-        self._errands = [other for other in self._errands if other is not errand]
+    def _known(self) -> list[Known]:
+        found: list[Known] = []
+        limit = self._study.sampling.max_new_tokens
+        for name, model, folder in self._store.results():
+            if model == self._name and folder.holds_work():
+                found += known_answers(folder, self._store.setting(name), limit)
+        return found
+
+    def _probe(self, errands: list[Errand]) -> None:
+        """Takes the longest prompt. If that fails, others show whether the server does."""
+        by_problem = {(e.setting.name, e.prompt[0]): e for e in reversed(errands)}
+        by_length = sorted(by_problem.values(), key=lambda errand: -_size(errand.problem))
+        stored = [known.errand for known in self._unconfirmed[:1]]
+        failures = []
+        for errand in dict.fromkeys([*by_length[:2], by_length[-1], *stored]):
+            question = errand.question(self._study.seed)
+            try:
+                reply = self._model.probe(question)
+            except PROMPT_ERRORS as error:
+                failures.append(type(error)(f"at {errand.place}, {error}"))
+                continue
+            self._reported = reply.model
+            self._answered = question
+            dropped = self._model.dialect.dropped
+            self._store.register_served(self._name, reply.model or self._name, dropped)
+            if errand not in stored:
+                self._keep([(errand, self._row(errand, question, reply))])
+                self._errands.remove(errand)
+            return
+        raise failures[0]
 
     def _ask_all(self) -> None:
-        """An answer is stored before the next request leaves, so a kill loses only those in flight.
+        """A prompt is withheld once it has failed in two rounds, while others were answered."""
+        firsts = [errand for errand in self._errands if not errand.is_repeat]
+        spread = firsts[:: max(len(firsts) // _FEW, 1)]  # so that a few stand for all problems
+        errands = list(dict.fromkeys([*spread, *self._errands]))
+        with Bar(len(errands), (0, 1)) as bar:
 
-        A failed request is not replaced by another, so the run ends if the server is down.
-        """
-        errands = iter(self._errands)
-        places = self._study.server.concurrency
-        in_flight: dict[Future[Row], Errand] = {}
-        failures: list[BaseException] = []
-        with ThreadPoolExecutor(places) as pool, Bar(len(self._errands), (0, 1)) as bar:
-            while True:
-                refusals = [error for error in failures if not isinstance(error, UnansweredError)]
-                free = 0 if refusals else places - len(failures) - len(in_flight)
-                in_flight |= {pool.submit(self._ask, e): e for e in itertools.islice(errands, free)}
-                if not in_flight:
-                    break
-                arrived = []
-                for request in wait(in_flight, return_when=FIRST_COMPLETED).done:
-                    errand = in_flight.pop(request)
-                    if error := request.exception():
-                        failures.append(error)
-                    else:
-                        arrived.append((errand, request.result()))
-                        bar.advance()
-                self._commit(arrived)
-        if failures:
-            raise (refusals or failures)[0]
+            def keep(arrived: Arrived) -> None:
+                self._keep(arrived)
+                for _ in arrived:
+                    bar.advance()
 
-    def _question(self, errand: Errand) -> Question:
-        setting = errand.target.setting
-        problem, ordering = errand.prompt
-        asked = setting.problems[problem]
-        draw = zlib.crc32(repr((self._study.seed, errand.prompt, errand.is_repeat)).encode()) >> 1
-        messages = asked.messages(setting.bank(problem)[ordering])
-        choices = asked.choices if errand.scores_choices else ()
-        return Question(messages, choices, errand.target.size.new_tokens, draw)
+            failed = ask_all(errands, self._ask, keep, self._places, self._prove_alive)
+            failed = ask_all(failed, self._ask, keep, self._places, self._prove_alive)
+        rows = []
+        for errand, error in failed.items():
+            reason = Withheld.REFUSED if isinstance(error, RefusedError) else Withheld.FAILED
+            rows.append((errand, errand.withheld(reason)))
+        self._commit(rows)
+        for errand, error in itertools.islice(failed.items(), 1):
+            cause = str(error).rpartition(";")[0]
+            log.warning(
+                "%s: %d request(s) are withheld, the first at %s: %s",
+                self._name,
+                len(failed),
+                errand.place,
+                cause,
+            )
+
+    def _places(self) -> int:
+        most = self._study.server.concurrency
+        is_proven = self._has_words or not self._study.sampling.max_new_tokens
+        return most if is_proven else min(most, _FEW - self._thoughts_only)
+
+    def _prove_alive(self) -> None:
+        assert self._answered
+        self._model.ask(self._answered._replace(new_tokens=16))
 
     def _ask(self, errand: Errand) -> Row:
-        question = self._question(errand)
-        with _naming(errand):
-            return self._row(errand, question, self._model.ask(question))
+        question = errand.question(self._study.seed)
+        reply = self._model.ask(question)
+        if self._reported and reply.model and reply.model != self._reported:
+            raise self._store.other_model(self._name, reply.model)
+        return self._row(errand, question, reply)
 
     def _row(self, errand: Errand, question: Question, reply: Reply) -> Row:
-        row = Row(
-            problem=errand.prompt[0], ordering=errand.prompt[1], prompt_tokens=reply.prompt_tokens
-        )
         if reply.is_filtered:
-            return withheld_row(
-                errand.prompt,
-                len(errand.target.setting.problems[errand.prompt[0]].choices),
-                Withheld.FILTERED,
-            )
-        if errand.scores_choices:
+            return errand.withheld(Withheld.FILTERED)
+        problem, ordering = errand.prompt
+        row = Row(problem=problem, ordering=ordering, prompt_tokens=reply.prompt_tokens)
+        if not errand.new_tokens:
             return row | Row(choice_scores=self._model.scores(question, reply))
-        text, finished, tokens = self._model.response(question, reply)
-        row |= Row(reasoned=True) if reply.has_reasoning else Row()
-        return row | Row(choice_scores=[], text=text, finished=finished, tokens=tokens)
+        return row | Row(choice_scores=[]) | cast(Row, self._model.response(question, reply))
 
-    def _commit(self, arrived: Sequence[tuple[Errand, Row]]) -> None:
+    def _keep(self, arrived: Arrived) -> None:
+        if arrived and self._unconfirmed:
+            self._confirm_same_model()
+        self._commit(arrived)
+        self._note(arrived)
+
+    def _commit(self, arrived: Arrived) -> None:
         for folder in {errand.folder for errand, _ in arrived}:
             rows = [row for errand, row in arrived if errand.folder == folder]
             self._store.writer(folder).commit(rows, {})
+
+    def _note(self, arrived: Arrived) -> None:
+        """Stops the run if its first responses all spend their limit on thinking."""
+        limit = self._study.sampling.max_new_tokens
+        for _, row in arrived:
+            if "text" not in row or "withheld" in row:
+                continue
+            if row["finished"] or "calls" in row or without_thinking(row["text"]).strip():
+                self._has_words = True
+            elif row["tokens"] >= limit:
+                self._thoughts_only += 1
+        if limit and not self._has_words and self._thoughts_only >= _FEW:
+            raise ModelError(
+                f"its first {self._thoughts_only} responses each spent all {limit:,} tokens on "
+                "thinking; raise sampling.max_new_tokens"
+            )
+
+    def _confirm_same_model(self) -> None:
+        def answers(errands: list[Errand]) -> list[Row | None]:
+            rows: dict[Errand, Row] = {}
+            ask_all(errands, self._ask, rows.update, self._places, self._prove_alive)
+            return list(map(rows.get, errands))
+
+        if why := difference_from(self._unconfirmed, answers, self._store.manifest.run):
+            raise UsageError(
+                f"models: {self._name} is not the model behind the results in {self._store.path}, "
+                f"because {why}; serve that one again, or use another --workdir"
+            )
+        self._unconfirmed = []
 
     def _finish(self, target: Target) -> None:
         setting = target.setting
@@ -193,7 +241,7 @@ class ServedRun:
         study = self._study
         for folder in (target.folder, target.folder.repeats):
             self._store.writer(folder).join_chunks()
-        values = self._model.sampling.values() | {"max_new_tokens": size.new_tokens}
+        values = self._model.applied() | {"max_new_tokens": size.new_tokens}
         summary = Summary(
             model=self._name,
             source=self._name,
@@ -221,15 +269,9 @@ class ServedRun:
                 raise ModelError(f"the choice {word} never came as one token; {GENERATE_INSTEAD}")
 
 
-@contextlib.contextmanager
-def _naming(errand: Errand) -> Iterator[None]:
-    try:
-        yield
-    except RefusedError as error:
-        setting = errand.target.setting
-        problem = errand.prompt[0]
-        place = setting.problems[problem].place or f"problem {problem} of {setting.name}"
-        raise ModelError(f"at {place}, {error}") from None
+def _size(problem: Problem) -> int:
+    """In bytes, which follow the count of tokens across languages better than characters do."""
+    return len(problem.user_text(tuple(range(len(problem.lines)))).encode()) + len(problem.system)
 
 
 def _worded_choices(setting: Setting) -> list[Answer]:

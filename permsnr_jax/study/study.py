@@ -21,7 +21,7 @@ from permsnr_jax.config.limits import check_counts
 from permsnr_jax.config.reading import by_field
 from permsnr_jax.errors import ModelError, UsageError
 from permsnr_jax.models.catalog import SERVER
-from permsnr_jax.models.chat import Chat
+from permsnr_jax.models.chat import Chat, UnrenderableError
 from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.models.sampling import resolve_sampling
 from permsnr_jax.study.intervention import Intervention
@@ -60,7 +60,7 @@ class Study:
     chunk_prompts: int
     helpers: int | None
     follow_ups: tuple[Intervention, ...]  # work that needs a model's plain results first
-    recorded: Json  # the config for the manifest; version 0.3.0, which audits, refuses `helpers`
+    recorded: Json  # the config for the manifest
     shared: Json  # the fields that hosts must agree on
 
     @classmethod
@@ -107,9 +107,7 @@ class Study:
             chunk_prompts=config.chunk_prompts,
             helpers=config.helpers,
             follow_ups=(Intervention(config, settings),) if intervene else (),
-            recorded={
-                k: v for k, v in dataclasses.asdict(config).items() if (k, v) != ("helpers", None)
-            },
+            recorded=dataclasses.asdict(config),
             shared={"--mode": "intervene" if intervene else "run"} | shared,
         )
 
@@ -147,13 +145,28 @@ class Study:
     def chat(self, checkpoint: Checkpoint, settings: Iterable[Setting]) -> Chat:
         """Encodes only the longest prompt of each setting, so that a refusal comes quickly."""
         chat = Chat(checkpoint).using(self.prompt.template_kwargs, self.prompt.chat)
+        errors = []
         for setting in settings:
             if checkpoint.reads_sets and setting.items is Items.TOOLS:
                 raise ModelError("its chat template lays out the tools; drop set: from its name")
-            longest = max(setting.problems, key=lambda problem: problem.characters)
-            what = f"the longest prompt of {setting.name}"
-            chat.encode([longest.messages(setting.orderings[0])], what)
+            errors.append(_encode_longest(chat, setting))
+        if all(errors) and (error := next(iter(errors), None)):
+            raise error
         return chat
+
+
+def _encode_longest(chat: Chat, setting: Setting) -> UnrenderableError | None:
+    """Of the prompts that the template can show. Returns why, if it can show none."""
+    error = None
+    for problem in sorted(setting.problems, key=lambda problem: -problem.characters):
+        try:
+            chat.encode(
+                [problem.messages(setting.orderings[0])], f"the longest prompt of {setting.name}"
+            )
+            return None
+        except UnrenderableError as failure:
+            error = error or failure
+    return error
 
 
 def check_size(setting: Setting, size: Size) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from permsnr_jax.models.checkpoint import Checkpoint
 from permsnr_jax.tasks.draws import repeated_prompts
 from permsnr_jax.tasks.problem import Setting
+from permsnr_jax.tasks.status import Withheld
 from permsnr_jax.workdir.chunks import Chunk, Held, PromptId, Row, prompt_id
 from permsnr_jax.workdir.effects import Edit
 from permsnr_jax.workdir.folder import ResultFolder
@@ -81,12 +82,16 @@ class Target:
         final = self.folder.final()
         if final is None or final.summary.size != self.size:
             return False
+        for row in final.measurements:
+            if Withheld.FAILED in (row.get("withheld"), row.get("repeat", {}).get("withheld")):
+                return False
         if not self.folder.has_states(final.summary):
             return True
         stored = self.folder.chunks.held(chunks)
         wanted = set(self.size.poolings)
         return all(
-            prompt in stored and stored[prompt].poolings >= wanted for prompt in self.prompts()
+            prompt in stored and (stored[prompt].withheld or stored[prompt].poolings >= wanted)
+            for prompt in self.prompts()
         )
 
     def same_prompts(self) -> Summary | None:
@@ -140,6 +145,8 @@ class Target:
         gaps = []
         for prompt in self.prompts():
             stored = chunks.get(prompt, Held())
+            if stored.withheld:
+                continue
             limit = self.token_limit(checkpoint, stored.prompt_tokens)
             gap = Gap(
                 prompt,

@@ -11,7 +11,9 @@ from permsnr_jax.tasks.problem import Problem, paragraphs
 from permsnr_jax.tasks.verdicts import verdict_of
 
 
-def judged_problem(fields: dict[str, Any], columns: Columns) -> tuple[Problem, list[Any]]:
+def judged_problem(
+    fields: dict[str, Any], columns: Columns, tie: int | str | None
+) -> tuple[Problem, list[Any]]:
     """The problem, and its raw candidates. Unlike an option, one may be empty or say anything."""
     untouched = unpacked(fields["choices"], "choices")
     if not isinstance(untouched, list) or len(untouched) >= len(LETTERS):
@@ -28,7 +30,11 @@ def judged_problem(fields: dict[str, Any], columns: Columns) -> tuple[Problem, l
         raise Skip("with two equal candidates")
     before = paragraphs(*(text_of(fields.get(role, ""), role) for role in ("before", "after")))
     role = next((role for role in KEYS if plain(fields.get(role)) is not None), None)
-    key = _key(text_of(fields[role], role), role, texts, columns) if role else None
+    key = None
+    if role:
+        stated = text_of(fields[role], role)
+        is_tie = tie is not None and stated.lower().removesuffix(".0") == str(tie).lower()
+        key = TIE if is_tie else _key(stated, role, texts, columns)
     choices = *LETTERS[: len(texts)], TIE
     system = text_of(fields.get("system", ""), "system")
     problem = Problem(
@@ -45,11 +51,13 @@ def _key(stated: str, role: str, texts: tuple[str, ...], columns: Columns) -> st
     if not re.fullmatch(r"\d{1,3}(?:\.0+)?", stated, re.ASCII):
         if verdict := verdict_of(stated, len(texts)):
             return verdict
-        raise Fault(f"<{role}> names no candidate; write it as A, B, A>B, B>A or tie")
+        raise Fault(
+            f"<{role}> names no candidate; write it as A, B, A>B, B>A or tie, or set task.tie"
+        )
     if role in COUNTS and 0 <= (index := int(float(stated)) - COUNTS[role][1]) < len(texts):
         return LETTERS[index]
     as_index, as_number = (columns.setting(counting, replaces=role) for counting in COUNTS)
     raise Fault(
         f"<{role}> is {stated}; for an index from 0 set {as_index}, for a count from 1 set "
-        f"{as_number}, and write a tie as tie"
+        f"{as_number}, and if it means a tie set task.tie={stated}"
     )

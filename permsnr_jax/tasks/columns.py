@@ -1,7 +1,7 @@
 """Which of a record's columns fills each role."""
 
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from permsnr_jax.config.fields import ROLES, Roles, TaskOptions
@@ -13,10 +13,11 @@ KEYS = ("answer", "answer_index", "answer_number", "answer_text")  # roles that 
 
 _PROMPT_ROLES = {  # names under which data sets publish a part of the prompt
     **dict.fromkeys(("question", "query", "prompt", "messages"), "after"),
-    **dict.fromkeys(("instruction", "context", "passage"), "before"),
+    **dict.fromkeys(("context", "passage"), "before"),
     "system_prompt": "system",
     "options": "choices",
 }
+_EITHER_ROLE = ("instruction", "input")  # data sets split one request between the two
 _OUR_EXPORTS = (
     *("intermediates", "needed", "question", "separator"),
     *("working", "other_columns", "marked", "pinned"),
@@ -24,12 +25,12 @@ _OUR_EXPORTS = (
 
 
 class Columns:
-    def __init__(self, roles: Roles, task: TaskOptions, shown: Container[str]) -> None:
+    def __init__(self, roles: Roles, task: TaskOptions, shown: Iterable[str]) -> None:
         """`shown` are the names that the template uses."""
         reorder = task.reorder
         self._named = dict(roles)
         self._moves_choices = reorder == "choices"
-        self._shown = shown
+        self._shown = {name.lower() for name in shown}
         given = {role: column.strip().lower() for role, column in roles}
         taken = {part for column in given.values() for part in (column, *column.split("+"))}
         has_key = given.keys() & KEYS
@@ -61,6 +62,11 @@ class Columns:
         """Whether the role `needed` is read from inside each item."""
         items, dot, _ = self._columns.get("needed", "").rpartition(".")
         return bool(dot) and f"{self._columns.get('lines')}.".startswith(f"{items}.")
+
+    def of(self, role: str) -> list[str]:
+        """The names of the record's columns that fill a role."""
+        columns = re.split(r"[+|]", self._columns.get(role, ""))
+        return [column.partition(".")[0] for column in columns]
 
     def worded(self, fault: Fault) -> str:
         """The fault's message, with the user's column name for each role."""
@@ -154,7 +160,10 @@ class Columns:
     def _refuse_unseen(self, fields: dict[str, Any], others: dict[str, Any]) -> None:
         for name, value in others.items():
             role = _PROMPT_ROLES.get(name.strip().lower())
-            is_shown = name in self._shown or name.strip().lower() in self._shown
+            if name.strip().lower() in _EITHER_ROLE:
+                named = [self._named.get(side) for side in ("before", "after")]
+                role = None if "" in named else "after" if named[0] else "before"
+            is_shown = name.strip().lower() in self._shown
             if role and role not in self._named and not is_shown and value not in (None, "", []):
                 raise Fault(
                     f'the model would never see "{name}"; use it with '

@@ -6,6 +6,8 @@ import tomllib
 from collections.abc import Sequence
 from importlib import resources
 
+from permsnr_jax.tasks.items import LETTERS
+
 _WORDING = tomllib.loads(resources.files(__package__).joinpath("fixed.toml").read_text("utf-8"))
 _PHRASES = [phrase for language in _WORDING["phrases"].values() for phrase in language]
 _PHRASES += [
@@ -21,7 +23,8 @@ def refer_to_others(texts: Sequence[str], labels: Sequence[str], pattern: str | 
     """`pattern` is task.fixed."""
     if pattern is not None:
         return bool(pattern) and any(re.search(pattern, text) for text in texts)
-    finders = _OPENING.match, _INSIDE.search, _naming(*labels).search
+    letters = LETTERS[: len(texts)]  # a writer may use these, whatever the file's labels are
+    finders = _OPENING.match, _INSIDE.search, _naming(*labels).search, _naming(*letters).search
     return any(find(text) for text in texts for find in finders)
 
 

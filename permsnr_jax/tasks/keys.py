@@ -121,9 +121,12 @@ class KeyReader:
         self._fitting = {"letter", "text", "index", "place"}  # the readings that suit every record
         self._disagreeing: set[str] = set()  # those that somewhere differ from the text
         self._all_counts = self._all_letters = True
+        self._certain: set[str] = set()  # of label and text, those that alone suit some key
 
     def observe(self, options: Options, key: Any) -> None:
         found = options.readings(key)
+        if len(suited := {name for name in ("label", "text") if found[name] is not None}) == 1:
+            self._certain |= suited
         if found["label"] is None:
             self._fitting -= {name for name, index in found.items() if index is None}
             self._disagreeing |= {name for name in found if found[name] != found["text"]}
@@ -151,11 +154,18 @@ class KeyReader:
         return index, reading == "text"
 
     def _reading(self, found: dict[str, int | None], key: Any) -> str:
-        if found["label"] is not None:
-            return "label"
         as_index, as_number, as_text = (
             self._columns.setting(role, replaces="answer") for role in KEYS[1:]
         )
+        if found["label"] is not None:
+            if found["text"] in (None, found["label"]) or "text" not in self._certain:
+                return "label"
+            if "label" not in self._certain:
+                return "text"
+            raise Fault(
+                "<answer> is one option's label and another's text; give every key as a label, "
+                f"or every key as text with {as_text}"
+            )
         if self._all_letters or (isinstance(key, Label) and "letter" not in self._fitting):
             return "text"
         if "letter" in self._fitting:

@@ -23,6 +23,7 @@ _ALWAYS_STORED = (
 _STORED_IF_SET = (
     *("separator", "options", "lettered", "accepted", "item", "keys", "verbatim", "of_shots"),
     *("pinned", "marked", "heading", "story", "working", "other_columns", "kind", "conversation"),
+    "accepted_arguments",
 )
 
 
@@ -58,6 +59,7 @@ class Problem:
     line_values: tuple[str, ...] = ()  # as JSON: what else `item` shows, or an example's answer
     verbatim: bool = False  # a template has put all the spacing into `before` and `after`
     conversation: str = ""  # as JSON, where tools move; `before` only shows it
+    accepted_arguments: str = field(default="", compare=False)  # as JSON, for each right call
     heading: str = field(default="", compare=False)  # goes above the examples, until it has them
     story: str = field(default="", compare=False)  # a digest of premises that are not the lines
     working: str = field(default="", compare=False)  # for its use as a worked example
@@ -267,7 +269,7 @@ class Setting:
 
     @property
     def story_count(self) -> int:
-        return max(self.stories) + 1
+        return max(self.stories, default=-1) + 1
 
     def why_no_snr(self) -> str | None:
         """The SNR needs variation both between stories and between orderings."""

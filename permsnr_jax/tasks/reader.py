@@ -111,7 +111,7 @@ class Reader:
             if self._task.reorder == "tools":
                 problem = tool_problem(fields, others)
             else:
-                problem, items = judged_problem(fields, self.columns)
+                problem, items = judged_problem(fields, self.columns, self._task.tie)
             _check_size(problem, may_lack_lines=False)
             problem = replace(problem, digest=_digest(problem.premises(), shown))
         problem = replace(problem, other_columns=json.dumps(others, default=str) if others else "")
@@ -120,7 +120,32 @@ class Reader:
             defaults = {role: values.pop(role) for role in ("before", "after") if not values[role]}
             lowered = {key.strip().lower(): value for key, value in columns.items()}
             values = defaults | lowered | columns | values
-        return self._wording.framed(problem, {k: plain(v) for k, v in values.items()}, items)
+        unshown = self._unshown(problem, fields)
+        if unshown[:1] == ["before"] and "after" in self._wording.names:
+            values["after"] = paragraphs(
+                *(text_of(values[r], r) for r in (unshown.pop(0), "after"))
+            )
+        problem = self._wording.framed(problem, {k: plain(v) for k, v in values.items()}, items)
+        if unshown:
+            role = unshown[0]
+            raise Fault(
+                f"the model would never see <{role}>; add {{{{ {role} }}}} to prompt.template, or "
+                f"leave it out with {self.columns.setting(role)}"
+            )
+        return problem
+
+    def _unshown(self, problem: Problem, fields: dict[str, Any]) -> list[str]:
+        """The roles that hold a part of the problem, and that the template has no place for."""
+        wording = self._wording
+        if not wording.has_template or problem.items is Items.TOOLS:
+            return []
+        roles = ["before", "after"]
+        if problem.items.are_lettered:
+            roles.append("lines")
+        elif problem.options and "after" not in wording.names:
+            roles.append("choices")
+        filled = [role for role in roles if str(plain(fields.get(role)) or "").strip()]
+        return [r for r in filled if not any(map(wording.shows, [r, *self.columns.of(r)]))]
 
     def _of_lines(
         self, fields: dict[str, Any], values: dict[str, Any], shown: list[str]

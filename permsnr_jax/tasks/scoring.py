@@ -1,18 +1,21 @@
 """Marking a response against its problem, whether the answer is a number or short text."""
 
+import json
 import re
 import string
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from permsnr_jax.config.limits import MAX_ANSWER_CHARACTERS
 from permsnr_jax.tasks import answers
-from permsnr_jax.tasks.calls import called, offered_name
+from permsnr_jax.tasks.arguments import are_accepted
+from permsnr_jax.tasks.calls import call_of, calls_in
 from permsnr_jax.tasks.items import Items
 from permsnr_jax.tasks.problem import Answer, Problem
 from permsnr_jax.tasks.text_answers import QUOTES, TextReader, comparable, text_answer
 from permsnr_jax.tasks.thinking import without_thinking
-from permsnr_jax.tasks.verdicts import stated_verdict, verdict_of
+from permsnr_jax.tasks.verdicts import ends_on_verdict, stated_verdict, verdict_of
 
 OUTCOMES = ("correct", "other_chain", "intermediate", "other", "unparsed")
 
@@ -59,10 +62,12 @@ def mark_contained(
 def mark(problem: Problem, text: str, finished: bool, pattern: str | None = None) -> dict[str, Any]:
     """The scored fields of a row of responses.jsonl. `pattern` is task.pattern."""
     captured = _captured(pattern, text, finished) if pattern else None
+    if pattern and captured and not finished and problem.items is Items.CANDIDATES:
+        captured = captured if ends_on_verdict(pattern, text) else ""
     extracted = _extracted(problem, text, finished, captured)
     outcome = _outcome(problem, extracted)
     correct = outcome == "correct"
-    asks_for_line = problem.items not in (Items.CANDIDATES, Items.TOOLS)
+    asks_for_line = problem.items is not Items.CANDIDATES
     strict = _is_strictly_right(problem, text) if asks_for_line else correct
     return {
         "extracted": extracted,
@@ -70,6 +75,45 @@ def mark(problem: Problem, text: str, finished: bool, pattern: str | None = None
         "strict_correct": strict if problem.right_answers else None,
         "outcome": outcome,
     }
+
+
+def mark_calls(
+    problem: Problem, text: str, finished: bool, pattern: str | None, stated: Sequence[Any] = ()
+) -> dict[str, Any]:
+    """As `mark`, where tools move. `stated` are the calls that a server gave apart from the text.
+
+    Several functions are one answer, whatever the order of their calls.
+    """
+    calls = [call_of(call["name"], call["arguments"], problem.choices) for call in stated]
+    if not calls and not pattern:
+        calls = calls_in(text, problem.choices)
+    elif not calls and pattern and (name := _captured(pattern, text, finished)):
+        calls = [call_of(name, None, problem.choices)]
+    extracted = " + ".join(sorted({call.name for call in calls})) or None
+    outcome = _outcome(problem, extracted)
+    correct = outcome == "correct" if problem.right_answers else None
+    marks = {
+        "extracted": extracted,
+        "correct": correct,
+        "strict_correct": correct,
+        "outcome": outcome,
+    }
+    given = sorted((c.arguments for c in calls if c.arguments is not None), key=_canonical)
+    is_read = bool(calls) and len(given) == len(calls)
+    arguments: dict[str, Any] = {
+        "arguments": (given if given[1:] else given[0]) if is_read else None
+    }
+    if problem.accepted_arguments:
+        wanted = json.loads(problem.accepted_arguments)
+        fits = (any(are_accepted(one, accepted) for one in given) for accepted in wanted)
+        arguments["arguments_correct"] = bool(
+            correct and is_read and len(given) == len(wanted) and all(fits)
+        )
+    return marks | arguments
+
+
+def _canonical(arguments: dict[str, Any]) -> str:
+    return json.dumps(arguments, sort_keys=True)
 
 
 def without_key(
@@ -97,10 +141,6 @@ def _extracted(problem: Problem, text: str, finished: bool, captured: str | None
         if captured is None:
             return stated_verdict(text, len(problem.lines), finished)
         return verdict_of(captured, len(problem.lines))
-    if problem.items is Items.TOOLS:
-        if captured is None:
-            return called(text, problem.choices)
-        return offered_name(captured, problem.choices) or captured or None
     text = text if captured is None else f"Answer: {captured}"
     if not (known := (*problem.right_answers, *problem.choices)):
         return _open_answer(problem, text, finished)

@@ -14,6 +14,7 @@ from permsnr_jax.config.limits import MAX_PROMPT_CHARACTERS, limited_template_st
 from permsnr_jax.errors import UsageError, one_line
 
 _LOOPS = re.compile(r"\{%\W*(?:for|macro)\b")
+_SINGLE_BRACES = re.compile(r"(?<![\w}^])\{([A-Za-z_]\w+)\}")  # unlike LaTeX's \boxed{answer}
 _TOO_LONG = f"it makes a text past the limit of {MAX_PROMPT_CHARACTERS} characters"
 
 
@@ -51,6 +52,13 @@ def variables(template: str | None, field: str) -> set[str]:
         raise UsageError(f"{field} is not valid Jinja ({one_line(error)}); correct it") from None
     except (RecursionError, SyntaxError, MemoryError):  # Python's compiler has limits of its own
         raise UsageError(f"{field} is nested too deep; simplify it") from None
+
+
+def single_braced(template: str | None) -> str | None:
+    """The first name that is written as for Python's format, which Jinja takes for text."""
+    tokens = _JINJA.lex(template or "")
+    texts = (text for _, kind, text in tokens if kind == "data")
+    return next((found[1] for text in texts if (found := _SINGLE_BRACES.search(text))), None)
 
 
 def render(template: str, values: Mapping[str, Any], field: str) -> str:

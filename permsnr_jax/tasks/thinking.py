@@ -11,12 +11,14 @@ _OPENS = re.compile(
 _CLOSES = re.compile(
     rf"</(?:{_NAMES})>|\[/THINK\]|\u25c1/think\u25b7|<\|end_of_thought\|>"
     r"|<\|channel\|>\s*final\s*(?:<\|constrain\|>\s*)?\w*<\|message\|>|<channel\|>"
-    r"|(?:<\|channel\|>commentary|<\|start\|>assistant)(?= to=functions\.)",  # gpt-oss's calls
+    r"|(?:<\|channel\|>\w+|<\|start\|>assistant)(?= to=functions\.)",  # gpt-oss's calls
     re.I,
 )
+_CHANNEL_OF_CALL = re.compile(r"(to=functions\.[^<]{1,200})<\|channel\|>\w+")  # it is no thinking
 
 
 def without_thinking(text: str) -> str:
+    text = _CHANNEL_OF_CALL.sub(r"\1", text)
     text = _CLOSES.sub("</think>", _OPENS.sub("<think>", text))
     text = re.sub(r"<think>.*?(?:</think>|\Z)", "\n", text, flags=re.S)
     # A template can open the block itself, which leaves only its end in the response.
@@ -25,6 +27,12 @@ def without_thinking(text: str) -> str:
 
 def shows_thinking(text: str) -> bool:
     return bool(_OPENS.search(text) or _CLOSES.search(text))
+
+
+def holds_thoughts(text: str) -> bool:
+    """An empty block, as a model writes with its thinking turned off, holds none."""
+    without_tags = _CLOSES.sub("", _OPENS.sub("", text))
+    return without_tags.split() != without_thinking(text).split()
 
 
 def ends_unopened_thinking(text: str) -> bool:

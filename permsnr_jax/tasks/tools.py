@@ -1,6 +1,7 @@
 """From a record to a request with tools, in BFCL's layout or in OpenAI's."""
 
 import json
+import re
 from typing import Any
 
 from permsnr_jax.tasks.calls import offered_name, safe_name
@@ -41,6 +42,7 @@ def tool_problem(fields: dict[str, Any], others: dict[str, Any]) -> Problem:
         choices=names,
         items=Items.TOOLS,
         conversation=json.dumps(messages),
+        accepted_arguments=_accepted_arguments(key, names),
     )
 
 
@@ -49,7 +51,45 @@ def _function(tool: Any) -> dict[str, Any]:
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise Fault('<tools> holds a tool without a name; write each as {"name": ..., ...}')
     kept = {key: value for key, value in function.items() if key != "type" and value is not None}
-    return kept | ({"parameters": _schema(kept["parameters"])} if "parameters" in kept else {})
+    for key in ("input_schema", "inputSchema", "parameters"):  # Anthropic's and MCP's names
+        if key in kept:
+            parameters = kept.pop(key) if key != "parameters" else kept[key]
+            kept["parameters"] = _schema(_as_object(unpacked(parameters, "tools")))
+    return kept
+
+
+def lacks_properties(parameters: Any) -> bool:
+    """Whether they stand by their names alone, as in xLAM. A template would not show those."""
+    if isinstance(parameters, list):
+        return all(isinstance(one, dict) and "name" in one for one in parameters)
+    if not isinstance(parameters, dict) or "properties" in parameters:
+        return False
+    return bool(parameters) and all(isinstance(one, dict | None) for one in parameters.values())
+
+
+def _as_object(parameters: Any) -> Any:
+    if not lacks_properties(parameters):
+        return parameters
+    if isinstance(parameters, list):
+        parameters = {str(one["name"]): _without(one, "name") for one in parameters}
+    properties = {}
+    required = []
+    for name, one in parameters.items():
+        if one is None:
+            continue
+        properties[name] = (
+            _without(one, "required") if isinstance(one.get("required"), bool) else dict(one)
+        )
+        if isinstance(kind := one.get("type"), str):  # such as "List[int], optional"
+            properties[name]["type"] = re.split(r"[\[,]", kind)[0].strip()
+        required += [name] if one.get("required") is True else []
+    return {"type": "object", "properties": properties} | (
+        {"required": required} if required else {}
+    )
+
+
+def _without(mapping: dict[str, Any], key: str) -> dict[str, Any]:
+    return {name: value for name, value in mapping.items() if name != key}
 
 
 def _schema(schema: Any) -> Any:
@@ -118,3 +158,19 @@ def _key(given: Any, offered: tuple[str, ...]) -> str | None:
     if names and not offered_name(name := min(names), offered):
         raise Fault(f"its key is {name!r}, and <tools> has none of that name; correct one of them")
     return offered_name(min(names), offered) if names else None
+
+
+def _accepted_arguments(given: Any, offered: tuple[str, ...]) -> str:
+    """As JSON, where the key is BFCL's: for each call, the values that each parameter may take."""
+    given = unpacked(plain(given), "answer")
+    found = []
+    for call in given if isinstance(given, list) else [given]:
+        for name, accepted in call.items() if isinstance(call, dict) else ():
+            if offered_name(name, offered) and isinstance(accepted, dict):
+                found.append(
+                    {key: values for key, values in accepted.items() if values is not None}
+                )
+    lists_values = all(
+        isinstance(values, list) for accepted in found for values in accepted.values()
+    )
+    return json.dumps(found) if found and lists_values else ""

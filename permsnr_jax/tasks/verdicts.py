@@ -7,25 +7,20 @@ from permsnr_jax.tasks.items import LETTERS, TIE
 from permsnr_jax.tasks.thinking import without_thinking
 
 _TIE = re.compile(r"(?:a )?(?:tie\b.*|draw)|equal|same|a? ?= ?b?|0")
-_NAME = r"(?:(?i:response|answer|output|assistant|candidate|option) )"
-_VERDICT = r"((?i:(?:a )?tie)\b|[A-Z]\b|\([A-Za-z]\))"
-_IS_BETTER = r" is (?:the )?(?:better|best)\b"
-_DECLARED = re.compile(
-    r"\[\[([^\[\]\n]{1,9})\]\]"
-    rf"|(?i:verdict|answer|winner)(?::| is:?)\s*{_NAME}?{_VERDICT}(?= *(?:[.!]|$)|{_IS_BETTER})",
-    re.M,
-)
-_OPENING = re.compile(
-    rf"{_NAME}?{_VERDICT}\W*\Z|([a-z])\.?\Z|{_NAME}?{_VERDICT}[.)]? *\n"
-    rf"(?!(?s:.*)^{_NAME}?\(?[A-Z]\)?\W*$)",  # unless it is the first of several headings
-    re.M,
-)
-_OPENS_WITH_BETTER = re.compile(rf"{_NAME}?{_VERDICT}{_IS_BETTER}\.")
-_IN_PASSING = re.compile(
-    rf"(?<!if )(?<!If )(?<!whether )(?:{_NAME}|^){_VERDICT}{_IS_BETTER}"
-    rf"|\bI (?:prefer|choose) {_NAME}?{_VERDICT}(?![ ,]+or\b)|\b[Ii]t(?:'s| is) (a tie)\b"
-    rf"|(?:better|best) (?:{_NAME}|one )is:? {_NAME}?{_VERDICT}(?![ ,]+or\b)"
-)
+_NAME = r"(?i:response|answer|output|assistant|candidate|option|model) "
+_PICK = rf"(?:{_NAME})?\(?(?P<pick>(?i:(?:a )?tie)|[A-Z](?:[>=]+[A-Z])?|(?<=\()[a-z])\)?(?![\w'-])"
+_BETTER = r" is (?:\w+ly |much |far )?(?:the )?(?:better|best)(?: response| answer| one| overall)?"
+_END = r"""(?= *(?:[.!"}]|$)| [(-]|,? (?:because|since|as|than)\b)"""
+_SENTENCE = r"(?:^|(?<=[.!] ))(?:(?:Therefore|Thus|So|Hence|Overall|In conclusion),? )?"
+_CHOOSES = r"(?:I prefer|I choose|(?i:it's|it is|the (?:better|best) (?:response|one) is:?))"
+_APART = r"(?:\.? *$|(?:\.|(?<=\))| -) )"  # from the words that follow
+
+_LABELLED = rf"""(?i:verdict|winner)["']?(?::| is:?)\s*["'\[]*{_PICK}\]*(?:{_BETTER})?{_END}"""
+_BRACKETED = r"\[\[(?P<pick>[^\[\]\n\d]{1,12}|\d(?=\]\]\W*\Z))\]\]"  # code has [[1]] too
+_SENTENCES = rf"{_SENTENCE}{_PICK}{_BETTER}{_END}", rf"{_SENTENCE}{_CHOOSES} {_PICK}{_END}"
+_LAST_LINE = rf"^(?:Answer: |.*\\boxed\{{)?{_PICK}\W*\Z", r"\A(?P<pick>[a-z])\.?\Z"
+_OPENING = rf"\A(?:Answer: )?{_PICK}{_APART}"
+_HEADING = rf"(?:^|(?<=\. )){_PICK}(?::|{_APART})"
 
 
 def verdict_of(word: str, candidates: int) -> str | None:
@@ -42,15 +37,34 @@ def verdict_of(word: str, candidates: int) -> str | None:
 
 
 def stated_verdict(response: str, candidates: int, finished: bool) -> str | None:
-    """The last declared verdict, else one that opens the response, else the only one in passing.
+    """The last labelled or else bracketed verdict, or the only one that a line or sentence states.
 
     A judge discusses every candidate, so a letter that is merely named is no verdict.
     """
     text = without_markup(without_thinking(response)).strip()
-    found = list(_DECLARED.finditer(text))[-1:]
-    if not found and (opening := _OPENING.match(text if finished else f"{text} cut")):
-        found = [opening]
-    if not found and (finished or _OPENS_WITH_BETTER.match(text)):
-        found = list(_IN_PASSING.finditer(text))
-    verdicts = {verdict_of(match[match.lastindex or 0], candidates) for match in found}
-    return verdicts.pop() if len(verdicts) == 1 else None
+    if not finished:  # its last words may be the start of anything
+        text += "\nand" if response.endswith("\n") else " and"
+
+    def found(*forms: str, at_start: bool = False) -> list[str]:
+        matches = (match for form in forms for match in re.finditer(form, text, re.M))
+        picks = (re.sub(_NAME, "", m["pick"]) for m in matches if not (at_start and m.start()))
+        return list(filter(None, (verdict_of(pick, candidates) for pick in picks)))
+
+    if declared := found(_LABELLED) or found(_BRACKETED):
+        return declared[-1]
+    closing = found(*_LAST_LINE)
+    goes_through_them = len(set(found(_HEADING))) > 1 and not closing
+    opening = [] if goes_through_them else found(_OPENING)
+    stated = {*opening, *found(*_SENTENCES, at_start=not finished), *closing}
+    return stated.pop() if len(stated) == 1 else None
+
+
+def ends_on_verdict(pattern: str, response: str) -> bool:
+    """Whether a pattern's last match is all that its sentence says, apart from a label or reason.
+
+    Before its verdict, a judge discusses each candidate in the words that the pattern looks for.
+    """
+    text = without_thinking(response)
+    *_, match = re.finditer(pattern, text)
+    opens = re.search(rf"(?:{_SENTENCE}|:)\W*\Z", text[: match.start()], re.M)
+    return bool(opens and re.match(rf"[\])*]*(?:{_BETTER})?{_END}", text[match.end() :], re.M))

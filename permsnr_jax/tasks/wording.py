@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,13 +12,19 @@ from permsnr_jax.config.limits import MAX_PROMPT_CHARACTERS, check_characters
 from permsnr_jax.errors import UsageError, one_line
 from permsnr_jax.tasks.items import LETTERS, TIE, Items
 from permsnr_jax.tasks.problem import Problem, gap_after, paragraphs
-from permsnr_jax.tasks.templates import TemplateError, render, variables
+from permsnr_jax.tasks.templates import TemplateError, render, single_braced, variables
 
 # Placeholders that show where a template puts the items and the examples. They hold spaces, a line
 # break and mixed case, so that a filter which would change real text changes them too.
 _ITEMS = "\ue000 an\nItem \ue001"
 _SHOTS = "\ue000 a\nShot \ue001"
 _AFTER_SHOT = "\n\n"
+
+
+def offers_two(template: str) -> bool:
+    return bool(re.search(r"\bA\W*(?:,| or)\W+B\b", template)) and not re.search(
+        r"\b[D-H]\b|B\W+(or\W+)?C\b", template
+    )
 
 
 class Wording:
@@ -33,8 +40,15 @@ class Wording:
         if self.has_template and prompt.shots and "shots" not in self.names:
             raise UsageError("prompt.template drops the worked examples; add {{ shots }}")
 
+        for field, template in {"template": prompt.template, "item": prompt.item}.items():
+            if name := single_braced(template):
+                raise UsageError(
+                    f"prompt.{field} would send {{{name}}} as it stands; write {{{{ {name} }}}} "
+                    f"for a column, or {{{{ '{{{name}}}' }}}} for those very characters"
+                )
+
     def shows(self, column: str) -> bool:
-        return column in self.names or column.strip().lower() in self.names
+        return column.strip().lower() in map(str.lower, self.names)
 
     def framed(self, problem: Problem, values: Mapping[str, Any], items: Sequence[Any]) -> Problem:
         """Applies the templates. `values` are the record's fields, and `items` its raw lines."""
@@ -43,6 +57,12 @@ class Wording:
             problem = self._with_item(problem, self._prompt.item, items)
         if (template := self._prompt.template) is None:
             return problem
+
+        if problem.items is Items.CANDIDATES and offers_two(template) and problem.lines[2:]:
+            raise TemplateError(
+                f"prompt.template offers A or B, and there are {len(problem.lines)} candidates; "
+                "write one that offers them all"
+            )
 
         def text(items: str) -> str:
             slots = {"items": items, "shots": _SHOTS if self._prompt.shots else ""}

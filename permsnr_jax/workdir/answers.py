@@ -34,6 +34,25 @@ def samples_of(setting: Setting) -> Samples:
     return Samples(np.array(setting.samples), 2 if setting.banks else 1)
 
 
+def meaning_of(setting: Setting, row: Json, problem: int, ordering: int) -> Hashable:
+    """What is compared across orderings: an option without its letter, or RIGHT or WRONG.
+
+    Wrong free texts all count as WRONG, because they may be one answer in different words.
+    """
+    if status_of(row, setting.items) is not Status.ANSWERED:
+        return None
+    if row["correct"]:
+        return RIGHT
+    if row["extracted"] is None:
+        return NO_CALL
+    if row.get("outcome") == "other" and isinstance(row["extracted"], str):
+        is_open = not (setting.has_keys or setting.problems[problem].choices)
+        if not (is_open or setting.items is Items.TOOLS):
+            return WRONG
+    shown = setting.bank(problem)[ordering]
+    return setting.problems[problem].meaning(shown, comparable(row["extracted"]))
+
+
 @dataclass(frozen=True)
 class Answers:
     """Grids are [problems, orderings]."""
@@ -87,7 +106,10 @@ class Answers:
     def given(self) -> list[list[Hashable]]:
         """What each response means, or None where it has no answer."""
         count = len(self.setting.orderings)
-        found = [self._meaning(row, *divmod(index, count)) for index, row in enumerate(self.rows)]
+        found = [
+            meaning_of(self.setting, row, *divmod(index, count))
+            for index, row in enumerate(self.rows)
+        ]
         return [found[start : start + count] for start in range(0, len(found), count)]
 
     @property
@@ -101,26 +123,10 @@ class Answers:
         found: dict[int, dict[int, Hashable]] = {}
         for row in self.repeats or ():
             problem, ordering = prompt_id(row)
-            found.setdefault(problem, {})[ordering] = self._meaning(row, problem, ordering)
+            found.setdefault(problem, {})[ordering] = meaning_of(
+                self.setting, row, problem, ordering
+            )
         return found
-
-    def _meaning(self, row: Json, problem: int, ordering: int) -> Hashable:
-        """What is compared across orderings: an option without its letter, or RIGHT or WRONG.
-
-        Wrong free texts all count as WRONG, because they may be one answer in different words.
-        """
-        if status_of(row, self.setting.items) is not Status.ANSWERED:
-            return None
-        if row["correct"]:
-            return RIGHT
-        if row["extracted"] is None:
-            return NO_CALL
-        if row.get("outcome") == "other" and isinstance(row["extracted"], str):
-            is_open = not (self.setting.has_keys or self.setting.problems[problem].choices)
-            if not (is_open or self.setting.items is Items.TOOLS):
-                return WRONG
-        shown = self.setting.bank(problem)[ordering]
-        return self.setting.problems[problem].meaning(shown, comparable(row["extracted"]))
 
     @cached_property
     def changed(self) -> np.ndarray:

@@ -40,6 +40,7 @@ class Row(TypedDict, total=False):
     finished: bool
     tokens: int
     token_ids: list[int]  # of a response that was cut off, where they were kept
+    calls: list[dict[str, Any]]  # that a server gave apart from the text
     reasoned: bool  # a server kept the response's thinking apart from its text
     withheld: str  # why the prompt got no response and no scores
     repeat: dict[str, Any]  # what it gave when it was measured again
@@ -139,7 +140,7 @@ class Chunks:
         return [*whole.values()], damaged, [f"pooled/{n}" for n in stored if n not in whole]
 
     def states(
-        self, pooling: str, problems: range, orderings: int, layers: slice = arrays.EVERY
+        self, pooling: str, problems: Sequence[int], orderings: int, layers: slice = arrays.EVERY
     ) -> np.ndarray:
         """[problems, orderings, layers, width]"""
         in_memory = functools.partial(np.empty, dtype=np.float32)
@@ -156,7 +157,11 @@ class Chunks:
         }
 
     def by_layer(
-        self, pooling: str, problems: range, orderings: int, labels: np.ndarray | None = None
+        self,
+        pooling: str,
+        problems: Sequence[int],
+        orderings: int,
+        labels: np.ndarray | None = None,
     ) -> States:
         """As `states`, for statistics that take a layer at a time. Large arrays go to the disk.
 
@@ -169,7 +174,7 @@ class Chunks:
     def _gather(
         self,
         pooling: str,
-        problems: range,
+        problems: Sequence[int],
         orderings: int,
         layers: slice,
         make: Callable[..., Any],
@@ -194,14 +199,15 @@ class Chunks:
                 "run the same command again to recompute them"
             )
         made: dict[None, States] = {}
+        places = {problem: place for place, problem in enumerate(problems)}
 
         def place(source: tuple[Chunk, dict[int, PromptId]]) -> None:
             part = self._read(source[0], pooling, layers)
             shape = (len(problems), orderings, *part.shape[1:])
             whole = made.setdefault(None, make(shape))  # all threads use the first array made
             for index, (problem, ordering) in source[1].items():
-                label = ordering if labels is None else int(labels[problem, ordering])
-                whole[problem - problems.start, label] = part[index]
+                label = ordering if labels is None else int(labels[places[problem], ordering])
+                whole[places[problem], label] = part[index]
 
         _in_parallel(place, sources)
         return made[None]

@@ -12,7 +12,7 @@ from permsnr_jax.tasks.problem import Setting
 from permsnr_jax.workdir import stamp
 from permsnr_jax.workdir.chunks import prompt_id
 from permsnr_jax.workdir.folder import ResultFolder
-from permsnr_jax.workdir.marking import Final, measured_part
+from permsnr_jax.workdir.marking import Final, part_with_states
 from permsnr_jax.workdir.records import Controls, Summary
 from permsnr_jax.workdir.size import MEAN
 from permsnr_jax.workdir.statistics import has_shuffles, of_pooling, snr_formula
@@ -29,7 +29,9 @@ def derive(folder: ResultFolder, setting: Setting, final: Final, wants_controls:
     An SNR that the summary has stays as it is, because it may have been published.
     """
     summary = final.summary
-    measured = measured_part(setting, summary)
+    measured = part_with_states(setting, summary)
+    if not measured.problems:
+        return Derived(final.marked(setting), None)
     stored = controls = folder.controls(measured) if summary.between_by_layer else None
     wants_controls = wants_controls and not measured.why_no_snr()
     lacking = lacking_from_states(folder, measured, summary, wants_controls)
@@ -39,7 +41,7 @@ def derive(folder: ResultFolder, setting: Setting, final: Final, wants_controls:
     is_labelled_right = labels is not None or key_places(measured) is None
     for pooling in lacking:
         states = folder.chunks.by_layer(
-            pooling, range(*summary.problem_range), summary.orderings, labels
+            pooling, summary.problems_with_states, summary.orderings, labels
         )
         with_controls = wants_controls and is_labelled_right
         found = of_pooling(measured, summary.seed, pooling, states, with_controls)
@@ -58,11 +60,13 @@ def derive(folder: ResultFolder, setting: Setting, final: Final, wants_controls:
 def _rounding_share(
     folder: ResultFolder, final: Final, states: States, labels: np.ndarray | None
 ) -> float | None:
-    repeated = [prompt_id(row) for row in final.measurements if "repeat" in row]
+    rows = (row for row in final.measurements if "repeat" in row and "withheld" not in row)
+    repeated = list(map(prompt_id, rows))
     again = folder.repeats.chunks.vectors(MEAN)
     if not repeated or not again.keys() >= set(repeated):
         return None
     places = np.array(repeated)
+    places[:, 0] = np.searchsorted(final.summary.problems_with_states, places[:, 0])
     if labels is not None:
         places[:, 1] = labels[tuple(places.T)]
     return rounding_share(states, places, np.stack([again[prompt] for prompt in repeated]))
@@ -72,6 +76,8 @@ def lacking_from_states(
     folder: ResultFolder, measured: Setting, summary: Summary, wants_controls: bool
 ) -> list[str]:
     """The poolings whose states `derive` would read."""
+    if not measured.problems:
+        return []
     known = [MEAN, *summary.snr_by_pooling] if summary.between_by_layer else []
     if measured.why_no_snr():
         return [name for name in summary.poolings[:1] if name not in known]

@@ -91,4 +91,10 @@ class ResultFolder:
             )
         if pooling not in summary.poolings:
             raise UsageError(f"no pooling {pooling!r}; use one of {', '.join(summary.poolings)}")
-        return self.chunks.states(pooling, range(*summary.problem_range), summary.orderings, layers)
+        states = self.chunks.states(
+            pooling, summary.problems_with_states, summary.orderings, layers
+        )
+        if summary.unrendered:  # each problem keeps its number
+            places = np.searchsorted(summary.problems_with_states, summary.unrendered)
+            return np.insert(states, places, np.nan, axis=0)
+        return states

@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from permsnr_jax.tasks.arguments import change_alone
+from permsnr_jax.tasks.items import Items
 from permsnr_jax.tasks.positions import position_baseline
 from permsnr_jax.tasks.problem import Setting
-from permsnr_jax.tasks.scoring import mark, mark_contained
+from permsnr_jax.tasks.scoring import mark, mark_calls, mark_contained
 from permsnr_jax.tasks.status import status_of
 from permsnr_jax.tasks.text_answers import comparable
 from permsnr_jax.tasks.thinking import ends_unopened_thinking, shows_thinking
@@ -84,6 +86,8 @@ class Final:
             **scores,
             scored_choices=(bool(chosen) and _share(chosen) is None) or None,
             withheld=_share(["withheld" in row for row in self.measurements]) or None,
+            arguments_accuracy=_share([row.get("arguments_correct") for row in responses]),
+            argument_changes=_argument_changes(responses, self.summary.orderings),
             position_baseline=position_baseline(measured_part(setting, self.summary)),
             stamp=stamp.of_marks(measured_part(setting, self.summary)),
             rows_checksum=rows_checksum(responses, self.measurements),
@@ -112,15 +116,16 @@ def with_marks(
     marked = []
     for row in responses:
         problem = setting.asked(*prompt_id(row))
-        marker = mark_contained if setting.score == "contains" else mark
-        marks = row | marker(problem, thinking.own_text(row), row["finished"], setting.pattern)
+        response = problem, thinking.own_text(row), row["finished"], setting.pattern
+        if setting.score == "contains":
+            marks = row | mark_contained(*response)
+        elif problem.items is Items.TOOLS:
+            marks = row | mark_calls(*response, row.get("calls", ()))
+        else:
+            marks = row | mark(*response)
         if "withheld" in row:
-            marks |= {
-                "extracted": None,
-                "correct": None,
-                "strict_correct": None,
-                "outcome": "unparsed",
-            }
+            unmarked = marks.keys() & {"correct", "strict_correct", "arguments_correct"}
+            marks |= dict.fromkeys(unmarked)
         marked.append(marks | {"status": status_of(marks, problem.items).value} | problem.own_id)
     return marked
 
@@ -131,9 +136,17 @@ def measured_part(setting: Setting, summary: Summary) -> Setting:
     return replace(part, problems=part.problems[first:]) if first else part
 
 
+def part_with_states(setting: Setting, summary: Summary) -> Setting:
+    """The measured part, without the problems that the chat template fails on."""
+    part = measured_part(setting, summary)
+    if not summary.unrendered:
+        return part
+    return replace(part, problems=tuple(part.problems[n] for n in summary.problems_with_states))
+
+
 def by_story(setting: Setting, summary: Summary) -> Summary:
     """With the count of its stories, and without an SNR where they give none."""
-    shown = measured_part(setting, summary)
+    shown = part_with_states(setting, summary)
     if shown.why_no_snr():
         summary = summary.changed(snr=None, snr_shuffled=None, snr_by_layer=[], snr_by_pooling={})
     return summary.changed(stories=shown.story_count)
@@ -172,6 +185,13 @@ def rows_checksum(responses: list[Json], measurements: list[Json]) -> int:
 def _share(hits: list[Any]) -> float | None:
     counted = [hit for hit in hits if hit is not None]
     return float(np.mean(counted)) if counted else None
+
+
+def _argument_changes(responses: list[Json], orderings: int) -> float | None:
+    if not responses or "arguments" not in responses[0]:
+        return None
+    starts = range(0, len(responses), orderings)
+    return _share([change_alone(responses[start : start + orderings]) for start in starts])
 
 
 def _response_scores(responses: list[Json]) -> dict[str, float | None]:

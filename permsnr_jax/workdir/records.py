@@ -49,6 +49,7 @@ class Registered(Record):
     revision: str | None
     fingerprint: str  # empty until its work begins
     backend: str
+    dropped: list[str] = []  # the optional values that its server does not get
 
 
 StoredSize = Annotated[
@@ -64,6 +65,7 @@ class Manifest(Record):
     settings: dict[str, Identity] = {}
     retired: list[str] = []  # settings whose problems their file no longer holds
     models: dict[str, Registered] = {}
+    unchecked: list[str] = []  # settings that only an earlier format's release has read
     skipped: dict[str, dict[str, int]] = {}  # how many records, by file and reason
     # The rest is the latest run's.
     failures: dict[str, str] = {}
@@ -77,12 +79,13 @@ class Manifest(Record):
 
 class SamplingValues(Record):
     temperature: float
-    top_k: int
-    top_p: float
-    repetition_penalty: float
+    top_k: int | None  # these three are None where a server chose them itself
+    top_p: float | None
+    repetition_penalty: float | None
     preset: str
     max_new_tokens: int
     stop: Annotated[list[str] | None, _rare()] = None
+    dropped: Annotated[list[str] | None, _rare()] = None  # what a server did not take
 
     @property
     def is_random(self) -> bool:
@@ -120,6 +123,7 @@ class Run(Record):
     widened_from: Annotated[str | None, _rare()] = None  # fp8 or mxfp4
     centred: Annotated[bool | None, _rare()] = None  # its keys were
     rounding: Annotated[float | None, _rare()] = None  # how far bfloat16 moves its pooled states
+    unrendered: Annotated[list[int] | None, _rare()] = None  # problems that its template fails on
     fault: Annotated[str | None, _rare()] = None
     subspace: Annotated[str | None, _rare()] = None  # these two are an intervention's
     scale: Annotated[float | None, _rare()] = None
@@ -143,6 +147,8 @@ class Summary(Run):
     cut_off: float | None = None
     forced_choice_accuracy: float | None = None
     withheld: Annotated[float | None, _rare()] = None
+    arguments_accuracy: Annotated[float | None, _rare()] = None
+    argument_changes: Annotated[float | None, _rare()] = None
     scored_choices: Annotated[bool | None, _rare()] = None  # they were scored, but not marked
     position_baseline: float | None = None
     stories: int | None = None
@@ -155,6 +161,10 @@ class Summary(Run):
         extent = self.problem_range[1], self.orderings, self.sampling.max_new_tokens
         is_forced = self.forced_choice_accuracy is not None or bool(self.scored_choices)
         return Size(*extent, tuple(self.poolings), is_forced)
+
+    @property
+    def problems_with_states(self) -> list[int]:
+        return sorted(set(range(*self.problem_range)).difference(self.unrendered or ()))
 
     @property
     def scores(self) -> dict[str, float | None]:

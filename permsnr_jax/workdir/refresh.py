@@ -8,7 +8,7 @@ from permsnr_jax.tasks.problem import Setting
 from permsnr_jax.workdir.derive import Derived, derive, lacking_from_states
 from permsnr_jax.workdir.effects import EFFECTS, Edits
 from permsnr_jax.workdir.folder import CONTROLS
-from permsnr_jax.workdir.marking import Final, measured_part
+from permsnr_jax.workdir.marking import Final, measured_part, part_with_states
 from permsnr_jax.workdir.store import Store
 from permsnr_jax.workdir.writer import Writer
 
@@ -23,7 +23,7 @@ def refresh(store: Store, wants_controls: bool, stale_only: bool = False) -> Non
     def renewed(writer: Writer, setting: Setting, wants_controls: bool) -> Final | None:
         if (final := writer.folder.final(marked=False)) is None:
             return None
-        measured = measured_part(setting, final.summary)
+        measured = part_with_states(setting, final.summary)
         if measured.why_no_snr():
             writer.remove(CONTROLS)
         if lacking_from_states(writer.folder, measured, final.summary, wants_controls):

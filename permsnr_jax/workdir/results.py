@@ -14,11 +14,19 @@ import numpy as np
 
 from permsnr_jax.errors import UsageError
 from permsnr_jax.io import files
+from permsnr_jax.tasks.problem import Setting
 from permsnr_jax.tasks.status import status_of
 from permsnr_jax.workdir import advisories
 from permsnr_jax.workdir.answers import answers_by_measure
 from permsnr_jax.workdir.folder import ResultFolder
-from permsnr_jax.workdir.marking import Final, by_story, forced_choices, measured_part
+from permsnr_jax.workdir.marking import (
+    Final,
+    by_story,
+    forced_choices,
+    measured_part,
+    part_with_states,
+)
+from permsnr_jax.workdir.misreadings import misreadings
 from permsnr_jax.workdir.reading import PROMPTS, Workdir
 from permsnr_jax.workdir.records import Summary
 from permsnr_jax.workdir.remedies import Remedies
@@ -35,7 +43,7 @@ class Results:
 
     def __init__(self, workdir: str | os.PathLike[str]) -> None:
         self._workdir = Workdir.open(workdir)
-        self._setting = functools.cache(self._workdir.setting)
+        self._setting = functools.cache(self._read_setting)
         self._warn_once = functools.cache(log.warning)
 
     @property
@@ -81,7 +89,7 @@ class Results:
         """The SNR controls: for each name, a list `by_layer` and their `average`."""
         folder, final = self._finished(model, setting)
         summary = final.summary
-        measured = measured_part(self._setting(summary.setting), summary)
+        measured = part_with_states(self._setting(summary.setting), summary)
         if why := measured.why_no_snr():
             raise UsageError(f"{summary.setting} has no SNR, and so no controls: {why}")
         if not summary.poolings:
@@ -181,6 +189,12 @@ class Results:
         if not isinstance(layer, Integral) or not -count <= layer < count:
             raise UsageError(f"layer is {layer!r}; use 0 (the embedding) to {count - 1}")
         return folder.states(summary, pooling, slice(layer % count, layer % count + 1))[:, :, 0]
+
+    def _read_setting(self, name: str) -> Setting:
+        setting = self._workdir.setting(name)
+        for advisory in misreadings(self._workdir.manifest, setting):
+            log.warning("%s", advisory)
+        return setting
 
     def _finished(self, model: str | None, setting: str | None) -> tuple[ResultFolder, Final]:
         model = _pick("model", model, self.models)

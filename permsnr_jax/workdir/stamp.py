@@ -12,7 +12,10 @@ RULES = 6
 
 def of_marks(setting: Setting) -> Stamp:
     """For summaries and effects: what can change while the prompts stay the same."""
-    problems = [(p.own_id, p.needed, p.names_needed, p.intermediates) for p in setting.problems]
+    problems = [
+        (p.own_id, p.needed, p.names_needed, p.intermediates, p.accepted_arguments)
+        for p in setting.problems
+    ]
     marks = checksum([RULES, setting.pattern, setting.stories, problems])
     return Stamp(rules=RULES, inputs={"marks": marks})
 

@@ -4,10 +4,10 @@ import contextlib
 import hashlib
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
-from permsnr_jax.errors import UsageError
+from permsnr_jax.errors import UsageError, one_line
 from permsnr_jax.io import files
 from permsnr_jax.tasks.problem import Setting
 from permsnr_jax.workdir import lock
@@ -65,7 +65,8 @@ class Store(Workdir):
         for setting in admitted.settings:
             self._write_setting(setting, sizes[setting.name])
         whole = {setting.name: identity(setting) for setting in admitted.settings}
-        self.update(settings=admitted.known | whole, retired=admitted.retired)
+        unchecked = [name for name in self.manifest.unchecked if name not in whole]
+        self.update(settings=admitted.known | whole, retired=admitted.retired, unchecked=unchecked)
 
     def register(self, model: str, revision: str | None, fingerprint: str, backend: str) -> None:
         """Records which weights a name stands for, at the next `update`."""
@@ -87,22 +88,31 @@ class Store(Workdir):
         )
         self.manifest = self.manifest.changed(models=self.manifest.models | {model: entry})
 
-    def register_served(self, model: str, reported: str | None = None) -> None:
+    def register_served(
+        self, model: str, reported: str | None = None, dropped: Collection[str] = ()
+    ) -> None:
         """`reported` is the name in the server's replies, which often has a date or a version."""
         entry = self.manifest.models.get(model)
         known = entry.revision if entry else None
         if reported and known not in (None, reported) and self.holds_work(model):
-            raise UsageError(
-                f"models: {model} is now {reported}, but {self.path} holds results of {known}; "
-                "serve that again, or use another --workdir"
-            )
+            raise self.other_model(model, reported)
         revision = reported or known
         folder = entry.folder if entry else self._new_folder_name(model)
         fingerprint = f"{model} {revision}"
         entry = Registered(
-            folder=folder, revision=revision, fingerprint=fingerprint, backend=SERVED
+            folder=folder,
+            revision=revision,
+            fingerprint=fingerprint,
+            backend=SERVED,
+            dropped=sorted(dropped),
         )
         self.update(models=self.manifest.models | {model: entry})
+
+    def other_model(self, model: str, reported: str) -> UsageError:
+        return UsageError(
+            f"models: {model} is now {one_line(reported, 100)}, but {self.path} holds results of "
+            f"{self.manifest.models[model].revision}; serve that again, or use another --workdir"
+        )
 
     def _write_setting(self, setting: Setting, size: Size) -> None:
         for name, rows in {

@@ -13,6 +13,7 @@ from permsnr_jax.workdir.chunks import checksum
 from permsnr_jax.workdir.records import (
     FORMAT_VERSION,
     SCORES,
+    SERVED,
     Controls,
     Directions,
     Effects,
@@ -42,7 +43,18 @@ def manifest(stored: Json) -> Manifest:
                 100, sum(identity["task.problems"] for identity in settings.values())
             )
     models = {name: {"backend": "jax"} | entry for name, entry in stored["models"].items()}
+    if stored["format_version"] < 4:
+        stored["unchecked"] = list(settings)
+        for entry in models.values():
+            entry["dropped"] = _never_sent(fixed) if entry["backend"] == SERVED else []
     return Manifest.model_validate(stored | {"format_version": FORMAT_VERSION, "models": models})
+
+
+def _never_sent(fixed: Json) -> list[str]:
+    """Before format version 4, a server chose these values itself while they had our defaults."""
+    defaults = {"top_k": (0, 50), "top_p": (1,), "repetition_penalty": (1,)}
+    names = [name for name, values in defaults.items() if fixed.get(f"sampling.{name}") in values]
+    return names + ["repeat_penalty"] * ("repetition_penalty" in names)
 
 
 def run(stored: Json) -> Run:

@@ -19,6 +19,7 @@ from permsnr_jax.study.prompts import encode
 from permsnr_jax.tasks.settings import make_settings
 from tests.support import jax_model, on_torch, published, tiny
 from tests.support.families import CASES, ONE_A_FAMILY
+from tests.support.reports import all_said
 from tests.support.stand_in import StandIn
 
 STEPS = 14
@@ -98,7 +99,7 @@ def test_a_set_model_gives_one_answer_and_no_snr(cli, llama, tmp_path):
     assert as_set["snr"] < 1e-6 < plain["snr"]
     texts = np.reshape([row["text"] for row in results.responses(f"set:{llama}")], (6, 4))
     assert (texts == texts[:, :1]).all() and len(set(texts[:, 0])) > 1
-    assert "needs at least 3 models, has 1" in " ".join(output.split())
+    assert "needs at least 3 models, has 1" in all_said(tmp_path)
     assert "same weights" not in output
     row = list(csv.DictReader((tmp_path / "tables/set_attention.csv").read_text().splitlines()))[1]
     hits = np.reshape(

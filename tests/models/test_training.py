@@ -26,6 +26,7 @@ from permsnr_jax.transformers_backend import loading
 from tests.support import on_torch, servers, tiny
 from tests.support.on_torch import torch
 from tests.support.paths import ROOT
+from tests.support.reports import all_said
 
 peft = pytest.importorskip("peft")
 
@@ -75,7 +76,7 @@ def test_a_trainers_runs_give_a_trajectory(cli, llama, tmp_path, monkeypatch):
         return list(csv.DictReader(io.StringIO((tmp_path / "study" / name).read_text("utf-8-sig"))))
 
     assert [row["step"] for row in table("results.csv")] == ["4", "8", "12", "", "4", "8"]
-    assert "needs at least 3 models, has 2" in output
+    assert "needs at least 3 models, has 2" in all_said(tmp_path / "study")
     assert [row["run"] for row in table("tables/trajectory.csv")] == ["runs/a"] * 3 + ["runs/b"] * 2
     assert "Of each training run, only the last checkpoint counts" in output
     assert "has the same weights as" not in output, "a run's final save is its last checkpoint"
@@ -109,7 +110,7 @@ def test_revisions_on_the_hub_are_steps_of_one_run(stand_in, cli, hub, tmp_path)
     status, output, _ = cli(*tiny.flags(models, tmp_path / "run"))
     rows = ps.open_workdir(tmp_path / "run").table()
     assert status == 0, output
-    assert "needs at least 3 models, has 1)" in output
+    assert "needs at least 3 models, has 1)" in all_said(tmp_path / "run")
     assert [(row["step"], row["revision"][0]) for row in rows] == [
         (2000, "c"),
         (512, "d"),

@@ -51,7 +51,7 @@ def test_a_planted_difference_has_its_size_and_equal_conditions_have_none(cli, t
     assert float(with_shots["agreement"]) == pytest.approx(cured)
     assert (float(with_system["accuracy"]), float(with_system["agreement"])) == (0, 0)
     assert f"the accuracy is higher by {75 * cured:.1f} points, the agreement" in output
-    assert output.count("For m (server),") == 1
+    assert output.count("For m,") == 1
     assert "end in @same have prompt.system = 'Be <b>brief</b>.'" in output
     assert not (plain / "combined" / "tables" / "seeds.csv").exists()
     assert "No difference between the conditions is shown." in compared(cli, plain, same)[1]

@@ -41,7 +41,9 @@ class Truth:
             self.changed += len(set(meant)) > 1
         self.hits, self.disagreement = np.array(self.hits), np.mean(differing)
         every = "all " if len(setting.orderings) == math.factorial(len(self.first.lines)) else ""
-        self.scope = f"32 problems in {every}{len(setting.orderings)} orderings"
+        self.scope = f"32 problems in {every}{len(setting.orderings)} orderings".replace(
+            "all 2 ", "both "
+        )
         copiers = [f"copier-{place}" for place in range(planted.places(self.first))]
         self.place = copiers.index(model) if model in copiers else None
 
@@ -53,7 +55,7 @@ class Truth:
         if place is None:
             return None
         if self.first.items is Items.CANDIDATES:
-            return ["The first candidate", "The last candidate"][place]
+            return ["The first candidate", "The second candidate"][place]
         if self.first.items is Items.TOOLS:
             return ["The first tool", "Tool 2 of 3", "The last tool"][place]
         if self.first.items is Items.EXAMPLES:
@@ -90,7 +92,7 @@ def assert_true(text, truths):
         depends = truth.disagreement > 0 and truth.model != "noisy"
         assert ("changes the answers" in text) == depends, text
         assert ("not found to change" in text) != depends, text
-    elif text.startswith(("Too few responses", "The share of responses without an answer is 100%")):
+    elif text.startswith(("Too few answers", "The share of responses without an answer is 100%")):
         assert truth.model == "mute"
     elif text.startswith("The verdict is the same"):
         assert_figures(text, truths, lambda truth: 1 - truth.disagreement, with_scope=False)
@@ -99,13 +101,15 @@ def assert_true(text, truths):
         assert truth.model != "copier-0" or percentages(text) == [100, 0, 0]
     elif text.startswith("The share that is right in both"):
         assert_figures(text, truths, lambda truth: truth.hits.all(1).mean(), with_scope=False)
-    elif text.startswith("Calling it a tie"):
+    elif text.startswith("If a pair whose two verdicts"):
         decided = 1 - truth.disagreement
         shares = [decided, hits.all(1).mean() / decided] if decided else [0]
         assert percentages(text) == pytest.approx(100 * np.array(shares), abs=0.51)
     elif text.startswith("The answer changes in"):
         assert re.findall(r"(\d+) of 32 ", text) == [str(truth.changed) for truth in truths]
         assert truth.model not in planted.SAMPLED
+    elif text.startswith("The tool stays"):
+        assert " 0 of " in text
     elif text.startswith("The chance that two orderings"):
         assert_figures(text, truths, lambda truth: truth.disagreement)
         assert ("were sampled" in text) == (truth.model in planted.SAMPLED)
@@ -170,7 +174,7 @@ def test_every_sentence_is_true_of_planted_models(name, tmp_path, monkeypatch):
             continue
         truths = [Truth(model, setting) for setting in settings]
         opening = "The verdict is" if name == "judge" else "The order of|Sampling hides"
-        assert re.match("Too few responses" if model == "mute" else opening, report.findings[0])
+        assert re.match("Too few answers" if model == "mute" else opening, report.findings[0])
         assert any(text.startswith("The accuracy is") for text in report.findings)
         assert len(" ".join(report.findings).split()) <= 150
         if truths[0].first.items.are_choices:
@@ -199,7 +203,7 @@ def test_two_files_get_a_figure_each_and_skipped_records_are_named(cli, tmp_path
         monkeypatch.setattr(planted, "answer", lambda model, number, *_: number)
         planted.run(config, ["m"], tmp_path, monkeypatch)
     text = " ".join(cli("--mode=report", "--workdir", tmp_path / "run")[1].split())
-    assert "is 100% in easy; 0% in hard, each over 6 problems in all 2 orderings." in text
+    assert "is 100% in easy; 0% in hard, each over 6 problems in both orderings." in text
     assert "No figure counts the skipped part of hard: 6 records whose" in text
     assert "skipped part of easy" not in text
 

@@ -119,7 +119,7 @@ def test_a_prompt_that_cuts_a_judge_off_changes_no_verdict(cli, tmp_path):
     assert [float(row[name]) for name in ("same_verdict", "agreement", "accuracy")] == [0.6, 1, 0.6]
     both = "--mode=report", f"--workdir={tmp_path}/short", f"--workdir={tmp_path}/long"
     assert " ".join(cli(*both, figures=True)[1].split()).startswith(
-        "For m (server), the share without an answer is higher by 40.0 points in f@long than in"
+        "For m, the share without an answer is higher by 40.0 points in f@long than in"
     )
     row = first_row(tmp_path / "short" / "combined", "comparison")
     changes = [
@@ -134,7 +134,7 @@ def test_ties_are_left_out_of_a_places_share_and_a_differing_pair_is_a_tie(cli, 
 
     output = judged(cli, tmp_path, answer)
     assert "first candidate is favoured: it gets 75% of the picks, and holds the key 50%" in output
-    assert "two verdicts differ decides 30% of the pairs at an accuracy of 100%." in output
+    assert "the share that keeps a winner is 30% at 100% accuracy." in output
     rows = [row for row in ps.open_workdir(tmp_path / "run").remedies() if row["remedy"] != "none"]
     assert [(row["remedy"], row["answer"]) for row in rows] == [("tie", "tie")] * 70 + [
         ("tie", "good")
@@ -144,13 +144,15 @@ def test_ties_are_left_out_of_a_places_share_and_a_differing_pair_is_a_tie(cli, 
 def test_a_pattern_reads_only_the_finished_sentences_of_a_cut_off_response(cli, tmp_path):
     def answer(number, is_first):
         text = (
-            "Output (a) is long, while" if number % 2 else f"Output ({'ab'[not is_first]}). It is"
+            ["Output (a) is long. It", "Output (a)"][number % 4 // 2]
+            if number % 2
+            else f"Output ({'ab'[not is_first]}). It is"
         )
         return mock_api.says(text, "length")
 
     output = judged(cli, tmp_path, answer, r"--config.task.pattern=Output \((a|b)\)")
     assert output.startswith("The verdict is the same in both orders in 100% of 50 pairs")
-    assert "answers from responses that were then cut off is 100 of 100." in output
+    assert "100 of 100 answers came from responses that were cut off afterwards." in output
 
 
 @pytest.mark.parametrize("is_tagged", [True, False])
@@ -214,10 +216,26 @@ def test_a_file_gets_one_claim_that_names_the_place_that_differs(instead, cli, t
     text = called(
         cli, tmp_path, lambda at, count: instead if at == count - 1 else at, [2, 3, 4] * 12
     )
-    assert "The last tool is passed over: it gets 0% of the picks" in text
+    assert "The last tool is passed over: it gets 0% of the picks, and holds the key 36%" in text
     assert "favoured" not in text
     assert text.count("The answer changes in 36 of 36 requests.") == 1
     assert text.count("Use a vote") + text.count("No remedy") == 1
+
+
+def test_the_missing_share_keeps_its_place_among_many_models_and_files(tmp_path, monkeypatch):
+    config = planted.small_config("paper", tmp_path)
+    config.task.settings, config.sampling.max_new_tokens = ((2, 1), (2, 2), (2, 3)), 24
+    planted.run(config, ["cut-random", "cut-order", "unreadable-random"], tmp_path, monkeypatch)
+    findings = " ".join(report_on(tmp_path / "run").findings)
+    assert "They were most often cut off (raise sampling.max_new_tokens), and otherwise" in findings
+
+
+def test_a_verdict_names_its_condition(cli, tmp_path):
+    judged(cli, tmp_path, lambda _, is_first: perfect(is_first), workdir="fair", pairs=30)
+    biased = "--config.prompt.system=Hurry."
+    judged(cli, tmp_path, lambda *_: mock_api.says("A"), biased, workdir="biased", pairs=30)
+    output = cli("--mode=report", f"--workdir={tmp_path}/fair", f"--workdir={tmp_path}/biased")[1]
+    assert "changes the answers in f@biased." in " ".join(output.split())
 
 
 def test_no_call_has_a_vote_and_a_remedy_that_does_harm_is_named(cli, tmp_path):

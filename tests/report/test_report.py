@@ -136,7 +136,7 @@ def test_the_answer_tables_count_what_the_responses_hold(hostile):
 def test_the_page_opens_with_the_study_and_what_it_found(hostile):
     opening = (hostile / "report.html").read_text(encoding="utf-8").partition("<details id=")[0]
     for expected in (
-        "<h1>Does the order of the rules matter in d2m4?",
+        "<h1>d2m4: does the order of the rules matter?",
         "4 models (",
         "and 144 prompts",
         "a chain of 2 rules",

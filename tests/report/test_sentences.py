@@ -75,8 +75,8 @@ def test_responses_without_any_answer_give_no_share_of_changes():
     ]
     results = {Who.of("m", answers.setting): answers}
     (text,) = on_missing(results)
-    assert "without an answer is 100%. They were cut off or unreadable" in text
-    assert verdict(results).startswith("Too few responses have an answer to tell whether the order")
+    assert "without an answer is 100%. They were most often cut off" in text
+    assert verdict(results).startswith("Too few answers came to tell whether the order")
 
 
 def verdict(results):
@@ -86,7 +86,7 @@ def verdict(results):
 def test_an_order_that_takes_the_answer_away_is_a_finding():
     answers = responses("auto", "Answer: Paris", "I cannot tell.", "Answer: Paris")
     assert verdict({Who.of("m", answers.setting): answers}) == (
-        "The order of the items changes whether an answer comes, but is not found to change "
+        "The order of the items changes whether an answer comes, but is not shown to change "
         "which one."
     )
 

@@ -29,6 +29,13 @@ KEY = "sk-madeUpForTests"
 @pytest.fixture(autouse=True)
 def key(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setattr("permsnr_jax.server.client._FIRST_PAUSE", 0.001)
+
+
+@pytest.fixture
+def no_confirmation(monkeypatch):
+    """For counts of requests: a resumed run would also ask a few stored prompts again."""
+    monkeypatch.setattr("permsnr_jax.study.served.difference_from", lambda *_: None)
 
 
 def echo(body):
@@ -63,7 +70,7 @@ def questions(tmp_path):
     return [*flags, f"--workdir={tmp_path}/run"]
 
 
-def test_faults_lose_double_and_invent_nothing(cli, tmp_path):
+def test_faults_lose_double_and_invent_nothing(no_confirmation, cli, tmp_path):
     rng, answered = random.Random(0), collections.Counter()
     faults = [(429, "slow down"), (500, "oops"), mock_api.says("Answer: 1", "error")]
     statuses = []
@@ -74,7 +81,7 @@ def test_faults_lose_double_and_invent_nothing(cli, tmp_path):
             return 503, "down"
         if rng.random() < 0.3:
             return rng.choices(faults, [9, 9, 2, 1, 1])[0]
-        answered[mock_api.text_of(body)] += 1
+        answered[mock_api.text_of(body)] += body["max_tokens"] == 6  # and is no sign of life
         return echo(body)
 
     with mock_api.api(answer) as server:
@@ -87,7 +94,7 @@ def test_faults_lose_double_and_invent_nothing(cli, tmp_path):
     assert len([*tmp_path.glob("run/*/*/chunks/*")]) == 1
 
 
-def test_a_kill_costs_only_what_was_in_flight(cli, tmp_path):
+def test_a_kill_costs_only_what_was_in_flight(no_confirmation, cli, tmp_path):
     counter, is_time, is_killed = itertools.count(), threading.Event(), threading.Event()
 
     def answer(body):
@@ -119,10 +126,12 @@ def test_a_kill_costs_only_what_was_in_flight(cli, tmp_path):
 def test_a_refusal_is_one_line_at_once_and_leaks_nothing(status, message, fix, cli, tmp_path):
     with mock_api.api(lambda _: (status, message.replace("ADDRESS", server.url))) as server:
         code, output, log = cli(*study(tmp_path, server), figures=True)
-    assert (code, len(server.requests), server.key) == (1, 1, KEY)
+    # After a 400, three prompts are tried, with and without the values that OpenAI's API lacks.
+    assert (code, server.key) == (1, KEY)
+    assert len(server.requests) in ((4, 6) if status == 400 else (1,))
     (line,) = [line for line in log.splitlines() if "server:m" in line]
     assert fix in line
-    assert "of d2m1" in line
+    assert ("of d2m1" in line) == (status == 400)
     stored = {path: path.read_text() for path in tmp_path.rglob("*") if path.is_file()}
     assert KEY not in "".join([output, log, *stored.values()])
     assert [path.name for path in stored if "127.0.0.1" in stored[path]] == ["manifest.json"]
@@ -160,7 +169,7 @@ def test_requests_hold_what_was_asked_for_and_replies_only_their_words(cli, tmp_
         return mock_api.says("Answer: 1!Answer: 2", "length", reasoning_content="Answer: 3")
 
     fields = {"sampling__temperature": 0.7, "sampling__stop": "!", "controls__forced_choice": True}
-    fields |= {"prompt__template_kwargs": "enable_thinking=False", "controls__poolings": "rules"}
+    fields |= {"prompt__template_kwargs": "effort=low", "controls__poolings": "rules"}
     with mock_api.api(answer) as server:
         assert cli(*study(tmp_path, server, **fields))[0] == 0
     sent = server.requests[1:]
@@ -169,16 +178,19 @@ def test_requests_hold_what_was_asked_for_and_replies_only_their_words(cli, tmp_
     assert sent[0] == {"model": "m", "max_completion_tokens": 6, "stop": ["!"]} | {
         "temperature": 0.7,
         "top_p": 0.95,
-        "chat_template_kwargs": {"enable_thinking": False},
+        "chat_template_kwargs": {"effort": "low"},
+        "top_k": 50,
+        "repetition_penalty": 1,
+        "repeat_penalty": 1,
     }
     results = ps.open_workdir(tmp_path / "run")
     assert {(row["text"], row["finished"]) for row in results.responses()} == {("Answer: 1", True)}
-    assert results.summary()["sampling"]["top_k"] == 0
+    assert results.summary()["sampling"]["top_k"] == 50
     with pytest.raises(ps.UsageError, match="no hidden states"):
         results.pooled()
 
 
-def test_a_higher_limit_asks_only_for_what_was_cut_off(cli, tmp_path):
+def test_a_higher_limit_asks_only_for_what_was_cut_off(no_confirmation, cli, tmp_path):
     def answer(body):
         is_long = zlib.crc32(mock_api.text_of(body).encode()) % 2
         return mock_api.says(None, "length") if is_long and body["max_tokens"] < 9 else echo(body)
@@ -254,9 +266,7 @@ def test_planted_judges_get_true_sentences(cli, tmp_path):
     )
     share = re.search(r"asked again, the answer changes in (\d+)% of 120 prompts", said("noisy"))[1]
     assert int(share) == pytest.approx(42, abs=12)
-    each = (
-        r"is the same in both orders in 0% of 60 pairs for first \(server\), 100% of 60 pairs for"
-    )
+    each = r"is the same in both orders in 0% of 60 pairs for first, 100% of 60 pairs for"
     assert re.search(each, report_on(tmp_path / "run").findings[0])
 
 
@@ -340,24 +350,32 @@ def test_a_real_server_picks_as_the_jax_back_end_does(cli, tmp_path):
             assert [r["extracted"] for r in local] == [r["extracted"] for r in served]
 
 
+@pytest.mark.parametrize("version", ["v3", "v4"])
 @pytest.mark.parametrize(("name", "file"), [("judge", "pairs"), ("tools", "requests")])
-def test_a_workdir_of_format_three_opens_resumes_and_grows(name, file, cli, tmp_path, monkeypatch):
+def test_a_released_workdir_opens_resumes_and_grows(
+    version, name, file, cli, tmp_path, monkeypatch
+):
     def answer(body):
-        return (
-            mock_api.calls("maths_add") if "tools" in body else mock_api.likes({"B": -1, "A": -2})
-        )
+        if "tools" in body:
+            return mock_api.calls(body["tools"][0]["function"]["name"])
+        return mock_api.likes({"A": -1, "B": -2}) if body.get("logprobs") else mock_api.says("A")
 
-    shutil.copytree(FIXTURES / "v3", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(FIXTURES / version, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     before = ps.open_workdir(name).measurements()
+    accuracy = ps.open_workdir(name).summary()["accuracy"]
     with mock_api.api(answer) as server:
+        status, output, log = cli(f"--workdir={name}", "--mode=report")
+        assert status == 0 and "misread" not in output, log
         assert cli(f"--workdir={name}", server.flag)[0] == 0
         assert not server.requests
+        assert ps.open_workdir(name).summary()["accuracy"] == accuracy
         text = Path(f"{file}.jsonl").read_text()
         Path(f"{file}.jsonl").write_text(text + text.splitlines()[0].replace("0.", "9."))
         assert cli(f"--workdir={name}")[0] == 0
-    assert len(server.requests) == 4
+    assert sum("9." in str(body["messages"]) for body in server.requests) == 4
     assert ps.open_workdir(name).measurements()[:6] == before
+    assert version == "v4" or not any("repetition_penalty" in body for body in server.requests)
 
 
 def test_an_address_from_a_workdir_gets_no_key(cli, tmp_path):

@@ -18,6 +18,7 @@ from permsnr_jax.study.prompts import Prompts
 from permsnr_jax.workdir.writer import Writer
 from tests.support import tiny
 from tests.support.paths import FIXTURES
+from tests.support.reports import all_said
 
 V1 = FIXTURES / "v1"
 
@@ -239,7 +240,7 @@ def test_a_model_that_has_not_grown_is_left_out_of_correlations(
     status, output, log = cli(*tiny.flags(terse, tmp_path, task__orderings=5), figures=True)
     assert status == 0, log
     assert f"{llama} has not grown with d2m1" in output
-    assert "needs at least 3 models, has 1" in output
+    assert "needs at least 3 models, has 1" in all_said(tmp_path)
     assert [row["orderings"] for row in ps.open_workdir(tmp_path).table()] == [5, 4]
 
 

@@ -3,9 +3,11 @@
 import http.server
 import json
 import threading
+import time
 
 from tests.support.servers import DROP, Server
 
+TRICKLE = "send a reply that never ends"
 HALF = "send half of the reply"
 
 
@@ -18,8 +20,8 @@ def says(text, finish="stop", **message):
     return {"text": text, "message": {"content": text, **message}, "finish_reason": finish}
 
 
-def calls(*names):
-    listed = [{"function": {"name": name, "arguments": "{}"}} for name in names]
+def calls(*names, **arguments):
+    listed = [{"function": {"name": name, "arguments": json.dumps(arguments)}} for name in names]
     return says(None, "tool_calls", tool_calls=listed)
 
 
@@ -60,18 +62,26 @@ class _Api(http.server.BaseHTTPRequestHandler):
         choice = self.server.answer(body)
         if choice == DROP:
             self.close_connection = True
+        elif choice == TRICKLE:
+            self.send_response(200)
+            self.end_headers()
+            for _ in range(10_000):
+                self.wfile.write(b" ")
+                self.wfile.flush()
+                time.sleep(0.02)
         elif isinstance(choice, tuple):
             self.reply(choice[0], {"error": {"message": choice[1]}})
         else:
             counted = {"prompt_tokens": self.server.count(body), "completion_tokens": 3}
             reply = {"model": self.server.model or body["model"], "usage": counted}
-            self.reply(200, reply | {"choices": [choice]}, choice != HALF)
+            self.reply(200, reply | self.server.more | {"choices": [choice]}, choice != HALF)
 
 
 def api(answer):
-    """`answer(body)` gives a choice, a status with its message, DROP or HALF."""
+    """`answer(body)` gives a choice, a status with its message, DROP, HALF or TRICKLE."""
     server = Server(_Api)
     server.answer, server.model, server.turn = answer, None, threading.Lock()
-    server.count = lambda body: len(json.dumps([body.get("messages"), body.get("tools")]))
+    server.count = lambda body: len(json.dumps([body.get("messages"), body.get("tools")])) // 4
+    server.more = {}
     server.flag = f"--config.server.url={server.url}/v1"
     return server

@@ -72,6 +72,18 @@ def test_a_key_that_could_be_misread_is_refused(layout, label, fix, tmp_path):
         read(tmp_path, [LAYOUTS[layout]("x", "y", 0) | {"label": label}])
 
 
+@pytest.mark.parametrize(
+    ("role", "labels"), [("answer_number", [1, 2, 0]), ("answer_index", [0, 1, 2])]
+)
+def test_a_tie_that_is_a_number_is_named(role, labels, tmp_path):
+    records = [{"q": "Q?", "x": "one", "y": f"two{label}", "label": label} for label in labels]
+    columns = {"task.columns": f"after=q,choices=x+y,{role}=label"}
+    with pytest.raises(ps.UsageError, match=f"task.tie={labels[2]}"):
+        read(tmp_path, records, **columns)
+    setting = read(tmp_path, records, **columns, **{"task.tie": str(labels[2])})
+    assert [problem.answer for problem in setting.problems] == ["A", "B", "tie"]
+
+
 def test_a_key_that_the_user_names_must_be_there(tmp_path):
     columns = {"task.columns": "after=input,choices=output_1+output_2,answer=winer"}
     with pytest.raises(ps.UsageError, match="winer"):
@@ -106,6 +118,22 @@ def test_a_key_that_the_user_names_must_be_there(tmp_path):
         "Answer: A or B": None,
         "Response A is better at maths, and Response B is better at prose.": None,
         "I must decide whether Response A is better.": None,
+        "The correct answer is A. Response B is better.": "B",
+        "The correct answer is A.": None,
+        "I do not think Response A is better.": None,
+        "Verdict: B\n\nResponse A prints [[1]]": "B",
+        "Verdict: B (A prints `[[1]]`)": "B",
+        "It prints [[1]], which is wrong.": None,
+        "Response A:\nVague.\n\nResponse B:\nExact.\n\nB": "B",
+        "B. It names a port": "B",
+        "A. It is short. B. It is long.": None,
+        "A\nB": None,
+        r"So my choice is $\boxed{B}$.": "B",
+        r"The sum is \boxed{2}": None,
+        '{"winner": "B"}': "B",
+        '{"reason": "A is vague", "verdict": "Response B"}': "B",
+        "Both are close. Therefore, Output (b) is slightly better.": "B",
+        "Assistant A is right.\n\n**Final Verdict:**\n\n[[A>>B]]": "A",
     }.items(),
 )
 def test_verdicts_are_read_only_where_they_are_given(response, verdict):
@@ -120,7 +148,7 @@ def test_a_verdict_has_many_spellings():
 
 def test_a_response_that_is_cut_off_counts_only_if_it_opens_with_its_verdict():
     assert stated_verdict("Response B is better.\n\nIt names", 2, finished=False) == "B"
-    for response in ("A", "Response A is better at", "A is better. But Response B is better at"):
+    for response in ("A", "Response A is better at", "So the answer is A.\n", "Hm.\nB"):
         assert stated_verdict(response, 2, finished=False) is None
 
 

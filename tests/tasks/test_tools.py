@@ -1,4 +1,5 @@
 import json
+import random
 
 import pytest
 
@@ -6,7 +7,11 @@ import permsnr_jax as ps
 from permsnr_jax.config.reading import validated
 from permsnr_jax.models.chat import Chat
 from permsnr_jax.models.sources import locate
-from permsnr_jax.tasks.calls import called
+from permsnr_jax.tasks.arguments import are_accepted
+from permsnr_jax.tasks.calls import calls_in
+from permsnr_jax.tasks.items import Items
+from permsnr_jax.tasks.problem import Problem
+from permsnr_jax.tasks.scoring import mark_calls
 from permsnr_jax.tasks.settings import make_settings
 from tests.support import mock_api, published, tiny
 
@@ -53,10 +58,92 @@ def bfcl(folder, count=30):
         '<tool_call>{"name": "sky.g': None,
         '{"name": "add", "description": "Does."}': None,
         "I could use add(x) or sky.get(y), but will not.": None,
+        'sky_get\n{"at": "add(x=1)"}': "sky.get",
+        "['add(x=1)']": "add",
+        "Here it is:\n[ add(x=1) ]": "add",
+        'Action: add\nAction Input: {"x": 1}': "add",
+        '<invoke name="add"><parameter name="x">1</parameter></invoke>': "add",
+        '{"name": "add", "arguments": {"title": "Team call:10am", "note": "sky.get(at=1)"}}': "add",
+        "<|channel|>analysis to=functions.add <|constrain|>json<|message|>{}": "add",
+        "<|start|>assistant to=functions.add<|channel|>analysis<|message|>{}": "add",
+        '{"name": "look up", "arguments": {}}': "look up",
+        "[look up(x=1)]": "look up",
+        "You can call add(x=1) for that.": None,
+        "add(x=1) would need a second number.": None,
+        "My tools:\n- add\n- sky.get: it gets the sky": None,
+        "`add(x, y)`": None,
+        "seen.add(1)": None,
     }.items(),
 )
 def test_a_call_is_read_in_each_spelling(response, name):
-    assert called(response, NAMES) == name
+    problem = Problem("", "", (), "", "add", (*NAMES, "look up"), items=Items.TOOLS)
+    assert mark_calls(problem, response, True, None)["extracted"] == name
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        '{"name": "add", "arguments": "{\\"y\\": [2], \\"x\\": 1.0}"}',
+        "{'name': 'add', 'parameters': {'x': 1, 'y': [2]}}",
+        "add(x=1, y=(2,))",
+        '[TOOL_CALLS]add[ARGS]{"x": 1, "y": [2]}',
+        "<function=add>\n<parameter=x>\n1\n</parameter><parameter=y>[2]</parameter></function>",
+        "<tool_call>add\n<arg_key>x</arg_key><arg_value>1</arg_value>"
+        "<arg_key>y</arg_key><arg_value>[2]</arg_value></tool_call>",
+        '<|start|>assistant to=functions.add<|channel|>commentary<|message|>{"x": 1, "y": [2]}',
+    ],
+)
+def test_arguments_are_values_in_each_spelling(response):
+    (call,) = calls_in(response, NAMES)
+    assert json.dumps(call.arguments, sort_keys=True) == '{"x": 1, "y": [2]}'
+
+
+@pytest.mark.parametrize(
+    ("given", "is_accepted"),
+    [
+        ({"city": "new-york", "n": 1}, True),
+        ({"city": "NYC", "n": 1.0, "more": {"size": "L"}}, True),
+        ({"city": "NYC"}, False),
+        ({"city": "NYC", "n": True}, False),
+        ({"city": "NYC", "n": "1"}, False),
+        ({"city": "NYC", "n": 1, "more": {"size": "M"}}, False),
+        ({"city": "NYC", "n": 1, "other": 1}, False),
+    ],
+)
+def test_a_key_lists_the_arguments_that_it_accepts(given, is_accepted):
+    accepted = {"city": ["New York", "NYC"], "n": [1], "more": ["", {"size": ["L"]}]}
+    assert are_accepted(given, accepted) == is_accepted
+
+
+@pytest.mark.parametrize("is_by_order", [True, False])
+def test_arguments_that_change_with_the_order_get_no_all_clear(is_by_order, cli, tmp_path):
+    """In every third request, the argument is wrong where the right tool is first, or at random."""
+    rng = random.Random(0)
+
+    def answer(body):
+        number = int(mock_api.text_of(body).split()[1])
+        name = NAMES[number % 3].replace(".", "_")
+        slips = body["tools"][0]["function"]["name"] == name if is_by_order else rng.random() < 0.3
+        return mock_api.calls(name, name="Team call:10am" if slips and number % 3 == 0 else "X")
+
+    with mock_api.api(answer) as server:
+        output = " ".join(
+            cli(*bfcl(tmp_path, 90), "--config.models=server:m", server.flag)[1].split()
+        )
+    summary = ps.open_workdir(tmp_path / "run").summary()
+    assert summary["accuracy"] == 1
+    if not is_by_order:
+        assert output.startswith("The order of the tools is not shown to change the answers beyond")
+        return
+    assert output.startswith("The order of the tools changes the arguments of the calls, but")
+    assert "only its arguments change in 30 of 90 requests." in output
+    assert (
+        "is 100%, over 90 problems in 3 orderings. That is of the tool's name, "
+        "and with its arguments it is 89%." in output
+    )
+    assert (summary["arguments_accuracy"], summary["argument_changes"]) == pytest.approx(
+        (8 / 9, 1 / 3)
+    )
 
 
 @pytest.mark.parametrize("has_keys", [True, False])
@@ -122,7 +209,7 @@ def test_a_template_that_ignores_tools_is_refused_before_any_work(cli, llama, tm
     assert "no chat template that shows tools" in log
     assert not (tmp_path / "run").exists()
     with mock_api.api(lambda body: mock_api.says("Hello.")) as server:
-        server.count = lambda body: len(json.dumps(body["messages"]))
+        server.count = lambda body: len(json.dumps(body["messages"])) // 4
         status, _, log = cli(*bfcl(tmp_path), "--config.models=server:m", server.flag)
     assert status == 1, log
     assert len(server.requests) == 2

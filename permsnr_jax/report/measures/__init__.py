@@ -9,6 +9,7 @@ from permsnr_jax.report.measures.measure import Measure
 _FILES = (
     "verdicts",
     "changes",
+    "arguments",
     "missing",
     "noise",
     "ends",

@@ -10,7 +10,7 @@ from permsnr_jax.analysis.intervals import (
     pooled,
 )
 from permsnr_jax.report.measures.measure import ORDER_EFFECTS, Measure, Row
-from permsnr_jax.report.phrases import Claims, Finding, Who, counted
+from permsnr_jax.report.phrases import Claims, Finding, Who, some_of
 from permsnr_jax.workdir.answers import WRONG, Answers
 
 
@@ -58,9 +58,7 @@ def sentences(found: Mapping[Who, Changes], claims: Claims) -> Iterator[str]:
                 counts[who] = changes.changing.value, changes.changing.counts.sum(), problems
     if counts:
         unit = "request" if next(iter(counts)).noun == "tool" else "problem"
-        figures = claims.figures(
-            counts, lambda _, some, total: f"{some:,.0f} of {counted(round(total), unit)}", False
-        )
+        figures = claims.figures(counts, some_of(unit), with_scope=False)
         is_partial = any(round(counts[who][2]) < who.problems for who in counts)
         among = ", among those with two answers or more" if is_partial else ""
         text = f"The answer changes in {figures}{among}."

@@ -13,7 +13,10 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Row = dict[str, Any]
 
-ANSWERED_ONLY = "Responses without an answer are left out."
+ANSWERED_ONLY = (
+    "Responses without an answer are left out, and a difference counts only the problems with an "
+    "answer on both sides."
+)
 
 
 @dataclass(frozen=True)

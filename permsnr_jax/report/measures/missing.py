@@ -10,6 +10,7 @@ from permsnr_jax.report.measures import noise
 from permsnr_jax.report.measures.measure import ORDER_EFFECTS, Measure
 from permsnr_jax.report.phrases import Claims, Finding, Who, percent
 from permsnr_jax.tasks.positions import key_places
+from permsnr_jax.tasks.problem import Setting
 from permsnr_jax.workdir.answers import Answers
 
 
@@ -24,15 +25,12 @@ def compute(answers: Answers) -> Losses | None:
     if (is_missing == is_missing[:, :1]).all():
         return None
     setting = answers.setting
-    count = len(setting.orderings)
     tests = []
     if (places := key_places(setting)) is not None:
         by_place = np.take_along_axis(is_missing, np.argsort(places, 1), 1)
-        where = [
-            f"with the right {setting.problems[0].noun} in place {n + 1}" for n in range(count)
-        ]
+        where = [_standing("right", place, setting) for place in range(len(setting.orderings))]
         tests.append(_among(by_place, where, answers))
-    tests.append(_among(is_missing, [f"in ordering {n}" for n in range(count)], answers))
+    tests.append(_among(is_missing, _named_orderings(setting), answers))
     evidence_p, evidence = min(tests, key=lambda test: test[0])
     p_values = [p for p, _ in tests]
     if answers.repeated:
@@ -42,6 +40,22 @@ def compute(answers: Answers) -> Losses | None:
         }
         p_values.append(noise.matches(answers, is_missing.tolist(), again).p)
     return Losses(min(len(p_values) * min(p_values), 1), evidence, len(p_values) * evidence_p)
+
+
+def _standing(kind: str, place: int, setting: Setting) -> str:
+    ends = {len(setting.orderings[0]) - 1: "last", 0: "first"}
+    return f"with the {kind} {setting.problems[0].noun} {ends.get(place, f'in place {place + 1}')}"
+
+
+def _named_orderings(setting: Setting) -> list[str]:
+    if setting.design.places_needed:
+        return [_standing("needed", ordering.index(0), setting) for ordering in setting.orderings]
+    if setting.is_judged_pair:
+        return ["in the file's order", "in the swapped order"]
+    return [
+        "in the reference ordering",
+        *(f"in ordering {n}" for n in range(1, len(setting.orderings))),
+    ]
 
 
 def _among(is_missing: np.ndarray, where: list[str], answers: Answers) -> tuple[float, str]:
@@ -59,11 +73,13 @@ def sentences(found: Mapping[Who, Losses], claims: Claims) -> Iterator[str]:
         return
     shown = min(clear, key=lambda who: found[who].evidence_p)
     if found[shown].evidence_p > claims.risk:
-        yield Finding(f"The order changes which responses have an answer{claims.which(clear)}.")
+        yield f"The order changes which responses have an answer{claims.which(clear)}."
         return
-    which = claims.which([shown]) if clear[1:] else ""
+    which = claims.which([shown]) if len({(who.model, who.file) for who in clear}) > 1 else ""
+    part = f" in {shown.setting}" if shown.setting != shown.file else ""
+    whose = f" ({(which + part).strip()})" if which or part else ""
     yield Finding(
-        f"One order loses more answers{claims.which(clear)}: {found[shown].evidence}{which}."
+        f"One order loses more answers{claims.which(clear)}: {found[shown].evidence}{whose}."
     )
 
 

@@ -56,9 +56,13 @@ def compute(answers: Answers) -> Noise | None:
 def joined(parts: list[Noise]) -> Noise:
     changes = pooled(part.changes for part in parts)
     assert changes
-    chances = functools.reduce(np.convolve, (part.matches.chances for part in parts))
-    found = Matches(sum(part.matches.found for part in parts), chances)
+    found = joined_matches([part.matches for part in parts])
     return Noise(sum(part.prompts for part in parts), changes, found, parts[0].is_served)
+
+
+def joined_matches(parts: list[Matches]) -> Matches:
+    chances = functools.reduce(np.convolve, (part.chances for part in parts))
+    return Matches(sum(part.found for part in parts), chances)
 
 
 def matches(answers: Answers, given: Given, repeated: Repeated) -> Matches:

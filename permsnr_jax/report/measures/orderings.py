@@ -55,7 +55,7 @@ MEASURE = Measure(
     TableSpec(
         "accuracy_by_ordering",
         "Accuracy for every ordering",
-        f"{ANSWERED_ONLY} Less mean compares an ordering with the mean of all, problem by problem.",
+        f"Less mean compares an ordering with the mean of all, problem by problem. {ANSWERED_ONLY}",
         is_long=True,
     ),
     compute,

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 class Place(NamedTuple):
     pull: Ratio  # how much more often an option is picked for standing there
-    picked: Ratio | None  # these two are shares of the responses that pick some place
+    picked: Ratio | None  # of the responses that pick some place
     holds_key: Ratio | None
     recall_lead: Ratio | None  # over the other places
 
@@ -60,7 +60,7 @@ def _places(answers: Answers, picks: np.ndarray, keys: np.ndarray) -> dict[str, 
     options = np.where(picks < 0, -1, np.take_along_axis(shown, picks[..., None], -1)[..., 0])
     options = behaviour.comparable_part(answers.where_answered(options))
     names_place = (options >= 0) & (options < count)  # a tie does not, and neither does no call
-    has_key = names_place & (keys >= 0) & (keys < count)
+    has_key = np.isfinite(options) & (keys >= 0) & (keys < count)
     places = {}
     for place in range(count):
         name = place_name(place, count, first.noun)
@@ -120,7 +120,8 @@ MEASURE = Measure(
         "picks",
         "Picks and recall",
         "Among the responses with an answer: how often each choice is picked, how often it is "
-        "right, and its recall, which is the accuracy where it is right.",
+        "right, and its recall, which is the accuracy where it is right. A share of the picks in a "
+        "sentence also leaves out ties, no calls, and problems with only one answer.",
     ),
     compute,
     lambda picks: picks.rows,

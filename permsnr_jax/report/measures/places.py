@@ -3,7 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from permsnr_jax.report.phrases import ALPHA, Claims, Finding, Who
+from permsnr_jax.report.phrases import ALPHA, Claims, Finding, Who, listed
+
+_NEARLY = 0.8
 
 
 class Lead(NamedTuple):
@@ -20,7 +22,9 @@ class Places(NamedTuple):
 
 def place_name(place: int, count: int, noun: str) -> str:
     """`place` counts from 0."""
-    word = {count - 1: "last", 0: "first"}.get(place)
+    word = {count - 1: "second" if (count, noun) == (2, "candidate") else "last", 0: "first"}.get(
+        place
+    )
     return f"The {word} {noun}" if word else f"{noun.capitalize()} {place + 1} of {count}"
 
 
@@ -35,6 +39,16 @@ def _odd_place(leads: Mapping[str, Lead], risk: float) -> str | None:
     clear = [name for name, lead in leads.items() if lead.value > 0 and len(leads) * lead.p <= risk]
     shunned = [name for name, lead in leads.items() if lead.value < 0 and lead.p <= ALPHA]
     return max([*clear, *shunned], key=lambda name: round(leads[name].size, 9)) if clear else None
+
+
+def _alike(leads: Mapping[str, Lead], odd: Lead, risk: float) -> list[str]:
+    """The other places that differ nearly as much, in the same direction."""
+    names = []
+    for name, lead in leads.items():
+        is_clear = lead.value * odd.value > 0 and len(leads) * lead.p <= risk
+        if lead is not odd and is_clear and lead.size >= _NEARLY * odd.size:
+            names.append(name[0].lower() + name[1:])
+    return names
 
 
 def favoured(found: Mapping[Who, Places], claims: Claims) -> Iterator[str]:
@@ -55,6 +69,8 @@ def favoured(found: Mapping[Who, Places], claims: Claims) -> Iterator[str]:
         if len({(who.model, who.file) for who in results}) > 1:
             joint = f". The evidence{claims.which([shown])} is that"
         text = f"{claim}{claims.which(results)}{joint} {evidence}."
+        if joint == ":" and (alike := _alike(tested[shown].leads, results[shown], claims.risk)):
+            text += f" So {'are' if alike[1:] else 'is'} {listed(alike)}."
         yield Finding(text) if rank < 2 else text
     biased = {who.model for results in by_claim.values() for who in results}
     if rest := [who for who in tested if who.model not in biased]:

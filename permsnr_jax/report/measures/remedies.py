@@ -45,6 +45,7 @@ class Gains(NamedTuple):
     baseline: str
     is_noisy: bool
     best_ordering: int | None
+    changes: bool  # some problem has different answers
 
 
 def compute(answers: Answers) -> Gains | None:
@@ -87,6 +88,7 @@ def compute(answers: Answers) -> Gains | None:
         "the original order" if remedies.has_usual_order else "an average ordering",
         is_noisy,
         next((remedied.ordering for remedied in found if remedied.name == "best_order"), None),
+        bool(np.nansum(answers.changed)),
     )
 
 
@@ -179,12 +181,14 @@ def _on_ties(found: Mapping[Who, Gains], claims: Claims) -> Iterator[str]:
                 values[who] = shares
 
     def worded(decided: float, accuracy: float | None = None) -> str:
-        right = "" if accuracy is None else f" at an accuracy of {percent(accuracy)}"
-        return f"{percent(decided)} of the pairs{right}"
+        return percent(decided) + ("" if accuracy is None else f" at {percent(accuracy)} accuracy")
 
     if values:
-        figures = claims.figures(values, worded, with_scope=False)
-        yield Finding(f"Calling it a tie where the two verdicts differ decides {figures}.")
+        text = (
+            "If a pair whose two verdicts differ is called a tie, the share that keeps a winner is "
+            f"{claims.figures(values, worded, with_scope=False)}."
+        )
+        yield Finding(text) if any(result.changes for result in found.values()) else text
 
 
 def draw(axes: "Axes", found: Gains, _: dict[str, Any]) -> None:

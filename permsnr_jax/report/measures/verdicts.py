@@ -21,6 +21,7 @@ class Verdicts(NamedTuple):
     accuracy: Estimate | None
     right_in_both: Estimate | None
     pairs_with_both: int
+    withheld: float | None
 
 
 def same_verdict(answers: Answers) -> np.ndarray:
@@ -48,6 +49,7 @@ def compute(answers: Answers) -> Verdicts | None:
         estimate_of(answers.accuracy),
         right_in_both,
         int(answers.is_answered.all(1).sum()),
+        float(np.mean(~is_counted)) or None,
     )
 
 
@@ -79,7 +81,8 @@ MEASURE = Measure(
         "The judge's verdicts",
         "Same verdict and right in both are shares of all pairs, as papers give them, and a pair "
         "that lacks a verdict counts against them. Agreement is the same verdict among the pairs "
-        "with both. The other columns are shares of all responses. Withheld ones count nowhere.",
+        "with both. The other columns are shares of all responses. Withheld ones count nowhere "
+        "else.",
         is_main=True,
     ),
     compute,

@@ -91,7 +91,7 @@ function drawGrid() {
   grid.replaceChildren();
   const heading = add(add(grid, "thead"), "tr"), body = add(grid, "tbody");
   add(heading, "th");
-  for (let ordering = 0; ordering < setting.orderings; ordering++) add(heading, "th", ordering % 5 ? "" : ordering);
+  for (let ordering = 0; ordering < setting.orderings; ordering++) add(heading, "th", ordering % 5 && setting.orderings > 5 ? "" : ordering);
   for (const problem of listed.slice(first, end)) {
     const row = add(body, "tr");
     add(row, "th", setting.ids[problem]);

@@ -1,13 +1,14 @@
 """The accuracy, and whether a model does better than a rule of position."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 
-from permsnr_jax.analysis.intervals import known_share, pooled
+from permsnr_jax.analysis.intervals import Ratio, known_share, pooled
 from permsnr_jax.report.entries import ACCURACIES, Collection
 from permsnr_jax.report.file_tables import has_original_order
+from permsnr_jax.report.measures.arguments import arguments_accuracy
 from permsnr_jax.report.phrases import (
     ALPHA,
     Caveat,
@@ -18,6 +19,7 @@ from permsnr_jax.report.phrases import (
     by_kind,
     listed,
     percent,
+    some_of,
     span,
 )
 from permsnr_jax.report.render.table import Table, Term, heading
@@ -125,7 +127,7 @@ def on_missing(results: Mapping[Who, Answers]) -> Iterator[str]:
     for who, parts in by_file(results).items():
         statuses = Counter(status for part in parts for status in part.statuses.flat)
         answered = statuses.pop(Status.ANSWERED, 0)
-        if (share := statuses.total() / (statuses.total() + answered)) > _FEW_MISSING:
+        if (share := _share_of_file(parts, lambda part: ~part.is_answered)) > _FEW_MISSING:
             shares[who] = [share]
             reasons += statuses
         if count := sum(map(_cut_off_answers, parts)):
@@ -135,31 +137,42 @@ def on_missing(results: Mapping[Who, Answers]) -> Iterator[str]:
         why = _on_reasons(reasons, any(answers.setting.has_keys for answers in results.values()))
         yield Caveat(f"The share of responses without an answer is {figures}. {why}")
     if late:
-        figures = claims.figures(late, lambda _, some, total: f"{some:,.0f} of {total:,.0f}", False)
-        yield Caveat(f"The number of answers from responses that were then cut off is {figures}.")
+        figures = claims.figures(late, some_of("answer"), with_scope=False)
+        yield Caveat(f"In all, {figures} came from responses that were cut off afterwards.")
+
+
+def _share_of_file(parts: list[Answers], chosen: Callable[[Answers], np.ndarray]) -> float:
+    """Each problem weighs the same, as in the file's accuracy."""
+    return float(np.concatenate([chosen(part).mean(1) for part in parts]).mean())
 
 
 def _on_no_calls(results: Mapping[Who, Answers]) -> Iterator[str]:
     """To call nothing is an answer, so a model that cannot call looks steady."""
     shares = {}
     for who, parts in by_file(results).items():
-        given = [answer for part in parts for row in part.given for answer in row]
-        if (share := given.count(NO_CALL) / len(given)) > _FEW_MISSING:
+        if (share := _share_of_file(parts, _calls_nothing)) > _FEW_MISSING:
             shares[who] = [share]
     if shares:
         figures = Claims(results).figures(shares, lambda s: f"{percent(s)} of the responses", False)
         yield Caveat(f"No tool is called in {figures}, which counts as an answer.")
 
 
+def _calls_nothing(answers: Answers) -> np.ndarray:
+    return np.array([[answer == NO_CALL for answer in row] for row in answers.given])
+
+
 def _on_reasons(counts: Counter[str], has_keys: bool) -> str:
     commonest_first = [Status(status) for status, _ in counts.most_common()]
-    text = f"They were {' or '.join(map(_REASONS.__getitem__, commonest_first))}"
+    text = f"They were {_REASONS[commonest_first[0]]}"
+    if others := [_REASONS[status] for status in commonest_first[1:]]:
+        text = f"They were most often {_REASONS[commonest_first[0]]}"
     if commonest_first[0] is Status.CUT_OFF:
         text += " (raise sampling.max_new_tokens)"
+    text += f", and otherwise {' or '.join(others)}" if others else ""
     if not has_keys or commonest_first == [Status.WITHHELD]:
         return f"{text}, and are left out."
     some = "all but the withheld" if Status.WITHHELD in counts else "them"
-    return f"{text}. The accuracy counts {some} as wrong, and other claims leave them out."
+    return f"{text}. The accuracy counts {some} as wrong, and claims about order leave them out."
 
 
 def on_accuracy(results: Mapping[Who, Answers], name: str = "accuracy") -> Iterator[str]:
@@ -185,18 +198,28 @@ def on_accuracy(results: Mapping[Who, Answers], name: str = "accuracy") -> Itera
         return claims.figures(values, with_scope=with_scope)
 
     if moved:
-        accuracies = {
-            who: [whole.value]
-            for who, parts in by_file(moved).items()
-            if (whole := pooled(part.accuracy for part in parts))
-        }
-        yield Finding(f"The {name} is {claims.figures(accuracies)}.")
+        text = f"The {name} is {claims.figures(_pooled(moved, lambda part: part.accuracy))}."
+        if with_arguments := _pooled(moved, arguments_accuracy):
+            figures = claims.figures(with_arguments, with_scope=False)
+            text += f" That is of the tool's name, and with its arguments it is {figures}."
+        yield Finding(text)
         yield from _against_baseline(moved)
     if paired := [who for who in original if who in moved]:
         yield f"In the original order, the {name} is {in_original_order(paired, False)}."
     if whole_files := [who for who in original if who.file in with_fixed]:
         text = f"With the fixed problems too, it is {in_original_order(whole_files, True)}."
         yield text if moved else Finding(f"The {name} is {in_original_order(whole_files, True)}.")
+
+
+def _pooled(
+    results: Mapping[Who, Answers], measure: Callable[[Answers], Ratio | None]
+) -> dict[Who, list[float]]:
+    found = {}
+    for who, parts in by_file(results).items():
+        if whole := pooled(map(measure, parts)):
+            problems = sum(int(np.isfinite(part.marks).any(1).sum()) for part in parts)
+            found[who._replace(problems=problems)] = [whole.value]
+    return found
 
 
 def _against_baseline(results: Mapping[Who, Answers]) -> Iterator[str]:
@@ -218,7 +241,13 @@ def _against_baseline(results: Mapping[Who, Answers]) -> Iterator[str]:
         text += f", and the accuracy is clearly higher{Claims(p_values).which(better)}."
         yield text if len(better) == len(p_values) else Finding(text)
     else:
-        yield Finding(f"{text}, and the accuracy is not shown to be higher.")
+        wrong = [np.isfinite(part.marks) & ~part.is_answered for part in results.values()]
+        how = (
+            ", with its missing answers as wrong,"
+            if max(map(np.mean, wrong)) > _FEW_MISSING
+            else ""
+        )
+        yield Finding(f"{text}, and the accuracy{how} is not shown to be higher.")
 
 
 def _rule(among: str, problem: Problem) -> str:

@@ -104,7 +104,9 @@ def _of_snrs(entry: Entry, baseline: Entry, pairs: Sequence[tuple[int, int]]) ->
     snrs = entry.summary.snr, baseline.summary.snr
     if snrs[0] is None or snrs[1] is None:
         return None
-    if not (entry.controls and baseline.controls):
+    if not (entry.controls and baseline.controls) or any(
+        e.summary.unrendered for e in (entry, baseline)
+    ):
         return Estimate(snrs[0] - snrs[1])
     without = entry.controls.left_out
     without_before = dict(enumerate(baseline.controls.left_out))
@@ -134,7 +136,8 @@ def tables(collection: Collection) -> list[Table]:
     note = (
         "Each value is that of the setting less that of the one beside it. The accuracy, the "
         "agreement and the first place's share of the picks count the prompts that have an answer "
-        "in both. A judge's same verdict counts all pairs, so it falls with missing verdicts too."
+        "in both. A judge's same verdict counts all pairs, so it also falls where a verdict is "
+        "cut off or unreadable."
     )
     return [Table("comparison", "Differences between the conditions", rows, note)]
 

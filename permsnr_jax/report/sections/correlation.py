@@ -142,6 +142,13 @@ def sentences(collection: Collection) -> Iterator[str]:
         is_asked = all(groups[name][0].is_like_the_paper for name in found)
         for text in _on_correlations(found, groups, collection):
             yield Finding(text) if is_asked else text
+    served = {
+        entry.model for entry in collection.judged if entry.is_served and entry.is_like_the_paper
+    }
+    if len(served) > 2 and not groups:
+        yield Finding(
+            "No correlation with the SNR is given, because a server gives no hidden states."
+        )
     for reason, names in undefined.items():
         text = f"No correlation is given for {few_of(names)} ({reason})."
         is_asked = any(

@@ -16,7 +16,7 @@ from permsnr_jax.analysis.intervals import (
 from permsnr_jax.models.catalog import SET
 from permsnr_jax.report.entries import Collection, Entry
 from permsnr_jax.report.panels import KINDS
-from permsnr_jax.report.phrases import ALPHA, Claims, Finding, percents
+from permsnr_jax.report.phrases import ALPHA, Caveat, Claims, Finding, percents
 from permsnr_jax.report.render.canvas import fitted, grid, legend
 from permsnr_jax.report.render.marks import look
 from permsnr_jax.report.render.table import Table, Term, heading
@@ -92,7 +92,7 @@ def sentences(collection: Collection) -> Iterator[str]:
         former = "Where both have one, the former" if lacking else "The former"
         yield Finding(f"{text}{former} is {claims.clearly(leads)}.")
     if any(carries_order(as_set) for _, as_set in set_pairs(collection)):
-        yield (
+        yield Caveat(
             "The items have letters or numbers, which still tell a set model their order. So its "
             "SNR is not zero, and its answers can change."
         )

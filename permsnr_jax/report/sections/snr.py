@@ -137,7 +137,9 @@ def _ratios(collection: Collection) -> list[dict[str, Any]]:
     rows = []
     for entries in collection.by_setting().values():
         known = [
-            (e, e.controls.left_out) for e in entries if e.controls and len(e.controls.left_out) > 3
+            (e, e.controls.left_out)
+            for e in entries
+            if e.controls and len(e.controls.left_out) > 3 and not e.summary.unrendered
         ]
         for (first, first_left_out), (second, second_left_out) in itertools.combinations(known, 2):
             values = [first.summary.snr or 0, second.summary.snr or 0]
@@ -158,7 +160,7 @@ def sentences(collection: Collection) -> Iterator[str]:
     may_open = any(entry.is_like_the_paper or not entry.answers for entry in entries)
     for text in on_states(states_of(collection)):
         yield text if may_open else str(text)
-    if any(entry.is_served for entry in entries):
+    if any(entry.is_served and entry.is_beside_local for entry in entries):
         yield "A server gives no hidden states, so its models have no SNR."
     for name, setting in {entry.setting.name: entry.setting for entry in entries}.items():
         if name in collection.leading and (why := setting.why_no_snr()):
