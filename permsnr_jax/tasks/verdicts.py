@@ -11,9 +11,12 @@ _NAME = r"(?i:response|answer|output|assistant|candidate|option|model) "
 _PICK = rf"(?:{_NAME})?\(?(?P<pick>(?i:(?:a )?tie)|[A-Z](?:[>=]+[A-Z])?|(?<=\()[a-z])\)?(?![\w'-])"
 _BETTER = r" is (?:\w+ly |much |far )?(?:the )?(?:better|best)(?: response| answer| one| overall)?"
 _END = r"""(?= *(?:[.!"}]|$)| [(-]|,? (?:because|since|as|than)\b)"""
-_SENTENCE = r"(?:^|(?<=[.!] ))(?:(?:Therefore|Thus|So|Hence|Overall|In conclusion),? )?"
+_SENTENCE = (
+    r"(?:^|(?<=[.!] ))(?:(?:Therefore|Thus|So|Hence|Overall|In conclusion),? )?"
+    r"(?:[Bb]ased on [^.\n]{1,150}?, )?"
+)
 _CHOOSES = r"(?:I prefer|I choose|(?i:it's|it is|the (?:better|best) (?:response|one) is:?))"
-_APART = r"(?:\.? *$|(?:\.|(?<=\))| -) )"  # from the words that follow
+_APART = r"(?:\.? *$|(?:\.|(?<=\))(?<!\(.\))| -) )"  # from the words that follow, as in "B) It"
 
 _LABELLED = rf"""(?i:verdict|winner)["']?(?::| is:?)\s*["'\[]*{_PICK}\]*(?:{_BETTER})?{_END}"""
 _BRACKETED = r"\[\[(?P<pick>[^\[\]\n\d]{1,12}|\d(?=\]\]\W*\Z))\]\]"  # code has [[1]] too

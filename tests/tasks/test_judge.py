@@ -128,6 +128,8 @@ def test_a_key_that_the_user_names_must_be_there(tmp_path):
         "B. It names a port": "B",
         "A. It is short. B. It is long.": None,
         "A\nB": None,
+        "Output (a) leaves out the port.": None,
+        "Output (a) is short. So, based on the facts, Output (b) is better.": "B",
         r"So my choice is $\boxed{B}$.": "B",
         r"The sum is \boxed{2}": None,
         '{"winner": "B"}': "B",
