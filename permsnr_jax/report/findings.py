@@ -14,14 +14,8 @@ MOST_WORDS = 150
 # The first finding among these answers the study's own question.
 _ASKED = ("comparison", "correlation", "order", "snr")
 _SHOWN = (
-    "comparison",
-    "correlation",
-    "sets",
-    "interventions",
-    "order",
-    "accuracy",
-    "snr",
-    "remedies",
+    *("statuses", "comparison", "correlation", "sets", "interventions"),
+    *("order", "accuracy", "snr", "remedies"),
 )
 
 

@@ -125,7 +125,8 @@ class Claims:
         files = {who.file: [w for w in means if w.file == who.file] for who in means}
         shown = sum(2 if results[_MOST_FIGURES:] else len(results) for results in files.values())
         if len(files) > _MOST_FIGURES or shown > 2 * _MOST_FIGURES:
-            return self._range(texts, ranked, self.which) + f", across {len(files)} settings"
+            ends = self._range(texts, ranked, with_file=True)
+            return f"{ends}, across {len(files)} settings"
         scopes = {file: scope(results) for file, results in files.items()}
         is_one_scope = len(set(scopes.values())) == 1
         clauses = []
@@ -144,16 +145,20 @@ class Claims:
         if len({texts[who] for who in results}) == 1:
             return texts[results[0]] + self.whom("for", results)
         if len(results) > _MOST_FIGURES:
-            return self._range(texts, ranked, lambda some: self.whom("for", some))
+            return self._range(texts, ranked, with_file=False)
         return listed([f"{texts[who]} for {who.model}" for who in results])
 
-    def _range(
-        self, texts: Mapping[Who, str], ranked: list[Who], naming: Callable[[list[Who]], str]
-    ) -> str:
+    def _range(self, texts: Mapping[Who, str], ranked: list[Who], with_file: bool) -> str:
         if texts[ranked[0]] == texts[ranked[-1]]:
-            return texts[ranked[0]] + naming(ranked)
-        ends = (ranked[0], ranked[-1])
-        return " to ".join(f"{texts[who]} ({naming([who]).split(' ', 2)[2]})" for who in ends)
+            return texts[ranked[0]] + (
+                self.which(ranked) if with_file else self.whom("for", ranked)
+            )
+        ends = []
+        for who in (ranked[0], ranked[-1]):
+            names = [who.model] if _models(self.results)[1:] else []
+            names += [who.file] if with_file else []
+            ends.append(f"{texts[who]} ({' in '.join(names)})")
+        return " to ".join(ends)
 
     def clearly(self, leads: Mapping[Who, tuple[float, float]]) -> str:
         """From each difference and its p-value. Such as "clearly lower for X"."""

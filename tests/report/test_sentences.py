@@ -9,9 +9,10 @@ from permsnr_jax.analysis.intervals import Samples, ratio
 from permsnr_jax.report.measures import changes
 from permsnr_jax.report.order_findings import judge, on_verdicts
 from permsnr_jax.report.phrases import Claims, Who
-from permsnr_jax.report.sections.accuracy import on_accuracy, on_missing
+from permsnr_jax.report.sections.accuracy import on_accuracy
 from permsnr_jax.report.sections.explained import Fit, on_fits
 from permsnr_jax.report.sections.snr import States, on_states
+from permsnr_jax.report.sections.statuses import on_missing
 from permsnr_jax.tasks.items import Items
 from permsnr_jax.tasks.problem import Problem, Setting
 from permsnr_jax.tasks.scoring import mark, mark_contained

@@ -6,8 +6,8 @@ from permsnr_jax.report.sections.section import Section
 
 # In the order of the page.
 _FILES = (
-    *("comparison", "order", "remedies", "paper", "accuracy", "snr"),
-    *("explained", "sets", "interventions", "correlation", "training", "seeds"),
+    *("comparison", "order", "remedies", "paper", "statuses", "accuracy"),
+    *("snr", "explained", "sets", "interventions", "correlation", "training", "seeds"),
 )
 
 SECTIONS: tuple[Section, ...] = tuple(
