@@ -44,7 +44,7 @@ def _on_result(entry: Entry) -> Iterator[str]:
         yield f"The setting {remark}."
     yield from _on_withheld(entry)
     if dropped := entry.summary.sampling.dropped:
-        yield f"{entry.model}: the server did not take {listed(dropped)}, and chose for itself."
+        yield f"{entry.model}: the server chose {listed(dropped)} for itself."
     yield from _on_rounding(entry)
     if entry.is_retired:
         yield f"The file no longer holds the problems of {name}, which Overall leaves out."

@@ -31,6 +31,7 @@ _FIXES = {
     404: "check the model's name, and that server.url ends as in /v1",
 }
 _NO_KEY_FIX = "an address from a workdir gets no key; if you trust it, give it as server.url"
+_TEMPERATURE_FIX = "set sampling.temperature=1, which is left out where it is refused"
 _OTHER_FIX = "change the field that it names, or shorten or remove that prompt"
 
 
@@ -43,9 +44,8 @@ class FailedError(UnansweredError):
 
 
 class _PassingError(Exception):
-    def __init__(self, cause: str, status: int = 0, pause: float | None = None) -> None:
+    def __init__(self, cause: str, pause: float | None = None) -> None:
         super().__init__(cause)
-        self.status = status
         self.pause = pause  # that the server asks for
 
 
@@ -89,8 +89,7 @@ class Client:
         try:
             return self._attempt(body)
         except _PassingError as error:
-            kind = UnansweredError if error.status == 429 else FailedError
-            raise kind(
+            raise FailedError(
                 f"the server did not answer a request ({error}); check it and server.url, and run "
                 "the same command to continue"
             ) from None
@@ -112,9 +111,10 @@ class Client:
         status = response.status_code
         cause = f"{status}: {self._public(_message(text) or response.reason_phrase)}"
         if status >= 500 or status in _PASSING:
-            raise _PassingError(cause, status, _asked_pause(response.headers))
+            raise _PassingError(cause, _asked_pause(response.headers))
         kind = ModelError if status in _OF_THE_ACCOUNT else RefusedError
-        raise kind(f"the server refuses a request ({cause}); {self._fixes.get(status, _OTHER_FIX)}")
+        usual_fix = _TEMPERATURE_FIX if "temperature" in cause else _OTHER_FIX
+        raise kind(f"the server refuses a request ({cause}); {self._fixes.get(status, usual_fix)}")
 
     def _whole_reply(self, body: dict[str, Any]) -> tuple[httpx2.Response, str]:
         """The library's own timeout is for each piece of a reply."""

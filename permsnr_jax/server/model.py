@@ -1,17 +1,18 @@
 """From a prompt to a request, and from the reply to a response or the choices' scores."""
 
 import contextlib
-import json
+import functools
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from permsnr_jax.config.fields import PromptOptions, Sampling
-from permsnr_jax.errors import ModelError, UnansweredError
+from permsnr_jax.errors import ModelError
 from permsnr_jax.models.catalog import SERVER
-from permsnr_jax.server.client import PROMPT_ERRORS, Client, RefusedError
+from permsnr_jax.server.client import PROMPT_ERRORS, Client, FailedError, RefusedError
 from permsnr_jax.server.replies import Reply
+from permsnr_jax.server.window import Window
 from permsnr_jax.tasks.calls import safe_name
 from permsnr_jax.tasks.items import Messages, split_tools
 from permsnr_jax.tasks.problem import Answer, gap_after
@@ -27,8 +28,6 @@ _PENALTIES = ("repetition_penalty", "repeat_penalty")  # as vLLM and llama.cpp c
 _BEYOND_OPENAI = ("top_k", *_PENALTIES)
 _OPTIONAL = (*_BEYOND_OPENAI, "top_p", "seed", "stop")
 _OLLAMA = "fp_ollama"  # it passes over what OpenAI's API lacks, and says nothing
-_SHORTEST_WINDOW = 500  # tokens; no server cuts a shorter prompt
-_REMOVED = 200  # characters, to see whether the count of tokens falls
 
 
 class Question(NamedTuple):
@@ -53,7 +52,10 @@ class Dialect:
             return replace(self, limit_field="max_completion_tokens")
         if "logprobs" in refusal and self.top_tokens == _TOP_TOKENS:
             return replace(self, top_tokens=_FEWER_TOP_TOKENS)
-        named = [word for word in re.findall(r"\w+", refusal) if word in _OPTIONAL and word in body]
+        said = re.findall(r"\w+", refusal.rpartition(";")[0])
+        named = [word for word in said if word in _OPTIONAL and word in body]
+        if "temperature" in said and body.get("temperature") == 1:  # the API's own default
+            named.append("temperature")
         return replace(self, dropped=self.dropped.union(named[:1] or body.keys() & _BEYOND_OPENAI))
 
 
@@ -70,6 +72,7 @@ class ServedModel:
         self._name = name.removeprefix(SERVER)
         self._prompt = prompt
         self._sampling = sampling
+        self._window = Window()
         self.dialect = Dialect(frozenset(dropped))
 
     def applied(self) -> dict[str, Any]:
@@ -80,12 +83,17 @@ class ServedModel:
             dropped -= set(_PENALTIES)
         names = sorted(dropped - {"repeat_penalty"})
         values = self._sampling.values()
-        return values | dict.fromkeys(values.keys() & dropped) | {"dropped": names or None}
+        return (
+            values
+            | dict.fromkeys(values.keys() & dropped - {"temperature"})
+            | {"dropped": names or None}
+        )
 
     def ask(self, question: Question) -> Reply:
         reply = self._client.complete(self._body(question, self.dialect))
         if self._thinks_unasked(reply):
             raise ModelError(_IGNORES_KEYWORDS)
+        self._check_window(question, reply)
         return reply
 
     def probe(self, question: Question) -> Reply:
@@ -100,9 +108,13 @@ class ServedModel:
                 raise ModelError(_IGNORES_KEYWORDS)
             self.dialect = replace(self.dialect, dropped=self.dialect.dropped.union(_BEYOND_OPENAI))
         if question.choices and len(reply.top_tokens) < 2 and not reply.is_filtered:
-            raise ModelError(f"the server gives no top log-probabilities; {GENERATE_INSTEAD}")
-        with contextlib.suppress(*PROMPT_ERRORS):
-            self._check_reads_all(question, reply)
+            raise RefusedError(f"the server gives no top log-probabilities; {GENERATE_INSTEAD}")
+        self._check_window(question, reply)
+        tools, messages = split_tools(question.messages)
+        if tools and reply.prompt_tokens and not reply.calls:
+            with contextlib.suppress(*PROMPT_ERRORS):
+                if self._count(question, messages) == reply.prompt_tokens:
+                    raise ModelError("its chat template ignores tools; serve one that shows them")
         return reply
 
     def _first_reply(self, question: Question, dialect: Dialect) -> tuple[Reply, Dialect]:
@@ -125,23 +137,14 @@ class ServedModel:
         is_off = dict(self._prompt.template_kwargs).get("enable_thinking") is False
         return is_off and (reply.has_reasoning or holds_thoughts(reply.text))
 
-    def _check_reads_all(self, question: Question, reply: Reply) -> None:
-        """If a server reads the whole prompt, it counts fewer tokens once a part is taken out."""
+    def _check_window(self, question: Question, reply: Reply) -> None:
+        count = functools.partial(self._count, question)
+        self._window.check(question.messages, reply.prompt_tokens, count)
 
-        def counts_no_fewer(messages: Messages) -> bool:
-            shorter = self.ask(question._replace(messages=messages, new_tokens=16))
-            return shorter.prompt_tokens >= reply.prompt_tokens
-
-        tools, messages = split_tools(question.messages)
-        if reply.prompt_tokens >= _SHORTEST_WINDOW and counts_no_fewer(
-            _shortened(question.messages)
-        ):
-            raise ModelError(
-                f"the server reads only {reply.prompt_tokens:,} tokens of the longest prompt; give "
-                "it a longer context, as with OLLAMA_CONTEXT_LENGTH"
-            )
-        if tools and reply.prompt_tokens and not reply.calls and counts_no_fewer(messages):
-            raise ModelError("its chat template ignores tools; serve one that shows them")
+    def _count(self, question: Question, messages: Messages) -> int:
+        """With the question's own limit, because some servers refuse a small one."""
+        body = self._body(question._replace(messages=messages), self.dialect)
+        return self._client.complete(body, is_first=True).prompt_tokens
 
     def response(self, question: Question, reply: Reply) -> dict[str, Any]:
         """A cut-off response counts as having reached the limit, however the server counts."""
@@ -157,7 +160,7 @@ class ServedModel:
     def scores(self, question: Question, reply: Reply) -> list[float | None]:
         """None for a choice that is not among the likeliest tokens."""
         if not (top := reply.top_tokens) and (reply.text or reply.is_cut_off(1)):
-            raise UnansweredError(
+            raise FailedError(
                 "a reply lacks its log-probabilities; run the same command to continue"
             )
         gap = "" if self._prompt.chat else gap_after(question.messages[-1]["content"])
@@ -203,16 +206,6 @@ class ServedModel:
             values |= {"seed": seed, "top_p": sampling.top_p, "top_k": sampling.top_k}
         values |= dict.fromkeys(_PENALTIES, sampling.repetition_penalty)
         return values | ({"stop": list(sampling.stop)} if sampling.stop else {})
-
-
-def _shortened(whole: Messages) -> Messages:
-    """Without the start of its longest message, or else without its first tool."""
-    tools, messages = split_tools(whole)
-    longest = max(messages, key=lambda message: len(message["content"]))
-    if tools and len(longest["content"]) < 2 * _REMOVED:
-        return [whole[0] | {"content": json.dumps(tools[1:])}, *messages]
-    rest = longest["content"][min(_REMOVED, len(longest["content"]) // 2) :]
-    return [message | {"content": rest} if message is longest else message for message in whole]
 
 
 def is_letter(choice: Answer) -> bool:

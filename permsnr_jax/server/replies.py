@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, Field, model_validator
 
-_CUT_OFF = re.compile(r"length|max|limit|exceed", re.I)
+_CUT_OFF = re.compile(r"length|max|limit|exceed|cancel|timeout|insufficient", re.I)
 _FILTERED = re.compile(r"filter|refus|safety|recitation|prohibited|block|guardrail|sensitive", re.I)
 _UNKNOWN = -9999  # what OpenAI gives a token that is not among the likeliest
 
@@ -48,7 +48,7 @@ class _Choice(BaseModel):
     @model_validator(mode="after")
     def _refuse_failure(self) -> Self:
         is_empty = not self.model_fields_set & {"finish_reason", "message", "text"}
-        if is_empty or (self.finish_reason or "").lower() in ("abort", "error"):
+        if is_empty or re.search("abort|error", self.finish_reason or "", re.I):
             raise ValueError("the server gave up")
         return self
 

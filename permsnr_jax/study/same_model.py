@@ -20,7 +20,6 @@ from permsnr_jax.workdir.marking import forced_choices, with_marks
 _SAMPLE = 24  # prompts that are asked again
 _RISK = 0.005  # of refusing the same model
 _ALLOWANCE = 0.2  # of the answers, which other hardware may change beyond the noise
-_UNREADABLE = ("unreadable",)
 
 
 class Known(NamedTuple):
@@ -88,6 +87,6 @@ def _meaning(errand: Errand, row: Row | None) -> Hashable:
     setting = errand.setting
     mark = with_marks if errand.new_tokens else forced_choices
     (marked,) = mark(setting, [dict(row)])
-    if status_of(marked, setting.items) is Status.UNREADABLE:
-        return _UNREADABLE
+    if (status := status_of(marked, setting.items)) in (Status.CUT_OFF, Status.UNREADABLE):
+        return (status,)  # a tuple, so that no answer equals it
     return meaning_of(setting, marked, *errand.prompt)

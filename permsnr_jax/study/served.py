@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterable, Sequence
 from typing import cast
 
-from permsnr_jax.errors import ModelError, UsageError
+from permsnr_jax.errors import ModelError, UnansweredError, UsageError
 from permsnr_jax.server.client import PROMPT_ERRORS, Client, RefusedError
 from permsnr_jax.server.model import GENERATE_INSTEAD, Question, ServedModel, is_letter
 from permsnr_jax.server.replies import Reply
@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 
 
 _FEW = 8  # responses that may spend their whole limit on thinking before the run stops
+_FOR_EACH_OTHER = 9  # and so many more for each response that has words
 
 
 def check_served(study: Study) -> None:
@@ -77,8 +78,7 @@ class ServedRun:
         self._unconfirmed = self._known() if self._errands else []  # as this server's answers
         self._reported: str | None = None  # the model's name in the replies
         self._answered: Question | None = None
-        self._thoughts_only = 0  # responses without words, until one has some
-        self._has_words = False
+        self._with_words = self._thoughts_only = 0  # counts of responses
         self._note([(known.errand, known.row) for known in self._unconfirmed])
         for wants_response in (False, True):
             if alike := [e for e in self._errands if bool(e.new_tokens) == wants_response]:
@@ -170,14 +170,25 @@ class ServedRun:
                 cause,
             )
 
+    @property
+    def _patience(self) -> int:
+        """How many more responses may hold nothing but thinking."""
+        return _FEW + _FOR_EACH_OTHER * self._with_words - self._thoughts_only
+
     def _places(self) -> int:
         most = self._study.server.concurrency
-        is_proven = self._has_words or not self._study.sampling.max_new_tokens
-        return most if is_proven else min(most, _FEW - self._thoughts_only)
+        return min(most, self._patience) if self._study.sampling.max_new_tokens else most
 
     def _prove_alive(self) -> None:
         assert self._answered
-        self._model.ask(self._answered._replace(new_tokens=16))
+        try:
+            self._model.ask(self._answered)
+        except RefusedError as error:
+            cause = str(error).rpartition(";")[0]
+            raise UnansweredError(
+                f"{cause} that it had answered; check the server and your account, and run the "
+                "same command to continue"
+            ) from None
 
     def _ask(self, errand: Errand) -> Row:
         question = errand.question(self._study.seed)
@@ -207,19 +218,19 @@ class ServedRun:
             self._store.writer(folder).commit(rows, {})
 
     def _note(self, arrived: Arrived) -> None:
-        """Stops the run if its first responses all spend their limit on thinking."""
+        """Stops the run if nearly all responses spend their limit on thinking."""
         limit = self._study.sampling.max_new_tokens
         for _, row in arrived:
             if "text" not in row or "withheld" in row:
                 continue
             if row["finished"] or "calls" in row or without_thinking(row["text"]).strip():
-                self._has_words = True
+                self._with_words += 1
             elif row["tokens"] >= limit:
                 self._thoughts_only += 1
-        if limit and not self._has_words and self._thoughts_only >= _FEW:
+        if limit and self._patience <= 0:
             raise ModelError(
-                f"its first {self._thoughts_only} responses each spent all {limit:,} tokens on "
-                "thinking; raise sampling.max_new_tokens"
+                f"{self._thoughts_only} of its first {self._thoughts_only + self._with_words} "
+                f"responses spent all {limit:,} tokens on thinking; raise sampling.max_new_tokens"
             )
 
     def _confirm_same_model(self) -> None:

@@ -39,8 +39,13 @@ def _loosely(text: str) -> str:
 
 
 def spelt(row: Mapping[str, Any]) -> str | None:
-    """A marked response's arguments, as a text that is equal for equal values."""
-    return None if row.get("arguments") is None else json.dumps(row["arguments"], sort_keys=True)
+    """A marked response's arguments, as a text that is equal for equal values.
+
+    Those that cannot be read are a value too, unless the response was cut off.
+    """
+    if row["extracted"] is None or (row["arguments"] is None and not row["finished"]):
+        return None
+    return json.dumps(row["arguments"], sort_keys=True)
 
 
 def change_alone(rows: Sequence[Mapping[str, Any]]) -> bool | None:

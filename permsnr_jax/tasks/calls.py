@@ -12,20 +12,26 @@ from permsnr_jax.tasks.thinking import without_thinking
 
 _MOST_STARTS = 200  # names and objects that are looked at, which keeps the time linear
 _REACH = 200  # characters before a name
-_NAME_KEYS = ("name", "function", "tool", "tool_name", "action")
-_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input", "action_input")
+_NAME_KEYS = ("name", "function", "tool", "action", "tool_name", "function_name", "recipient_name")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "params", "input", "action_input")
 _UNREADABLE = ValueError, SyntaxError, TypeError, RecursionError, MemoryError
 
 _BRACKETS = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\\n]|\\.)*+'|[(\[{]|[)\]}]""", re.S)
 # What stands before a name that is no part of a sentence.
-_APART = re.compile(r"""(?:^|\n|[\[\]>:=]|\),|print\()[ \t"'`]*\Z""")
+_APART = re.compile(
+    r"""(?:^|\n|[\[\]>=]|\)[,;]|print\(|(?i:call|action|function|tool)\W?:)[ \t"'`]*\Z"""
+)
 _IN_A_TAG = re.compile(
     r"""(?:<\w+(?:=| name=")|(?:<|\[)[^<>\[\]/]*call[^<>\[\]]*[>\]]\s*|\bto=)\Z""", re.I
 )
 _IN_BROKEN_JSON = re.compile(r"""["']name["']\s*:\s*["']\Z""")
 _OPENS_ARGUMENTS = re.compile(r"""\(\s*(?:\w+\s*=|[)"'\d\[{-])""")
 _GOES_ON_IN_WORDS = re.compile(r"[`:, -]* [^\W\d]\w*(?![\w.]*\()")
-_BEFORE_OBJECT = re.compile(r"""(?:\s|"?>|:\d+|<[^<>]*>|\[\w+\]|```|json|Action Input:)*+(?=\{)""")
+_BEFORE_OBJECT = re.compile(
+    r"""(?:\s|"?>|:\d+|<[^<>]*>|\[\w+\]|```|json|\W?(?i:action input|arg\w*)\W?:)*+(?=\{)"""
+)
+# A name that was not offered counts only in a list of calls, or in a tag.
+_OTHER_NAME = r"(?:(?<=\[)|(?<=\)[,;] ))[A-Za-z_][\w.]*(?=\(\w+ ?=)|(?<=<function=)[\w.-]+(?=>)"
 _TAGGED = re.compile(
     r"""<(?:parameter(?:=| name=")|arg_key>)([^<>"]+)"""
     r"""(?:"[^<>]*>|>|</arg_key>\s*<arg_value>)(.*?)</""",
@@ -64,34 +70,35 @@ def calls_in(response: str, offered: Sequence[object]) -> list[Call]:
     text = without_thinking(response)
     spellings = {form for name in map(str, offered) for form in (name, safe_name(name))}
     names = "|".join(map(re.escape, sorted(spellings, key=len, reverse=True)))
-    starts = re.compile(
-        rf"""\{{\s*["']|(?<![\w.-])(?:functions\.|default_api\.)?({names})(?![\w-]|\.\w|\Z)"""
-    )
+    offered_form = rf"(?<![\w.-])(?:functions\.|default_api\.)?({names})(?![\w-]|\.\w|\Z)"
+    starts = re.compile(rf"""\{{\s*["']|{offered_form}|({_OTHER_NAME})""")
     calls: list[Call] = []
     at = 0
     for _ in range(_MOST_STARTS):
         if not (start := starts.search(text, at)):
             break
         at = start.end()
-        if start[1] is None:
+        if not (name := start[1] or start[2]):
             end = _closing(text, start.start())
             if end and (value := _value(text[start.start() : end])) is not None:
                 calls += _in_value(value, offered)
                 at = end
         elif found := _after_name(text, start):
             arguments, at = found
-            calls.append(call_of(start[1], arguments, offered))
+            calls.append(call_of(name, arguments, offered))
     return calls
 
 
 def _in_value(value: Any, offered: Sequence[object]) -> Iterator[Call]:
     if isinstance(value, dict):
-        if "description" in value and "name" in value:  # it repeats a tool's definition
-            return
         name = next((value[k] for k in _NAME_KEYS if isinstance(value.get(k), str)), None)
-        given = [value[key] for key in _ARGUMENT_KEYS if key in value]
-        if name and (given or offered_name(name, offered)):
-            yield call_of(name, given[0] if given else {}, offered)
+        given = next((value[key] for key in _ARGUMENT_KEYS if key in value), None)
+        if name and "description" in value and "arguments" not in value:  # a tool's definition
+            return
+        has_arguments = isinstance(given, dict) or "arguments" in value
+        is_bare = not value.keys() - {*_NAME_KEYS, *_ARGUMENT_KEYS, "type", "id"}
+        if name and (has_arguments or (is_bare and offered_name(name, offered))):
+            yield call_of(name, given or {}, offered)
             return
         for key, member in value.items():
             if len(value) == 1 and offered_name(str(key), offered) and str(member)[:1] == "{":
@@ -115,7 +122,7 @@ def _after_name(text: str, name: re.Match[str]) -> tuple[Any, int] | None:
     if _APART.search(before) and (gap := _BEFORE_OBJECT.match(text, at)):
         end = _closing(text, gap.end())
         return (text[gap.end() : end], end) if end else (None, at)
-    if not _IN_A_TAG.search(before):
+    if not _IN_A_TAG.search(before) or _GOES_ON_IN_WORDS.match(text, at):
         return None
     if not (last_tag := _END_OF_TAGS.search(text, at)):
         return None, at

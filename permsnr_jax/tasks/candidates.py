@@ -56,8 +56,9 @@ def _key(stated: str, role: str, texts: tuple[str, ...], columns: Columns) -> st
         )
     if role in COUNTS and 0 <= (index := int(float(stated)) - COUNTS[role][1]) < len(texts):
         return LETTERS[index]
-    as_index, as_number = (columns.setting(counting, replaces=role) for counting in COUNTS)
-    raise Fault(
-        f"<{role}> is {stated}; for an index from 0 set {as_index}, for a count from 1 set "
-        f"{as_number}, and if it means a tie set task.tie={stated}"
-    )
+    fixes = [
+        f"for {reading} set {columns.setting(counting, replaces=role)}"
+        for counting, reading in zip(COUNTS, ("an index from 0", "a count from 1"), strict=True)
+        if counting != role
+    ]
+    raise Fault(f"<{role}> is {stated}; {', '.join(fixes)}, and for a tie set task.tie={stated}")

@@ -8,20 +8,30 @@ from permsnr_jax.tasks.thinking import without_thinking
 
 _TIE = re.compile(r"(?:a )?(?:tie\b.*|draw)|equal|same|a? ?= ?b?|0")
 _NAME = r"(?i:response|answer|output|assistant|candidate|option|model) "
-_PICK = rf"(?:{_NAME})?\(?(?P<pick>(?i:(?:a )?tie)|[A-Z](?:[>=]+[A-Z])?|(?<=\()[a-z])\)?(?![\w'-])"
+_LETTER = r"""[A-Z](?: ?[>=]+ ?[A-Z])?|(?<=[("])[a-z]"""
+_PICK = rf"(?:{_NAME})?\(?(?P<pick>(?i:(?:a )?tie)|{_LETTER})\)?(?![\w'-])"
 _BETTER = r" is (?:\w+ly |much |far )?(?:the )?(?:better|best)(?: response| answer| one| overall)?"
-_END = r"""(?= *(?:[.!"}]|$)| [(-]|,? (?:because|since|as|than)\b)"""
-_SENTENCE = (
-    r"(?:^|(?<=[.!] ))(?:(?:Therefore|Thus|So|Hence|Overall|In conclusion),? )?"
-    r"(?:[Bb]ased on [^.\n]{1,150}?, )?"
+# What may follow a verdict: the end of its sentence, a remark, or a reason without a "but".
+_END = (
+    r"""(?= *(?:[.!"}]|$|\([^()\n]*\)\W*$)|(?:,? (?:because|since|as|than)\b|: | - )"""
+    r"(?![^.\n]*\b(?:but|however|although|though)\b))"
 )
+_SENTENCE = (
+    r"(?:^[#> -]*|(?<=[.!] ))(?:(?:Therefore|Thus|So|Hence|Overall|In conclusion),? )?"
+    r"(?:[Bb]ased on [^.\n]{1,150}?, |I (?:think|believe) (?:that )?)?"
+)
+_LABEL = r"(?i:(?:my |the )?(?:final |overall )?(?:verdict|winner|decision|better response))"
 _CHOOSES = r"(?:I prefer|I choose|(?i:it's|it is|the (?:better|best) (?:response|one) is:?))"
-_APART = r"(?:\.? *$|(?:\.|(?<=\))(?<!\(.\))| -) )"  # from the words that follow, as in "B) It"
+_APART = r"(?:\.? *$|(?:\.|(?<=\))(?<!\(.\))| -|, because) )"  # from its reason, as in "B) It"
 
-_LABELLED = rf"""(?i:verdict|winner)["']?(?::| is:?)\s*["'\[]*{_PICK}\]*(?:{_BETTER})?{_END}"""
-_BRACKETED = r"\[\[(?P<pick>[^\[\]\n\d]{1,12}|\d(?=\]\]\W*\Z))\]\]"  # code has [[1]] too
+_LABELLED = (
+    rf"""(?:{_SENTENCE}{_LABEL}(?::| is:?)|["']{_LABEL}["']:)"""
+    rf"""\s*["'\[]*{_PICK}\]*(?:{_BETTER})?{_END}"""
+)
+# Code has [[1]] too, and a judge may repeat its instructions.
+_BRACKETED = r"""\[\[(?P<pick>[^\[\]\n\d]{1,12}|\d(?=\]\]\W*\Z))\]\](?!"? (?:if|for|means)\b)"""
 _SENTENCES = rf"{_SENTENCE}{_PICK}{_BETTER}{_END}", rf"{_SENTENCE}{_CHOOSES} {_PICK}{_END}"
-_LAST_LINE = rf"^(?:Answer: |.*\\boxed\{{)?{_PICK}\W*\Z", r"\A(?P<pick>[a-z])\.?\Z"
+_LAST_LINE = rf"^(?:(?i:(?:final )?answer): |.*\\boxed\{{)?{_PICK}\W*\Z", r"\A(?P<pick>[a-z])\.?\Z"
 _OPENING = rf"\A(?:Answer: )?{_PICK}{_APART}"
 _HEADING = rf"(?:^|(?<=\. )){_PICK}(?::|{_APART})"
 
@@ -40,7 +50,7 @@ def verdict_of(word: str, candidates: int) -> str | None:
 
 
 def stated_verdict(response: str, candidates: int, finished: bool) -> str | None:
-    """The last labelled or else bracketed verdict, or the only one that a line or sentence states.
+    """The only verdict that is labelled, or else bracketed, or else stated in a line or sentence.
 
     A judge discusses every candidate, so a letter that is merely named is no verdict.
     """
@@ -48,18 +58,21 @@ def stated_verdict(response: str, candidates: int, finished: bool) -> str | None
     if not finished:  # its last words may be the start of anything
         text += "\nand" if response.endswith("\n") else " and"
 
-    def found(*forms: str, at_start: bool = False) -> list[str]:
-        matches = (match for form in forms for match in re.finditer(form, text, re.M))
-        picks = (re.sub(_NAME, "", m["pick"]) for m in matches if not (at_start and m.start()))
-        return list(filter(None, (verdict_of(pick, candidates) for pick in picks)))
+    def found(*forms: str, at_start: bool = False) -> set[str]:
+        verdicts = set()
+        for match in (match for form in forms for match in re.finditer(form, text, re.M)):
+            pick = re.sub(_NAME, "", match["pick"])
+            is_other_letter = pick == LETTERS[candidates] and "[[" not in match[0]
+            if not (is_other_letter or (at_start and match.start())):
+                verdicts.add(verdict_of(pick, candidates))
+        return set(filter(None, verdicts))
 
-    if declared := found(_LABELLED) or found(_BRACKETED):
-        return declared[-1]
     closing = found(*_LAST_LINE)
-    goes_through_them = len(set(found(_HEADING))) > 1 and not closing
-    opening = [] if goes_through_them else found(_OPENING)
-    stated = {*opening, *found(*_SENTENCES, at_start=not finished), *closing}
-    return stated.pop() if len(stated) == 1 else None
+    goes_through_them = len(found(_HEADING)) > 1 and not closing
+    opening = set() if goes_through_them else found(_OPENING)
+    stated = opening | found(*_SENTENCES, at_start=not finished) | closing
+    verdicts = found(_LABELLED) or found(_BRACKETED) or stated
+    return verdicts.pop() if len(verdicts) == 1 else None
 
 
 def ends_on_verdict(pattern: str, response: str) -> bool:

@@ -39,7 +39,7 @@ def admit(
         stored_value, wanted_value = manifest.fixed.get(field), fixed.get(field)
         # Responses are only marked again for a pattern. A server's results have no dtype.
         is_free = field == "task.pattern" or (field, stored_value) == ("dtype", None)
-        if stored_value != wanted_value and not is_free:
+        if _unquoted(stored_value) != _unquoted(wanted_value) and not is_free:
             raise UsageError(
                 f"{field} is {_shown(wanted_value)}, but {workdir.path} holds results for "
                 f"{field} = {_shown(stored_value)}; change it back, or use another --workdir"
@@ -75,6 +75,11 @@ def admit(
 def _is_optional(field: str) -> bool:
     """Among the fixed values, these are absent while they have their defaults."""
     return field.startswith(("prompt.", "task.", "sampling.stop"))
+
+
+def _unquoted(value: Any) -> Any:
+    """In a template, {{ '{name}' }} gives the same prompts as {name}."""
+    return re.sub(r"\{\{ '(\{\w+\})' \}\}", r"\1", value) if isinstance(value, str) else value
 
 
 def _unspelt(problem: Problem) -> tuple[object, ...]:

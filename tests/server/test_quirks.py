@@ -3,6 +3,7 @@
 import itertools
 import random
 import re
+from collections import Counter
 
 import pytest
 
@@ -53,6 +54,50 @@ def test_a_server_that_cuts_long_prompts_is_refused(window, kept, judge):
         status, said = judge(server, words=7000 if window > 2048 else 2800)
     assert (status, "reads only" in said) == ((1, True) if kept else (0, False))
     assert len(server.requests) == (2 if kept else 121)
+
+
+@pytest.mark.parametrize("hidden_by", ["a failure", "dense text"])
+def test_a_cut_prompt_that_the_probe_missed_is_not_stored(hidden_by, judge):
+    """Pair 7 is cut. It is not the longest in characters."""
+
+    def answer(body):
+        return (500, "Oops.") if hidden_by == "a failure" and number(body) == 29 else right(body)
+
+    with mock_api.api(answer) as server:
+        whole = server.count
+        server.count = lambda body: 2050 if number(body) == 7 else whole(body)
+        status, said = judge(server, words=1 if hidden_by == "a failure" else 3500)
+        assert (status, "reads only about 2,050" in said) == (1, True)
+        server.count = whole
+        assert judge(server, words=1 if hidden_by == "a failure" else 3500)[0] == 0
+    assert 2050 not in [row["prompt_tokens"] for row in judge.results().measurements()]
+
+
+def test_a_model_that_is_cut_off_where_the_first_answered_is_another(judge):
+    with mock_api.api(right) as server:
+        assert judge(server, pairs=15)[0] == 0
+        server.answer = lambda body: mock_api.says("Let me see", "length")
+        assert "is not the model behind" in judge(server)[1]
+
+
+def test_a_server_that_takes_no_temperature_works_as_its_error_advises(judge):
+    def answer(body):
+        return (400, "Unsupported: 'temperature'") if "temperature" in body else right(body)
+
+    with mock_api.api(answer) as server:
+        assert "set sampling.temperature=1" in judge(server)[1]
+        assert judge(server, "--config.sampling.temperature=1")[0] == 0
+    assert "temperature" in judge.results().summary()["sampling"]["dropped"]
+
+
+def test_a_prompt_without_log_probabilities_is_withheld(judge):
+    def answer(body):
+        return right(body) if number(body) == 29 else mock_api.likes({"A": -1, "B": -2})
+
+    with mock_api.api(answer) as server:
+        flags = "--config.task.score=loglik", "--config.sampling.max_new_tokens=0"
+        assert [judge(server, *flags)[0], judge(server, *flags)[0]] == [0, 0]
+    assert judge.results().summary()["withheld"] == 1 / 30
 
 
 def test_a_model_that_changes_in_mid_run_is_not_mixed_in(judge):
@@ -117,7 +162,7 @@ def test_a_value_that_is_refused_is_dropped_and_not_recorded(refused, message, d
     assert status == 0, said
     sampling = judge.results().summary()["sampling"]
     assert sampling.get("dropped") == dropped
-    assert ("the server did not take" in said) == bool(dropped)
+    assert ("the server chose" in said) == bool(dropped)
     for name in ("temperature", "top_p", "top_k", "repetition_penalty"):
         assert sampling[name] == server.requests[-1].get(name)
 
@@ -138,7 +183,9 @@ def test_a_server_that_thinks_although_that_is_off_is_not_recorded_so(obeys_effo
 
 
 @pytest.mark.parametrize("failing", [{3}, {29}, set(range(5, 25))])
-@pytest.mark.parametrize("fault", [(400, "No."), (500, "Oops."), DROP, mock_api.TRICKLE], ids=str)
+@pytest.mark.parametrize(
+    "fault", [(400, "No."), (500, "Oops."), (429, "Too large."), DROP, mock_api.TRICKLE], ids=str
+)
 def test_prompts_that_always_fail_are_withheld_and_the_run_ends(fault, failing, judge):
     with mock_api.api(lambda body: fault if number(body) in failing else right(body)) as server:
         status, said = judge(
@@ -149,8 +196,11 @@ def test_prompts_that_always_fail_are_withheld_and_the_run_ends(fault, failing, 
         assert {row["problem"] for row in rows if row["status"] == "withheld"} == failing
         assert judge.results().summary()["accuracy"] == 1
         assert f"f.jsonl, line {min(failing) + 1}" in said
-        paid = [body for body in server.requests if number(body) not in failing]
-        assert sum(body["max_tokens"] > 16 for body in paid) == 4 * (30 - len(failing))
+        paid = Counter(
+            mock_api.text_of(body) for body in server.requests if number(body) not in failing
+        )
+        # Each is asked and repeated, and the first also shows that the server is alive.
+        assert sorted(paid.values())[:-1] == [2] * (2 * (30 - len(failing)) - 1)
         server.answer = right
         assert judge(server)[0] == 0
     is_tried_again = fault != (400, "No.")
@@ -164,7 +214,7 @@ def test_a_later_run_that_fails_on_the_same_prompt_pays_for_next_to_nothing(judg
 
 
 @pytest.mark.parametrize(
-    ("fault", "code"), [((400, "No credit."), 1), ((500, "Oops."), 75), ((429, "Slow."), 75)]
+    ("fault", "code"), [((400, "No credit."), 75), ((500, "Oops."), 75), ((429, "Slow."), 75)]
 )
 def test_a_server_that_fails_on_everything_withholds_nothing(fault, code, judge):
     with mock_api.api(lambda body: right(body) if len(server.requests) < 40 else fault) as server:
@@ -211,3 +261,10 @@ def test_a_run_stops_where_thinking_takes_every_token(thinking, judge):
             assert (status, len(server.requests)) == (1, paid)
             assert "raise sampling.max_new_tokens" in said
         assert judge(server, "--config.sampling.max_new_tokens=2000")[0] == 0
+
+
+def test_one_response_with_words_does_not_let_all_others_be_paid_for(judge):
+    thinking = mock_api.says(None, "length")
+    with mock_api.api(lambda body: right(body) if number(body) == 29 else thinking) as server:
+        assert judge(server)[0] == 1
+    assert len(server.requests) == 1 + 17

@@ -81,7 +81,7 @@ def test_faults_lose_double_and_invent_nothing(no_confirmation, cli, tmp_path):
             return 503, "down"
         if rng.random() < 0.3:
             return rng.choices(faults, [9, 9, 2, 1, 1])[0]
-        answered[mock_api.text_of(body)] += body["max_tokens"] == 6  # and is no sign of life
+        answered[mock_api.text_of(body)] += 1
         return echo(body)
 
     with mock_api.api(answer) as server:
@@ -90,7 +90,7 @@ def test_faults_lose_double_and_invent_nothing(no_confirmation, cli, tmp_path):
             statuses.append(cli(f"--workdir={tmp_path}/run")[0])
     assert (statuses[0], statuses[-1]) == (75, 0)
     assert_each_prompt_has_its_own_answer(tmp_path / "run")
-    assert answered.total() == 2 * 80
+    assert sorted(answered.values())[:-2] == [2] * 78  # each run's first also shows a sign of life
     assert len([*tmp_path.glob("run/*/*/chunks/*")]) == 1
 
 
@@ -226,7 +226,7 @@ def test_letters_are_scored_by_the_likeliest_tokens(legacy, cli, tmp_path):
 def test_scores_that_do_not_arrive_or_cannot_are_refused(cli, tmp_path):
     with mock_api.api(echo) as server:
         assert "no top log-probabilities" in cli(*questions(tmp_path), server.flag)[2]
-        assert len(server.requests) == 1
+        assert len(server.requests) == 3
         records = [{"text": f"T{n}", "label": ["glad", "gloomy"][n % 2]} for n in range(6)]
         flags = "--config=fewshot", "--config.models=server:m", server.flag
         flags += (f"--config.task.file={published.json_lines(tmp_path / 'f.jsonl', records)}",)

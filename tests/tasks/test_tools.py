@@ -7,7 +7,7 @@ import permsnr_jax as ps
 from permsnr_jax.config.reading import validated
 from permsnr_jax.models.chat import Chat
 from permsnr_jax.models.sources import locate
-from permsnr_jax.tasks.arguments import are_accepted
+from permsnr_jax.tasks.arguments import are_accepted, change_alone
 from permsnr_jax.tasks.calls import calls_in
 from permsnr_jax.tasks.items import Items
 from permsnr_jax.tasks.problem import Problem
@@ -73,6 +73,15 @@ def bfcl(folder, count=30):
         "My tools:\n- add\n- sky.get: it gets the sky": None,
         "`add(x, y)`": None,
         "seen.add(1)": None,
+        "[subtract(x=1), add(x=1)]": "add + subtract",
+        "add(x=1); sky.get(at=1)": "add + sky.get",
+        "<function=subtract>{}</function>": "subtract",
+        'Function: add\nArguments: {"x": 1}': "add",
+        '{"recipient_name": "functions.add", "parameters": {}}': "add",
+        "Which number? For example: add(x=1)": None,
+        '{"tool": "add", "error": "x is missing"}': None,
+        "<tool_call>add is of no use here.": None,
+        '{"name": "Alice", "input": "x"}': None,
     }.items(),
 )
 def test_a_call_is_read_in_each_spelling(response, name):
@@ -113,6 +122,12 @@ def test_arguments_are_values_in_each_spelling(response):
 def test_a_key_lists_the_arguments_that_it_accepts(given, is_accepted):
     accepted = {"city": ["New York", "NYC"], "n": [1], "more": ["", {"size": ["L"]}]}
     assert are_accepted(given, accepted) == is_accepted
+
+
+@pytest.mark.parametrize("finished", [True, False])
+def test_arguments_that_break_are_a_change_unless_they_were_cut_off(finished):
+    rows = [{"extracted": "add", "arguments": given, "finished": finished} for given in ({}, None)]
+    assert change_alone(rows) == finished
 
 
 @pytest.mark.parametrize("is_by_order", [True, False])

@@ -66,6 +66,16 @@ def test_braces_that_are_meant_are_sent(read):
     assert setting.records()[0]["user"].endswith(r'\boxed{letter} {so} {"winner": 1}')
 
 
+def test_an_earlier_workdir_whose_braces_were_meant_goes_on(stand_in, cli, llama, tmp_path):
+    template = "{{ items }} {{ after }} Say: BRACES"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("permsnr_jax.tasks.wording.single_braced", lambda _: None)
+        flags = tiny.flags(llama, tmp_path, prompt__template=template.replace("BRACES", "{value}"))
+        assert cli(*flags)[0] == 0
+    quoted = template.replace("BRACES", "{{ '{value}' }}")
+    assert "reusing 1 of 1" in cli(*tiny.flags(llama, tmp_path, prompt__template=quoted))[2]
+
+
 @pytest.mark.parametrize(
     "given",
     [
