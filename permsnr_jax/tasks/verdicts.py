@@ -55,6 +55,7 @@ def stated_verdict(response: str, candidates: int, finished: bool) -> str | None
     A judge discusses every candidate, so a letter that is merely named is no verdict.
     """
     text = without_markup(without_thinking(response)).strip()
+    text = re.sub(r"( is:?) *\n+", r"\1 ", text)  # such a line only completes its sentence
     if not finished:  # its last words may be the start of anything
         text += "\nand" if response.endswith("\n") else " and"
 

@@ -19,6 +19,7 @@ from permsnr_jax.errors import DamagedError, ModelError
 from permsnr_jax.io import files
 from permsnr_jax.tasks.draws import drawn_stories
 from permsnr_jax.tasks.problem import Setting
+from permsnr_jax.tasks.status import Status, status_of
 from permsnr_jax.workdir import upgrade
 from permsnr_jax.workdir.folder import ResultFolder
 from permsnr_jax.workdir.marking import Final, forced_choices
@@ -32,7 +33,7 @@ DRAWN = "_drawn"  # in a folder without it, the halves are the first and the las
 _MISMATCH = 0.1  # of the ordering subspace's share of the variance
 
 Edit = tuple[str, float]  # a subspace and a scale
-Measures = dict[str, np.ndarray]  # for an SNR its jackknife, and for an accuracy its hits
+Measures = dict[str, np.ndarray]  # for an SNR its jackknife, and for a share its hits
 
 
 def folder_suffix(setting: Setting) -> str:
@@ -122,10 +123,13 @@ class Edits:
         }
         effects = effects.changed(conditions=conditions, stamp=self.final.summary.stamp)
         samples = Samples(self._held_out(np.array(self.setting.samples)))
-        of_one, of_two = (
-            partial(f, samples=samples) for f in (share_interval, difference_interval)
+        return _with_changes(
+            effects,
+            plain,
+            edited,
+            lambda hits: share_interval(np.nan_to_num(hits), samples),
+            partial(difference_interval, samples=samples),
         )
-        return _with_changes(effects, plain, edited, of_one, of_two)
 
     @cached_property
     def held_out(self) -> np.ndarray:
@@ -142,6 +146,7 @@ class Edits:
         return values[self.held_out - len(self.setting.problems) + len(values)]
 
     def _hits(self, final: Final) -> Measures:
+        """NaN for no answer, which the plain run's accuracy counts as wrong."""
         found = {}
         shape = (-1, len(self.setting.orderings))
         for name, rows in {
@@ -149,7 +154,12 @@ class Edits:
             "forced_choice_accuracy": forced_choices(self.setting, final.measurements),
         }.items():
             if rows and self.setting.has_keys:
-                found[name] = self._held_out(np.reshape([row["correct"] for row in rows], shape))
+                statuses = [status_of(row, self.setting.items) for row in rows]
+                is_answered = np.array(statuses) == Status.ANSWERED
+                hits = np.where(is_answered, [bool(row["correct"]) for row in rows], np.nan)
+                found[name] = self._held_out(hits.reshape(shape))
+        if "accuracy" in found:
+            found["no_answer"] = np.isnan(found["accuracy"])
         return found
 
 
@@ -186,21 +196,24 @@ def _with_changes(
     difference: Callable[[np.ndarray, np.ndarray], Estimate | None],
 ) -> Effects:
     """With the plain run's measures, and each edit's changes in them."""
+
+    def renewed(old: dict[str, Estimate], left: Measures, right: Measures) -> dict[str, Estimate]:
+        """Without an accuracy in which no problem has an answer on both sides."""
+        found = old | {name: difference(left[name], right[name]) for name in plain}
+        return {name: estimate for name, estimate in found.items() if estimate is not None}
+
     conditions = []
     for condition in effects.conditions:
         measures = edited[condition.subspace, condition.scale]
         ordering = edited.get(("ordering", condition.scale))
-        change = {name: difference(measures[name], plain[name]) for name in plain}
+        change = renewed(condition.change, measures, plain)
         contrast = None
         if (
             ordering is not None
             and ordering is not measures
             and not is_no_match(condition, effects)
         ):
-            contrast = {name: difference(ordering[name], measures[name]) for name in plain}
-            contrast = (condition.ordering_minus or {}) | contrast
-        conditions.append(
-            condition.changed(change=condition.change | change, ordering_minus=contrast)
-        )
+            contrast = renewed(condition.ordering_minus or {}, ordering, measures)
+        conditions.append(condition.changed(change=change, ordering_minus=contrast))
     baseline = effects.baseline | {name: interval(values) for name, values in plain.items()}
     return effects.changed(baseline=baseline, conditions=conditions)

@@ -11,7 +11,11 @@ import pytest
 from scipy import stats
 
 import permsnr_jax as ps
+from permsnr_jax.io import files
 from permsnr_jax.tasks.scoring import mark
+from permsnr_jax.workdir.effects import Edits
+from permsnr_jax.workdir.folder import ResultFolder
+from permsnr_jax.workdir.reading import Workdir
 from tests.support import tiny
 from tests.support.paths import FIXTURES
 
@@ -28,6 +32,10 @@ def earlier(tmp_path, monkeypatch):
 def stored(setting, name):
     (path,) = Path("workdir", setting).glob(f"*/{name}")
     return json.loads(path.read_text())
+
+
+def _values(estimates):
+    return {name: estimate[0] for name, estimate in estimates.items()}
 
 
 def test_python_withholds_what_the_report_does(cli):
@@ -69,13 +77,16 @@ def test_it_resumes_and_reports_in_its_own_folder(cli):
     after = stored(SEPARATE, "interventions/*/effects.json")
     assert after["layers"] == before["levels"]
     assert "levels" not in after
-    for today, earlier in zip(
-        *([e["baseline"], *(c["change"] for c in e["conditions"])] for e in (after, before)),
-        strict=True,
-    ):
-        assert {n: estimate[0] for n, estimate in today.items()} == pytest.approx(
-            {n: estimate[0] for n, estimate in earlier.items()}
+    # No response has an answer, so an edit has no accuracy to change.
+    pairs = zip(after["conditions"], before["conditions"], strict=True)
+    for today, earlier in pairs:
+        assert earlier["change"].pop("accuracy")[0] == 0
+        assert _values(today["change"]) == pytest.approx(
+            _values(earlier["change"]) | {"no_answer": 0}
         )
+    assert _values(after["baseline"]) == pytest.approx(
+        _values(before["baseline"]) | {"no_answer": 1}
+    )
     # Three held-out problems with no hit, as SciPy has it.
     assert after["baseline"]["accuracy"][2] == pytest.approx(
         stats.binomtest(0, 3).proportion_ci().high
@@ -107,7 +118,8 @@ def test_it_grows_once_its_file_is_named_for_what_it_holds(cli):
 def test_edited_runs_are_marked_by_the_plain_runs_rules(cli, monkeypatch, mode, states):
     for folder in list(Path("workdir").rglob("pooled")) if states == "dropped" else ():
         shutil.rmtree(folder)
-    monkeypatch.setattr("permsnr_jax.workdir.marking.mark", lambda *a: mark(*a) | {"correct": True})
+    right = {"extracted": "True", "correct": True}
+    monkeypatch.setattr("permsnr_jax.workdir.marking.mark", lambda *a: mark(*a) | right)
     monkeypatch.setattr("permsnr_jax.workdir.stamp.RULES", 99)
     shutil.move("mine.csv", "mine.jsonl")
     renamed = ["--config.task.file=mine.jsonl"] if mode == "run" else []
@@ -116,6 +128,27 @@ def test_edited_runs_are_marked_by_the_plain_runs_rules(cli, monkeypatch, mode, 
     assert effects["baseline"]["accuracy"][0] == 1
     assert [condition["change"]["accuracy"][0] for condition in effects["conditions"]] == [0, 0, 0]
     assert stored(SEPARATE, "interventions/*/ordering_x0.0/summary.json")["accuracy"] == 1
+
+
+def test_an_edit_that_only_loses_answers_changes_no_accuracy(cli, monkeypatch):
+    final = ResultFolder.final
+
+    def planted(folder):
+        found = final(folder)
+        for index, row in enumerate(found.responses if found else ()):
+            is_lost = folder.path.name.startswith("ordering_x") and index % 2 == 0
+            row.update(extracted=None if is_lost else "True", correct=not is_lost)
+        return found
+
+    assert cli("--mode=report", "--workdir=workdir")[0] == 0
+    monkeypatch.setattr(ResultFolder, "final", planted)
+    (path,) = Path("workdir", SEPARATE).glob("*/summary.json")
+    plain = ResultFolder(files.as_path(path.parent))
+    setting = Workdir("workdir").setting(SEPARATE)
+    (edits,) = Edits.of(plain, plain.final(), setting)
+    ordering, random, _ = edits.with_accuracies(edits.stored()).conditions
+    assert (ordering.change["accuracy"][0], ordering.change["no_answer"][0]) == (0, 0.5)
+    assert random.ordering_minus["accuracy"][0] == 0
 
 
 def test_results_marked_by_two_sets_of_rules_make_no_table():

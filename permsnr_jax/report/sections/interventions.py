@@ -7,7 +7,7 @@ import numpy as np
 
 from permsnr_jax.analysis.intervals import Estimate
 from permsnr_jax.report.entries import ACCURACIES, Collection
-from permsnr_jax.report.phrases import Finding, counted
+from permsnr_jax.report.phrases import Finding, counted, listed
 from permsnr_jax.report.render.canvas import grid, legend
 from permsnr_jax.report.render.marks import look, with_bars
 from permsnr_jax.report.render.table import Table, heading
@@ -42,7 +42,8 @@ def intervention_tables(collection: Collection) -> list[Table]:
                     contrasts.append(who | row | condition.ordering_minus)
     note = (
         "On held-out problems, with each subspace's share of their variance. The row for no "
-        f"subspace is the plain run, and the others are changes from it. {collection.scope}"
+        "subspace is the plain run, and the others are changes from it. A change in accuracy "
+        f"leaves out responses without an answer. {collection.scope}"
     )
     claim = "An effect is particular to the ordering subspace only where its interval excludes 0."
     return [
@@ -61,16 +62,21 @@ def sentences(collection: Collection) -> Iterator[str]:
         for condition in effects.conditions
         if condition.subspace == "matched" and condition.ordering_minus
     ]
+    names = {
+        "snr_from_edit": "SNR",
+        collection.measure: "accuracy",
+        "no_answer": "the share without an answer",
+    }
     counts = [
         f"{sum(estimate.excludes_zero for estimate in found)} for {name}"
-        for measure, name in {"snr_from_edit": "SNR", collection.measure: "accuracy"}.items()
+        for measure, name in names.items()
         if (found := [contrast[measure] for contrast in contrasts if measure in contrast])
     ]
     if counts:
         yield Finding(
             f"Of {counted(len(contrasts), 'edit')} to the ordering subspace, the number whose "
             "effect differs from the matched control's (by the 95% interval) is "
-            f"{' and '.join(counts)}."
+            f"{listed(counts)}."
         )
 
 
@@ -95,8 +101,10 @@ def _draw(effects: Effects) -> "Figure":
     for panel, measure in zip(axes, measures, strict=True):
         panel.axhline(0, color="0.7", linewidth=0.8)
         for index, (kind, label) in enumerate(kinds.items()):
-            points = {1.0: Estimate(0, 0, 0)}  # scale 1 is the plain run
-            points |= {c.scale: c.change[measure] for c in effects.conditions if c.subspace == kind}
+            points: dict[float, Estimate | None] = {1.0: Estimate(0, 0, 0)}  # the plain run
+            points |= {
+                c.scale: c.change.get(measure) for c in effects.conditions if c.subspace == kind
+            }
             scales = np.array(sorted(points))
             # So that bars do not hide each other.
             nudged = scales + (index - 1) * 0.025 * np.ptp(scales)
